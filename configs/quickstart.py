@@ -1,0 +1,31 @@
+"""A tiny ViT on the embedded digits: offline, and done in under a minute.
+
+    python main.py --config=quickstart --workdir=/tmp/quickstart
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.data.source = "digits"
+    config.data.image_size = 8
+
+    config.model.patch_size = 2
+    config.model.width = 64
+    config.model.depth = 2
+    config.model.mlp_ratio = 2.0
+    config.init.positions = "sincos"
+    config.init.attention = "mimetic"
+
+    config.augment.crop_padding = 0
+    config.augment.flip = "none"  # A mirrored digit is not the same digit.
+    config.train.epochs = 30
+    config.train.batch_size = 64
+    config.train.label_smoothing = 0.1
+    config.train.log_every = 10
+    config.train.eval_every = 3
+    config.optimizer.learning_rate = 2e-3
+    return config

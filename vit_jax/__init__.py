@@ -1,0 +1,28 @@
+"""An annotated Vision Transformer in JAX and Flax.
+
+`load` opens a trained model, `train` runs an experiment, `load_config` reads a config for it,
+and `models` holds the plain Flax modules. Each is imported on first use, so that importing this
+package neither starts JAX nor changes its settings.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vit_jax import models
+    from vit_jax.config import load_config
+    from vit_jax.experiment import train
+    from vit_jax.inference import load
+
+__version__ = "0.1.0"
+__all__ = ["load", "load_config", "models", "train"]
+
+_HOMES = {"load": "inference", "load_config": "config", "train": "experiment"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return importlib.import_module("vit_jax.models")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"vit_jax.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'vit_jax' has no attribute {name!r}")

@@ -1,0 +1,69 @@
+"""The cache folder: decoded pixels, features and compiled code. All of it is safe to delete."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+Arrays = dict[str, np.ndarray]
+
+MAX_ARRAY_BYTES = 5 * 2**30
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("ANNOTATED_VIT_CACHE") or platformdirs.user_cache_dir("annotated-vit")
+    return Path(root).expanduser().absolute() / name
+
+
+def digest(*parts: object) -> str:
+    """A SHA-256 of arrays, and of anything whose `repr` is its whole content."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            total.update(repr((part.dtype.name, part.shape)).encode())
+            total.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
+        else:
+            total.update(repr(part).encode())
+    return total.hexdigest()
+
+
+def file_stamp(path: str | Path) -> tuple[int, ...]:
+    """Changes whenever the file does, even if its size and modification time are put back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
+    """Calls `compute` once for each key, which must cover everything that the result depends on.
+
+    An `.npz` is a zip file, so every read checks a CRC, and a damaged entry is computed again.
+    """
+    path = cache_folder("arrays") / f"{key}.npz"
+    with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
+        arrays = {str(name): stored[name] for name in stored["names"]}
+        path.touch()
+        return arrays
+    arrays = compute()
+    with contextlib.suppress(OSError):  # A full or read-only cache only costs time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            np.savez(Path(scratch, path.name), allow_pickle=False, names=list(arrays), **arrays)
+            Path(scratch, path.name).replace(path)
+        trim(list(path.parent.glob("*.npz")), MAX_ARRAY_BYTES)
+    return arrays
+
+
+def trim(files: list[Path], max_bytes: int) -> None:
+    """Deletes the oldest files until the rest fit."""
+    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
+        max_bytes -= file.stat().st_size
+        if max_bytes < 0:
+            file.unlink(missing_ok=True)

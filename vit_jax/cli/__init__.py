@@ -1,0 +1,27 @@
+"""The command line. Results go to standard output, and everything else to standard error."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from vit_jax.messages import InputError, RunError, say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, 2 for bad input, 1 for another failure, or 128 + the signal that stopped it."""
+    try:
+        from vit_jax.cli.parser import parse
+
+        arguments = parse(list(sys.argv[1:] if argv is None else argv))
+        status = arguments.run(arguments) or 0
+        sys.stdout.flush()
+        return status
+    except (InputError, RunError) as error:
+        say(f"Error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt as interrupt:
+        say(str(interrupt) or "Stopped.")
+        return getattr(interrupt, "exit_status", 130)
+    except BrokenPipeError:  # As after `| head`. Python would fail again, flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1

@@ -1,0 +1,47 @@
+"""The `evaluate` command."""
+
+import argparse
+import json
+from typing import Any
+
+from vit_jax.cli.text import printable
+from vit_jax.inference import load
+
+MAX_MATRIX_CLASSES = 20
+
+
+def run(arguments: argparse.Namespace) -> None:
+    options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
+    scores = load(arguments.model).evaluate(arguments.data, arguments.split, **options)
+    if arguments.json:
+        print(json.dumps(scores))
+    else:
+        _print_classification(scores)
+
+
+def _print_classification(scores: dict[str, Any]) -> None:
+    print(
+        f"{scores['split']}: accuracy {scores['accuracy']:.2%}, "
+        f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
+        f"loss {scores['loss']:.4f}, {scores['examples']:,} examples\n"
+    )
+    names = [printable(name) for name in scores["per_class"]]
+    print("precision  recall      F1  examples  class")
+    for name, row in zip(names, scores["per_class"].values(), strict=True):
+        shares = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
+        print(f"{shares} {row['examples']:9,}  {name}")
+
+    if len(names) <= MAX_MATRIX_CLASSES:
+        width = len(str(max(map(max, scores["confusion"])))) + 2
+        print("\nConfusion: a row for each true class, a column for each predicted one")
+        print("".join(f"{number:{width}}" for number in range(len(names))))
+        for number, (name, row) in enumerate(zip(names, scores["confusion"], strict=True)):
+            print("".join(f"{count:{width}}" for count in row) + f"  | {number}: {name}")
+    else:
+        print("\nThe confusion matrix is too wide to print. It is in the output of --json.")
+
+    if scores["worst_mistakes"]:
+        print("\nWorst mistakes")
+    for wrong in scores["worst_mistakes"][:10]:
+        guess = f"{wrong['predicted']} ({wrong['probability']:.1%})"
+        print(printable(f"  {wrong['path']}: {wrong['label']}, taken for {guess}"))

@@ -1,0 +1,113 @@
+"""Flags. Each command imports its libraries only when it runs, so that --help is instant."""
+
+import argparse
+import difflib
+import importlib
+import os
+import sys
+import time
+from typing import Any, NoReturn
+
+from vit_jax import __version__
+from vit_jax.config import packaged_configs
+from vit_jax.messages import InputError
+
+_MODEL = "a workdir"
+_OVERRIDE = "--config."
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(allow_abbrev=False, formatter_class=formatter, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. For the flags, run: {self.prog} --help")
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    started = time.perf_counter()
+    name = os.path.basename(sys.argv[0])
+    program = {"main.py": "python main.py", "__main__.py": "python -m vit_jax"}.get(name, name)
+    commands = _commands(program)
+    if argv and not argv[0].startswith("-"):
+        command = argv[0]
+        if command not in commands:
+            close = "".join(f" Did you mean {c}?" for c in difflib.get_close_matches(command, commands))
+            raise InputError(
+                f"Unknown command {command!r}.{close} The commands are {', '.join(commands)}. "
+                "To train, give only --config=NAME --workdir=DIR."
+            )
+        arguments = commands[command].parse_intermixed_args(argv[1:])
+    else:
+        command = "train"
+        flags, overrides = _split_overrides(argv)
+        arguments = _training(program, commands).parse_args(flags)
+        arguments.overrides, arguments.started = overrides, started
+    arguments.run = importlib.import_module(f"vit_jax.cli.{command}").run
+    return arguments
+
+
+def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
+    flags, overrides, rest = [], {}, list(argv)
+    while rest:
+        word = rest.pop(0)
+        if not word.startswith(_OVERRIDE):
+            flags.append(word)
+            continue
+        key, equals, value = word.removeprefix(_OVERRIDE).partition("=")
+        if not equals and (not rest or rest[0].startswith("--")):
+            raise InputError(f"{word} needs a value. Write {word}=VALUE.")
+        overrides[key] = value if equals else rest.pop(0)
+    return flags, overrides
+
+
+def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
+    configs = [
+        f"  {name:16}{file.read_text(encoding='utf-8').splitlines()[0].strip(chr(34))}"
+        for name, file in packaged_configs().items()
+    ]
+    others = [f"  {name:16}{parser.description}" for name, parser in commands.items()]
+    parser = _Parser(
+        prog=program,
+        usage="%(prog)s --config=NAME --workdir=DIR [--config.KEY=VALUE ...] [--dry-run]\n"
+        "       %(prog)s COMMAND ...",
+        description="Trains a model, or resumes the run that is in the workdir.",
+        epilog="\n".join(["configs:", *configs, "", "commands (each has --help):", *others]),
+    )
+    add = parser.add_argument
+    add("--config", required=True, metavar="NAME", help="a config below, or a config file's path")
+    add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
+    add("--dry-run", action="store_true", help="check everything, and print every config key")
+    add("--version", action="version", version=f"annotated-vit {__version__}")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} must be a whole number, 1 or more")
+    return int(text)
+
+
+def _commands(program: str) -> dict[str, _Parser]:
+    commands: dict[str, _Parser] = {}
+
+    def command(name: str, description: str) -> _Parser:
+        commands[name] = _Parser(prog=f"{program} {name}", description=description)
+        commands[name].add_argument("model", metavar="MODEL", help=_MODEL)
+        return commands[name]
+
+    add = command("evaluate", "Scores a model on labelled data.").add_argument
+    add("--data", metavar="SOURCE", help="default: the data that the model was trained with")
+    add("--split", metavar="NAME", help="default: test, or else val")
+    add("--top-k", type=_count, default=5, metavar="K", help="for top-k accuracy (default: 5)")
+    add("--skip-unreadable", action="store_true", help="leave out pictures that cannot be read")
+    add("--json", action="store_true", help="print one JSON object")
+
+    predict = command("predict", "Names the class of each picture.")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="pictures, folders or both")
+    predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
+    form = predict.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
+    form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+    return commands

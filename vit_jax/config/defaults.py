@@ -1,0 +1,159 @@
+"""Every config key, with its default and the values that it accepts."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax.messages import InputError
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    default: Any  # Its type is the key's type.
+    accepts: Callable[[Any], bool] = lambda _: True
+    expected: str = ""
+
+
+def at_least(low: float, default: float) -> Key:
+    return Key(default, lambda value: low <= value < math.inf, f"{low} or more")
+
+
+def positive(default: float) -> Key:
+    return Key(default, lambda value: 0 < value < math.inf, "more than 0")
+
+
+def fraction(default: float) -> Key:
+    return Key(default, lambda value: 0 <= value < 1, "at least 0 and less than 1")
+
+
+def between(low: float, high: float, default: float) -> Key:
+    return Key(default, lambda value: low <= value <= high, f"from {low} to {high}")
+
+
+def one_of(*choices: Any) -> Key:
+    """The first choice is the default."""
+    return Key(choices[0], choices.__contains__, "one of " + ", ".join(map(str, choices)))
+
+
+def counts(low: int) -> Key:
+    return Key((), lambda values: all(n >= low for n in values), f"numbers from {low} up, as 2,4")
+
+
+COMMON = {
+    "seed": between(0, 2**32 - 1, 0),  # Initial weights, example order, augmentation, dropout.
+    "data.source": Key(""),
+    "data.val_fraction": fraction(0.0),  # The share of the training split to hold out as `val`.
+    "data.train_limit": at_least(0, 0),  # Use a sample of this many examples. 0: all.
+    "data.eval_limit": at_least(0, 0),
+    "data.split_seed": at_least(0, 0),  # Picks those three. Runs that differ in `seed` share them.
+    "data.score_test": Key(True),  # Turn it off while tuning, so that only `val` is seen.
+    "train.epochs": at_least(1, 20),
+    "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
+    "train.accumulate": at_least(1, 1),  # Split each batch into this many passes, to save memory.
+    "train.precision": one_of("float32", "bfloat16"),  # Of the passes. Weights stay float32.
+    "train.label_smoothing": fraction(0.0),
+    "train.ema_decay": fraction(0.0),  # Above 0, the model is a moving average of the weights.
+    "train.log_every": at_least(1, 50),  # Steps.
+    "train.checkpoint_every": at_least(1, 500),  # Steps.
+    "train.eval_every": at_least(0, 1),  # Epochs. The last step is always evaluated.
+    "optimizer.name": one_of("adamw", "muon", "sgd"),
+    "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
+    "optimizer.muon_learning_rate": positive(0.02),
+    "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
+    "optimizer.beta2": fraction(0.999),
+    "optimizer.weight_decay": at_least(0, 0.05),  # Decoupled, and on weight matrices only.
+    "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.
+    "optimizer.decay": one_of("cosine", "linear", "constant"),
+    "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
+    # How a run is executed, and not what it computes. These may change when it resumes.
+    "runtime.devices": at_least(0, 0),  # On this host. 0: every accelerator, or one for each core.
+    "runtime.micro_batch": at_least(0, 0),  # Examples in one pass on one device. 0: choose.
+    "runtime.fast_layers": Key(True),  # Faster forms of the same layers, for a CPU or a GPU.
+    "runtime.remat": Key(False),  # Recompute each block in the backward pass, to save memory.
+    "runtime.shard_parameters": Key(False),  # Each device holds a slice of the training state.
+    "runtime.tensorboard": Key(True),  # Costs the import of TensorFlow.
+    "runtime.coordinator": Key(""),  # For many hosts: "auto", or the first one's HOST:PORT.
+    "runtime.num_processes": at_least(0, 0),  # With a HOST:PORT, the number of processes,
+    "runtime.process_id": at_least(0, 0),  # and which of them this is.
+}
+
+CLASSIFICATION = {
+    "teacher": Key(""),  # A MODEL to distil from.
+    "distill.kind": one_of("hard", "soft"),
+    "distill.weight": between(0, 1, 0.5),  # The teacher's share of the loss.
+    "distill.temperature": positive(3.0),  # For soft distillation.
+    "data.image_size": Key((32, 32), lambda s: len(s) == 2 and min(s) > 0, "32, or 32x48"),
+    "data.resize": one_of("crop", "pad", "squash"),  # How other shapes are brought to that size.
+    "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
+    "data.skip_unreadable": Key(False),
+    "data.balance_classes": Key(False),  # Draw each class equally often.
+    "runtime.stream": one_of("auto", "always", "never"),  # auto: past 1 GiB of pixels.
+    "model.name": one_of("vit", "resnet"),
+    "model.size": one_of("mini", "Ti", "S", "B", "L"),
+    "model.patch_size": at_least(0, 0),  # For these four, 0 takes the value of `model.size`.
+    "model.width": at_least(0, 0),
+    "model.depth": at_least(0, 0),
+    "model.num_heads": at_least(0, 0),
+    "model.mlp_ratio": positive(4.0),
+    "model.activation": one_of("gelu", "gelu_tanh", "relu"),
+    "model.head": one_of("linear", "mlp"),
+    "model.pool": one_of("cls", "mean", "cls+mean"),
+    "model.dropout": fraction(0.0),
+    "model.drop_path": fraction(0.0),
+    "model.distill_token": Key(False),
+    "model.whiten": Key(False),  # A ViT's patches. For a stem, see `stem.whiten_stride`.
+    "stem.channels": counts(1),  # One entry for each convolutional stage. None: no stem.
+    "stem.residual_layers": counts(0),  # After each stage's first layer. None: 0 for each.
+    "stem.norm": one_of("batch", "group"),
+    "stem.whiten_stride": one_of(0, 1, 2),
+    "init.positions": one_of("random", "sincos"),
+    "init.attention": one_of("random", "mimetic"),
+    "init.branches": one_of("random", "zero"),
+    "init.convolutions": one_of("random", "identity"),
+    "augment.crop_padding": at_least(0, 4),  # The random crop shifts by up to this many pixels.
+    "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
+    "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
+    "augment.randaugment_magnitude": between(0, 10, 9.0),
+    "augment.erase_probability": between(0, 1, 0.0),
+    "augment.mixup_alpha": at_least(0, 0.0),  # 0: off. With CutMix too, each pair gets one.
+    "augment.cutmix_alpha": at_least(0, 0.0),
+    "augment.repeats": at_least(1, 1),  # Copies of each picture in a batch, augmented apart.
+}
+
+TASKS = {"classification": CLASSIFICATION}
+
+
+def keys_of(task: str) -> dict[str, Key]:
+    if task not in TASKS:
+        raise InputError(f"task={task!r} is unknown. Use one of {', '.join(TASKS)}.")
+    return {"task": one_of(task)} | COMMON | TASKS[task]
+
+
+def nest(values: dict[str, Any]) -> ConfigDict:
+    """A locked config from dotted keys. `checks.resolve` checks the types, with better messages."""
+    config = ConfigDict(type_safe=False)
+    for name, value in values.items():
+        section, _, key = name.rpartition(".")
+        if section and section not in config:
+            config[section] = ConfigDict(type_safe=False)
+        (config[section] if section else config)[key] = value
+    return config.lock()
+
+
+def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
+    """The config's values by dotted key."""
+    values = {}
+    for name, value in config.items():
+        if isinstance(value, ConfigDict | dict):
+            values |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        else:
+            values[name] = value
+    return values
+
+
+def default_config(task: str = "classification") -> ConfigDict:
+    """Where a config file starts. It is locked, so a mistyped key is an error."""
+    return nest({name: key.default for name, key in keys_of(task).items()})

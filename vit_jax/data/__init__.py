@@ -1,0 +1,1 @@
+"""From a SOURCE to batches: finding examples, decoding, ordering and augmenting them."""

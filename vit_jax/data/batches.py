@@ -1,0 +1,57 @@
+"""Which examples make up each step. A batch is a function of the seed and the step, nothing else.
+
+So a run resumes exactly with no iterator to save, and every host knows every other host's batch.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+
+def epoch_random(seed: int, epoch: int) -> np.random.RandomState:
+    """Unlike `Generator`, `RandomState` promises the same numbers in every version of NumPy."""
+    return np.random.RandomState([seed, epoch])
+
+
+class Sampler:
+    """Cuts each epoch into equal batches of at most `batch_size`, and drops no example."""
+
+    def __init__(
+        self, labels: np.ndarray, batch_size: int, seed: int, repeats: int = 1, balance: bool = False
+    ) -> None:
+        self.labels, self.seed, self.repeats, self.balance = labels, seed, repeats, balance
+        self.steps_per_epoch = math.ceil(len(labels) / batch_size)
+        self.largest_batch = math.ceil(len(labels) / self.steps_per_epoch)
+        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+
+    def rows(self, step: int) -> np.ndarray:
+        epoch, index = divmod(step, self.steps_per_epoch)
+        rows = self._epoch(epoch)[index]
+        # Repeated augmentation (Hoffer et al. 2020): fewer pictures, each in several versions.
+        return np.resize(rows[: math.ceil(len(rows) / self.repeats)], len(rows))
+
+    def _shuffle(self, epoch: int) -> list[np.ndarray]:
+        random, count = epoch_random(self.seed, epoch), len(self.labels)
+        if self.balance:
+            chance = 1 / np.bincount(self.labels)[self.labels]
+            order = random.choice(count, count, p=chance / chance.sum())
+        else:
+            order = random.permutation(count)
+        return np.array_split(order, self.steps_per_epoch)
+
+
+def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> Iterator[T]:
+    """`read(step)` for each step. When that means decoding files, Grain's threads work ahead."""
+    if not streamed:
+        return map(read, steps)
+    import grain
+    import joblib
+
+    threads = min(joblib.cpu_count(), 16)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
+    return iter(grain.MapDataset.source(steps).map(read).to_iter_dataset(options))

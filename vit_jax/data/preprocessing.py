@@ -1,0 +1,64 @@
+"""From a picture of any size to the numbers that a model was trained on."""
+
+import dataclasses
+from typing import Any, Self
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped, UInt8
+from PIL import Image, ImageOps
+
+
+@dataclasses.dataclass(frozen=True)
+class Preprocessing:
+    """Stored with every model. `fit` runs on the host, and `normalize` on the device."""
+
+    size: tuple[int, int]  # Rows, columns.
+    resize: str = "crop"  # "crop" keeps the middle, "pad" adds black bars, "squash" distorts.
+    crop_fraction: float = 1.0  # With "crop": first scale to cover size / crop_fraction.
+    interpolation: str = "bicubic"
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of each channel, on a scale from 0 to 1.
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        tuples = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        return cls(**(fields | tuples))
+
+    def fit(self, image: Image.Image) -> UInt8[np.ndarray, "rows columns 3"]:
+        rows, columns = self.size
+        method = Image.Resampling[self.interpolation.upper()]
+        if self.resize == "squash":
+            return np.asarray(image.resize((columns, rows), method))
+        if self.resize == "pad":
+            scale = min(columns / image.width, rows / image.height)
+            inner = [max(1, round(side * scale)) for side in image.size]
+            return np.asarray(ImageOps.pad(image.resize(inner, method), (columns, rows)))
+        # Whole-pixel sizes and offsets, rounded down, as in the libraries that weights come from.
+        scale = max(columns / image.width, rows / image.height) / self.crop_fraction
+        width, height = (int(side * scale + 1e-6) for side in image.size)
+        left, top = (width - columns) // 2, (height - rows) // 2
+        across, down = image.width / width, image.height / height
+        right = min((left + columns) * across, image.width)
+        bottom = min((top + rows) * down, image.height)
+        box = (left * across, top * down, right, bottom)
+        return np.asarray(image.resize((columns, rows), method, box))
+
+    def normalize(
+        self, pixels: Shaped[Array, "batch rows columns 3"]
+    ) -> Float[Array, "batch rows columns 3"]:
+        """From values between 0 and 255 to the model's input."""
+        mean, std = (jnp.array(values).reshape(1, 1, 1, 3) for values in (self.mean, self.std))
+        return (pixels.astype(jnp.float32) / 255 - mean) / std
+
+    def measured_on(self, pixels: UInt8[np.ndarray, "batch rows columns 3"]) -> Self:
+        """A copy that gives these pixels a mean of 0 and a spread of 1."""
+        # Through a histogram: a float32 sum over millions of pixels is off by tens of levels.
+        levels = np.arange(256) / 255
+        shares = np.stack([np.bincount(pixels[..., c].ravel(), minlength=256) for c in range(3)])
+        shares = shares / shares.sum(axis=1, keepdims=True)
+        mean = shares @ levels
+        std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
+        return dataclasses.replace(
+            self, mean=tuple(mean.round(4).tolist()), std=tuple(std.round(4).tolist())
+        )

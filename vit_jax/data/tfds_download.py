@@ -1,0 +1,96 @@
+"""A TFDS dataset's first use: fetching it, with ways round a slow host, and preparing it."""
+
+import contextlib
+import hashlib
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from vit_jax.messages import InputError, progress_bar, say
+from vit_jax.tensorflow import import_tensorflow
+
+STALL_SECONDS = 60.0
+
+
+def import_tfds() -> Any:
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    # Otherwise TFDS asks a cloud bucket about local data, and hangs for minutes when offline.
+    gcs_utils._is_gcs_disabled = True
+    return tfds
+
+
+def download(name: str, data_dir: Path, archive: str) -> Path:
+    """Returns the prepared dataset's folder. `archive` is the user's own file or URL, if any."""
+    tfds = import_tfds()
+    try:
+        tfds.builder_cls(name.split("/")[0].split(":")[0])
+        builder = tfds.builder(name, data_dir=data_dir)
+    except (tfds.core.DatasetNotFoundError, ValueError, AssertionError) as error:
+        raise InputError(
+            f"tfds:{name} is not in {data_dir}, and TFDS does not offer it "
+            f"({str(error).splitlines()[0]}). Check the name, and TFDS_DATA_DIR."
+        ) from error
+    if builder.is_prepared():
+        return Path(builder.data_dir)
+
+    import_tensorflow()
+    manual = data_dir / "downloads" / "manual"
+    files = {url: info for url, info in (builder.url_infos or {}).items() if info.filename}
+    if archive and len(files) != 1:
+        raise InputError(f"data.archive names one file, but {name} has more. Put them in {manual}.")
+    ways_round = (
+        f"Ways round it:\n"
+        f"  - use a copy or a mirror of your own: --config.data.archive=FILE_OR_URL\n"
+        f"  - put {', '.join(str(i.filename) for i in [*files.values()][:3]) or 'the files'} "
+        f"in {manual}\n"
+        f"  - train with no download: --config=quickstart"
+    )
+    try:
+        # TFDS's own downloader never times out, and starts again from nothing after a cut.
+        # It is left with what needs more than one plain request.
+        if len(files) == 1 and (archive or "drive.google.com" not in next(iter(files))):
+            ((url, info),) = files.items()
+            if not (manual / info.filename).exists():
+                say(f"Fetching {archive or url}. If that is slow, press Ctrl-C. {ways_round}")
+                _fetch(archive or url, manual / info.filename, int(info.size), info.checksum)
+        options = tfds.download.DownloadConfig(try_download_gcs=False, manual_dir=manual)
+        with contextlib.redirect_stdout(sys.stderr):
+            builder.download_and_prepare(download_config=options)
+    except Exception as error:
+        raise InputError(
+            f"Could not get tfds:{name}: {error}\nRunning again continues from here. {ways_round}"
+        ) from error
+    return Path(builder.data_dir)
+
+
+def _fetch(origin: str, target: Path, size: int, sha256: str) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f"{target.name}.part")
+    if "://" not in origin:
+        shutil.copyfile(Path(origin).expanduser(), partial)
+    elif not partial.exists() or partial.stat().st_size < size:
+        _continue_download(origin, partial, size)
+    with open(partial, "rb") as file:
+        intact = hashlib.file_digest(file, "sha256").hexdigest() == sha256
+    if not intact:
+        partial.unlink()
+        raise ValueError(f"{origin} is not {target.name}: its SHA-256 differs from TFDS's record.")
+    partial.replace(target)
+
+
+def _continue_download(url: str, partial: Path, size: int) -> None:
+    import requests
+
+    with open(partial, "ab") as file:
+        headers = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
+        with requests.get(url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
+            response.raise_for_status()
+            if response.status_code != requests.codes.partial_content:
+                file.seek(0)
+                file.truncate()
+            with progress_bar(total=size, initial=file.tell(), unit="B", unit_scale=True) as bar:
+                for chunk in response.raw.stream(2**16, decode_content=False):
+                    bar.update(file.write(chunk))

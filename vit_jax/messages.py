@@ -1,0 +1,33 @@
+"""What the program tells its user: progress, and the errors that need no traceback."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+
+class InputError(ValueError):
+    """Bad input. The message names the cause and the fix. The command exits with status 2."""
+
+
+class RunError(RuntimeError):
+    """A failure that is understood, such as a full disk. The command exits with status 1."""
+
+
+def say(message: str) -> None:
+    """Writes a line to standard error, above any progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar with the time left. It is redrawn rarely when standard error is a log file."""
+    interval = 0.2 if sys.stderr.isatty() else 30.0
+    return tqdm(iterable, mininterval=interval, maxinterval=60, smoothing=0.05, **options)
+
+
+def listed(items: Iterable[object], most: int = 20) -> str:
+    """The items on indented lines of their own, cut short with a count when there are many."""
+    lines = [f"\n  {item}" for item in items]
+    rest = f"\n  ... and {len(lines) - most:,} more" if len(lines) > most else ""
+    return "".join(lines[:most]) + rest

@@ -1,0 +1,8 @@
+"""Plain `flax.linen` modules. Read `attention.py`, `blocks.py` and `vit.py`, in that order."""
+
+from vit_jax.models.attention import Attention
+from vit_jax.models.blocks import EncoderBlock
+from vit_jax.models.resnet import ResNet
+from vit_jax.models.vit import PRESETS, ViT
+
+__all__ = ["PRESETS", "Attention", "EncoderBlock", "ResNet", "ViT"]

@@ -1,0 +1,93 @@
+"""Multi-head attention (Vaswani et al. 2017, "Attention Is All You Need", section 3.2).
+
+    Attention(Q, K, V) = softmax(Q K^T / sqrt(head_dim)) V
+
+Every token asks a question (its query), advertises what it holds (its key), and offers content
+(its value). A token's output is the mean of all values, weighted by how well each key answers
+its query. This is the only place in a Transformer where tokens exchange information.
+"""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Queries = Float[Array, "batch queries heads head_dim"]
+Keys = Float[Array, "batch keys heads head_dim"]
+Mask = Bool[Array, "#batch 1 #queries keys"]  # True where a query may look at a key.
+
+
+def attention_weights(
+    query: Queries, key: Keys, mask: Mask | None = None
+) -> Float[Array, "batch heads queries keys"]:
+    """How much each query attends to each key. Every row sums to 1."""
+    # A dot product of head_dim terms has a spread of sqrt(head_dim). Without the scale, wide
+    # heads would start with a saturated softmax, through which almost no gradient flows.
+    head_dim = query.shape[-1]
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * head_dim**-0.5
+    scores = scores.astype(jnp.float32)  # 16 bits are too few for a softmax.
+    if mask is not None:
+        # Not -inf: a row with every key masked would then be 0 / 0.
+        scores = jnp.where(mask, scores, -1e30)
+    return jax.nn.softmax(scores, axis=-1)
+
+
+class Attention(nn.Module):
+    """Tokens `x` gather information from tokens `context`. In self-attention they are the same.
+
+    The width is cut into `num_heads` slices that attend independently, so that one token can
+    look at several places at once for the cost of looking at one.
+    """
+
+    width: int
+    num_heads: int
+    dropout: float = 0.0
+
+    def setup(self) -> None:
+        self.query = nn.Dense(self.width)
+        self.key = nn.Dense(self.width)
+        self.value = nn.Dense(self.width)
+        self.out = nn.Dense(self.width)
+        self.drop = nn.Dropout(self.dropout)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch queries features"],
+        context: Float[Array, "batch keys features"],
+        mask: Mask | None = None,
+        *,
+        train: bool,
+    ) -> Float[Array, "batch queries width"]:
+        key, value = self.keys_and_values(context)
+        return self.read(x, key, value, mask, train=train)
+
+    def keys_and_values(self, context: Float[Array, "batch keys features"]) -> tuple[Keys, Keys]:
+        """What the context offers. A decoder computes this once for each token, and keeps it."""
+        return self.split_heads(self.key(context)), self.split_heads(self.value(context))
+
+    def read(
+        self,
+        x: Float[Array, "batch queries features"],
+        key: Keys,
+        value: Keys,
+        mask: Mask | None,
+        *,
+        train: bool,
+    ) -> Float[Array, "batch queries width"]:
+        """Every head attends. Their results are joined side by side, and mixed by one layer."""
+        heads = self.attend(self.split_heads(self.query(x)), key, value, mask, train=train)
+        return self.out(heads.reshape(*x.shape[:2], self.width))
+
+    def attend(
+        self, query: Queries, key: Keys, value: Keys, mask: Mask | None, *, train: bool
+    ) -> Queries:
+        """The equation at the top of this file."""
+        weights = attention_weights(query, key, mask)  # [batch, heads, queries, keys]
+        self.sow("intermediates", "attention", weights)  # Kept only if the caller asks for it.
+        weights = self.drop(weights.astype(value.dtype), deterministic=not train)
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+    def split_heads(
+        self, x: Float[Array, "batch tokens width"]
+    ) -> Float[Array, "batch tokens heads head_dim"]:
+        return x.reshape(*x.shape[:2], self.num_heads, self.width // self.num_heads)

@@ -1,0 +1,52 @@
+"""Starting values that give a model a head start. They change no layer and no parameter count.
+
+Each function takes parameters as Flax drew them, by their "block_0/attn/query/kernel" names, and
+returns the ones that it replaces.
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from vit_jax.models.positions import grid_sinusoids
+
+Params = dict[str, Array]
+
+
+def sincos_positions(params: Params, grid: tuple[int, int]) -> Params:
+    """Positions start out alike for neighbouring patches. They are still learned from there."""
+    positions = params["positions"]
+    table = grid_sinusoids(*grid, positions.shape[-1])
+    return {"positions": positions.at[0, -len(table) :].set(table)}
+
+
+def mimetic_attention(params: Params) -> Params:
+    """Attention starts as it looks in trained ViTs (Trockman and Kolter 2023, arXiv:2305.09828).
+
+    There, Wq Wk^T is near a multiple of the identity and Wv Wo near a negative one. The paper
+    factors such matrices by SVD; a random matrix times its own transpose has the same form. With
+    sin-cos positions, each patch then starts by attending to its neighbours.
+    """
+    changed = {}
+    for name in params:
+        if name.endswith("attn/query/kernel"):
+            attn = name.removesuffix("/query/kernel")
+            changed[f"{attn}/key/kernel"] = params[name]
+            changed[f"{attn}/out/kernel"] = -0.4 * params[f"{attn}/value/kernel"].T
+    return changed
+
+
+def zero_branches(params: Params) -> Params:
+    """The last layer of each residual branch starts at zero, so every block starts as x -> x."""
+    last_layers = ("attn/out/kernel", "mlp/project/kernel")
+    return {name: jnp.zeros_like(params[name]) for name in params if name.endswith(last_layers)}
+
+
+def identity_convolutions(params: Params) -> Params:
+    """A stem's first filters start by copying their input (Jordan 2024, arXiv:2404.00498)."""
+    changed = {}
+    for name, kernel in params.items():
+        if name.endswith("/conv/kernel"):  # [3, 3, inputs, outputs]
+            copied = min(kernel.shape[2:])
+            identity = jnp.zeros_like(kernel).at[1, 1].set(jnp.eye(*kernel.shape[2:]))
+            changed[name] = kernel.at[..., :copied].set(identity[..., :copied])
+    return changed

@@ -1,0 +1,1 @@
+"""How models are executed: devices, hosts, compilation, and faster forms of their layers."""

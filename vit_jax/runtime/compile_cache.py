@@ -1,0 +1,47 @@
+"""JAX's persistent compilation cache, with the checksums that it lacks.
+
+JAX keys an entry by the program, its own version and the processor, so none goes stale. But with
+zstandard installed it would run a damaged entry unchecked, and it never replaces one.
+"""
+
+import atexit
+import contextlib
+import zlib
+from pathlib import Path
+
+import jax
+
+from vit_jax.cache import cache_folder, trim
+
+MAX_BYTES = 2**28
+
+
+def enable() -> None:
+    """Turns the cache on, unless the caller has one, and drops the entries that are not intact."""
+    if jax.config.jax_compilation_cache_dir is not None:
+        return
+    folder = cache_folder("compiled")
+    with contextlib.suppress(OSError):  # No cache is better than an unchecked one.
+        folder.mkdir(parents=True, exist_ok=True)
+        trim(list(folder.glob("*-cache")), MAX_BYTES)
+        seals = {entry: _seal_of(entry) for entry in folder.glob("*-cache")}
+        intact = {file for pair in seals.items() if pair[1].exists() for file in pair}
+        for file in {*seals, *folder.glob("*.crc")} - intact:
+            file.unlink(missing_ok=True)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        atexit.register(seal)
+
+
+def seal() -> None:
+    """Records the checksum of each new entry, so that later processes will trust it."""
+    folder = cache_folder("compiled")
+    with contextlib.suppress(OSError):
+        sealed = {file.name.partition(".")[0] for file in folder.glob("*.crc")}
+        for entry in folder.glob("*-cache"):
+            if entry.name.partition(".")[0] not in sealed:
+                _seal_of(entry).touch()
+
+
+def _seal_of(entry: Path) -> Path:
+    return entry.with_name(f"{entry.name}.{zlib.crc32(entry.read_bytes()):08x}.crc")

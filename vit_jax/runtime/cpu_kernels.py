@@ -1,0 +1,170 @@
+"""The model's operations, arranged for XLA's CPU backend. `layers.py` swaps them in.
+
+XLA has a fast matrix kernel and a slow one, and takes the fast one only for two-dimensional or
+batch-first operands whose left side is not transposed. What it derives for a backward pass also
+stores and rereads more than it must. So most of these spell out their own gradient.
+"""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import optimization_barrier
+
+from vit_jax.models import blocks
+
+
+def _transposed_product(a: Array, b: Array) -> Array:
+    """a^T b. The barriers make XLA really transpose the narrower operand, for the fast kernel."""
+    if a.shape[1] <= b.shape[1]:
+        return optimization_barrier(a.T) @ b
+    return optimization_barrier(optimization_barrier(b.T) @ a).T
+
+
+@jax.custom_vjp
+def matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    return grad @ kernel.T, _transposed_product(x, grad)
+
+
+matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+
+
+def patches(x: Array, size: tuple[int, ...]) -> Array:
+    """[batch, rows, columns, channels] -> [batch, patch rows, patch columns, values in a patch]."""
+    batch, rows, columns, channels = x.shape
+    grid = (batch, rows // size[0], columns // size[1])
+    x = x.reshape(batch, grid[1], size[0], grid[2], size[1] * channels)
+    return x.swapaxes(2, 3).reshape(*grid, -1)
+
+
+def _windows(x: Array, size: tuple[int, ...]) -> Array:
+    """A row for each pixel, which holds the window around it."""
+    _, rows, columns, _ = x.shape
+    x = jnp.pad(x, ((0, 0), (size[0] // 2,) * 2, (size[1] // 2,) * 2, (0, 0)))
+    shifts = [x[:, i : i + rows, j : j + columns] for i in range(size[0]) for j in range(size[1])]
+    return jnp.concatenate(shifts, axis=-1).reshape(-1, len(shifts) * x.shape[-1])
+
+
+def _conv_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
+    windows = _windows(x, kernel.shape)
+    output = windows @ kernel.reshape(-1, kernel.shape[-1])
+    return output.reshape(*x.shape[:-1], -1), (windows, kernel)
+
+
+@jax.custom_vjp
+def conv(x: Array, kernel: Array) -> Array:
+    """A convolution of stride 1 that keeps the size, as one product. XLA's own is slow in a loop."""
+    return _conv_forward(x, kernel)[0]
+
+
+def _conv_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    windows, kernel = saved
+    kernel_grad = _transposed_product(windows, grad.reshape(len(windows), -1))
+    mirrored = kernel[::-1, ::-1].swapaxes(2, 3)
+    return _conv_forward(grad, mirrored)[0], kernel_grad.reshape(kernel.shape)
+
+
+conv.defvjp(_conv_forward, _conv_backward)
+
+
+def max_pool(x: Array) -> Array:
+    """2x2 max-pooling. A tie goes to the first, as in `nn.max_pool`."""
+    batch, rows, columns, channels = x.shape
+    x = x[:, : rows // 2 * 2, : columns // 2 * 2]
+    x = x.reshape(batch, rows // 2, 2, columns // 2, 2, channels)
+    x = jnp.where(x[..., 0, :] >= x[..., 1, :], x[..., 0, :], x[..., 1, :])
+    return jnp.where(x[:, :, 0] >= x[:, :, 1], x[:, :, 0], x[:, :, 1])
+
+
+def _standardize_forward(x: Array, epsilon: float) -> tuple[Array, tuple[Array, Array]]:
+    x = x - x.mean(-1, keepdims=True)
+    inverse_std = jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
+    return (y := x * inverse_std), (y, inverse_std)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def standardize(x: Array, epsilon: float) -> Array:
+    """LayerNorm without its scale and bias."""
+    return _standardize_forward(x, epsilon)[0]
+
+
+def _standardize_backward(_: float, saved: tuple[Array, Array], grad: Array) -> tuple[Array]:
+    y, inverse_std = saved
+    along_y = (grad * y).mean(-1, keepdims=True)
+    return (inverse_std * (grad - grad.mean(-1, keepdims=True) - y * along_y),)
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+@jax.custom_vjp
+def gelu(x: Array) -> Array:
+    return blocks.gelu(x)
+
+
+def _gelu_backward(x: Array, grad: Array) -> tuple[Array]:
+    # With the sign turned, XLA computes erf again here. That is cheaper than storing it.
+    below = 0.5 - 0.5 * jax.lax.erf(x * -(0.5**0.5))
+    return (grad * (below + x * jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5),)
+
+
+gelu.defvjp(lambda x: (blocks.gelu(x), x), _gelu_backward)
+
+
+def attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    """`Attention.attend` without dropout, with the heads moved next to the batch."""
+    dtype = value.dtype
+    query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in (query, key, value))
+    return _attention(query * query.shape[-1] ** -0.5, key, value, mask).swapaxes(1, 2).astype(dtype)
+
+
+def _attention_forward(
+    query: Array, key: Array, value: Array, mask: Array | None
+) -> tuple[Array, tuple[Array | None, ...]]:
+    scores = query @ key.mT
+    if mask is not None:
+        scores = jnp.where(mask, scores, -1e30)
+    # The softmax's division moves to the output, which is smaller than the weights.
+    exps = jnp.exp(scores - scores.max(-1, keepdims=True))
+    inverse_sum = 1 / exps.sum(-1, keepdims=True)
+    output = (exps @ value) * inverse_sum
+    return output, (query, key, value, mask, exps, inverse_sum, output)
+
+
+@jax.custom_vjp
+def _attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    return _attention_forward(query, key, value, mask)[0]
+
+
+def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
+    query, key, value, mask, exps, inverse_sum, output = saved
+    grad = grad * inverse_sum
+    score_grad = exps * (grad @ value.mT - (grad * output).sum(-1, keepdims=True))
+    if mask is not None:
+        score_grad = jnp.where(mask, score_grad, 0)
+    key_grad = (optimization_barrier(query.mT) @ score_grad).mT
+    return score_grad @ key, key_grad, (optimization_barrier(grad.mT) @ exps).mT, None
+
+
+_attention.defvjp(_attention_forward, _attention_backward)
+
+
+def attention_from_few(query: Array, context: Array, key: Array, value: Array) -> Array:
+    """Attention with the key and value kernels applied on the queries' side, less the value bias.
+
+    q . (x Wk) = (q Wk^T) . x, and a weighted mean of x Wv is the weighted mean of x, times Wv.
+    The key bias adds the same to all of a query's scores, which the softmax ignores.
+    """
+    batch, queries, heads, head_dim = query.shape
+    key, value = (kernel.reshape(-1, heads, head_dim) for kernel in (key, value))
+    probes = jnp.einsum("bqhd,fhd->bqhf", query * head_dim**-0.5, key)
+    scores = probes.reshape(batch, queries * heads, -1) @ context.mT
+    means = jax.nn.softmax(scores.astype(jnp.float32)).astype(context.dtype) @ context
+    return jnp.einsum("bqhf,fhd->bqhd", means.reshape(probes.shape), value)

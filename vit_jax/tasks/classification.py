@@ -1,0 +1,135 @@
+"""Image classification: cross-entropy on augmented pictures."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from clu.metrics import Average
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
+
+from vit_jax import evaluation
+from vit_jax.config.defaults import flatten
+from vit_jax.data.augment import Augmentation
+from vit_jax.data.batches import Sampler
+from vit_jax.data.splits import Split
+from vit_jax.models import ViT, initialization, specs
+from vit_jax.runtime.forward import Forward
+from vit_jax.runtime.micro_batch import cpu_micro_batch
+from vit_jax.runtime.placement import Placement
+from vit_jax.tasks.task import Batch, Metrics, Task, Variables, in_precision
+from vit_jax.workdir.metadata import Metadata
+
+
+class Classification(Task):
+    def __init__(
+        self, config: ConfigDict, module: nn.Module, class_names: list[str], splits: dict[str, Split]
+    ) -> None:
+        self.config, self.module, self.splits = config, module, splits
+        self.num_classes = len(class_names)
+        train = splits["train"]
+        self.init_inputs = train.spread_sample()
+        self.preprocessing = train.preprocessing.measured_on(self.init_inputs)
+
+        augment = config.augment.to_dict()
+        repeats, balance = augment.pop("repeats"), config.data.balance_classes
+        self.augmentation = Augmentation(**augment)
+        self.sampler = Sampler(train.labels, config.train.batch_size, config.seed, repeats, balance)
+        self.steps_per_epoch = self.sampler.steps_per_epoch
+        self.largest_batch = self.sampler.largest_batch
+        self.cpu_micro_batch = cpu_micro_batch(module, self.preprocessing.size)
+        self.streamed = train.streamed
+
+        sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+        rows, columns = self.preprocessing.size
+        self.description = f"{sizes} images of {rows}x{columns}, {self.num_classes} classes"
+        self.description += ", streamed" * self.streamed
+        self.metadata = Metadata(
+            task="classification",
+            model=specs.to_spec(module),
+            preprocessing=dataclasses.asdict(self.preprocessing),
+            class_names=class_names,
+            config=flatten(config),
+            inputs={
+                f"{name} data": f"{len(split)} images, fingerprint {split.fingerprint()}"
+                for name, split in splits.items()
+            },
+        )
+
+    def init(self, key: jax.Array, inputs: Any) -> Variables:
+        images = self.preprocessing.normalize(inputs)
+        variables = dict(self.module.init(key, images, train=False))
+        variables.pop("outputs", None)
+        params, init = flatten_dict(variables["params"], sep="/"), self.config.init
+        if init.positions == "sincos" and isinstance(self.module, ViT):
+            grid = specs.patch_grid(self.module, self.preprocessing.size)
+            params |= initialization.sincos_positions(params, grid)
+        if init.attention == "mimetic":
+            params |= initialization.mimetic_attention(params)
+        if init.branches == "zero":
+            params |= initialization.zero_branches(params)
+        if init.convolutions == "identity":
+            params |= initialization.identity_convolutions(params)
+        return variables | {"params": unflatten_dict(params, sep="/")}
+
+    def prepare(self, placement: Placement) -> None:
+        def logits(variables: Variables, pixels: jax.Array) -> Any:
+            return self.module.apply(variables, self.preprocessing.normalize(pixels), train=False)
+
+        self._logits = Forward(logits, placement)
+
+    def rows(self, step: int) -> np.ndarray:
+        return self.sampler.rows(step)
+
+    def read(self, rows: np.ndarray, step: int) -> Batch:
+        train = self.splits["train"]
+        visits = (rows + step // self.steps_per_epoch).astype(np.int32)
+        return {"pixels": train.pixels(rows), "labels": train.labels[rows], "visits": visits}
+
+    def augment(self, key: jax.Array, batch: Batch) -> Batch:
+        keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, batch["place"])
+        targets = jax.nn.one_hot(batch["labels"], self.num_classes)
+        pixels, targets = self.augmentation(keys, batch["pixels"], targets, batch["visits"])
+        return {"pixels": pixels, "targets": targets, "real": batch["real"]}
+
+    def loss(
+        self, variables: Variables, inputs: Any, batch: Batch, key: jax.Array
+    ) -> tuple[Metrics, Variables]:
+        images = self.preprocessing.normalize(batch["pixels"])
+        params, images = in_precision((variables["params"], images), self.config.train.precision)
+        logits, updated = self.module.apply(
+            variables | {"params": params},
+            images,
+            train=True,
+            rngs={"dropout": key},
+            mutable=["batch_stats", "outputs"],
+        )
+        outputs = updated.pop("outputs", {})
+        values = {
+            "loss": self.example_losses(logits.astype(jnp.float32), outputs, inputs, batch),
+            # For a mixed picture, the class with the larger share is the right one.
+            "accuracy": (logits.argmax(-1) == batch["targets"].argmax(-1)).astype(jnp.float32),
+        }
+        return {n: Average.from_model_output(v, batch["real"]) for n, v in values.items()}, updated
+
+    def example_losses(
+        self, logits: jax.Array, outputs: dict[str, Any], inputs: Any, batch: Batch
+    ) -> jax.Array:
+        targets = optax.smooth_labels(batch["targets"], self.config.train.label_smoothing)
+        return optax.softmax_cross_entropy(logits, targets)
+
+    def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
+        scores = {}
+        for name, split in self.splits.items():
+            if name != "train":
+                summary = evaluation.summary(self.split_logits(variables, name), split.labels)
+                scores |= {f"{name}_{score}": value for score, value in summary.items()}
+        return scores
+
+    def split_logits(self, variables: Variables, name: str) -> np.ndarray:
+        split = self.splits[name]
+        return self._logits(variables, split.pixels, len(split), streamed=split.streamed)

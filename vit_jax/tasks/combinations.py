@@ -1,0 +1,80 @@
+"""Keys that are each valid, and make no sense together."""
+
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from vit_jax.config.defaults import flatten, keys_of
+from vit_jax.messages import InputError
+from vit_jax.models import PRESETS
+
+
+def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
+    if problems := list(_image_problems(config, own_module)):
+        raise InputError("\n".join(problems))
+
+
+def model_dimensions(config: ConfigDict) -> dict[str, int]:
+    return {name: config.model[name] or size for name, size in PRESETS[config.model.size].items()}
+
+
+def _changed(config: ConfigDict, *prefixes: str) -> list[str]:
+    """The keys with these prefixes that are not at their defaults."""
+    keys = keys_of(config.task)
+    values = {name: value for name, value in flatten(config).items() if name.startswith(prefixes)}
+    return [f"{name}={value}" for name, value in values.items() if value != keys[name].default]
+
+
+def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
+    augment, batch_size = config.augment, config.train.batch_size
+    if config.train.accumulate > batch_size:
+        yield f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
+    if augment.repeats > batch_size:
+        yield f"augment.repeats={augment.repeats} must be at most train.batch_size={batch_size}."
+    if (augment.mixup_alpha or augment.cutmix_alpha) and batch_size < 2 * augment.repeats:
+        yield (
+            "augment.mixup_alpha and augment.cutmix_alpha need two different pictures in a batch. "
+            f"Raise train.batch_size to {2 * augment.repeats} or more."
+        )
+    if augment.crop_padding >= min(config.data.image_size):
+        yield f"augment.crop_padding={augment.crop_padding} must be less than data.image_size."
+    if not config.teacher and (unused := _changed(config, "distill.", "model.distill_token")):
+        yield f"{', '.join(unused)} needs a teacher. Give one with --config.teacher=MODEL."
+    if not own_module:
+        yield from _architecture_problems(config)
+
+
+def _architecture_problems(config: ConfigDict) -> Iterator[str]:
+    stem, (rows, columns) = config.stem, config.data.image_size
+    if not stem.channels and (unused := _changed(config, "stem.", "init.convolutions")):
+        yield f"{', '.join(unused)} needs a stem. Give its stages, as in stem.channels=64,128."
+    elif stem.residual_layers and len(stem.residual_layers) != len(stem.channels):
+        yield f"stem.residual_layers needs a number for each of the stem.channels={stem.channels}."
+    stride = max(stem.whiten_stride, 1) * 2 ** len(stem.channels) if stem.channels else 1
+
+    if config.model.name == "resnet":
+        if not stem.channels:
+            yield "model.name=resnet needs stages. Give them, as in stem.channels=64,128,256."
+        unused = _changed(config, "model.", "init.positions", "init.attention", "init.branches")
+        if unused := [key for key in unused if not key.startswith("model.name")]:
+            yield f"{', '.join(unused)} is for a ViT. Leave it out with model.name=resnet."
+        if stride > min(rows, columns):
+            yield f"The stem shrinks pictures {stride} times. Remove a stage of stem.channels."
+        return
+
+    size = model_dimensions(config)
+    if rows % (size["patch_size"] * stride) or columns % (size["patch_size"] * stride):
+        fits = [n for n in range(1, 33) if not (rows % (n * stride) or columns % (n * stride))]
+        yield (
+            f"model.patch_size={size['patch_size']}"
+            + f", times the stem's stride of {stride}," * (stride > 1)
+            + f" does not divide data.image_size={rows}x{columns}. Change the image size"
+            + f", or use a patch size of {', '.join(map(str, fits))}" * bool(fits)
+            + "."
+        )
+    if size["width"] % size["num_heads"]:
+        yield f"model.width={size['width']} must be a multiple of model.num_heads={size['num_heads']}."
+    if round(size["width"] * config.model.mlp_ratio) < 1:
+        yield f"model.mlp_ratio={config.model.mlp_ratio} leaves the MLP no units. Raise it."
+    if config.model.whiten and stem.channels:
+        yield "model.whiten is for patches of pixels. With a stem, use stem.whiten_stride."

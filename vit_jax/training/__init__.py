@@ -1,0 +1,1 @@
+"""The one training loop, and its state, step, optimiser and logs."""

@@ -1,0 +1,96 @@
+"""The training loop. It knows no task by name."""
+
+from typing import Any
+
+import jax
+
+from vit_jax.messages import progress_bar, say
+from vit_jax.runtime import hosts
+from vit_jax.tasks.task import Metrics
+from vit_jax.training import interrupts
+from vit_jax.training.progress import Progress, Stopwatch, take_means
+from vit_jax.training.recorder import Recorder
+from vit_jax.training.state import TrainState
+from vit_jax.training.trainer import Trainer
+
+
+def fit(
+    trainer: Trainer, recorder: Recorder, state: TrainState, progress: Progress, wall: Stopwatch
+) -> None:
+    """Trains from `progress.step` to the end, and keeps `progress` up to date."""
+    task, every, total = trainer.task, trainer.config.train, trainer.total_steps
+    steps = range(progress.step, total)
+    quiet = not hosts.is_primary()
+    bar = progress_bar(total=total, initial=steps.start, unit=" steps", disable=quiet)
+    running: list[Metrics] = []
+    training = Stopwatch()
+
+    with bar, interrupts.deferred() as signals:
+        for step, batch in enumerate(trainer.batches(steps), start=steps.start + 1):
+            state, metrics = trainer.step(state, batch)
+            running.append(metrics)
+
+            epoch, within = divmod(step, task.steps_per_epoch)
+            scores_due = step == total or (not within and _divides(every.eval_every, epoch))
+            log_due = scores_due or _divides(every.log_every, step)
+            # All hosts must stop at the same step, so they compare notes when they log.
+            stop = hosts.largest(max(signals, default=0)) if log_due or jax.process_count() == 1 else 0
+            save_due = step == total or stop or _divides(every.checkpoint_every, step)
+
+            # One step stays in flight, so that the devices work while the next batch is read.
+            while len(running) > (0 if log_due or save_due or not within else 1):
+                progress.add(running.pop(0), len(task.rows(progress.step)))
+                bar.update()
+            progress.training_seconds += training.lap() - trainer.take_compile_seconds()
+
+            if not within:
+                progress.scores |= take_means(progress.this_epoch)
+            scores = _evaluate(trainer, state, last=step == total) if scores_due else {}
+            progress.scores |= scores
+            training.lap()
+            progress.seconds += wall.lap()
+            if log_due:
+                line = _line(trainer, progress) | scores
+                recorder.log(line)
+                bar.set_postfix_str(f"loss {line['train_loss']:.3f}", refresh=False)
+            if save_due:
+                recorder.save(state, progress)
+            if scores_due and not quiet:
+                say(f"Epoch {epoch}/{every.epochs}: {_headline(progress.scores)}")
+                progress.training_seconds += training.lap()
+                recorder.draw()
+                training.lap()
+            if stop and step < total:
+                raise interrupts.Interrupted(
+                    f"Stopped, and saved step {step} of {total}. Run the same command to resume.", stop
+                )
+
+
+def _divides(period: int, count: int) -> bool:
+    return period > 0 and count % period == 0
+
+
+def _evaluate(trainer: Trainer, state: TrainState, *, last: bool) -> dict[str, float]:
+    scores = trainer.task.evaluate(state.variables(), last=last)
+    if state.ema:
+        raw = trainer.task.evaluate(state.variables(averaged=False), last=False)
+        scores |= {f"{name}_raw": raw[name] for name in raw if not name.endswith("_examples")}
+    return scores
+
+
+def _line(trainer: Trainer, progress: Progress) -> dict[str, Any]:
+    rate = trainer.config.optimizer.learning_rate * trainer.schedule(progress.step - 1)
+    return {
+        "step": progress.step,
+        "epoch": progress.step / trainer.task.steps_per_epoch,
+        "seconds": round(progress.seconds, 3),
+        "learning_rate": rate,
+    } | take_means(progress.since_log)
+
+
+def _headline(scores: dict[str, float]) -> str:
+    shown = {name: value for name, value in scores.items() if not name.endswith("_examples")}
+    return ", ".join(
+        f"{name.replace('_', ' ')} " + (f"{value:.2%}" if "accuracy" in name else f"{value:.3f}")
+        for name, value in shown.items()
+    )

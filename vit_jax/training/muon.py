@@ -1,0 +1,74 @@
+"""Muon (Jordan et al. 2024): momentum whose matrices are made orthogonal before they are applied.
+
+A gradient matrix is dominated by a few directions. Setting all its singular values near 1 lets the
+rare directions learn as fast as the common ones.
+
+`optax.contrib.muon` repeats that work on every device, where on a CPU it takes a large part of a
+small model's step. Here the devices divide the matrices among them.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+NEWTON_SCHULZ_STEPS = 5
+
+
+def muon(
+    rate: Callable[[Any], Any], momentum: float, weight_decay: float
+) -> optax.GradientTransformationExtraArgs:
+    def update(
+        updates: Any, state: Any, params: Any = None, *, axis_name: str | None = None, **_: Any
+    ) -> tuple[Any, Any]:
+        kernels, structure = jax.tree.flatten(updates)
+        return structure.unflatten(orthogonalize_kernels(kernels, axis_name)), state
+
+    return optax.chain(
+        optax.trace(momentum, nesterov=True),
+        optax.GradientTransformationExtraArgs(optax.init_empty_state, update),  # type: ignore[arg-type]
+        optax.add_decayed_weights(weight_decay),
+        optax.scale_by_learning_rate(rate),
+    )
+
+
+def orthogonalize_kernels(kernels: list[jax.Array], axis_name: str | None) -> list[jax.Array]:
+    """Each kernel counts as a matrix [inputs, outputs]. Those of one shape are done as a stack."""
+    matrices = [kernel.reshape(-1, kernel.shape[-1]) for kernel in kernels]
+    tall = [matrix.shape[0] > matrix.shape[1] for matrix in matrices]
+    wide = [matrix.T if flip else matrix for matrix, flip in zip(matrices, tall, strict=True)]
+    groups = defaultdict(list)
+    for index, matrix in enumerate(wide):
+        groups[matrix.shape].append(index)
+    for indices in groups.values():
+        stack = _shared_out(jnp.stack([wide[index] for index in indices]), axis_name)
+        for place, index in enumerate(indices):
+            wide[index] = stack[place]
+    # The gain gives every output the same size of update, whatever the layer's shape.
+    return [
+        (matrix.T if flip else matrix * (matrix.shape[1] / len(matrix)) ** 0.5).reshape(kernel.shape)
+        for matrix, flip, kernel in zip(wide, tall, kernels, strict=True)
+    ]
+
+
+def _shared_out(stack: jax.Array, axis_name: str | None) -> jax.Array:
+    if not axis_name or len(stack) == 1:
+        return newton_schulz(stack)
+    each = -(-len(stack) // jax.lax.axis_size(axis_name))
+    mine = jnp.take(stack, jax.lax.axis_index(axis_name) * each + jnp.arange(each), 0, mode="clip")
+    return jax.lax.all_gather(newton_schulz(mine), axis_name, tiled=True)
+
+
+def newton_schulz(x: jax.Array) -> jax.Array:
+    """Pushes the singular values of [matrices, rows, columns] towards 1, with products alone."""
+    a, b, c = 3.4445, -4.7750, 2.0315  # Chosen by Muon's authors for the steepest start.
+
+    def improve(_: int, x: jax.Array) -> jax.Array:
+        gram = x @ x.mT
+        return a * x + (b * gram + c * gram @ gram) @ x
+
+    x = x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-8)
+    return jax.lax.fori_loop(0, NEWTON_SCHULZ_STEPS, improve, x)

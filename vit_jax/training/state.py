@@ -1,0 +1,53 @@
+"""Everything that changes during training."""
+
+from typing import Any, Self
+
+import flax.struct
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from vit_jax.tasks.task import Task, Variables
+
+Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
+
+
+class TrainState(flax.struct.PyTreeNode):
+    step: jax.Array
+    params: Flat  # What the optimiser changes.
+    batch_stats: Flat  # What the forward pass changes.
+    frozen: Flat  # What nothing changes.
+    opt_state: optax.OptState
+    ema: Flat  # A moving average of `params` and `batch_stats`, or empty.
+
+    @classmethod
+    def create(
+        cls, task: Task, variables: Variables, optimizer: optax.GradientTransformation, ema: bool
+    ) -> Self:
+        flat = flatten_dict(variables, sep="/")
+        params = {name: value for name, value in flat.items() if task.trains(name)}
+        stats = {name: value for name, value in flat.items() if name.startswith("batch_stats/")}
+        moving = params | stats
+        return cls(
+            step=jnp.zeros((), jnp.int32),
+            params=params,
+            batch_stats=stats,
+            frozen={name: value for name, value in flat.items() if name not in moving},
+            opt_state=optimizer.init(params),
+            ema=moving if ema else {},
+        )
+
+    def weights(self, *, averaged: bool = True) -> Flat:
+        """The model as it is evaluated and stored: the moving average, if there is one."""
+        return self.frozen | self.params | self.batch_stats | (self.ema if averaged else {})
+
+    def variables(self, *, averaged: bool = True) -> Variables:
+        return unflatten_dict(self.weights(averaged=averaged), sep="/")
+
+    def named_arrays(self) -> dict[str, Any]:
+        """Every array by its path, in the order of `jax.tree.leaves`."""
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+            for path, leaf in jax.tree.leaves_with_path(self)
+        }

@@ -1,0 +1,64 @@
+"""One update, as a pure function. It runs under `jax.jit`, `jax.shard_map` and `jax.pmap`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from vit_jax.runtime.placement import into_passes
+from vit_jax.tasks.task import Batch, Metrics, Task
+from vit_jax.training.state import Flat, TrainState
+
+
+def train_step(
+    state: TrainState,
+    batch: Batch,
+    loss_inputs: Any,
+    run_key: jax.Array,
+    *,
+    task: Task,
+    optimizer: optax.GradientTransformationExtraArgs,
+    passes: int = 1,
+    ema_decay: float = 0.0,
+    axis_name: str | None = None,
+) -> tuple[TrainState, Metrics]:
+    """With an `axis_name`, `batch` is one device's share. Give `shard_map` `check_vma=False`.
+
+    Losses are summed, and divided by their count only at the end. So the update is the same
+    however the batch is split into devices and passes, and padding counts for nothing.
+    """
+    augment_key, dropout_key = jax.random.split(jax.random.fold_in(run_key, state.step))
+    if axis_name:
+        dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
+    batch = task.augment(augment_key, batch)
+
+    def summed_loss(params: Flat, stats: Flat, part: Batch, key: jax.Array) -> tuple[Any, Any]:
+        variables = unflatten_dict(state.frozen | params | stats, sep="/")
+        metrics, updated = task.loss(variables, loss_inputs, part, key)
+        return metrics["loss"].total, (metrics, flatten_dict(updated, sep="/"))
+
+    def one_pass(carry: tuple[Flat, Flat], inputs: Any) -> tuple[tuple[Flat, Flat], Metrics]:
+        total, stats = carry
+        grads, (metrics, stats) = jax.grad(summed_loss, has_aux=True)(state.params, stats, *inputs)
+        return (optax.tree.add(total, grads), stats), metrics
+
+    (grads, batch_stats), metrics = jax.lax.scan(
+        one_pass,
+        (optax.tree.zeros_like(state.params), state.batch_stats),
+        (into_passes(batch, passes), jax.random.split(dropout_key, passes)),
+    )
+    metrics = jax.tree.map(jnp.sum, metrics)
+    if axis_name:
+        grads, metrics = jax.lax.psum((grads, metrics), axis_name)
+    grads = optax.tree.scale(1 / metrics["loss"].count, grads)
+
+    updates, opt_state = optimizer.update(grads, state.opt_state, state.params, axis_name=axis_name)
+    params: Any = optax.apply_updates(state.params, updates)
+    state = state.replace(params=params, batch_stats=batch_stats, opt_state=opt_state)
+    if state.ema:
+        # The decay starts low, or a short run's average would be mostly the random first weights.
+        decay = jnp.minimum(ema_decay, (1 + state.step) / (10 + state.step))
+        state = state.replace(ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay))
+    return state.replace(step=state.step + 1), metrics

@@ -1,0 +1,1 @@
+"""What is stored on disk. `docs/format.md` describes it."""

@@ -1,0 +1,133 @@
+"""Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices."""
+
+import contextlib
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from vit_jax.messages import InputError, RunError, say
+from vit_jax.workdir.metadata import Weights, checksum, is_intact, sealed
+
+KEPT = 2  # The one before the newest is what training falls back to.
+
+
+class DamagedCheckpoint(InputError):
+    pass
+
+
+class Checkpoints:
+    """A step holds `model` (for inference), `state` (to resume) and `record` (checksums, progress)."""
+
+    def __init__(self, workdir: Path) -> None:
+        self.folder = workdir.absolute() / "checkpoints"
+
+    def steps(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def save(self, step: int, model: Weights, state: Weights, progress: dict[str, Any]) -> None:
+        """Returns once the checkpoint is complete. Only then is an older one deleted."""
+        items = {"model": model, "state": state}
+        record = {name: checksum(arrays) for name, arrays in items.items()} | {"progress": progress}
+        args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
+        for name, arrays in items.items():
+            args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
+        try:
+            self.folder.mkdir(exist_ok=True)
+            with self._manager(read_only=False) as manager:
+                if not manager.save(step, args=ocp.args.Composite(**args), force=True):
+                    raise OSError("Orbax declined to write it")
+            for old in self.steps()[:-KEPT]:
+                # Renamed first, since a half-deleted step would still look like a checkpoint.
+                (self.folder / str(old)).rename(self.folder / f"deleted-{old}")
+            for path in self.folder.glob("deleted-*"):
+                shutil.rmtree(path)
+        except Exception as error:
+            cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
+            earlier = [kept for kept in self.steps() if kept < step]
+            raise RunError(
+                f"Could not save step {step} in {self.folder}: {cause}. Fix that, and run the same "
+                f"command again to go on from step {max(earlier, default=0)}."
+            ) from error
+
+    def newest_model(self) -> Weights:
+        while steps := self.steps():
+            try:
+                return self._restore(steps[-1], "model")[0]["model"]
+            except DamagedCheckpoint as error:
+                if steps[-1] in self.steps():  # Otherwise a live run deleted it as it was read.
+                    raise DamagedCheckpoint(
+                        f"{error} Restore it from a good copy, or run the training command again, "
+                        "which goes back to the checkpoint before."
+                    ) from error
+        raise InputError(
+            f"{self.folder.parent} has no checkpoint yet. Wait for the run's first one, or train."
+        )
+
+    def resume(self) -> tuple[Weights, dict[str, Any]] | None:
+        """The state and progress of the newest intact step. Damaged ones are moved aside."""
+        damaged: dict[int, DamagedCheckpoint] = {}
+        for step in reversed(self.steps()):
+            try:
+                items, progress = self._restore(step, "model", "state")
+            except DamagedCheckpoint as error:
+                damaged[step] = error
+                continue
+            for bad, why in damaged.items():
+                aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.folder))
+                (self.folder / str(bad)).rename(aside / str(bad))
+                say(f"Warning: {why} It is now in {aside}. Falling back to step {step}.")
+            return items["state"], progress
+        if damaged:
+            raise DamagedCheckpoint(
+                f"{' '.join(map(str, damaged.values()))} There is no earlier one to fall back to. "
+                "Restore it from a good copy, or start again in another --workdir."
+            )
+        return None
+
+    def _restore(self, step: int, *names: str) -> tuple[dict[str, Weights], dict[str, Any]]:
+        args: dict[str, Any] = {name: ocp.args.StandardRestore() for name in names}
+        try:
+            with self._manager(read_only=True) as manager:
+                everything = ocp.args.Composite(record=ocp.args.JsonRestore(), **args)
+                restored = manager.restore(step, args=everything)
+            record = restored["record"]
+            items = {name: flatten_dict(restored[name], sep="/") for name in names}
+            if not is_intact(record) or any(checksum(items[n]) != record[n] for n in names):
+                raise ValueError("its checksum is wrong")
+        except MemoryError:
+            raise
+        except Exception as error:  # A cut file raises one of many kinds.
+            cause = str(error).partition("\n")[0][:120]
+            raise DamagedCheckpoint(
+                f"The checkpoint {self.folder / str(step)} is damaged ({cause})."
+            ) from error
+        return items, record["progress"]
+
+    @contextlib.contextmanager
+    def _manager(self, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
+        alone = ocp.options.MultiprocessingOptions()
+        if jax.process_count() > 1:
+            me = jax.process_index()
+            alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
+        options = ocp.CheckpointManagerOptions(
+            create=False,
+            read_only=read_only,
+            cleanup_tmp_directories=not read_only,
+            enable_async_checkpointing=False,  # A failed background save would be noticed late.
+            multiprocessing_options=alone,
+        )
+        logger = logging.getLogger("absl")  # Orbax logs the failures that are reported above.
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            with ocp.CheckpointManager(self.folder, options=options) as manager:
+                yield manager
+        finally:
+            logger.setLevel(level)

@@ -1,0 +1,98 @@
+"""`metadata.json`: everything but the weights that it takes to use a model."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+import vit_jax
+from vit_jax.cache import digest
+from vit_jax.messages import InputError
+
+FORMAT_VERSION = 1
+METADATA_FILE = "metadata.json"
+MAX_JSON_BYTES = 2**24
+
+# Every variable of a model, by its collection and path: "params/block_0/attn/query/kernel".
+Weights = dict[str, np.ndarray]
+
+
+def _versions() -> dict[str, str]:
+    libraries = ("jax", "flax", "optax", "orbax-checkpoint", "numpy", "pillow")
+    versions = {name: importlib.metadata.version(name) for name in libraries}
+    return {"annotated-vit": vit_jax.__version__} | versions
+
+
+@dataclasses.dataclass(frozen=True)
+class Metadata:
+    task: str
+    model: dict[str, Any]  # See `models/specs.py`.
+    preprocessing: dict[str, Any]
+    class_names: list[str]
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # Dotted keys, if trained here.
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Fingerprints of the data.
+    versions: dict[str, str] = dataclasses.field(default_factory=_versions)
+
+    def to_json(self) -> dict[str, Any]:
+        """As it is after a trip through the file, where tuples become lists."""
+        return json.loads(json.dumps(dataclasses.asdict(self)))
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / METADATA_FILE, sealed({"format_version": FORMAT_VERSION} | self.to_json()))
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / METADATA_FILE
+        fields = read_json(path)
+        version = fields.get("format_version")
+        if not isinstance(version, int):
+            raise InputError(f"{path} was not written by annotated-vit. Name another folder.")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} is in format {version}, and this version of annotated-vit reads up to "
+                f"format {FORMAT_VERSION}. Upgrade annotated-vit."
+            )
+        if not is_intact(fields):
+            raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+
+
+def sealed(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields with a checksum of them, which does not depend on the file's spacing or order."""
+    content = {name: value for name, value in fields.items() if name != "checksum"}
+    return content | {"checksum": digest(json.dumps(content, sort_keys=True))}
+
+
+def is_intact(fields: dict[str, Any]) -> bool:
+    return sealed(fields)["checksum"] == fields.get("checksum")
+
+
+def checksum(arrays: Weights) -> str:
+    return digest(*(part for name in sorted(arrays) for part in (name, np.asarray(arrays[name]))))
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_JSON_BYTES + 1)
+        if len(data) > MAX_JSON_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+        if not isinstance(fields := json.loads(data), dict):
+            raise ValueError("it is not a JSON object")
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Restore it from a good copy.") from error
+    return fields
+
+
+def write_json(path: Path, fields: dict[str, Any]) -> None:
+    """A reader sees the old file or the new one, never a part."""
+    partial = path.with_name(f".{path.name}.part")
+    with open(partial, "w", encoding="utf-8") as file:
+        file.write(json.dumps(fields, indent=2) + "\n")
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)

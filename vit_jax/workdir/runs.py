@@ -1,0 +1,110 @@
+"""A workdir as a training run sees it: who may write to it, and what it logged."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from vit_jax.messages import InputError, listed
+from vit_jax.workdir.metadata import METADATA_FILE, Metadata
+
+METRICS_FILE = "metrics.jsonl"
+RESULTS_FILE = "results.json"
+CURVES_FILE = "curves.png"
+TENSORBOARD_FOLDER = "tensorboard"
+
+# Where the inputs are may change. What they hold is compared by its fingerprint.
+_LOCATIONS = ("data.source", "data.archive", "teacher", "init_from")
+
+
+def check_reusable(workdir: Path, metadata: Metadata) -> None:
+    """Refuses a folder that holds another run, or files that a run would overwrite."""
+    if not (workdir / METADATA_FILE).exists():
+        if any(path.is_file() for path in (workdir, *workdir.parents)):
+            raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
+        ours = (METRICS_FILE, RESULTS_FILE, CURVES_FILE, TENSORBOARD_FOLDER, "checkpoints")
+        if taken := [name for name in ours if (workdir / name).exists()]:
+            raise InputError(
+                f"{workdir} has {', '.join(taken)} but no {METADATA_FILE}, so it is not a run that "
+                "can be resumed. Choose another --workdir."
+            )
+        return
+    old, new = Metadata.read(workdir).to_json(), metadata.to_json()
+    if not old["config"]:
+        raise InputError(f"{workdir} holds an imported model. Choose another --workdir.")
+    changes = [
+        f"{name}: {before!r} -> {new['config'].get(name)!r}"
+        for name, before in old["config"].items()
+        if before != new["config"].get(name) and not name.startswith(("runtime.", *_LOCATIONS))
+    ]
+    changes += [
+        f"{name}: {old['inputs'].get(name, 'none')} -> {new['inputs'].get(name, 'none')}"
+        for name in old["inputs"] | new["inputs"]
+        if old["inputs"].get(name) != new["inputs"].get(name)
+    ]
+    if old["class_names"] != new["class_names"]:
+        changes.append(f"class names: {old['class_names'][:20]} -> {new['class_names'][:20]}")
+    if not changes and old["model"] != new["model"]:
+        changes.append(f"model: {old['model']} -> {new['model']}")
+    if changes:
+        raise InputError(
+            f"{workdir} holds a different run, and was left as it is. What differs "
+            f"(stored -> now):{listed(changes)}\nUndo that to resume, or choose another --workdir."
+        )
+
+
+@contextlib.contextmanager
+def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
+    """Holds the workdir for this process. The system frees the lock however the process ends."""
+    check_reusable(workdir, metadata)
+    lock = filelock.FileLock(workdir / ".lock", blocking=False)
+    try:
+        workdir.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(
+            f"Another process is training in {workdir}. Stop it, or choose another --workdir."
+        ) from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {workdir}: {error}. Choose another --workdir.") from error
+    try:
+        if (workdir / METADATA_FILE).exists():
+            check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.
+        else:
+            metadata.write(workdir)
+        yield
+    finally:
+        lock.release()
+
+
+def read_metrics(workdir: Path) -> list[dict[str, Any]]:
+    """The whole lines of `metrics.jsonl`. A run may be writing the last, or was killed in it."""
+    return [line for line, _ in _whole_lines(workdir / METRICS_FILE)]
+
+
+def append_metrics(workdir: Path, line: dict[str, Any]) -> None:
+    with open(workdir / METRICS_FILE, "a", encoding="utf-8") as file:
+        file.write(json.dumps(line) + "\n")
+
+
+def rewind_metrics(workdir: Path, step: int) -> None:
+    """Drops the lines after `step`, which a resumed run is about to log again."""
+    path = workdir / METRICS_FILE
+    if path.exists():
+        ends = [end for line, end in _whole_lines(path) if line["step"] <= step]
+        os.truncate(path, max(ends, default=0))
+
+
+def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each line that is complete, with the offset at which it ends."""
+    end = 0
+    for text in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+        end += len(text)
+        with contextlib.suppress(ValueError):
+            line = json.loads(text)
+            if text.endswith(b"\n") and isinstance(line, dict) and "step" in line:
+                yield line, end
