@@ -1,6 +1,6 @@
 """The reference: Mini-ViT on CIFAR-10 for 20 epochs.
 
-    python main.py --config=configs/mini_vit.py --workdir=/tmp/vit
+python main.py --config=configs/mini_vit.py --workdir=/tmp/vit
 """
 
 from ml_collections import ConfigDict

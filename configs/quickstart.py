@@ -1,6 +1,6 @@
 """A tiny ViT on the embedded digits: offline, and done in under a minute.
 
-    python main.py --config=quickstart --workdir=/tmp/quickstart
+python main.py --config=quickstart --workdir=/tmp/quickstart
 """
 
 from ml_collections import ConfigDict
@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.init.positions = "sincos"
     config.init.attention = "mimetic"
 
-    config.augment.crop_padding = 0
+    config.augment.crop_padding = 1
     config.augment.flip = "none"  # A mirrored digit is not the same digit.
     config.train.epochs = 30
     config.train.batch_size = 64

@@ -61,7 +61,9 @@ def run(trainer: Trainer, workdir: Path, wall: Stopwatch) -> dict[str, Any]:
     workdir = workdir.expanduser().absolute()
     try:
         with contextlib.ExitStack() as stack, explain_out_of_memory():
-            hosts.on_primary(lambda: stack.enter_context(runs.claim(workdir, trainer.task.metadata)))
+            hosts.on_primary(
+                lambda: stack.enter_context(runs.claim(workdir, trainer.task.metadata))
+            )
             return _run_claimed(trainer, Recorder(workdir), wall)
     except OSError as error:
         raise RunError(
@@ -82,9 +84,10 @@ def _run_claimed(trainer: Trainer, recorder: Recorder, wall: Stopwatch) -> dict[
     with recorder.writing(tensorboard=trainer.config.runtime.tensorboard):
         state = jax.block_until_ready(trainer.start(stored))
         del stored
-        if progress.step == trainer.total_steps:
+        if progress.step < trainer.total_steps:
+            fit(trainer, recorder, state, progress, wall)
+        else:  # It was killed between its last checkpoint and its results.
             recorder.draw()
-        fit(trainer, recorder, state, progress, wall)
     results = {"step": progress.step, "parameters": trainer.parameters} | progress.scores
     results[f"{trainer.task.unit}_per_second"] = progress.examples / progress.training_seconds
     results["seconds"] = progress.seconds + wall.lap()

@@ -33,7 +33,9 @@ def parse(argv: list[str]) -> argparse.Namespace:
     if argv and not argv[0].startswith("-"):
         command = argv[0]
         if command not in commands:
-            close = "".join(f" Did you mean {c}?" for c in difflib.get_close_matches(command, commands))
+            close = "".join(
+                f" Did you mean {c}?" for c in difflib.get_close_matches(command, commands)
+            )
             raise InputError(
                 f"Unknown command {command!r}.{close} The commands are {', '.join(commands)}. "
                 "To train, give only --config=NAME --workdir=DIR."

@@ -46,7 +46,9 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[str, Any]]:
-    files = [f for path in paths for f in (os.path.isdir(path) and [*find_pictures(path)] or [path])]
+    files = [
+        f for path in paths for f in ((os.path.isdir(path) and [*find_pictures(path)]) or [path])
+    ]
     for start in range(0, len(files), CHUNK):
         results: list[dict[str, Any]] = [{"path": path} for path in files[start : start + CHUNK]]
         pixels = []

@@ -105,6 +105,7 @@ CLASSIFICATION = {
     "model.drop_path": fraction(0.0),
     "model.distill_token": Key(False),
     "model.whiten": Key(False),  # A ViT's patches. For a stem, see `stem.whiten_stride`.
+    "model.skip_unread": Key(True),  # The last block computes only what the head reads.
     "stem.channels": counts(1),  # One entry for each convolutional stage. None: no stem.
     "stem.residual_layers": counts(0),  # After each stage's first layer. None: 0 for each.
     "stem.norm": one_of("batch", "group"),

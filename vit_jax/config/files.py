@@ -16,7 +16,9 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 def packaged_configs() -> dict[str, Path]:
     # A wheel has them inside the package, and a checkout has them beside it.
-    folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    folder = (
+        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+    )
     return {file.stem: file for file in sorted(folder.glob("*.py"))}
 
 

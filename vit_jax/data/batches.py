@@ -22,7 +22,12 @@ class Sampler:
     """Cuts each epoch into equal batches of at most `batch_size`, and drops no example."""
 
     def __init__(
-        self, labels: np.ndarray, batch_size: int, seed: int, repeats: int = 1, balance: bool = False
+        self,
+        labels: np.ndarray,
+        batch_size: int,
+        seed: int,
+        repeats: int = 1,
+        balance: bool = False,
     ) -> None:
         self.labels, self.seed, self.repeats, self.balance = labels, seed, repeats, balance
         self.steps_per_epoch = math.ceil(len(labels) / batch_size)

@@ -32,7 +32,10 @@ class UnreadablePicture(InputError):
 def read_picture(file: str | Path | BinaryIO) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8-bit RGB. Of an animation, the first frame."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(file, formats=_formats()) as image:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(file, formats=_formats()) as image,
+        ):
             return to_rgb(image)
     except UnreadablePicture:
         raise
@@ -57,7 +60,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
-            raise UnreadablePicture(f"its values are not from 0 to {white}; save it in 8 or 16 bits")
+            raise UnreadablePicture(
+                f"its values are not from 0 to {white}; save it in 8 or 16 bits"
+            )
         grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
         if "transparency" in image.info:
             grey[values == image.info["transparency"]] = 255

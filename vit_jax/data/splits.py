@@ -102,7 +102,9 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
     hashes = np.empty(len(examples), np.uint64)
     pixels = np.empty((len(examples), *geometry.size, 3) if geometry else 0, np.uint8)
     problems: dict[int, str] = {}
-    bar = progress_bar(examples.names, desc=f"Reading {split}", unit=" images", leave=False, delay=1)
+    bar = progress_bar(
+        examples.names, desc=f"Reading {split}", unit=" images", leave=False, delay=1
+    )
     for row, name in enumerate(bar):
         try:
             image = examples.read(name)

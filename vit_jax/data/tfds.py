@@ -71,7 +71,9 @@ class _Reader:
         """The names of the picture and of its label."""
         info, kinds = self.builder.info, import_tfds().features
         keys = info.supervised_keys or ("image", "label")
-        found = [info.features[key] for key in keys if isinstance(key, str) and key in info.features]
+        found = [
+            info.features[key] for key in keys if isinstance(key, str) and key in info.features
+        ]
         if len(found) != 2 or not all(map(isinstance, found, (kinds.Image, kinds.ClassLabel))):
             raise InputError(
                 f"tfds:{info.name} has the features {', '.join(info.features)}. "

@@ -93,7 +93,9 @@ class Classifier:
         elif self.metadata.config:
             found = sources.experiment_splits(resolve(self.metadata.config).data)
         else:
-            raise InputError("This model was not trained here, so name the data with --data=SOURCE.")
+            raise InputError(
+                "This model was not trained here, so name the data with --data=SOURCE."
+            )
         name = split or next((n for n in ("test", "val", UNSPLIT) if n in found.splits), "train")
         if name not in found.splits:
             raise InputError(f"There is no split {name!r}. Choose from {', '.join(found.splits)}.")
@@ -101,10 +103,14 @@ class Classifier:
         return name, sources.relabel(found.splits[name], found.class_names, self.class_names, what)
 
     def logits_of(self, split: Split, title: str | None = None) -> np.ndarray:
-        return self._logits(self._placed, split.pixels, len(split), streamed=split.streamed, title=title)
+        return self._logits(
+            self._placed, split.pixels, len(split), streamed=split.streamed, title=title
+        )
 
     def features_of(self, split: Split, title: str | None = None) -> np.ndarray:
-        return self._features(self._placed, split.pixels, len(split), streamed=split.streamed, title=title)
+        return self._features(
+            self._placed, split.pixels, len(split), streamed=split.streamed, title=title
+        )
 
     def require_head(self) -> None:
         if not self.class_names:
@@ -152,4 +158,6 @@ class Classifier:
 
     def _forward(self, apply: Callable[..., Any]) -> Forward:
         normalize = self.preprocessing.normalize
-        return Forward(lambda variables, pixels: apply(variables, normalize(pixels)), self._placement)
+        return Forward(
+            lambda variables, pixels: apply(variables, normalize(pixels)), self._placement
+        )

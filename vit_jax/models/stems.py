@@ -96,7 +96,9 @@ class ConvStem(nn.Module):
         _, rows, columns, _ = x.shape
         x = jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)), mode="edge")
         step = self.whiten_stride
-        corners = [x[:, i : i + rows : step, j : j + columns : step] for i in (0, 1) for j in (0, 1)]
+        corners = [
+            x[:, i : i + rows : step, j : j + columns : step] for i in (0, 1) for j in (0, 1)
+        ]
         patches = jnp.concatenate(corners, axis=-1)  # [batch, rows / step, columns / step, 12]
         matrix = self.variable("constants", "matrix", whitening_matrix, patches).value
         return nn.gelu(patches @ jnp.concatenate([matrix, -matrix], axis=1).astype(x.dtype))

@@ -122,7 +122,9 @@ def attention(query: Array, key: Array, value: Array, mask: Array | None) -> Arr
     """`Attention.attend` without dropout, with the heads moved next to the batch."""
     dtype = value.dtype
     query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in (query, key, value))
-    return _attention(query * query.shape[-1] ** -0.5, key, value, mask).swapaxes(1, 2).astype(dtype)
+    return (
+        _attention(query * query.shape[-1] ** -0.5, key, value, mask).swapaxes(1, 2).astype(dtype)
+    )
 
 
 def _attention_forward(

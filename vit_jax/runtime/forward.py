@@ -18,7 +18,9 @@ class Forward:
     def __init__(self, function: Callable[[Any, Any], jax.Array], placement: Placement) -> None:
         self.placement = placement
         passes = MAX_PASSES if placement.micro_batch else 1
-        self.batch_size = placement.mesh.size * (placement.micro_batch or ACCELERATOR_BATCH) * passes
+        self.batch_size = (
+            placement.mesh.size * (placement.micro_batch or ACCELERATOR_BATCH) * passes
+        )
 
         def in_passes(weights: Any, inputs: Any, passes: int) -> jax.Array:
             with placement.layers.applied():

@@ -94,7 +94,12 @@ def _fused_attend(layer: Attention, *inputs: Any, train: bool) -> jax.Array | No
     query, key, value, mask = inputs
     head_dim = query.shape[-1]
     supported = query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
-    if _needs_weights(layer, train) or mask is not None or not supported or query.shape != key.shape:
+    if (
+        _needs_weights(layer, train)
+        or mask is not None
+        or not supported
+        or query.shape != key.shape
+    ):
         return None
     return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
 
@@ -103,7 +108,7 @@ def _needs_weights(layer: Attention, train: bool) -> bool:
     return bool(train and layer.dropout) or layer.is_mutable_collection("intermediates")
 
 
-_FAST: dict[str | None, dict[tuple[type, str], Replacement]] = {
+FAST: dict[str | None, dict[tuple[type, str], Replacement]] = {
     "cpu": {
         (nn.Dense, "__call__"): _dense,
         (nn.Conv, "__call__"): _conv,
@@ -125,7 +130,7 @@ class LayerOptions:
     @contextlib.contextmanager
     def applied(self, axis_name: str | None = None) -> Iterator[None]:
         """With an `axis_name`, BatchNorm takes its statistics over all the devices."""
-        fast = _FAST.get(self.fast_on, {})
+        fast = FAST.get(self.fast_on, {})
         rematerializing: set[tuple[str, ...]] = set()
 
         def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -140,7 +145,11 @@ class LayerOptions:
                     return output
             replacement = fast.get((type(layer), context.method_name))
             unusual = kwargs.keys() - {"train"}
-            output = replacement(layer, *args, **kwargs) if replacement and args and not unusual else None
+            output = (
+                replacement(layer, *args, **kwargs)
+                if replacement and args and not unusual
+                else None
+            )
             return method(*args, **kwargs) if output is None else output
 
         with nn.intercept_methods(intercept):

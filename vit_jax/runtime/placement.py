@@ -38,7 +38,9 @@ class Placement:
         if platform == "cpu" and not runtime.devices and not runtime.shard_parameters:
             # Each CPU device has its own copy of the weights, in the one memory.
             count = max(1, min(count, psutil.virtual_memory().total // 4 // bytes_per_device))
-        devices = [d for host in range(jax.process_count()) for d in jax.local_devices(host)[:count]]
+        devices = [
+            d for host in range(jax.process_count()) for d in jax.local_devices(host)[:count]
+        ]
         return cls(
             Mesh(devices, (AXIS,)),
             runtime.micro_batch or (cpu_micro_batch if platform == "cpu" else 0),
@@ -48,7 +50,9 @@ class Placement:
 
     def describe(self) -> str:
         first, hosts = self.mesh.devices.flat[0], jax.process_count()
-        kind = first.platform.upper() + ("" if first.platform == "cpu" else f" ({first.device_kind})")
+        kind = first.platform.upper() + (
+            "" if first.platform == "cpu" else f" ({first.device_kind})"
+        )
         return f"{self.mesh.size} x {kind}" + (f" on {hosts} hosts" if hosts > 1 else "")
 
     def passes_for(self, examples: int) -> int:

@@ -4,7 +4,6 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 from vit_jax import inference
-
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources import experiment_splits
 from vit_jax.data.splits import read_splits, warn_of_leaks

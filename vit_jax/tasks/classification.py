@@ -27,7 +27,11 @@ from vit_jax.workdir.metadata import Metadata
 
 class Classification(Task):
     def __init__(
-        self, config: ConfigDict, module: nn.Module, class_names: list[str], splits: dict[str, Split]
+        self,
+        config: ConfigDict,
+        module: nn.Module,
+        class_names: list[str],
+        splits: dict[str, Split],
     ) -> None:
         self.config, self.module, self.splits = config, module, splits
         self.num_classes = len(class_names)

@@ -20,6 +20,10 @@ def fit(
     """Trains from `progress.step` to the end, and keeps `progress` up to date."""
     task, every, total = trainer.task, trainer.config.train, trainer.total_steps
     steps = range(progress.step, total)
+    trainer.compiled_step(state, next(trainer.batches(steps[:1])))
+    trainer.take_compile_seconds()
+    recorder.wait_until_ready()
+
     quiet = not hosts.is_primary()
     bar = progress_bar(total=total, initial=steps.start, unit=" steps", disable=quiet)
     running: list[Metrics] = []
@@ -34,7 +38,9 @@ def fit(
             scores_due = step == total or (not within and _divides(every.eval_every, epoch))
             log_due = scores_due or _divides(every.log_every, step)
             # All hosts must stop at the same step, so they compare notes when they log.
-            stop = hosts.largest(max(signals, default=0)) if log_due or jax.process_count() == 1 else 0
+            stop = (
+                hosts.largest(max(signals, default=0)) if log_due or jax.process_count() == 1 else 0
+            )
             save_due = step == total or stop or _divides(every.checkpoint_every, step)
 
             # One step stays in flight, so that the devices work while the next batch is read.
@@ -62,7 +68,8 @@ def fit(
                 training.lap()
             if stop and step < total:
                 raise interrupts.Interrupted(
-                    f"Stopped, and saved step {step} of {total}. Run the same command to resume.", stop
+                    f"Stopped, and saved step {step} of {total}. Run the same command to resume.",
+                    stop,
                 )
 
 

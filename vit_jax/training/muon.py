@@ -49,7 +49,9 @@ def orthogonalize_kernels(kernels: list[jax.Array], axis_name: str | None) -> li
             wide[index] = stack[place]
     # The gain gives every output the same size of update, whatever the layer's shape.
     return [
-        (matrix.T if flip else matrix * (matrix.shape[1] / len(matrix)) ** 0.5).reshape(kernel.shape)
+        (matrix.T if flip else matrix * (matrix.shape[1] / len(matrix)) ** 0.5).reshape(
+            kernel.shape
+        )
         for matrix, flip, kernel in zip(wide, tall, kernels, strict=True)
     ]
 

@@ -54,6 +54,10 @@ class Recorder:
             if self._tensorboard:
                 self._tensorboard.close()
 
+    def wait_until_ready(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.wait()
+
     def log(self, line: dict[str, Any]) -> None:
         if hosts.is_primary():
             runs.append_metrics(self.workdir, line)
@@ -107,7 +111,11 @@ class _TensorBoard:
     def close(self) -> None:
         self._writes.append(self._thread.submit(lambda: self._writer.result().close()))
         self._thread.shutdown()
-        if error := next(filter(None, (write.exception() for write in self._writes)), None):
+        self.wait()
+
+    def wait(self) -> None:
+        errors = (future.exception() for future in (self._writer, *self._writes))
+        if error := next(filter(None, errors), None):
             raise RunError(
                 f"Could not write the TensorBoard files in {self._folder}: {error}. Fix that, or "
                 "go on without them: run again with --config.runtime.tensorboard=false."

@@ -60,5 +60,7 @@ def train_step(
     if state.ema:
         # The decay starts low, or a short run's average would be mostly the random first weights.
         decay = jnp.minimum(ema_decay, (1 + state.step) / (10 + state.step))
-        state = state.replace(ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay))
+        state = state.replace(
+            ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay)
+        )
     return state.replace(step=state.step + 1), metrics

@@ -71,13 +71,16 @@ class Trainer:
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """The new state takes over the old one's memory, so the old one can't be used again."""
+        return self.compiled_step(state, batch)(state, batch, self._loss_inputs, self.seed)
+
+    def compiled_step(self, state: TrainState, batch: Batch) -> Any:
         shapes = tuple(array.shape for array in batch.values())
         if shapes not in self._compiled:
             jax.block_until_ready(state)
             started = time.perf_counter()
             self._compiled[shapes] = self._compile(state, batch)
             self._compile_seconds += time.perf_counter() - started
-        return self._compiled[shapes](state, batch, self._loss_inputs, self.seed)
+        return self._compiled[shapes]
 
     def take_compile_seconds(self) -> float:
         """The time spent compiling since this was last asked."""

@@ -33,7 +33,9 @@ class Metadata:
     model: dict[str, Any]  # See `models/specs.py`.
     preprocessing: dict[str, Any]
     class_names: list[str]
-    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # Dotted keys, if trained here.
+    config: dict[str, Any] = dataclasses.field(
+        default_factory=dict
+    )  # Dotted keys, if trained here.
     inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Fingerprints of the data.
     versions: dict[str, str] = dataclasses.field(default_factory=_versions)
 
@@ -42,7 +44,9 @@ class Metadata:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
     def write(self, folder: Path) -> None:
-        write_json(folder / METADATA_FILE, sealed({"format_version": FORMAT_VERSION} | self.to_json()))
+        write_json(
+            folder / METADATA_FILE, sealed({"format_version": FORMAT_VERSION} | self.to_json())
+        )
 
     @classmethod
     def read(cls, folder: Path) -> Self:

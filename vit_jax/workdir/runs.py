@@ -70,7 +70,9 @@ def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
             f"Another process is training in {workdir}. Stop it, or choose another --workdir."
         ) from None
     except OSError as error:
-        raise InputError(f"Cannot write to {workdir}: {error}. Choose another --workdir.") from error
+        raise InputError(
+            f"Cannot write to {workdir}: {error}. Choose another --workdir."
+        ) from error
     try:
         if (workdir / METADATA_FILE).exists():
             check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.

@@ -1,0 +1,76 @@
+"""All the GPU checks in one command, offline. It needs neither TensorFlow nor TFDS.
+
+    python -m benchmarks.gpu --peer-python=PYTHON_WITH_TORCH
+
+1. The tests of the models and their fast layers, cuDNN attention among them.
+2. Mini-ViT and ViT-S/16 at 224 px, in bf16, beside `torch.compile`.
+3. The GPU's checkpoint, restored on the CPU.
+4. Two runs with one seed under XLA's determinism flag.
+
+`--rehearse` runs the same steps at toy sizes on a CPU, to check this script. Its rates mean nothing.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import harness
+
+# The model, its image size, the batch size and the epochs over 5,120 pictures.
+JOBS = [("mini", 32, 128, 50), ("S", 224, 256, 15)]
+REHEARSAL = [("mini", 32, 4, 1)]
+
+
+def main() -> None:
+    parser = harness.parser_with_peer(__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    args = parser.parse_args()
+    platform = "cpu" if args.rehearse else "cuda"
+    tests = ["tests/models/test_attention.py", "tests/runtime/test_layers.py"]
+    subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], cwd=harness.ROOT, check=True)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        data = harness.noise_folder(Path(scratch, "data"), 40 if args.rehearse else 5_140, 32)
+        common = {
+            "data.source": data,
+            "train.precision": "bfloat16",
+            "train.eval_every": 0,
+            "train.checkpoint_every": 10**6,
+            "runtime.devices": 1,
+            "runtime.stream": "never",
+            "runtime.tensorboard": False,
+        }
+        rows = []
+        for size, side, batch, epochs in REHEARSAL if args.rehearse else JOBS:
+            job = {"model.size": size, "data.image_size": side, "train.batch_size": batch}
+            workdir = Path(scratch, size)
+            job |= common | {"train.epochs": epochs}
+            ours = harness.train("mini_vit", job, workdir, JAX_PLATFORMS=platform).output
+            peer = harness.peer(
+                args.peer_python,
+                *("speed", "--size", size, "--batch", batch, "--device", platform, "--steps", 10),
+                *("--mode", "bf16" if args.rehearse else "compile-bf16"),
+            ).output
+            on_cpu = harness.run(*harness.MAIN, "evaluate", workdir, "--json", JAX_PLATFORMS="cpu")
+            rate, peer_rate = ours["images_per_second"], peer["images_per_second"]
+            losses = f"{ours['test_loss']:.4f}, {on_cpu.output['loss']:.4f}"
+            rows.append(
+                [size, f"{rate:,.0f}", f"{peer_rate:,.0f}", f"{rate / peer_rate:.2f}", losses]
+            )
+        header = [
+            "model",
+            "our images/s",
+            "torch.compile",
+            "ratio",
+            "test loss there, and on the CPU",
+        ]
+        harness.print_table(header, rows)
+
+        exact = {"JAX_PLATFORMS": platform, "XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}
+        twice = [harness.train("mini_vit", common | {"train.epochs": 1}, **exact) for _ in range(2)]
+        print("Test losses of two deterministic runs:", *(run.output["test_loss"] for run in twice))
+
+
+if __name__ == "__main__":
+    main()

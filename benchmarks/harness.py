@@ -1,0 +1,114 @@
+"""What the benchmarks share: running whole commands, counting FLOPs, and printing tables."""
+
+import argparse
+import dataclasses
+import json
+import math
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+ROOT = Path(__file__).resolve().parent.parent
+MAIN = (sys.executable, str(ROOT / "main.py"))
+
+
+@dataclasses.dataclass
+class Outcome:
+    output: Any  # The JSON that the command printed.
+    seconds: float
+    peak_gb: float
+
+
+def run(*command: object, **environment: str) -> Outcome:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        words = [str(word) for word in command]
+        process = subprocess.Popen(words, stdout=out, stderr=log, env=os.environ | environment)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds = time.perf_counter() - started
+        out.seek(0)
+        log.seek(0)
+        if status:
+            sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
+        peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return Outcome(json.load(out), seconds, peak / 1e9)
+
+
+def flags(overrides: dict[str, object]) -> list[str]:
+    return [f"--config.{key}={value}" for key, value in overrides.items()]
+
+
+def train(
+    config: str, overrides: dict[str, object], workdir: Path | None = None, **environment: str
+) -> Outcome:
+    with tempfile.TemporaryDirectory() as scratch:
+        where = f"--workdir={workdir or scratch}"
+        return run(*MAIN, f"--config={config}", where, *flags(overrides), **environment)
+
+
+def parser_with_peer(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--peer-python", default=sys.executable, help="a Python that has torch")
+    return parser
+
+
+def peer(python: str, *arguments: object) -> Outcome:
+    return run(python, ROOT / "benchmarks" / "torch_peer.py", *arguments)
+
+
+def noise_folder(root: Path, count: int, side: int) -> Path:
+    """An image folder of ten classes, for timings in which the pictures do not matter."""
+    random = np.random.default_rng(0)
+    for index in range(count):
+        folder = root / ("train" if index >= 20 else "test") / str(index % 10)
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = random.integers(256, size=(side, side, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg")
+    return root
+
+
+def product_flops(jaxpr: Any, scope: str = "") -> int:
+    """Of the matrix products and convolutions in a jaxpr, or of those under a name scope."""
+    total = 0
+    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        name, params = equation.primitive.name, equation.params
+        inside = scope in str(equation.source_info.name_stack)
+        shapes = [variable.aval.shape for variable in equation.invars]
+        if name == "dot_general" and inside:
+            summed = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
+            total += 2 * equation.outvars[0].aval.size * summed
+        elif name == "conv_general_dilated" and inside:
+            outputs = shapes[1][params["dimension_numbers"].rhs_spec[0]]
+            total += 2 * equation.outvars[0].aval.size * math.prod(shapes[1]) // outputs
+        for inner in params.values():
+            if hasattr(inner, "eqns") or hasattr(inner, "jaxpr"):
+                total += product_flops(inner, "" if inside else scope) * params.get("length", 1)
+    return total
+
+
+def machine() -> str:
+    import jax
+
+    from vit_jax.runtime.startup import usable_cores
+
+    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    names = [line.partition(": ")[2] for line in info.splitlines() if line.startswith("model name")]
+    processor = names[0] if names else platform.processor()
+    return f"{usable_cores()} cores of {processor}, jax {jax.__version__}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
+    print(flush=True)

@@ -1,0 +1,140 @@
+"""Mini-ViT on a CPU beside the PyTorch peer: training, inference, start-up and memory.
+
+    python -m benchmarks.speed --peer-python=PYTHON_WITH_TORCH
+
+We and the peer take turns, and each ratio is the median of the rounds' own ratios, since a
+machine's speed drifts. Our rate is the real command's `images_per_second`, with data loading,
+augmentation, logging and a checkpoint. The peer's is its median step on one resident batch.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import harness, techniques
+
+OURS, ALL_TOKENS = "ours", "ours, every token in the last block"
+
+
+def main() -> None:
+    parser = harness.parser_with_peer(__doc__)
+    parser.add_argument("--data", default="tfds:cifar10")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=50)
+    parser.add_argument("--peer-modes", default="eager,compile", help="add bf16 if the CPU has it")
+    parser.add_argument("--infer", type=Path, help="only time the inference of this model")
+    args = parser.parse_args()
+    if args.infer:
+        return print(json.dumps({"images_per_second": inference_rate(args.infer)}))
+
+    print(harness.machine(), end="\n\n")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        os.environ["ANNOTATED_VIT_CACHE"] = str(scratch / "cache")
+        start_up = [seconds_to_first_step(args.data, scratch / name) for name in ("cold", "warm")]
+        short = {
+            "data.source": args.data,
+            "data.train_limit": 128 * args.steps,
+            "data.eval_limit": 128,
+            "train.epochs": 1,
+        }
+        training, inference, matmul = defaultdict(list), defaultdict(list), []
+        for index in range(args.rounds):
+            model = scratch / f"round_{index}"
+            training[OURS].append(harness.train("mini_vit", short, model))
+            for mode in args.peer_modes.split(","):
+                outcome = harness.peer(args.peer_python, "speed", "--mode", mode, "--steps", 20)
+                training[f"peer, {mode}"].append(outcome)
+            every_token = short | {"model.skip_unread": False}
+            training[ALL_TOKENS].append(harness.train("mini_vit", every_token))
+            matmul.append(harness.peer(args.peer_python, "matmul").output["flops_per_second"])
+            timed = harness.run(sys.executable, "-m", "benchmarks.speed", "--infer", model)
+            inference[OURS].append(timed)
+            for mode in args.peer_modes.split(","):
+                outcome = harness.peer(args.peer_python, "infer", "--mode", mode, "--steps", 15)
+                inference[f"peer, {mode}"].append(outcome)
+
+        print_rates("training", training)
+        print_rates("inference", inference)
+        Image.new("RGB", (32, 32)).save(picture := scratch / "picture.png")
+        predict = [
+            harness.run(*harness.MAIN, "predict", model, picture, "--json") for _ in range(4)
+        ]
+        harness.print_table(
+            ["whole command", "empty caches", "warm caches"],
+            [
+                ["`mini_vit`, to its first step", *(f"{seconds:.1f} s" for seconds in start_up)],
+                [
+                    "`predict`, one picture",
+                    f"{predict[0].seconds:.1f} s",
+                    f"{statistics.median(run.seconds for run in predict[1:]):.1f} s",
+                ],
+            ],
+        )
+        peak = statistics.median(matmul)
+        print(f"A 2048x2048 product runs at {peak / 1e9:.0f} GFLOP/s in PyTorch.\n")
+        flops = techniques.compare()
+        for name, each in ((OURS, flops[-1]), (ALL_TOKENS, flops[-3])):
+            share = statistics.median(rates(training[name])) * each / peak
+            print(f"{name}: {each / 1e6:.0f} MFLOP an image, {share:.0%} of the matmul rate")
+
+
+def rates(outcomes: list[harness.Outcome]) -> np.ndarray:
+    return np.array([outcome.output["images_per_second"] for outcome in outcomes])
+
+
+def print_rates(job: str, rounds: dict[str, list[harness.Outcome]]) -> None:
+    peers = [rates(outcomes) for name, outcomes in rounds.items() if name.startswith("peer")]
+    best = max(peers, key=np.median)
+    rows = []
+    for name, outcomes in rounds.items():
+        ratios = rates(outcomes) / best
+        rows.append(
+            [
+                name,
+                f"{np.median(rates(outcomes)):,.0f}",
+                f"{np.median(ratios):.2f} ({ratios.min():.2f} to {ratios.max():.2f})",
+                f"{max(outcome.peak_gb for outcome in outcomes):.2f} GB",
+            ]
+        )
+    harness.print_table([job, "images/s", "times the peer's best mode", "peak memory"], rows)
+
+
+def seconds_to_first_step(data: str, workdir: Path) -> float:
+    overrides = harness.flags({"data.source": data, "train.log_every": 1})
+    command = [*harness.MAIN, "--config=mini_vit", f"--workdir={workdir}", *overrides]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not (workdir / "metrics.jsonl").exists():
+            if process.poll() is not None:
+                sys.exit(f"{' '.join(command)} failed")
+            time.sleep(0.05)
+        process.terminate()
+        return time.perf_counter() - started
+
+
+def inference_rate(workdir: Path) -> float:
+    """Through the public `predict`, from an array of pixels to class names."""
+    import vit_jax
+
+    model = vit_jax.load(workdir)
+    pixels = np.random.default_rng(0).integers(256, size=(1024, 32, 32, 3), dtype=np.uint8)
+    seconds = []
+    for _ in range(6):
+        started = time.perf_counter()
+        model.predict(pixels)
+        seconds.append(time.perf_counter() - started)
+    return len(pixels) / statistics.median(seconds[1:])
+
+
+if __name__ == "__main__":
+    main()
