@@ -32,6 +32,10 @@ def digest(*parts: object) -> str:
     return total.hexdigest()
 
 
+def checksum(arrays: Arrays) -> str:
+    return digest(*(part for name in sorted(arrays) for part in (name, np.asarray(arrays[name]))))
+
+
 def file_stamp(path: str | Path) -> tuple[int, ...]:
     """Changes whenever the file does, even if its size and modification time are put back."""
     try:
@@ -44,18 +48,22 @@ def file_stamp(path: str | Path) -> tuple[int, ...]:
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """Calls `compute` once for each key, which must cover everything that the result depends on.
 
-    An `.npz` is a zip file, so every read checks a CRC, and a damaged entry is computed again.
+    A damaged entry is computed again. The zip format's own CRC is not enough for that: it goes
+    unchecked when the damage is to an array's shape.
     """
     path = cache_folder("arrays") / f"{key}.npz"
     with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
-        arrays = {str(name): stored[name] for name in stored["names"]}
-        path.touch()
-        return arrays
+        arrays = dict(stored)
+        if arrays.pop("checksum") == checksum(arrays):
+            path.touch()
+            return arrays
     arrays = compute()
     with contextlib.suppress(OSError):  # A full or read-only cache only costs time.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            np.savez(Path(scratch, path.name), allow_pickle=False, names=list(arrays), **arrays)
+            np.savez(
+                Path(scratch, path.name), allow_pickle=False, checksum=checksum(arrays), **arrays
+            )
             Path(scratch, path.name).replace(path)
         trim(list(path.parent.glob("*.npz")), MAX_ARRAY_BYTES)
     return arrays

@@ -6,6 +6,10 @@ from typing import Any
 
 from tqdm import tqdm
 
+MODEL_KINDS = (
+    "a workdir, an exported folder, hf:OWNER/NAME, a Hugging Face or timm folder, or a Google .npz"
+)
+
 
 class InputError(ValueError):
     """Bad input. The message names the cause and the fix. The command exits with status 2."""

@@ -10,9 +10,8 @@ from typing import Any, NoReturn
 
 from vit_jax import __version__
 from vit_jax.config import packaged_configs
-from vit_jax.messages import InputError
+from vit_jax.messages import MODEL_KINDS, InputError
 
-_MODEL = "a workdir"
 _OVERRIDE = "--config."
 
 
@@ -96,7 +95,7 @@ def _commands(program: str) -> dict[str, _Parser]:
 
     def command(name: str, description: str) -> _Parser:
         commands[name] = _Parser(prog=f"{program} {name}", description=description)
-        commands[name].add_argument("model", metavar="MODEL", help=_MODEL)
+        commands[name].add_argument("model", metavar="MODEL", help=MODEL_KINDS)
         return commands[name]
 
     add = command("evaluate", "Scores a model on labelled data.").add_argument
@@ -112,4 +111,10 @@ def _commands(program: str) -> dict[str, _Parser]:
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+
+    add = command(
+        "export", "Writes a model as files for other programs, and checks them."
+    ).add_argument
+    add("--format", required=True, choices=("safetensors", "onnx"))
+    add("--out", required=True, metavar="PATH", help="a new folder, or for ONNX a new file")
     return commands

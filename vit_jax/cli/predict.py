@@ -10,7 +10,8 @@ from typing import Any
 
 from vit_jax.cli.text import cell, printable
 from vit_jax.data.pictures import UnreadablePicture, find_pictures, read_picture
-from vit_jax.inference import Classifier, load
+from vit_jax.inference import Classifier
+from vit_jax.inference.loader import load_classifier
 from vit_jax.messages import say
 
 CHUNK = 256  # Pictures read before their results are printed.
@@ -18,7 +19,7 @@ CHUNK = 256  # Pictures read before their results are printed.
 
 def run(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
-    model = load(arguments.model)
+    model = load_classifier(arguments.model, "predict")
     model.require_head()
     top_k = min(arguments.top_k, len(model.class_names))
     table = csv.writer(sys.stdout, lineterminator="\n")

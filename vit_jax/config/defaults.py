@@ -42,6 +42,10 @@ def counts(low: int) -> Key:
     return Key((), lambda values: all(n >= low for n in values), f"numbers from {low} up, as 2,4")
 
 
+def _is_size(sides: tuple[int, ...]) -> bool:
+    return len(sides) in (0, 2) and all(side > 0 for side in sides)
+
+
 COMMON = {
     "seed": between(0, 2**32 - 1, 0),  # Initial weights, example order, augmentation, dropout.
     "data.source": Key(""),
@@ -81,12 +85,17 @@ COMMON = {
 }
 
 CLASSIFICATION = {
+    "init_from": Key(""),  # A MODEL to start from. It sets the architecture and the normalisation.
+    "transfer.method": one_of("finetune", "linear_probe"),
+    "transfer.new_head": Key(False),  # Replace its head even if it has the data's classes.
+    "transfer.layer_decay": between(0, 1, 1.0),  # Each block's learning rate over the next one's.
+    "transfer.freeze_blocks": at_least(0, 0),  # The first N, and all that comes before them.
     "teacher": Key(""),  # A MODEL to distil from.
     "distill.kind": one_of("hard", "soft"),
     "distill.weight": between(0, 1, 0.5),  # The teacher's share of the loss.
     "distill.temperature": positive(3.0),  # For soft distillation.
-    "data.image_size": Key((32, 32), lambda s: len(s) == 2 and min(s) > 0, "32, or 32x48"),
-    "data.resize": one_of("crop", "pad", "squash"),  # How other shapes are brought to that size.
+    "data.image_size": Key((), _is_size, "a size such as 32 or 32x48"),  # None: init_from's, or 32.
+    "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
     "data.skip_unreadable": Key(False),
     "data.balance_classes": Key(False),  # Draw each class equally often.
@@ -100,7 +109,7 @@ CLASSIFICATION = {
     "model.mlp_ratio": positive(4.0),
     "model.activation": one_of("gelu", "gelu_tanh", "relu"),
     "model.head": one_of("linear", "mlp"),
-    "model.pool": one_of("cls", "mean", "cls+mean"),
+    "model.pool": one_of("auto", "cls", "mean", "cls+mean"),  # auto: as init_from does, or cls.
     "model.dropout": fraction(0.0),
     "model.drop_path": fraction(0.0),
     "model.distill_token": Key(False),

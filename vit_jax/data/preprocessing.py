@@ -15,7 +15,7 @@ class Preprocessing:
 
     size: tuple[int, int]  # Rows, columns.
     resize: str = "crop"  # "crop" keeps the middle, "pad" adds black bars, "squash" distorts.
-    crop_fraction: float = 1.0  # With "crop": first scale to cover size / crop_fraction.
+    crop_fraction: float = 1.0  # Scale to size / crop_fraction first, then keep the middle.
     interpolation: str = "bicubic"
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of each channel, on a scale from 0 to 1.
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
@@ -28,15 +28,14 @@ class Preprocessing:
     def fit(self, image: Image.Image) -> UInt8[np.ndarray, "rows columns 3"]:
         rows, columns = self.size
         method = Image.Resampling[self.interpolation.upper()]
-        if self.resize == "squash":
-            return np.asarray(image.resize((columns, rows), method))
         if self.resize == "pad":
             scale = min(columns / image.width, rows / image.height)
             inner = [max(1, round(side * scale)) for side in image.size]
             return np.asarray(ImageOps.pad(image.resize(inner, method), (columns, rows)))
         # Whole-pixel sizes and offsets, rounded down, as in the libraries that weights come from.
-        scale = max(columns / image.width, rows / image.height) / self.crop_fraction
-        width, height = (int(side * scale + 1e-6) for side in image.size)
+        scale = max(columns / image.width, rows / image.height)
+        cover = (columns, rows) if self.resize == "squash" else [n * scale for n in image.size]
+        width, height = (int(side / self.crop_fraction + 1e-6) for side in cover)
         left, top = (width - columns) // 2, (height - rows) // 2
         across, down = image.width / width, image.height / height
         right = min((left + columns) * across, image.width)

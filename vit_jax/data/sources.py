@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 from vit_jax.data.digits import open_digits
 from vit_jax.data.examples import UNSPLIT, Examples, Source, hold_out, sample
 from vit_jax.data.folders import open_folder
+from vit_jax.data.tables import open_table
 from vit_jax.data.tfds import open_tfds
 from vit_jax.messages import InputError, listed
 
@@ -30,9 +31,11 @@ def open_source(source: str, archive: str = "") -> Source:
     path = Path(source).expanduser().absolute()
     if source and path.is_dir():
         return open_folder(path)
+    if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return open_table(path)
     raise InputError(
         f"There is no data at {source!r}. A data source (--config.data.source, or --data) is "
-        "an image folder, tfds:NAME or digits."
+        "an image folder, a CSV of file names and labels, tfds:NAME or digits."
     )
 
 

@@ -56,6 +56,12 @@ class Split:
         return digest(self.hashes, self.labels)[:16]
 
 
+@dataclasses.dataclass(frozen=True)
+class ImageData:
+    class_names: list[str]
+    splits: dict[str, Split]
+
+
 def read_splits(
     splits: dict[str, Examples],
     preprocessing: Preprocessing,

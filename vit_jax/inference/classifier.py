@@ -107,6 +107,9 @@ class Classifier:
             self._placed, split.pixels, len(split), streamed=split.streamed, title=title
         )
 
+    def outputs_of(self, pixels: np.ndarray) -> np.ndarray:
+        return self._logits(self._placed, pixels.__getitem__, len(pixels))
+
     def features_of(self, split: Split, title: str | None = None) -> np.ndarray:
         return self._features(
             self._placed, split.pixels, len(split), streamed=split.streamed, title=title

@@ -39,7 +39,12 @@ def from_spec(spec: Spec) -> nn.Module:
     return _MODULES[spec["module"]](**fields)
 
 
+def token_stride(vit: ViT) -> int:
+    """How many pixels apart the patch tokens are."""
+    return vit.patch_size * (vit.stem.stride if vit.stem else 1)
+
+
 def patch_grid(vit: ViT, image_size: tuple[int, int]) -> tuple[int, int]:
     """The rows and columns of patch tokens."""
-    stride = vit.patch_size * (vit.stem.stride if vit.stem else 1)
+    stride = token_stride(vit)
     return image_size[0] // stride, image_size[1] // stride

@@ -3,41 +3,34 @@
 import dataclasses
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from clu.metrics import Average
-from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from vit_jax import evaluation
 from vit_jax.config.defaults import flatten
 from vit_jax.data.augment import Augmentation
 from vit_jax.data.batches import Sampler
-from vit_jax.data.splits import Split
-from vit_jax.models import ViT, initialization, specs
+from vit_jax.data.splits import ImageData
+from vit_jax.models import specs
 from vit_jax.runtime.forward import Forward
 from vit_jax.runtime.micro_batch import cpu_micro_batch
 from vit_jax.runtime.placement import Placement
+from vit_jax.tasks.starts import Start
 from vit_jax.tasks.task import Batch, Metrics, Task, Variables, in_precision
 from vit_jax.workdir.metadata import Metadata
 
 
 class Classification(Task):
-    def __init__(
-        self,
-        config: ConfigDict,
-        module: nn.Module,
-        class_names: list[str],
-        splits: dict[str, Split],
-    ) -> None:
-        self.config, self.module, self.splits = config, module, splits
+    def __init__(self, config: ConfigDict, data: ImageData, start: Start) -> None:
+        splits, class_names, module = data.splits, data.class_names, start.module
+        self.config, self.module, self.splits, self.start = config, module, splits, start
         self.num_classes = len(class_names)
         train = splits["train"]
-        self.init_inputs = train.spread_sample()
-        self.preprocessing = train.preprocessing.measured_on(self.init_inputs)
+        self.init_inputs, self.preprocessing = start.inputs_for(train)
 
         augment = config.augment.to_dict()
         repeats, balance = augment.pop("repeats"), config.data.balance_classes
@@ -61,24 +54,18 @@ class Classification(Task):
             inputs={
                 f"{name} data": f"{len(split)} images, fingerprint {split.fingerprint()}"
                 for name, split in splits.items()
-            },
+            }
+            | start.fingerprints,
         )
 
     def init(self, key: jax.Array, inputs: Any) -> Variables:
-        images = self.preprocessing.normalize(inputs)
-        variables = dict(self.module.init(key, images, train=False))
-        variables.pop("outputs", None)
-        params, init = flatten_dict(variables["params"], sep="/"), self.config.init
-        if init.positions == "sincos" and isinstance(self.module, ViT):
-            grid = specs.patch_grid(self.module, self.preprocessing.size)
-            params |= initialization.sincos_positions(params, grid)
-        if init.attention == "mimetic":
-            params |= initialization.mimetic_attention(params)
-        if init.branches == "zero":
-            params |= initialization.zero_branches(params)
-        if init.convolutions == "identity":
-            params |= initialization.identity_convolutions(params)
-        return variables | {"params": unflatten_dict(params, sep="/")}
+        return self.start.init(key, inputs, self.preprocessing)
+
+    def trains(self, name: str) -> bool:
+        return super().trains(name) and self.rate_scale(name) > 0
+
+    def rate_scale(self, name: str) -> float:
+        return self.start.rate_scale(name)
 
     def prepare(self, placement: Placement) -> None:
         def logits(variables: Variables, pixels: jax.Array) -> Any:
@@ -113,12 +100,15 @@ class Classification(Task):
             mutable=["batch_stats", "outputs"],
         )
         outputs = updated.pop("outputs", {})
+        return self.metrics(logits, outputs, inputs, batch), updated
+
+    def metrics(self, logits: Any, outputs: dict[str, Any], inputs: Any, batch: Batch) -> Metrics:
         values = {
             "loss": self.example_losses(logits.astype(jnp.float32), outputs, inputs, batch),
             # For a mixed picture, the class with the larger share is the right one.
             "accuracy": (logits.argmax(-1) == batch["targets"].argmax(-1)).astype(jnp.float32),
         }
-        return {n: Average.from_model_output(v, batch["real"]) for n, v in values.items()}, updated
+        return {n: Average.from_model_output(v, batch["real"]) for n, v in values.items()}
 
     def example_losses(
         self, logits: jax.Array, outputs: dict[str, Any], inputs: Any, batch: Batch

@@ -14,6 +14,10 @@ def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
         raise InputError("\n".join(problems))
 
 
+def scratch_image_size(config: ConfigDict) -> tuple[int, int]:
+    return config.data.image_size or (32, 32)
+
+
 def model_dimensions(config: ConfigDict) -> dict[str, int]:
     return {name: config.model[name] or size for name, size in PRESETS[config.model.size].items()}
 
@@ -36,16 +40,38 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "augment.mixup_alpha and augment.cutmix_alpha need two different pictures in a batch. "
             f"Raise train.batch_size to {2 * augment.repeats} or more."
         )
-    if augment.crop_padding >= min(config.data.image_size):
+    if augment.crop_padding >= min(config.data.image_size or (32,)):
         yield f"augment.crop_padding={augment.crop_padding} must be less than data.image_size."
     if not config.teacher and (unused := _changed(config, "distill.", "model.distill_token")):
         yield f"{', '.join(unused)} needs a teacher. Give one with --config.teacher=MODEL."
-    if not own_module:
+    if config.init_from:
+        yield from _transfer_problems(config, own_module)
+    elif unused := _changed(config, "transfer."):
+        yield f"{', '.join(unused)} needs a model to start from. Give --config.init_from=MODEL."
+    elif not own_module:
         yield from _architecture_problems(config)
 
 
+def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
+    if own_module:
+        yield "init_from brings its own architecture. Leave out either it or the module."
+    free = ("model.pool", "model.dropout", "model.drop_path", "model.skip_unread")
+    if fixed := [k for k in _changed(config, "model.", "stem.", "init.") if not k.startswith(free)]:
+        yield f"init_from sets the architecture and the weights. Leave out {', '.join(fixed)}."
+    if config.transfer.method == "linear_probe":
+        noise = ("augment.rand", "augment.erase", "augment.mix", "augment.cut", "model.drop")
+        unused = _changed(config, "teacher", "transfer.layer_decay", "transfer.freeze", *noise)
+        if unused or config.augment.crop_padding or config.augment.flip != "none":
+            yield (
+                "A linear probe computes each picture's features once, with a frozen model. Set "
+                "augment.crop_padding=0 and augment.flip=none"
+                + "".join(f", and leave out {key}" for key in unused)
+                + "."
+            )
+
+
 def _architecture_problems(config: ConfigDict) -> Iterator[str]:
-    stem, (rows, columns) = config.stem, config.data.image_size
+    stem, (rows, columns) = config.stem, scratch_image_size(config)
     if not stem.channels and (unused := _changed(config, "stem.", "init.convolutions")):
         yield f"{', '.join(unused)} needs a stem. Give its stages, as in stem.channels=64,128."
     elif stem.residual_layers and len(stem.residual_layers) != len(stem.channels):

@@ -8,30 +8,26 @@ true label no longer describes.
 import dataclasses
 from typing import Any
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
 from ml_collections import ConfigDict
 
-from vit_jax.data.splits import Split
+from vit_jax.cache import checksum
+from vit_jax.data.splits import ImageData
 from vit_jax.inference import Classifier
 from vit_jax.messages import InputError, listed
 from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.starts import Start
 from vit_jax.tasks.task import Batch, in_precision
-from vit_jax.workdir.metadata import checksum
 
 
 class Distillation(Classification):
     def __init__(
-        self,
-        config: ConfigDict,
-        module: nn.Module,
-        class_names: list[str],
-        splits: dict[str, Split],
-        teacher: Classifier,
+        self, config: ConfigDict, data: ImageData, start: Start, teacher: Classifier
     ) -> None:
-        super().__init__(config, module, class_names, splits)
+        super().__init__(config, data, start)
+        class_names = data.class_names
         teacher.require_head()
         if sorted(teacher.class_names) != sorted(class_names):
             only = sorted(set(teacher.class_names) ^ set(class_names))

@@ -37,6 +37,10 @@ class Task(abc.ABC):
         """Whether the optimiser changes the variable with this path."""
         return name.startswith("params/")
 
+    def rate_scale(self, name: str) -> float:
+        """This parameter's learning rate, as a multiple of the config's."""
+        return 1.0
+
     def prepare(self, placement: Placement) -> None:  # noqa: B027
         """Work that needs the devices, done once before the first step."""
 

@@ -28,7 +28,9 @@ def schedule(config: ConfigDict, steps_per_epoch: int) -> Rate:
     return share
 
 
-def build_optimizer(config: ConfigDict, share: Rate) -> optax.GradientTransformationExtraArgs:
+def build_optimizer(
+    config: ConfigDict, share: Rate, rate_scale: Callable[[str], float] = lambda _: 1.0
+) -> optax.GradientTransformationExtraArgs:
     options = config.optimizer
 
     def rate(step: Any) -> Any:
@@ -55,7 +57,11 @@ def build_optimizer(config: ConfigDict, share: Rate) -> optax.GradientTransforma
         )
         optimizer = optax.partition({"muon": hidden, "adamw": optimizer}, muon_labels)
     clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
-    return optax.chain(clip, optimizer)
+
+    def by_layer(updates: Any, _: Any) -> Any:
+        return {name: rate_scale(name) * update for name, update in updates.items()}
+
+    return optax.chain(clip, optimizer, optax.stateless(by_layer))
 
 
 def muon_labels(params: Any) -> dict[str, str]:

@@ -27,7 +27,7 @@ class Trainer:
         self.task, self.config = task, config
         self.total_steps = config.train.epochs * task.steps_per_epoch
         self.schedule = schedule(config, task.steps_per_epoch)
-        self.optimizer = build_optimizer(config, self.schedule)
+        self.optimizer = build_optimizer(config, self.schedule, task.rate_scale)
         # The seed is an argument of compiled code, so that a new seed needs no new compiling.
         self.seed = np.uint32(config.seed)
 

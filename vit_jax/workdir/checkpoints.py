@@ -12,8 +12,9 @@ import jax
 import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from vit_jax.cache import checksum
 from vit_jax.messages import InputError, RunError, say
-from vit_jax.workdir.metadata import Weights, checksum, is_intact, sealed
+from vit_jax.workdir.metadata import Weights, is_intact, sealed
 
 KEPT = 2  # The one before the newest is what training falls back to.
 

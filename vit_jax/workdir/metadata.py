@@ -75,10 +75,6 @@ def is_intact(fields: dict[str, Any]) -> bool:
     return sealed(fields)["checksum"] == fields.get("checksum")
 
 
-def checksum(arrays: Weights) -> str:
-    return digest(*(part for name in sorted(arrays) for part in (name, np.asarray(arrays[name]))))
-
-
 def read_json(path: Path) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:

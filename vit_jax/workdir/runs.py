@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from vit_jax.messages import InputError, listed
+from vit_jax.workdir.exported import WEIGHTS_FILE
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata
 
 METRICS_FILE = "metrics.jsonl"
@@ -34,8 +35,11 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
             )
         return
     old, new = Metadata.read(workdir).to_json(), metadata.to_json()
-    if not old["config"]:
-        raise InputError(f"{workdir} holds an imported model. Choose another --workdir.")
+    if (workdir / WEIGHTS_FILE).exists():
+        raise InputError(
+            f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
+            "another --workdir."
+        )
     changes = [
         f"{name}: {before!r} -> {new['config'].get(name)!r}"
         for name, before in old["config"].items()

@@ -1,0 +1,29 @@
+"""Your own pictures, thoroughly: DINOv2-S with a new head and its last blocks trained.
+
+python main.py --config=finetune --config.data.source=FOLDER --workdir=/tmp/finetune
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config()
+    config.init_from = "hf:facebook/dinov2-small"
+    config.transfer.freeze_blocks = 8  # Of 12. Frozen blocks need no backward pass.
+    config.transfer.layer_decay = 0.4  # So the last block learns at 0.4 of the head's rate.
+    config.data.source = "tfds:cifar10"
+    config.data.image_size = 196
+    config.data.resize = "crop"
+
+    config.augment.crop_padding = 12
+    config.train.epochs = 3
+    config.train.batch_size = 32
+    config.train.label_smoothing = 0.1
+    config.train.log_every = 10
+    config.train.checkpoint_every = 100
+    config.optimizer.learning_rate = 3e-4
+    config.optimizer.warmup_epochs = 0.3
+    config.optimizer.clip_norm = 1.0
+    return config

@@ -1,0 +1,144 @@
+import csv
+import io
+import json
+import shutil
+
+import jax
+import pytest
+
+from tests.support import tiny_flags, write_colours
+from vit_jax.config import packaged_configs
+
+
+@pytest.fixture
+def nothing_compiles(monkeypatch):
+    compiled = []
+
+    def listen(event, duration, **_):
+        compiled.append(event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert not any(compiled)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--config.train.epoch=3", "Did you mean train.epochs"),
+        ("--config.epochs=3", "Did you mean train.epochs"),
+        ("--config.train.epochs=1.5", "must be a whole number"),
+        ("--config.train.epochs=0", "must be 1 or more"),
+        ("--config.optimizer.learning_rate=nan", "must be more than 0"),
+        ("--config.train.epochs", "needs a value"),
+        ("--work-dir=x", "unrecognized arguments: --work-dir"),
+        ("--config=mini", "one of: "),
+        ("--config.model.patch_size=3", "does not divide data.image_size=8x8"),
+        ("--config.model.num_heads=3", "must be a multiple of model.num_heads=3"),
+        ("--config.data.source=/no/such/folder", "There is no data at '/no/such/folder'"),
+        ("--config.runtime.devices=99", "runtime.devices=99"),
+        ("--config.model.distill_token=true", "needs a teacher"),
+        ("--config.model.name=resnet", "needs stages"),
+        ("--config.stem.whiten_stride=2", "needs a stem"),
+    ],
+)
+def test_bad_input_is_refused_early(cli, colours, tmp_path, nothing_compiles, flag, message):
+    status, out, err = cli(*tiny_flags(colours, tmp_path / "run"), flag)
+    assert (status, out) == (2, "")
+    assert message in err
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_unreadable_picture_stops_training_unless_skipped(
+    cli, colours, tmp_path, nothing_compiles
+):
+    data = shutil.copytree(colours, tmp_path / "data")
+    (data / "train/red/bad.jpg").write_text("no picture")
+    status, _, err = cli(*tiny_flags(data, tmp_path / "run"))
+    assert status == 2
+    assert "train/red/bad.jpg: not a picture" in err
+    assert "data.skip_unreadable=true" in err
+    skipping = tiny_flags(data, tmp_path / "run", {"data.skip_unreadable": True})
+    status, out, err = cli(*skipping, "--dry-run")
+    assert status == 0
+    assert "30 train" in out
+    assert "bad.jpg" in err
+
+
+def test_dry_run_prints_the_run_and_writes_nothing(cli, tmp_path, nothing_compiles):
+    flags = ["--config.data.source", "digits", f"--workdir={tmp_path}/run", "--dry-run"]
+    status, out, _ = cli("--config=mini_vit", *flags)
+    assert status == 0
+    for expected in (
+        "optimizer.learning_rate = 0.0003",
+        "809,354 parameters",
+        "1,438 train",
+        "CPU",
+    ):
+        assert expected in out
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_lists_every_config(cli, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli("--help")
+    out = capsys.readouterr().out
+    assert {"mini_vit", "quickstart"} <= set(packaged_configs())
+    assert all(f"\n  {name} " in out for name in packaged_configs())
+
+
+@pytest.mark.parametrize("command", [["evaluate"], ["predict", "a.png"]])
+def test_a_folder_without_a_model_is_refused(cli, tmp_path, command):
+    status, _, err = cli(command[0], tmp_path, *command[1:])
+    assert status == 2
+    assert "holds no model" in err
+
+
+def test_predict_takes_files_and_folders_and_finishes_after_a_bad_one(
+    cli, trained, colours, tmp_path
+):
+    (bad := tmp_path / "bad.png").write_bytes((colours / "test/red/0.png").read_bytes()[:60])
+    paths = [colours / "train/blue/0.png", bad, colours / "test", tmp_path / "missing.png"]
+    status, out, err = cli("predict", trained, *paths, "--json", "--top-k=2")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert status == 2
+    assert [line["path"] for line in lines if "error" in line] == [str(bad), str(paths[3])]
+    assert "missing.png: No such file" in err
+    good = [line for line in lines if "error" not in line]
+    assert len(good) == 13
+    for line in good:
+        assert line["labels"][0] == line["path"].split("/")[-2]
+        assert 1 > line["probabilities"][0] > line["probabilities"][1] > 0
+
+
+def test_predict_prints_text_and_tables_that_stay_text(
+    cli, trained, colours, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(colours / "test/red/0.png", name := "=1+1,\x1b[2J.png")
+    status, out, _ = cli("predict", trained, name)
+    assert (status, out.splitlines()[0]) == (0, "=1+1,\\x1b[2J.png")
+    assert out.splitlines()[1].endswith("%  red")
+    (row,) = csv.DictReader(io.StringIO(cli("predict", trained, name, "--csv")[1]))
+    assert (row["path"], row["label_1"], row["error"]) == ("'=1+1,\\x1b[2J.png", "red", "")
+
+
+def test_evaluate_repeats_the_runs_own_score(cli, trained):
+    scores = json.loads(cli("evaluate", trained, "--json")[1])
+    results = json.loads((trained / "results.json").read_text())
+    assert (scores["accuracy"], scores["examples"]) == (results["test_accuracy"], 12)
+    assert scores["loss"] == pytest.approx(results["test_loss"], rel=1e-4)
+    assert "train: accuracy 100.00%" in cli("evaluate", trained, "--split=train")[1]
+    assert "Choose from train, test" in cli("evaluate", trained, "--split=val")[2]
+
+
+def test_labels_follow_the_models_class_names(cli, trained, tmp_path):
+    write_colours(tmp_path, 5, classes=["blue", "red"])
+    scores = json.loads(cli("evaluate", trained, f"--data={tmp_path}", "--json")[1])
+    assert (scores["accuracy"], scores["examples"]) == (1, 10)
+    assert list(scores["per_class"]) == ["blue", "red"]
+    (tmp_path / "red").rename(tmp_path / "pink")
+    status, _, err = cli("evaluate", trained, f"--data={tmp_path}")
+    assert status == 2
+    assert "not trained on:\n  pink" in err

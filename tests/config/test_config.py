@@ -1,0 +1,69 @@
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vit_jax.config import default_config, load_config, packaged_configs, resolve
+from vit_jax.config.defaults import flatten, keys_of
+from vit_jax.messages import InputError
+from vit_jax.tasks.combinations import check_combinations
+
+KEYS = keys_of("classification")
+
+
+@pytest.mark.parametrize("name", packaged_configs())
+def test_packaged_configs_are_valid_and_survive_being_typed_out(name):
+    config = load_config(name)
+    if "teacher" in config and config.model.distill_token:
+        config.teacher = "some/workdir"
+    check_combinations(config, own_module=False)
+    assert resolve({}, {key: str(value) for key, value in flatten(config).items()}) == config
+
+
+def test_mini_vit_is_the_reference_recipe():
+    values = flatten(load_config("mini_vit"))
+    chosen = {key: value for key, value in values.items() if value != KEYS[key].default}
+    assert set(chosen) == {"data.source", "data.image_size", "init.positions", "init.attention"}
+    assert (values["optimizer.name"], values["optimizer.learning_rate"]) == ("adamw", 3e-4)
+    assert (values["train.epochs"], values["optimizer.decay"]) == (20, "cosine")
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "expected"),
+    [
+        ("data.image_size", "64", (64, 64)),
+        ("data.image_size", "32x48", (32, 48)),
+        ("stem.channels", "(8, 16)", (8, 16)),
+        ("optimizer.learning_rate", "1", 1.0),
+        ("train.epochs", "1e2", 100),
+        ("runtime.remat", "False", False),
+        ("data.source", "007", "007"),
+    ],
+)
+def test_overrides_take_their_keys_type(key, text, expected):
+    assert repr(flatten(resolve({}, {key: text}))[key]) == repr(expected)
+
+
+@given(st.sampled_from(sorted(KEYS)), st.text() | st.floats().map(str) | st.integers().map(str))
+def test_any_override_gives_a_valid_value_or_our_error(key, text):
+    with contextlib.suppress(InputError):
+        value = flatten(resolve({}, {key: text}))[key]
+        assert type(value) is type(KEYS[key].default)
+        assert KEYS[key].accepts(value)
+
+
+def test_a_mistyped_key_in_a_file_is_reported_with_its_line(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from vit_jax.config import default_config\n"
+        "def get_config():\n    config = default_config()\n    config.train.epoch = 3\n"
+    )
+    with pytest.raises(InputError, match=r"(?s)mine\.py, line 4.*epochs"):
+        load_config(file)
+
+
+def test_values_set_from_python_are_checked_too():
+    config = default_config()
+    config.train.epochs = 2.5
+    with pytest.raises(InputError, match=r"train\.epochs=2\.5"):
+        resolve(config)

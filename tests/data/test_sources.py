@@ -1,0 +1,108 @@
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support import tiny_config, write_colours
+from vit_jax.data.batches import Sampler
+from vit_jax.data.examples import hold_out
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sources import experiment_splits
+from vit_jax.data.splits import read_splits, warn_of_leaks
+from vit_jax.messages import InputError
+
+
+def splits_of(source, overrides=None):
+    return experiment_splits(tiny_config(source, overrides).data)
+
+
+def counts(source):
+    return {name: np.bincount(split.labels).tolist() for name, split in source.splits.items()}
+
+
+def test_a_folder_of_classes_gives_a_stratified_tenth_to_val(tmp_path):
+    write_colours(tmp_path, 30, classes=["blue"])
+    write_colours(tmp_path, 10, classes=["red"])
+    source = splits_of(tmp_path)
+    assert counts(source) == {"train": [27, 9], "val": [3, 1]}
+    assert not set(source.splits["train"].names) & set(source.splits["val"].names)
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    write_colours(tmp_path, 3, classes=["blue", "red"])
+    (tmp_path / "red").rename(tmp_path / "train")
+    assert splits_of(tmp_path).class_names == ["blue", "train"]
+
+
+def test_split_names_as_people_write_them_and_a_class_missing_from_one(tmp_path, capsys):
+    write_colours(tmp_path / "Train", 2)
+    write_colours(tmp_path / "validation", 1, classes=["red"])
+    (tmp_path / "validation/blue").mkdir()
+    assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "val": [0, 0, 1]}
+    assert "validation/blue: it has no pictures" in capsys.readouterr().err
+
+
+def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):
+    with pytest.raises(InputError, match="no pictures in class folders"):
+        splits_of(tmp_path)
+    write_colours(tmp_path / "train", 2, classes=["red"])
+    with pytest.raises(InputError, match="all of one class, 'red'"):
+        splits_of(tmp_path)
+    write_colours(tmp_path / "train", 2, classes=["blue"])
+    write_colours(tmp_path / "test", 2, classes=["green"])
+    with pytest.raises(InputError, match=r"test split has classes .*\n  green"):
+        splits_of(tmp_path)
+
+
+def test_limits_take_a_seeded_sample_of_every_class(colours):
+    limits = {"data.train_limit": 6, "data.eval_limit": 3, "data.val_fraction": 0.2}
+    source = splits_of(colours, limits)
+    assert counts(source) == {"train": [2, 2, 2], "val": [1, 1, 1], "test": [1, 1, 1]}
+    assert splits_of(colours, limits).splits["train"].names == source.splits["train"].names
+    other = splits_of(colours, limits | {"data.split_seed": 1})
+    assert other.splits["train"].names != source.splits["train"].names
+
+
+def test_tuning_can_leave_the_test_split_unseen(colours):
+    assert list(splits_of(colours, {"data.score_test": False}).splits) == ["train", "val"]
+
+
+def test_a_picture_in_two_splits_gets_a_warning(colours, tmp_path, capsys):
+    data = shutil.copytree(colours, tmp_path / "data")
+    shutil.copy(data / "train/red/3.png", data / "test/red/copy.png")
+    warn_of_leaks(read_splits(splits_of(data).splits, Preprocessing((8, 8))))
+    assert f"{data}/train/red/3.png = {data}/test/red/copy.png" in capsys.readouterr().err
+
+
+@given(st.lists(st.integers(0, 4), min_size=1, max_size=60), st.floats(0.01, 0.99))
+def test_holding_out_loses_no_example_and_no_class(labels, fraction):
+    labels = np.array(labels)
+    kept, held = hold_out(labels, fraction, seed=0)
+    assert sorted([*kept, *held]) == list(range(len(labels)))
+    assert set(labels[kept]) == set(labels)
+
+
+@given(st.integers(1, 200), st.integers(1, 64), st.integers(0, 3))
+def test_an_epoch_has_each_example_once(count, batch_size, epoch):
+    sampler = Sampler(np.zeros(count, int), batch_size, seed=0)
+    steps = range(epoch * sampler.steps_per_epoch, (epoch + 1) * sampler.steps_per_epoch)
+    batches = [sampler.rows(step) for step in steps]
+    assert sorted(np.concatenate(batches)) == list(range(count))
+    assert max(map(len, batches)) == sampler.largest_batch <= batch_size
+
+
+def test_no_two_seeds_or_epochs_share_an_order():
+    samplers = [Sampler(np.zeros(50, int), 50, seed) for seed in range(3)]
+    assert len({tuple(sampler.rows(epoch)) for sampler in samplers for epoch in range(3)}) == 9
+
+
+def test_repeats_and_balance():
+    rows = Sampler(np.zeros(120, int), 12, seed=0, repeats=3).rows(0)
+    assert np.unique(rows, return_counts=True)[1].tolist() == [3] * 4
+    assert (rows[::2] != rows[1::2]).all()  # Neighbours are what Mixup blends.
+    labels = np.repeat([0, 1], [1900, 100])
+    assert labels[Sampler(labels, 2000, 0, balance=True).rows(0)].mean() == pytest.approx(
+        0.5, abs=0.04
+    )

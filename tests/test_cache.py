@@ -1,0 +1,63 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from vit_jax import cache
+from vit_jax.data import splits
+from vit_jax.data.folders import open_folder
+from vit_jax.data.preprocessing import Preprocessing
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path / "cache"))
+
+
+def pixels(folder, size=8):
+    return splits.read_splits(open_folder(folder).splits, Preprocessing((size, size)))["all"].array
+
+
+def test_pixels_are_decoded_once_for_each_size(colours, monkeypatch):
+    first = pixels(colours / "test")
+    assert pixels(colours / "test", 4).shape == (12, 4, 4, 3)
+    monkeypatch.delattr(splits, "_scan")
+    np.testing.assert_array_equal(pixels(colours / "test"), first)
+
+
+def test_a_file_changed_behind_its_size_and_time_is_read_again(colours, tmp_path):
+    folder = shutil.copytree(colours / "test", tmp_path / "data")
+    Image.new("RGB", (8, 8), (1, 1, 1)).save(file := folder / "blue/0.bmp")
+    assert pixels(folder)[0].max() == 1
+    before = file.stat()
+    Image.new("RGB", (8, 8), (2, 2, 2)).save(file)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert pixels(folder)[0].max() == 2
+
+
+def test_no_flipped_bit_or_cut_changes_a_result():
+    arrays = {"a": np.arange(6000, dtype=np.int32).reshape(-1, 6), "b": np.array(["x", "yz"])}
+    cache.cached_arrays("key", lambda: arrays)
+    file = cache.cache_folder("arrays") / "key.npz"
+    good = file.read_bytes()
+    places = [*range(400), *range(400, len(good) - 500, 997), *range(len(good) - 500, len(good))]
+    flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in places]
+    for bad in [good[:100], b"", *flipped]:
+        file.write_bytes(bad)
+        np.testing.assert_equal(cache.cached_arrays("key", lambda: arrays), arrays)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "cache").write_text("a file, where the folder should be")
+    assert cache.cached_arrays("key", lambda: {"a": np.ones(1)})["a"] == 1
+
+
+def test_the_oldest_entries_go_first(tmp_path):
+    files = [tmp_path / name for name in "abc"]
+    for age, file in enumerate(files):
+        file.write_bytes(b"1234")
+        os.utime(file, (100 - age, 100 - age))
+    cache.trim(files, 9)
+    assert [file.exists() for file in files] == [True, True, False]

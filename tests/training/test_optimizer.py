@@ -1,0 +1,68 @@
+import jax
+import numpy as np
+import optax
+import pytest
+
+from tests.support import assert_close
+from vit_jax import load_config
+from vit_jax.training.muon import muon
+from vit_jax.training.optimizer import build_optimizer, muon_labels, schedule
+
+
+def test_the_schedule_warms_up_and_follows_a_cosine():
+    share = schedule(load_config("mini_vit"), 100)
+    assert 0 < share(0) < share(50) < share(99) < share(100) == 1
+    reference = optax.cosine_decay_schedule(1.0, 1900)
+    for step in (500, 1050, 1999):
+        assert share(step) == pytest.approx(float(reference(step - 100)), abs=1e-6)
+        assert float(share(np.int32(step))) == pytest.approx(share(step), abs=1e-6)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 10, 100])
+def test_the_warm_up_shrinks_to_fit_one_epoch(steps):
+    share = schedule(load_config("mini_vit", {"train.epochs": 1}), steps)
+    shares = [share(step) for step in range(steps)]
+    assert min(shares) > 0
+    assert shares.index(1) == steps // 5
+
+
+def first_update(overrides, grads, params):
+    optimizer = build_optimizer(load_config("mini_vit", overrides), lambda step: 1.0)
+    return jax.jit(optimizer.update)(grads, optimizer.init(params), params)[0]
+
+
+def test_weight_decay_is_on_matrices_only():
+    names = ("params/head/kernel", "params/head/bias", "params/positions", "params/norm/scale")
+    params = dict.fromkeys(names, np.ones((2, 2), "f"))
+    updates = first_update({}, jax.tree.map(np.zeros_like, params), params)
+    assert [float(updates[name][0, 0]) for name in names] == pytest.approx([-3e-4 * 0.05, 0, 0, 0])
+
+
+def test_clipping_limits_the_global_norm():
+    grads = {"a": np.float32([30]), "b": np.float32([40])}
+    sgd = {"optimizer.name": "sgd", "optimizer.learning_rate": 1, "optimizer.clip_norm": 5}
+    assert_close(first_update(sgd, grads, grads), {"a": np.float32([-3]), "b": np.float32([-4])})
+
+
+def test_muon_matches_optax():
+    random = np.random.default_rng(0)
+    shapes = {"wide": (6, 20), "tall": (20, 6), "conv": (3, 3, 4, 8)}
+    params, *grads = (
+        {n: random.normal(size=s).astype("f") for n, s in shapes.items()} for _ in "123"
+    )
+    axes = optax.contrib.MuonDimensionNumbers
+    layout = {"wide": axes(0, 1), "tall": axes(0, 1), "conv": axes((0, 1, 2), 3)}
+    reference = optax.contrib.muon(
+        0.1, beta=0.0, weight_decay=0.3, muon_weight_dimension_numbers=layout
+    )
+
+    def update(optimizer):
+        return jax.jit(optimizer.update)(grads[0], optimizer.init(params), params)[0]
+
+    assert_close(update(muon(lambda step: 0.1, 0.9, 0.3)), update(reference), 1e-4)
+
+
+def test_muon_takes_convolutions_and_leaves_heads_and_embeddings():
+    names = ["stem/conv/kernel", "mlp/expand/kernel", "head/kernel", "distill_head/kernel"]
+    labels = muon_labels([*names, "tokens/embedding", "positions"])
+    assert [name for name, label in labels.items() if label == "muon"] == names[:2]

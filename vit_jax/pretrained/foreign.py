@@ -1,0 +1,123 @@
+"""What every importer shares: reading tensors, renaming them, and checking them against a model."""
+
+import collections
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors
+from flax.traverse_util import flatten_dict
+
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.messages import InputError, listed, say
+from vit_jax.models import ViT
+from vit_jax.workdir.metadata import Weights, read_json
+
+
+@dataclasses.dataclass
+class Foreign:
+    """A model as its source describes it. `tensors` have our names, where we know theirs."""
+
+    module: ViT
+    tensors: Weights
+    grid: tuple[int, int]  # The patches that its positions were learned for.
+    preprocessing: Preprocessing
+    class_names: list[str]
+
+    def weights(self, origin: str) -> Weights:
+        """Exactly the model's parameters. Those that are missing or unused are listed."""
+        rows, columns = (side * self.module.patch_size for side in self.grid)
+        images = jax.ShapeDtypeStruct((1, rows, columns, 3), "float32")
+        shapes = jax.eval_shape(
+            lambda x: self.module.init(jax.random.key(0), x, train=False), images
+        )
+        wanted = flatten_dict(shapes["params"], sep="/")
+
+        missing = sorted(wanted.keys() - self.tensors.keys())
+        # A model that was built without these biases computes the same as one with zeros.
+        optional = re.compile(r".*attn/(query|key|value)/bias")
+        wrong = [f"{name}: missing" for name in missing if not optional.fullmatch(name)]
+        wrong += [
+            f"{name}: {self.tensors[name].shape}, where {x.shape} is needed"
+            for name, x in wanted.items()
+            if name in self.tensors and self.tensors[name].shape != x.shape
+        ]
+        if wrong:
+            raise InputError(f"The weights of {origin} do not fit its config:{listed(wrong, 1000)}")
+        if missing:
+            say(f"Missing from {origin}, and set to zero:{listed(missing, 1000)}")
+        if unused := sorted(self.tensors.keys() - wanted.keys()):
+            say(f"Unused in {origin}:{listed(unused, 1000)}")
+        zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
+        return {f"params/{name}": (self.tensors | zeros)[name] for name in wanted}
+
+
+def read_safetensors(folder: Path) -> Weights:
+    """`model.safetensors`, or the shards that its index names."""
+    names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
+    if index.is_file():
+        names = sorted(set(read_json(index)["weight_map"].values()))
+    elif not (folder / names[0]).is_file():
+        raise InputError(no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
+    tensors = {}
+    for name in names:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise InputError(f"{index} names {name!r}, which is not a file in its own folder.")
+        try:
+            with safetensors.safe_open(folder / name, "numpy") as file:
+                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, OSError) as error:
+            raise InputError(
+                f"{folder / name} is cut short or damaged ({error}). Download or copy it again."
+            ) from error
+    return tensors
+
+
+def no_safetensors(origin: str, files: list[str]) -> str:
+    if pickles := [name for name in files if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
+        return (
+            f"{origin} has its weights only as a pickle ({pickles[0]}), which can run code when it "
+            "is read. Save it again as model.safetensors, with the library that made it."
+        )
+    return f"{origin} has no model.safetensors. Name a model that has its weights in that format."
+
+
+def renamed(tensors: Weights, rules: dict[str, str]) -> Weights:
+    """From PyTorch's names and layouts. A rule maps a pattern for a layer's or a tensor's name."""
+    result = {}
+    while tensors:  # Emptied as it goes, so that a large model is never in memory twice.
+        name, tensor = tensors.popitem()
+        for pattern, ours in rules.items():
+            if match := re.fullmatch(pattern + r"(?P<part>\.weight|\.bias)?", name):
+                name, tensor = match.expand(ours), tensor.astype(np.float32, copy=False)
+                if match["part"] == ".weight" and tensor.ndim > 1:
+                    # PyTorch has [outputs, inputs, *window], and Flax [*window, inputs, outputs].
+                    order = (*range(2, tensor.ndim), 1, 0)
+                    name, tensor = f"{name}/kernel", np.ascontiguousarray(tensor.transpose(order))
+                elif match["part"]:
+                    name += "/scale" if match["part"] == ".weight" else "/bias"
+                break
+        result[name] = tensor
+    return result
+
+
+def distinct(names: list[Any]) -> list[str]:
+    """ImageNet has two classes called "crane". Such names get their class's number."""
+    counts = collections.Counter(names)
+    return [f"{name} ({n})" if counts[name] > 1 else str(name) for n, name in enumerate(names)]
+
+
+def numbered_classes(count: int, origin: str) -> list[str]:
+    if count:
+        say(f"{origin} does not name its classes, so they are called 0 to {count - 1}.")
+    return [str(number) for number in range(count)]
+
+
+def unsupported(origin: str, what: str) -> InputError:
+    return InputError(
+        f"{origin} is not supported: {what}. The importers read ViT, DeiT and DINOv2 in the "
+        "Hugging Face layout, ViT and DeiT in timm's, and Google's ViT .npz files."
+    )

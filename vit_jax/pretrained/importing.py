@@ -1,0 +1,46 @@
+"""Picks the importer for a MODEL that was not made here."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from vit_jax.messages import InputError
+from vit_jax.pretrained import google, huggingface, timm
+from vit_jax.pretrained.foreign import Foreign
+from vit_jax.workdir.metadata import read_json
+
+
+def is_foreign(model: str) -> bool:
+    path = Path(model).expanduser()
+    npz = path.suffix.lower() == ".npz" and path.is_file()
+    return model.startswith("hf:") or npz or (path / "config.json").is_file()
+
+
+def read_foreign(model: str) -> Foreign:
+    path, name = Path(model).expanduser(), model.removeprefix("hf:")
+    if name != model:
+        from vit_jax.pretrained import hub
+
+        path = hub.fetch_config(name).parent
+    with malformed_as_input_error(model):
+        if path.is_file():
+            return google.read(path)
+        config = read_json(path / "config.json")
+        layout = timm if "architecture" in config else huggingface
+        layout.check(config, model)
+        if name != model:
+            hub.fetch_rest(name, path / "config.json")
+        return layout.read(path, config, model)
+
+
+@contextlib.contextmanager
+def malformed_as_input_error(model: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, ValueError, ArithmeticError, AttributeError) as error:
+        raise InputError(
+            f"{model} has a missing or malformed entry in its config or its weights "
+            f"({type(error).__name__}: {error}). Download or save it again."
+        ) from error
