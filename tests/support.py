@@ -60,7 +60,7 @@ def write_colours(folder, each, seed=0, classes=COLOURS):
 def random_variables(module, *inputs, seed=0, **options):
     """Every parameter random, biases and norms too, so that no mistake hides behind a 0 or a 1."""
     random = np.random.default_rng(seed)
-    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs, **options))
+    shapes = jax.eval_shape(lambda *x: module.init(jax.random.key(0), *x, **options), *inputs)
     shapes.pop("outputs", None)
 
     def draw(path, x):

@@ -89,7 +89,7 @@ def _run_claimed(trainer: Trainer, recorder: Recorder, wall: Stopwatch) -> dict[
         else:  # It was killed between its last checkpoint and its results.
             recorder.draw()
     results = {"step": progress.step, "parameters": trainer.parameters} | progress.scores
-    results[f"{trainer.task.unit}_per_second"] = progress.examples / progress.training_seconds
+    results["images_per_second"] = progress.examples / progress.training_seconds
     results["seconds"] = progress.seconds + wall.lap()
     recorder.finish(results)
     return results

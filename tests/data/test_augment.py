@@ -47,7 +47,9 @@ def test_colour_operations_match_pillow(op, side):
 
 def test_each_operation_starts_at_the_identity_and_grows_with_its_level():
     # Ramps, since a picture that repeats itself comes back into register as it moves.
-    down, across = np.indices((32, 32)) * 7 + np.random.default_rng(0).integers(30, size=(2, 32, 32))
+    down, across = np.indices((32, 32)) * 7 + np.random.default_rng(0).integers(
+        30, size=(2, 32, 32)
+    )
     pixels, warp = np.float32(np.dstack([down, across, down])), jax.jit(randaugment.warp)
     ops = [jax.jit(op) for op in randaugment.COLOUR_OPS[:6]]
     ops += [lambda x, level, axis=axis: warp(x, level * axis) for axis in np.eye(5, dtype="f")]

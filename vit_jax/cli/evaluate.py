@@ -5,18 +5,25 @@ import json
 from typing import Any
 
 from vit_jax.cli.text import printable
-from vit_jax.inference import load
+from vit_jax.inference import Classifier, load
 
 MAX_MATRIX_CLASSES = 20
 
 
 def run(arguments: argparse.Namespace) -> None:
+    model = load(arguments.model)
+    images = isinstance(model, Classifier)
     options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
-    scores = load(arguments.model).evaluate(arguments.data, arguments.split, **options)
+    scores = model.evaluate(arguments.data, arguments.split, **(options if images else {}))
     if arguments.json:
         print(json.dumps(scores))
-    else:
+    elif images:
         _print_classification(scores)
+    else:
+        print(
+            "{split}: BLEU {bleu:.2f} (lower-cased: {bleu_lowercase:.2f}), chrF {chrf:.2f}, exact "
+            "match {exact_match:.1%}, {examples:,} sentences\n{signature}".format(**scores)
+        )
 
 
 def _print_classification(scores: dict[str, Any]) -> None:

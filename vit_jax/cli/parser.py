@@ -117,4 +117,8 @@ def _commands(program: str) -> dict[str, _Parser]:
     ).add_argument
     add("--format", required=True, choices=("safetensors", "onnx"))
     add("--out", required=True, metavar="PATH", help="a new folder, or for ONNX a new file")
+
+    add = command("translate", "Translates sentences.").add_argument
+    add("text", metavar="TEXT", nargs="*", default=[], help="default: each line of standard input")
+    add("--beam", type=_count, default=5, metavar="N", help="1 is greedy search (default: 5)")
     return commands

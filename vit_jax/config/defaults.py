@@ -133,7 +133,23 @@ CLASSIFICATION = {
     "augment.repeats": at_least(1, 1),  # Copies of each picture in a batch, augmented apart.
 }
 
-TASKS = {"classification": CLASSIFICATION}
+TRANSLATION = {
+    "data.source_language": Key("de"),  # The files' extensions.
+    "data.target_language": Key("en"),
+    "data.vocab_size": at_least(8, 8000),  # For both languages together.
+    "data.max_length": between(2, 1024, 128),  # Tokens in a sentence.
+    "data.skip_too_long": Key(False),
+    "model.width": at_least(1, 512),
+    "model.depth": at_least(1, 6),  # Of the encoder, and of the decoder.
+    "model.num_heads": at_least(1, 8),
+    "model.mlp_ratio": at_least(1, 4.0),
+    "model.pre_norm": Key(False),
+    "model.residual_dropout": fraction(0.1),
+    "model.dropout": fraction(0.0),  # On the attention weights and inside the MLP.
+    "decode.length_penalty": between(0, 5, 1.0),
+}
+
+TASKS = {"classification": CLASSIFICATION, "translation": TRANSLATION}
 
 
 def keys_of(task: str) -> dict[str, Key]:

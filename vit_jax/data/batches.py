@@ -19,7 +19,10 @@ def epoch_random(seed: int, epoch: int) -> np.random.RandomState:
 
 
 class Sampler:
-    """Cuts each epoch into equal batches of at most `batch_size`, and drops no example."""
+    """Cuts each epoch into equal batches of at most `batch_size`, and drops no example.
+
+    `balance` draws each label equally often. `group` puts examples of one label in one batch.
+    """
 
     def __init__(
         self,
@@ -28,8 +31,10 @@ class Sampler:
         seed: int,
         repeats: int = 1,
         balance: bool = False,
+        group: bool = False,
     ) -> None:
         self.labels, self.seed, self.repeats, self.balance = labels, seed, repeats, balance
+        self.group = group
         self.steps_per_epoch = math.ceil(len(labels) / batch_size)
         self.largest_batch = math.ceil(len(labels) / self.steps_per_epoch)
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
@@ -47,7 +52,11 @@ class Sampler:
             order = random.choice(count, count, p=chance / chance.sum())
         else:
             order = random.permutation(count)
-        return np.array_split(order, self.steps_per_epoch)
+        if not self.group:
+            return np.array_split(order, self.steps_per_epoch)
+        order = order[np.argsort(self.labels[order], kind="stable")]
+        batches = np.array_split(order, self.steps_per_epoch)
+        return [batches[index] for index in random.permutation(len(batches))]
 
 
 def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> Iterator[T]:

@@ -15,6 +15,7 @@ SPLIT_NAMES = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be scored on.
 UNSPLIT = "all"  # The name of the only split of a source that has none.
 
 

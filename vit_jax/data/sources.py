@@ -7,18 +7,16 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vit_jax.data.digits import open_digits
-from vit_jax.data.examples import UNSPLIT, Examples, Source, hold_out, sample
+from vit_jax.data.examples import DEFAULT_VAL_FRACTION, UNSPLIT, Examples, Source, hold_out, sample
 from vit_jax.data.folders import open_folder
 from vit_jax.data.tables import open_table
 from vit_jax.data.tfds import open_tfds
 from vit_jax.messages import InputError, listed
 
-DEFAULT_VAL_FRACTION = 0.1
-
 
 def absolute_source(source: str) -> str:
     """The same source, named so that it is found from any working directory."""
-    if source in ("", "digits") or source.startswith("tfds:"):
+    if source in ("", "digits", "toy") or source.startswith("tfds:"):
         return source
     return str(Path(source).expanduser().absolute())
 

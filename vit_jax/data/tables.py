@@ -32,6 +32,10 @@ def open_table(file: Path) -> Source:
                 f"{file}, line {line} has more cells than the header. Put quotes around a name "
                 "that contains the separator."
             )
+        if any("\n" in cells[index] for index in columns.values() if index < len(cells)):
+            raise InputError(
+                f"{file} has a line break in a cell that ends on line {line}. Check its quotes."
+            )
         row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
         if empty := [name for name, value in row.items() if not value]:
             raise InputError(

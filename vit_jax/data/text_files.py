@@ -13,3 +13,8 @@ def read_text(file: Path) -> str:
         raise InputError(f"{file}, line {line} is not UTF-8. Save the file as UTF-8.") from error
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+
+
+def split_lines(text: str) -> list[str]:
+    """At newlines only. `str.splitlines` also splits at characters that occur inside sentences."""
+    return text.removesuffix("\n").split("\n") if text else []

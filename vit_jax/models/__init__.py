@@ -3,6 +3,8 @@
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock
 from vit_jax.models.resnet import ResNet
+from vit_jax.models.stems import ConvStem
+from vit_jax.models.transformer import Transformer
 from vit_jax.models.vit import PRESETS, ViT
 
-__all__ = ["PRESETS", "Attention", "EncoderBlock", "ResNet", "ViT"]
+__all__ = ["PRESETS", "Attention", "ConvStem", "EncoderBlock", "ResNet", "Transformer", "ViT"]

@@ -60,6 +60,7 @@ class EncoderBlock(nn.Module):
     norm_eps: float = 1e-6
     pre_norm: bool = True
     dropout: float = 0.0  # On the attention weights, and after each layer of the MLP.
+    residual_dropout: float = 0.0  # On each branch's output, as in the original Transformer.
     drop_path: float = 0.0  # Stochastic depth (Huang et al. 2016).
     layer_scale: bool = False  # A learned gain on each branch (Touvron et al. 2021), as in DINOv2.
 
@@ -77,7 +78,8 @@ class EncoderBlock(nn.Module):
             if self.layer_scale:
                 y = y * self.param(f"{name}_scale", nn.initializers.ones, (width,))[None, None]
             # Stochastic depth is dropout with one draw for an example's whole branch.
-            return nn.Dropout(self.drop_path, broadcast_dims=(1, 2))(y, deterministic=not train)
+            y = nn.Dropout(self.drop_path, broadcast_dims=(1, 2))(y, deterministic=not train)
+            return nn.Dropout(self.residual_dropout)(y, deterministic=not train)
 
         if self.pre_norm:
             y = attn_norm(x)

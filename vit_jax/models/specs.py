@@ -8,11 +8,14 @@ import flax.linen as nn
 
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.stems import ConvStem
+from vit_jax.models.transformer import Transformer
 from vit_jax.models.vit import ViT
 
 Spec = dict[str, Any]
 
-_MODULES: dict[str, type[nn.Module]] = {cls.__name__: cls for cls in (ViT, ResNet, ConvStem)}
+_MODULES: dict[str, type[nn.Module]] = {
+    cls.__name__: cls for cls in (ViT, ResNet, ConvStem, Transformer)
+}
 CUSTOM = "custom"
 
 

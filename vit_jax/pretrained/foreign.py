@@ -29,6 +29,10 @@ class Foreign:
 
     def weights(self, origin: str) -> Weights:
         """Exactly the model's parameters. Those that are missing or unused are listed."""
+        if self.module.depth > len(self.tensors):  # Building such a model could take for ever.
+            raise InputError(
+                f"{origin} does not have the {self.module.depth:,} blocks that its config names."
+            )
         rows, columns = (side * self.module.patch_size for side in self.grid)
         images = jax.ShapeDtypeStruct((1, rows, columns, 3), "float32")
         shapes = jax.eval_shape(

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
 from vit_jax.models.stems import ConvLayer
+from vit_jax.models.transformer import DecoderBlock
 from vit_jax.runtime import cpu_kernels
 
 # A replacement takes the method's arguments by position. It returns None to leave a case alone.
@@ -32,6 +33,11 @@ def _affine(layer: nn.Dense | nn.Conv, x: jax.Array) -> jax.Array:
     kernel = layer.get_variable("params", "kernel").reshape(-1, layer.features)
     x, kernel = layer.promote_dtype(x, kernel, dtype=None)
     return _with_bias(layer, cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), kernel), x.shape)
+
+
+def _tied_output(layer: nn.Embed, x: jax.Array) -> jax.Array:
+    rows = cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), layer.embedding.T.astype(x.dtype))
+    return rows.reshape(*x.shape[:-1], -1)
 
 
 def _with_bias(layer: Any, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -111,6 +117,7 @@ def _needs_weights(layer: Attention, train: bool) -> bool:
 FAST: dict[str | None, dict[tuple[type, str], Replacement]] = {
     "cpu": {
         (nn.Dense, "__call__"): _dense,
+        (nn.Embed, "attend"): _tied_output,
         (nn.Conv, "__call__"): _conv,
         (nn.LayerNorm, "__call__"): _layer_norm,
         (Mlp, "activate"): _activate,
@@ -137,12 +144,12 @@ class LayerOptions:
             layer, called = context.module, context.method_name == "__call__"
             if isinstance(layer, nn.BatchNorm) and called and axis_name:
                 object.__setattr__(layer, "axis_name", axis_name)
-            if self.remat and isinstance(layer, EncoderBlock) and called:
-                if layer.path not in rematerializing:
-                    rematerializing.add(layer.path)
-                    output = nn.remat(lambda block, *args: block(*args, **kwargs))(layer, *args)
-                    rematerializing.remove(layer.path)
-                    return output
+            block = called and isinstance(layer, EncoderBlock | DecoderBlock)
+            if self.remat and block and layer.path not in rematerializing:
+                rematerializing.add(layer.path)  # The call below comes through here again.
+                output = nn.remat(lambda block, *args: block(*args, **kwargs))(layer, *args)
+                rematerializing.remove(layer.path)
+                return output
             replacement = fast.get((type(layer), context.method_name))
             unusual = kwargs.keys() - {"train"}
             output = (

@@ -14,6 +14,10 @@ from vit_jax.tasks.task import Task
 
 
 def build_task(config: ConfigDict, module: nn.Module | None = None) -> Task:
+    if config.task == "translation":
+        from vit_jax.tasks.translation import Translation
+
+        return Translation(config)
     source = experiment_splits(config.data)
     teacher = load_classifier(config.teacher, "teacher") if config.teacher else None
     pretrained = Pretrained(config, source.class_names) if config.init_from else None

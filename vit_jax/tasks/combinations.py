@@ -10,7 +10,13 @@ from vit_jax.models import PRESETS
 
 
 def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
-    if problems := list(_image_problems(config, own_module)):
+    of_task = _translation_problems if config.task == "translation" else _image_problems
+    problems = list(of_task(config, own_module))
+    if config.train.accumulate > config.train.batch_size:
+        problems += [
+            f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
+        ]
+    if problems:
         raise InputError("\n".join(problems))
 
 
@@ -31,8 +37,6 @@ def _changed(config: ConfigDict, *prefixes: str) -> list[str]:
 
 def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
     augment, batch_size = config.augment, config.train.batch_size
-    if config.train.accumulate > batch_size:
-        yield f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
     if augment.repeats > batch_size:
         yield f"augment.repeats={augment.repeats} must be at most train.batch_size={batch_size}."
     if (augment.mixup_alpha or augment.cutmix_alpha) and batch_size < 2 * augment.repeats:
@@ -98,9 +102,21 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
             + f", or use a patch size of {', '.join(map(str, fits))}" * bool(fits)
             + "."
         )
-    if size["width"] % size["num_heads"]:
-        yield f"model.width={size['width']} must be a multiple of model.num_heads={size['num_heads']}."
+    yield from _head_problems(size["width"], size["num_heads"])
     if round(size["width"] * config.model.mlp_ratio) < 1:
         yield f"model.mlp_ratio={config.model.mlp_ratio} leaves the MLP no units. Raise it."
     if config.model.whiten and stem.channels:
         yield "model.whiten is for patches of pixels. With a stem, use stem.whiten_stride."
+
+
+def _translation_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
+    yield from _head_problems(config.model.width, config.model.num_heads)
+    if own_module:
+        yield "A module of your own is for classification. Leave it out for translation."
+    if config.data.source_language == config.data.target_language:
+        yield "data.source_language and data.target_language must differ: they name the files."
+
+
+def _head_problems(width: int, num_heads: int) -> Iterator[str]:
+    if width % num_heads:
+        yield f"model.width={width} must be a multiple of model.num_heads={num_heads}."

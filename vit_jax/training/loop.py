@@ -96,7 +96,11 @@ def _line(trainer: Trainer, progress: Progress) -> dict[str, Any]:
 
 
 def _headline(scores: dict[str, float]) -> str:
-    shown = {name: value for name, value in scores.items() if not name.endswith("_examples")}
+    shown = {
+        name: value
+        for name, value in scores.items()
+        if name.endswith(("_accuracy", "_loss", "_bleu"))
+    }
     return ", ".join(
         f"{name.replace('_', ' ')} " + (f"{value:.2%}" if "accuracy" in name else f"{value:.3f}")
         for name, value in shown.items()

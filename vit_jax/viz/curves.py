@@ -15,7 +15,9 @@ _STYLES: dict[str, dict[str, Any]] = {
 def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Figure:
     """`runs` has the lines of each `metrics.jsonl` by name. `by` is "epoch", "step" or "seconds"."""
     figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
-    for axes, score in zip(figure.subplots(1, 2), ("loss", "accuracy"), strict=True):
+    translates = any("val_bleu" in line for lines in runs.values() for line in lines)
+    scores = ["loss", "accuracy", *["bleu"] * translates]
+    for axes, score in zip(figure.subplots(1, len(scores)), scores, strict=True):
         for number, (name, lines) in enumerate(runs.items()):
             for order, (split, style) in enumerate(_STYLES.items()):
                 key = f"{split}_{score}"
@@ -26,7 +28,7 @@ def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Fig
                         color=f"C{number if len(runs) > 1 else order}",
                         **({"marker": "."} if len(points) == 1 else {}) | style,
                     )
-        axes.set(xlabel=by, title=score.capitalize(), xlim=0)
+        axes.set(xlabel=by, title="BLEU" if score == "bleu" else score.capitalize(), xlim=0)
         axes.grid(alpha=0.3)
         if score == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))

@@ -1,0 +1,18 @@
+"""The CNN baseline: the recipe and the budget of hybrid, with no Transformer.
+
+python main.py --config=resnet --workdir=/tmp/resnet
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import default_config, load_config
+
+
+def get_config() -> ConfigDict:
+    config, unset = load_config("hybrid"), default_config()
+    config.model, config.init = unset.model, unset.init
+    config.model.name = "resnet"
+    config.stem.channels = (32, 80, 192)
+    config.stem.residual_layers = (1, 1, 2)
+    config.init.convolutions = "identity"
+    return config

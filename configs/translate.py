@@ -1,0 +1,33 @@
+"""An encoder-decoder Transformer for a folder of parallel text, German to English by default.
+
+python main.py --config=translate --config.data.source=FOLDER --workdir=/tmp/translate
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import default_config
+
+
+def get_config() -> ConfigDict:
+    config = default_config("translation")
+    config.data.source = "multi30k"  # docs/translation.md says where to get it.
+    config.data.source_language = "de"
+    config.data.target_language = "en"
+    config.data.vocab_size = 6000
+
+    # Sized for some 30,000 pairs, which a larger model learns by heart.
+    config.model.width = 128
+    config.model.depth = 3
+    config.model.num_heads = 4
+    config.model.residual_dropout = 0.2
+
+    config.train.epochs = 30
+    config.train.batch_size = 128
+    config.train.label_smoothing = 0.1
+    config.train.eval_every = 5
+    config.optimizer.name = "muon"
+    config.optimizer.muon_learning_rate = 0.01
+    config.optimizer.learning_rate = 3e-3
+    config.optimizer.beta2 = 0.98
+    config.optimizer.decay = "linear"
+    return config

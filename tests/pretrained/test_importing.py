@@ -1,0 +1,178 @@
+import json
+import subprocess
+from unittest import mock
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from flax.traverse_util import flatten_dict
+
+import vit_jax
+from tests.support import ROOT, assert_close, assert_equal, random_variables
+from vit_jax.messages import InputError
+from vit_jax.models import ViT
+from vit_jax.pretrained.resizing import resize_positions
+
+MODULE = ViT(3, patch_size=4, width=8, depth=1, num_heads=2)
+IMAGES = jax.ShapeDtypeStruct((1, 8, 8, 3), "float32")
+PARAMS = flatten_dict(random_variables(MODULE, IMAGES, train=False)["params"], sep="/")
+OURS = {f"params/{name}": array for name, array in PARAMS.items()}
+HUGGING_FACE = {
+    "patches": "vit.embeddings.patch_embeddings.projection",
+    "block_0/attn_norm": "vit.encoder.layer.0.layernorm_before",
+    "block_0/attn/query": "vit.encoder.layer.0.attention.attention.query",
+    "block_0/attn/key": "vit.encoder.layer.0.attention.attention.key",
+    "block_0/attn/value": "vit.encoder.layer.0.attention.attention.value",
+    "block_0/attn/out": "vit.encoder.layer.0.attention.output.dense",
+    "block_0/mlp_norm": "vit.encoder.layer.0.layernorm_after",
+    "block_0/mlp/expand": "vit.encoder.layer.0.intermediate.dense",
+    "block_0/mlp/project": "vit.encoder.layer.0.output.dense",
+    "norm": "vit.layernorm",
+    "head": "classifier",
+}
+
+
+def save_hugging_face(folder, without="nothing", **changes):
+    tensors = {
+        "vit.embeddings.cls_token": PARAMS["cls_token"],
+        "vit.embeddings.position_embeddings": PARAMS["positions"],
+        "vit.pooler.dense.bias": np.zeros(8, "f"),
+    }
+    for ours, theirs in HUGGING_FACE.items():
+        weight = PARAMS[f"{ours}/scale" if "norm" in ours else f"{ours}/kernel"]
+        weight = weight.transpose(3, 2, 0, 1) if weight.ndim == 4 else weight.T
+        tensors |= {f"{theirs}.weight": weight.copy(), f"{theirs}.bias": PARAMS[f"{ours}/bias"]}
+    kept = {name: x for name, x in tensors.items() if without not in name}
+    safetensors.numpy.save_file(kept, folder / "model.safetensors")
+    config = {"model_type": "vit", "hidden_size": 8, "num_hidden_layers": 1, "patch_size": 4}
+    config |= {"num_attention_heads": 2, "intermediate_size": 32, "image_size": 8}
+    config |= {"id2label": {"0": "crane", "1": "cat", "2": "crane"}}
+    (folder / "config.json").write_text(json.dumps(config | changes))
+    processor = {
+        "size": {"shortest_edge": 10},
+        "crop_size": 8,
+        "resample": 3,
+        "image_std": [0.2] * 3,
+    }
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def test_everything_comes_from_the_source(tmp_path, capsys):
+    model = vit_jax.load(save_hugging_face(tmp_path, hidden_act="gelu_new"))
+    assert model.module == MODULE.clone(norm_eps=1e-12, activation="gelu_tanh")
+    assert_equal(model.weights, OURS)
+    assert model.class_names == ["crane (0)", "cat", "crane (2)"]
+    prep = model.preprocessing
+    assert (prep.size, prep.crop_fraction, prep.interpolation) == ((8, 8), 0.8, "bicubic")
+    assert prep.std == pytest.approx((0.2,) * 3)
+    assert "Unused in" in (err := capsys.readouterr().err)
+    assert "vit.pooler.dense.bias" in err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model_type": "swin"}, "its architecture is 'swin'"),
+        ({"without": "layernorm_after"}, "block_0/mlp_norm/bias: missing"),
+        ({"intermediate_size": 16}, r"expand/bias: \(32,\), where \(16,\) is needed"),
+        ({"hidden_size": "wide"}, "malformed entry"),
+        ({"num_hidden_layers": 10**9}, "1,000,000,000 blocks"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_explained(tmp_path, options, message):
+    with pytest.raises(InputError, match=message):
+        vit_jax.load(save_hugging_face(tmp_path, **options))
+
+
+def test_cut_files_pickles_and_names_that_reach_outside_are_refused(tmp_path):
+    file = save_hugging_face(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(InputError, match="cut short"):
+        vit_jax.load(tmp_path)
+    file.rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="only as a pickle"):
+        vit_jax.load(tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other"}}')
+    with pytest.raises(InputError, match="not a file in its own folder"):
+        vit_jax.load(tmp_path)
+
+
+def test_a_refusal_by_the_hub_is_not_called_a_connection_problem(monkeypatch):
+    error = huggingface_hub.errors.LocalEntryNotFoundError("Please check your connection")
+    error.__cause__ = OSError()
+    error.__cause__.response = mock.Mock(status_code=404)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error))
+    with pytest.raises(InputError, match=r"has no model no/such that you may read \(HTTP 404\)"):
+        vit_jax.load("hf:no/such")
+
+
+def test_googles_npz_and_its_head_of_zeros(tmp_path, cli):
+    block, attn = "Transformer/encoderblock_0", "MultiHeadDotProductAttention_1"
+    layers = {"patches": "embedding", "norm": "Transformer/encoder_norm", "head": "head"}
+    layers |= {
+        "block_0/attn_norm": f"{block}/LayerNorm_0",
+        "block_0/mlp_norm": f"{block}/LayerNorm_2",
+    }
+    layers |= {
+        f"block_0/mlp/{n}": f"{block}/MlpBlock_3/Dense_{i}"
+        for i, n in enumerate(("expand", "project"))
+    }
+    arrays = {
+        "cls": PARAMS["cls_token"],
+        "Transformer/posembed_input/pos_embedding": PARAMS["positions"],
+    }
+    for name, array in PARAMS.items():
+        layer, _, part = name.rpartition("/")
+        if layer in layers:
+            arrays[f"{layers[layer]}/{part}"] = array
+        elif layer.endswith("/out"):
+            arrays[f"{block}/{attn}/out/{part}"] = (
+                array.reshape(2, 4, 8) if part == "kernel" else array
+            )
+        elif layer:
+            arrays[f"{block}/{attn}/{layer.split('/')[-1]}/{part}"] = array.reshape(
+                *array.shape[:-1], 2, 4
+            )
+    np.savez(file := tmp_path / "ViT.npz", **arrays)
+    model = vit_jax.load(file)
+    assert model.module == MODULE.clone(activation="gelu_tanh")
+    assert_equal(model.weights, OURS)
+
+    np.savez(file, **(arrays | {"head/kernel": np.zeros((8, 3))}))
+    status, _, err = cli("predict", file, "a.png")
+    assert status == 2
+    assert "Train one first" in err
+
+
+def test_resizing_keeps_a_row_ramp_and_the_special_tokens():
+    special = np.float32([[7], [9]])
+    positions = np.concatenate([special, np.repeat(np.arange(14), 14)[:, None]])[None]
+    for old, new in (((14, 14), (8, 12)), ((8, 12), (12, 8))):
+        positions = resize_positions(positions, old, new)
+        grid = positions[0, 2:, 0].reshape(new)
+        np.testing.assert_array_equal(positions[0, :2], special)
+        np.testing.assert_allclose(grid, np.tile(grid[:, :1], new[1]), atol=1e-5)
+        assert (np.diff(grid[:, 0]) > 0.5).all()
+
+
+@pytest.mark.slow
+def test_logits_match_transformers_and_timm(tmp_path, peer_python):
+    subprocess.run(
+        [peer_python, ROOT / "tests/peers/library_models.py", tmp_path, "timm"], check=True
+    )
+    assert len(folders := sorted(tmp_path.iterdir())) == 7
+    for folder in folders:
+        model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
+
+        def logits(module, model=model, expected=expected):
+            return jax.jit(lambda x: module.apply(model.variables, x, train=False))(
+                expected["images"]
+            )
+
+        assert_close(logits(model.module), expected["output"])
+        if folder.name == "vit":
+            for wrong in ({"norm_eps": 1e-6}, {"activation": "gelu_tanh"}):
+                assert np.abs(logits(model.module.clone(**wrong)) - expected["output"]).max() > 1e-5

@@ -1,0 +1,77 @@
+import shutil
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.support import TINY, assert_equal, write_colours
+from vit_jax import experiment
+from vit_jax.inference import Classifier
+from vit_jax.messages import InputError
+
+RUNTIME = {key: value for key, value in TINY.items() if key.startswith(("runtime", "optimizer"))}
+
+
+def config(name, source, start, overrides=None):
+    values = {
+        "data.source": source,
+        "init_from": start,
+        "data.image_size": "",
+        "train.batch_size": 10,
+    }
+    if name == "finetune":
+        values |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 1}
+    return vit_jax.load_config(name, RUNTIME | values | (overrides or {}))
+
+
+def body(weights):
+    return {name: array for name, array in weights.items() if "/head/" not in name}
+
+
+def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, trained, tmp_path):
+    data = write_colours(tmp_path / "data", 10, classes=["blue", "red"])
+    results = vit_jax.train(config("linear_probe", data, workdir), tmp_path / "a")
+    with mock.patch.object(Classifier, "features_of", side_effect=AssertionError):
+        vit_jax.train(config("linear_probe", data, workdir, {"seed": 1}), tmp_path / "b")
+    shutil.rmtree(workdir)
+    model = vit_jax.load(tmp_path / "a")
+    assert_equal(body(model.weights), body(vit_jax.load(trained).weights))
+    assert model.class_names == ["blue", "red"]
+    assert results["val_accuracy"] == 1
+    assert model.evaluate()["loss"] == pytest.approx(results["val_loss"], rel=1e-3)
+
+
+def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours, tmp_path, capsys):
+    options = {"data.image_size": "8x12", "transfer.freeze_blocks": 1, "transfer.new_head": True}
+    results = vit_jax.train(config("finetune", colours, trained, options), tmp_path)
+    assert "Resized: positions, from 2x2 to 2x3" in capsys.readouterr().err
+    assert results["test_accuracy"] == 1
+    before, after = vit_jax.load(trained).weights, vit_jax.load(tmp_path).weights
+    changed = {
+        name.split("/")[1] for name in before if not np.array_equal(before[name], after[name])
+    }
+    assert changed == {"positions", "norm", "head"}
+
+
+def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):
+    task = experiment.prepare(
+        config("finetune", colours, trained, {"transfer.layer_decay": 0.5})
+    ).task
+    assert_equal(task.init_inputs, vit_jax.load(trained).weights)
+    names = ("head/kernel", "block_0/mlp/expand/kernel", "patches/kernel")
+    assert [task.rate_scale(f"params/{name}") for name in names] == [1, 0.5, 0.25]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides", "message"),
+    [
+        ("finetune", {"model.width": 64}, "Leave out model.width=64"),
+        ("finetune", {"data.image_size": 10}, "must be a multiple of 4"),
+        ("finetune", {"transfer.freeze_blocks": 2}, "has 1 blocks"),
+        ("linear_probe", {"augment.flip": "random"}, "features once"),
+    ],
+)
+def test_nonsense_is_refused(trained, colours, name, overrides, message):
+    with pytest.raises(InputError, match=message):
+        experiment.prepare(config(name, colours, trained, overrides))

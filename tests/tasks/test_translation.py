@@ -1,0 +1,124 @@
+import io
+import json
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.support import assert_equal, ctrl_c_at, last_state
+from vit_jax import experiment
+from vit_jax.data.parallel_text import open_parallel
+from vit_jax.data.toy_corpus import toy_corpus
+from vit_jax.messages import InputError
+
+PAIRS = {
+    "ein Hund": "a dog",
+    "eine Katze": "a cat",
+    "zwei Hunde": "two dogs",
+    "ein Pferd": "a horse",
+}
+SMALL = {"model.width": 16, "model.depth": 1, "train.epochs": 60, "train.eval_every": 0}
+SMALL |= {"optimizer.learning_rate": 0.02, "model.residual_dropout": 0.01, "data.max_length": 12}
+SMALL |= {"runtime.devices": 1, "runtime.tensorboard": False}
+
+
+def write(folder, split, sources, targets):
+    (folder / f"{split}.de").write_bytes(sources.encode())
+    (folder / f"{split}.en").write_bytes(targets.encode())
+    return folder
+
+
+def config(folder):
+    return vit_jax.load_config("translate_toy", SMALL | {"data.source": folder})
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    for split in ("train", "test"):
+        write(folder, split, "\n".join(PAIRS), "\n".join(PAIRS.values()))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def translator(corpus, tmp_path_factory):
+    vit_jax.train(config(corpus), folder := tmp_path_factory.mktemp("translator"))
+    return folder
+
+
+def test_it_overfits_and_resumes_exactly(corpus, translator, tmp_path):
+    with ctrl_c_at(7):
+        vit_jax.train(config(corpus), tmp_path)
+    results = vit_jax.train(config(corpus), tmp_path)
+    assert (results["test_exact_match"], results["test_chrf"], results["test_examples"]) == (
+        1,
+        100,
+        4,
+    )
+    assert_equal(last_state(tmp_path), last_state(translator))
+
+
+def test_every_line_in_gives_a_line_out(translator, cli, monkeypatch):
+    text = "\ufeffein\tHund\r\n\r\n" + "Hund " * 12 + "\r\n猫 ☃\u2028x\r\neine Katze"
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+    status, out, err = cli("translate", translator)
+    lines = out.split("\n")
+    assert (lines[:3], lines[4:]) == (["a dog", "", ""], ["a cat", ""])
+    assert status == 2
+    assert "line 3: Past this model's limit of 12 tokens" in err
+
+
+def test_an_export_translates_and_commands_name_the_right_kind(translator, trained, tmp_path, cli):
+    cli("export", translator, "--format=safetensors", f"--out={tmp_path}/out")
+    assert json.loads(cli("evaluate", tmp_path / "out", "--json")[1])["exact_match"] == 1
+    assert "needs an image model" in cli("predict", translator, "a.png")[2]
+    assert "is an image model" in cli("translate", trained, "Hund")[2]
+
+
+def test_the_loss_is_a_mean_over_real_tokens(corpus):
+    import jax
+
+    task = experiment.prepare(config(corpus)).task
+    task.module = task.module.clone(residual_dropout=0.0)
+    variables, batch = jax.jit(task.init)(jax.random.key(0), None), task.read(np.arange(4), 0)
+    loss = jax.jit(lambda batch: task.loss(variables, None, batch, jax.random.key(0))[0]["loss"])
+    more = {name: np.pad(tokens, ((0, 1), (0, 3))) for name, tokens in batch.items()}
+    plain, with_padding = (
+        loss(batch | {"real": np.ones(4, bool)}),
+        loss(more | {"real": np.ones(5, bool)}),
+    )
+    assert plain.count == with_padding.count == sum(map(len, task.splits["train"].targets))
+    assert with_padding.total == pytest.approx(plain.total, rel=1e-5)
+
+
+def test_files_as_people_save_them(tmp_path):
+    write(tmp_path, "train", "\ufeffein\tHund \r\nzwei\x85Hunde", "a dog\ntwo dogs\n\n")
+    pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
+    assert (pairs.sources, pairs.targets) == (["ein Hund", "zwei Hunde"], ["a dog", "two dogs"])
+
+
+@pytest.mark.parametrize(
+    ("sources", "message"),
+    [
+        ("a\nb\nc\n", r"train\.de has 3 lines and .*train\.en has 2"),
+        ("a\n" + "b " * 50, r"train\.de, line 2"),
+    ],
+)
+def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message):
+    write(tmp_path, "test", "a", "x")
+    with pytest.raises(InputError, match=message):
+        experiment.prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
+
+
+def test_the_toy_corpus_has_unseen_sentences_in_another_order():
+    corpus = toy_corpus()
+    assert not set(corpus["train"][0]) & set(corpus["test"][0])
+    assert all(
+        s.split()[0] in ("the", "a") and t.endswith("as")
+        for s, t in zip(*corpus["test"], strict=True)
+    )
+
+
+@pytest.mark.slow
+def test_the_toy_config_reaches_95_percent(tmp_path):
+    assert vit_jax.train("translate_toy", tmp_path)["test_exact_match"] >= 0.95

@@ -1,0 +1,36 @@
+"""The `translate` command."""
+
+import argparse
+import io
+import itertools
+import sys
+
+from vit_jax.inference import load
+from vit_jax.inference.translator import Translator
+from vit_jax.messages import InputError, say
+
+CHUNK = 2048  # Lines that are sorted by length and translated together.
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """A line that is too long is reported and left empty, so the lines stay aligned."""
+    model = load(arguments.model)
+    if not isinstance(model, Translator):
+        raise InputError(f"{arguments.model} is an image model. Use `predict` with it.")
+    lines = arguments.text or io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+    typed = not arguments.text and sys.stdin.isatty()
+    if typed:
+        say("Type a sentence on each line. Ctrl-D ends.")
+    numbered, status = enumerate(lines, start=1), 0
+    try:
+        while chunk := list(itertools.islice(numbered, 1 if typed else CHUNK)):
+            encoded = [model.tokenizer.encode(line) for _, line in chunk]
+            for (number, _), tokens in zip(chunk, encoded, strict=True):
+                if tokens is None:
+                    say(f"Error: line {number}: {model.too_long}.")
+                    status = 2
+            for tokens in model.search(encoded, arguments.beam):
+                print(model.tokenizer.decode(tokens), flush=typed)
+    except UnicodeDecodeError as error:
+        raise InputError("Standard input is not UTF-8. Save the text as UTF-8.") from error
+    return status

@@ -1,0 +1,73 @@
+"""A translation model with its weights and tokenizer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from flax.traverse_util import unflatten_dict
+
+from vit_jax.config import default_config, resolve
+from vit_jax.data import parallel_text
+from vit_jax.data.special_tokens import EOS
+from vit_jax.data.tokenizer import Tokenizer
+from vit_jax.inference.text_runner import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner
+from vit_jax.messages import InputError, listed
+from vit_jax.models import specs
+from vit_jax.runtime.placement import Placement
+from vit_jax.workdir.metadata import Metadata, Weights
+
+MAX_BEAM = 100
+
+
+class Translator:
+    """What `vit_jax.load` gives for a translation model."""
+
+    def __init__(self, weights: Weights, metadata: Metadata) -> None:
+        self.weights, self.metadata = weights, metadata
+        self.module: Any = specs.from_spec(metadata.model)
+        self.variables = unflatten_dict(weights, sep="/")
+        self.tokenizer = Tokenizer(**metadata.preprocessing)
+        self._config = resolve(metadata.config)
+        size = sum(array.nbytes for array in weights.values())
+        placement = Placement.choose(default_config().runtime, CPU_MICRO_BATCH, size)
+        penalty = self._config.decode.length_penalty
+        self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
+        self._placed = placement.put_weights(self.variables)
+
+    def translate(self, text: str | Iterable[str], beam: int = DEFAULT_BEAM) -> str | list[str]:
+        """One sentence, or a list for several. An empty sentence gives an empty one."""
+        encoded = [self.tokenizer.encode(s) for s in ([text] if isinstance(text, str) else text)]
+        if too_long := [f"sentence {n}" for n, tokens in enumerate(encoded, 1) if tokens is None]:
+            raise InputError(f"{self.too_long}:{listed(too_long)}")
+        outputs = [self.tokenizer.decode(tokens) for tokens in self.search(encoded, beam)]
+        return outputs[0] if isinstance(text, str) else outputs
+
+    def search(
+        self, encoded: list[list[int] | None], beam: int, *, use_cache: bool = True
+    ) -> list[list[int]]:
+        """From tokens to tokens. None and an empty sentence give no tokens."""
+        if not 1 <= beam <= MAX_BEAM:
+            raise InputError(f"beam={beam} is not valid. It must be from 1 to {MAX_BEAM}.")
+        real = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
+        found = self._runner.search(self._placed, list(real.values()), beam, use_cache=use_cache)
+        outputs = dict(zip(real, found, strict=True))
+        return [outputs.get(row, []) for row in range(len(encoded))]
+
+    @property
+    def too_long(self) -> str:
+        return f"Past this model's limit of {self.tokenizer.max_length} tokens; split it up"
+
+    def evaluate(self, source: str | None = None, split: str | None = None) -> dict[str, Any]:
+        """Scores a split of a folder. By default, the test or val split that training scored."""
+        data = self._config.data
+        if source:
+            found = parallel_text.open_parallel(
+                source, (data.source_language, data.target_language)
+            )
+        else:
+            found = parallel_text.experiment_pairs(data)
+        name = split or next((name for name in ("test", "val") if name in found), "train")
+        if not found.get(name):
+            raise InputError(f"There is no split {name!r}. Choose from {', '.join(found)}.")
+        skip = data.skip_too_long
+        pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
+        return {"split": name} | self._runner.score(self._placed, pairs, DEFAULT_BEAM)
