@@ -7,7 +7,8 @@
 3. The GPU's checkpoint, restored on the CPU.
 4. Two runs with one seed under XLA's determinism flag.
 
-`--rehearse` runs the same steps at toy sizes on a CPU, to check this script. Its rates mean nothing.
+`--rehearse` runs the same steps at toy sizes on a CPU, to check this script.
+Its rates mean nothing.
 """
 
 import subprocess

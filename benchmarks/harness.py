@@ -97,12 +97,16 @@ def product_flops(jaxpr: Any, scope: str = "") -> int:
     return total
 
 
+def cpu_info() -> str:
+    return Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+
+
 def machine() -> str:
     import jax
 
     from vit_jax.runtime.startup import usable_cores
 
-    info = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    info = cpu_info()
     names = [line.partition(": ")[2] for line in info.splitlines() if line.startswith("model name")]
     processor = names[0] if names else platform.processor()
     return f"{usable_cores()} cores of {processor}, jax {jax.__version__}"

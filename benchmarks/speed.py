@@ -7,8 +7,10 @@ machine's speed drifts. Our rate is the real command's `images_per_second`, with
 augmentation, logging and a checkpoint. The peer's is its median step on one resident batch.
 """
 
+import itertools
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -28,9 +30,10 @@ OURS, ALL_TOKENS = "ours", "ours, every token in the last block"
 def main() -> None:
     parser = harness.parser_with_peer(__doc__)
     parser.add_argument("--data", default="tfds:cifar10")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--peer-modes", default="eager,compile", help="add bf16 if the CPU has it")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=60)
+    bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", harness.cpu_info())
+    parser.add_argument("--peer-modes", default="eager,compile" + ",bf16,compile-bf16" * bool(bf16))
     parser.add_argument("--infer", type=Path, help="only time the inference of this model")
     args = parser.parse_args()
     if args.infer:
@@ -47,27 +50,33 @@ def main() -> None:
             "data.eval_limit": 128,
             "train.epochs": 1,
         }
+        decode = [*harness.MAIN, "--config=mini_vit", *harness.flags(short), "--dry-run"]
+        subprocess.run(decode, check=True, capture_output=True)  # A real run decodes only once.
         training, inference, matmul = defaultdict(list), defaultdict(list), []
         for index in range(args.rounds):
-            model = scratch / f"round_{index}"
-            training[OURS].append(harness.train("mini_vit", short, model))
-            for mode in args.peer_modes.split(","):
-                outcome = harness.peer(args.peer_python, "speed", "--mode", mode, "--steps", 20)
-                training[f"peer, {mode}"].append(outcome)
-            every_token = short | {"model.skip_unread": False}
-            training[ALL_TOKENS].append(harness.train("mini_vit", every_token))
+            ours = {OURS: scratch / f"ours_{index}", ALL_TOKENS: scratch / f"all_{index}"}
+            for name, mode in itertools.zip_longest(ours, args.peer_modes.split(",")):
+                if name:
+                    config = short | {"model.skip_unread": name == OURS}
+                    training[name].append(harness.train("mini_vit", config, ours[name]))
+                if mode:
+                    outcome = harness.peer(args.peer_python, "speed", "--mode", mode, "--steps", 15)
+                    training[f"peer, {mode}"].append(outcome)
             matmul.append(harness.peer(args.peer_python, "matmul").output["flops_per_second"])
-            timed = harness.run(sys.executable, "-m", "benchmarks.speed", "--infer", model)
-            inference[OURS].append(timed)
-            for mode in args.peer_modes.split(","):
-                outcome = harness.peer(args.peer_python, "infer", "--mode", mode, "--steps", 15)
-                inference[f"peer, {mode}"].append(outcome)
+            for name, mode in itertools.zip_longest(ours, args.peer_modes.split(",")):
+                if name:
+                    command = (sys.executable, "-m", "benchmarks.speed", "--infer", ours[name])
+                    inference[name].append(harness.run(*command))
+                if mode:
+                    outcome = harness.peer(args.peer_python, "infer", "--mode", mode, "--steps", 9)
+                    inference[f"peer, {mode}"].append(outcome)
 
         print_rates("training", training)
         print_rates("inference", inference)
         Image.new("RGB", (32, 32)).save(picture := scratch / "picture.png")
+        os.environ["ANNOTATED_VIT_CACHE"] = str(scratch / "predict's cache")
         predict = [
-            harness.run(*harness.MAIN, "predict", model, picture, "--json") for _ in range(4)
+            harness.run(*harness.MAIN, "predict", ours[OURS], picture, "--json") for _ in range(4)
         ]
         harness.print_table(
             ["whole command", "empty caches", "warm caches"],
@@ -106,7 +115,9 @@ def print_rates(job: str, rounds: dict[str, list[harness.Outcome]]) -> None:
                 f"{max(outcome.peak_gb for outcome in outcomes):.2f} GB",
             ]
         )
-    harness.print_table([job, "images/s", "times the peer's best mode", "peak memory"], rows)
+    harness.print_table(
+        [job, "images/s", "times the peer's best mode", "peak memory of this short job"], rows
+    )
 
 
 def seconds_to_first_step(data: str, workdir: Path) -> float:

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.data.source = "digits"
     config.data.image_size = 8
 
-    config.model.patch_size = 2
+    config.model.patch_size = 4
     config.model.width = 64
     config.model.depth = 2
     config.model.mlp_ratio = 2.0
@@ -22,10 +22,10 @@ def get_config() -> ConfigDict:
 
     config.augment.crop_padding = 1
     config.augment.flip = "none"  # A mirrored digit is not the same digit.
-    config.train.epochs = 30
+    config.train.epochs = 100
     config.train.batch_size = 64
     config.train.label_smoothing = 0.1
-    config.train.log_every = 10
-    config.train.eval_every = 3
+    config.train.log_every = 23
+    config.train.eval_every = 10
     config.optimizer.learning_rate = 2e-3
     return config

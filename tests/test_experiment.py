@@ -84,6 +84,14 @@ def test_data_may_move_but_not_change(workdir, colours, tmp_path):
         vit_jax.train(tiny_config(moved), workdir)
 
 
+def test_results_without_checkpoints_are_not_overwritten(workdir, colours):
+    shutil.rmtree(workdir / "checkpoints")
+    before = support.snapshot(workdir)
+    with pytest.raises(InputError, match="checkpoints are gone"):
+        vit_jax.train(tiny_config(colours), workdir)
+    assert support.snapshot(workdir) == before
+
+
 def test_a_folder_with_files_of_the_same_names_is_refused(colours, tmp_path):
     (tmp_path / "results.json").write_text("mine")
     with pytest.raises(InputError, match=r"has results\.json but no metadata\.json"):
@@ -148,6 +156,7 @@ def test_out_of_memory_names_the_keys_to_change(colours, tmp_path, cli):
         status, _, err = cli(*tiny_flags(colours, tmp_path))
     assert status == 1
     assert re.search(r"Out of device memory.*train\.accumulate.*runtime\.remat", err, re.S)
+    assert cli(*tiny_flags(colours, tmp_path, {"train.accumulate": 2}), "--dry-run")[0] == 0
 
 
 class Mine(nn.Module):

@@ -53,7 +53,7 @@ def describe(trainer: Trainer) -> str:
         f"{task.unit} a step\n"
         f"Data:    {trainer.config.data.source}: {task.description}\n"
         f"Model:   {model}, {trainer.parameters:,} parameters\n"
-        f"Steps:   {trainer.total_steps:,} ({trainer.config.train.epochs} x {task.steps_per_epoch:,})"
+        f"Steps:   {trainer.total_steps:,} ({task.steps_per_epoch:,} an epoch)"
     )
 
 

@@ -1,6 +1,7 @@
 """What the program tells its user: progress, and the errors that need no traceback."""
 
 import sys
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,6 +33,11 @@ def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
 
 def listed(items: Iterable[object], most: int = 20) -> str:
     """The items on indented lines of their own, cut short with a count when there are many."""
-    lines = [f"\n  {item}" for item in items]
+    lines = [f"\n  {printable(str(item))}" for item in items]
     rest = f"\n  ... and {len(lines) - most:,} more" if len(lines) > most else ""
     return "".join(lines[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """Control characters, and bytes of a file name that are no text, are shown as escapes."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)

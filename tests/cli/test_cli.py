@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import shutil
 
 import jax
@@ -110,6 +111,20 @@ def test_predict_takes_files_and_folders_and_finishes_after_a_bad_one(
     for line in good:
         assert line["labels"][0] == line["path"].split("/")[-2]
         assert 1 > line["probabilities"][0] > line["probabilities"][1] > 0
+
+
+def test_predict_goes_past_a_folder_that_it_may_not_list(cli, trained, colours, monkeypatch):
+    real = os.scandir
+
+    def scandir(path):
+        if str(path).endswith("green"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    status, out, err = cli("predict", trained, colours / "test", "--json")
+    assert (status, out.count('"labels"'), out.count('"error"')) == (2, 8, 1)
+    assert "green: Permission denied" in err
 
 
 def test_predict_prints_text_and_tables_that_stay_text(

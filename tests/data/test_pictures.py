@@ -45,6 +45,19 @@ def test_every_orientation_comes_out_upright(form, orientation):
     np.testing.assert_array_equal(through(stored, form, exif=exif, lossless=True), PIXELS)
 
 
+@pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
+def test_a_rotated_tiff_on_disk(tmp_path, mode):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(GREY)).convert(mode).save(tmp_path / "a.tif", exif=exif)
+    np.testing.assert_array_equal(np.asarray(read_picture(tmp_path / "a.tif"))[..., 0], GREY)
+
+
+def test_32_bit_integers_are_not_taken_for_black():
+    with pytest.raises(UnreadablePicture, match="what white is"):
+        through(Image.fromarray(GREY.astype(np.int32)), "TIFF")
+
+
 @pytest.mark.parametrize(
     ("mode", "form"),
     [("RGB", "BMP"), ("RGB", "PPM"), ("RGBA", "PNG"), ("CMYK", "TIFF"), ("RGB", "GIF")],

@@ -34,6 +34,11 @@ def test_a_class_may_be_called_train(tmp_path):
     write_colours(tmp_path, 3, classes=["blue", "red"])
     (tmp_path / "red").rename(tmp_path / "train")
     assert splits_of(tmp_path).class_names == ["blue", "train"]
+    (tmp_path / "train").rename(tmp_path / "steam")
+    (tmp_path / "train").mkdir()
+    (tmp_path / "steam").rename(tmp_path / "train/steam")
+    with pytest.raises(InputError, match="may be a split, or a class beside blue"):
+        splits_of(tmp_path)
 
 
 def test_split_names_as_people_write_them_and_a_class_missing_from_one(tmp_path, capsys):

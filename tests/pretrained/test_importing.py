@@ -2,7 +2,7 @@ import json
 import subprocess
 from unittest import mock
 
-import huggingface_hub
+import huggingface_hub.errors
 import jax
 import numpy as np
 import pytest
@@ -163,7 +163,8 @@ def test_logits_match_transformers_and_timm(tmp_path, peer_python):
     subprocess.run(
         [peer_python, ROOT / "tests/peers/library_models.py", tmp_path, "timm"], check=True
     )
-    assert len(folders := sorted(tmp_path.iterdir())) == 7
+    folders = sorted(tmp_path.iterdir())
+    assert len(folders) == 7
     for folder in folders:
         model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
 

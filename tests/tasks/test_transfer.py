@@ -41,6 +41,10 @@ def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, traine
     assert results["val_accuracy"] == 1
     assert model.evaluate()["loss"] == pytest.approx(results["val_loss"], rel=1e-3)
 
+    shutil.copy(data / "red/0.png", data / "blue/new.png")  # Now `val` would be drawn anew.
+    with pytest.raises(InputError, match="has changed since training"):
+        model.evaluate()
+
 
 def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours, tmp_path, capsys):
     options = {"data.image_size": "8x12", "transfer.freeze_blocks": 1, "transfer.new_head": True}

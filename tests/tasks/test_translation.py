@@ -1,6 +1,7 @@
 import io
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -76,8 +77,6 @@ def test_an_export_translates_and_commands_name_the_right_kind(translator, train
 
 
 def test_the_loss_is_a_mean_over_real_tokens(corpus):
-    import jax
-
     task = experiment.prepare(config(corpus)).task
     task.module = task.module.clone(residual_dropout=0.0)
     variables, batch = jax.jit(task.init)(jax.random.key(0), None), task.read(np.arange(4), 0)
@@ -88,7 +87,7 @@ def test_the_loss_is_a_mean_over_real_tokens(corpus):
         loss(more | {"real": np.ones(5, bool)}),
     )
     assert plain.count == with_padding.count == sum(map(len, task.splits["train"].targets))
-    assert with_padding.total == pytest.approx(plain.total, rel=1e-5)
+    assert float(with_padding.total) == pytest.approx(float(plain.total), rel=1e-5)
 
 
 def test_files_as_people_save_them(tmp_path):

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
-from vit_jax.cli.text import printable
 from vit_jax.inference import Classifier, load
+from vit_jax.messages import printable
 
 MAX_MATRIX_CLASSES = 20
 

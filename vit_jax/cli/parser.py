@@ -93,9 +93,10 @@ def _count(text: str) -> int:
 def _commands(program: str) -> dict[str, _Parser]:
     commands: dict[str, _Parser] = {}
 
-    def command(name: str, description: str) -> _Parser:
+    def command(name: str, description: str, *, model: bool = True) -> _Parser:
         commands[name] = _Parser(prog=f"{program} {name}", description=description)
-        commands[name].add_argument("model", metavar="MODEL", help=MODEL_KINDS)
+        if model:
+            commands[name].add_argument("model", metavar="MODEL", help=MODEL_KINDS)
         return commands[name]
 
     add = command("evaluate", "Scores a model on labelled data.").add_argument
@@ -111,6 +112,17 @@ def _commands(program: str) -> dict[str, _Parser]:
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+
+    add = command("explain", "Draws what a model attends to in a picture.").add_argument
+    add("image", metavar="IMAGE", help="a picture or, for a translation model, a sentence")
+    add("--out", required=True, metavar="FILE.png")
+    add("--layer", type=int, metavar="N", help="only this layer, counted from 0")
+    add("--head", type=int, metavar="N", help="only this head, counted from 0")
+    add("--label", metavar="NAME", help="also draw the evidence for this class")
+
+    add = command("report", "Writes one HTML page about runs.", model=False).add_argument
+    add("workdirs", metavar="WORKDIR", nargs="+")
+    add("--out", required=True, metavar="FILE.html")
 
     add = command(
         "export", "Writes a model as files for other programs, and checks them."

@@ -2,17 +2,17 @@
 
 import argparse
 import csv
+import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator
 from typing import Any
 
-from vit_jax.cli.text import cell, printable
 from vit_jax.data.pictures import UnreadablePicture, find_pictures, read_picture
 from vit_jax.inference import Classifier
 from vit_jax.inference.loader import load_classifier
-from vit_jax.messages import say
+from vit_jax.messages import printable, say
 
 CHUNK = 256  # Pictures read before their results are printed.
 
@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.json:
             print(json.dumps(result))
         elif arguments.csv:
-            cells = [value for label, chance in best for value in (cell(label), f"{chance:.6f}")]
-            table.writerow([cell(path), *(cells or [""] * 2 * top_k), cell(error)])
+            cells = [value for label, chance in best for value in (_cell(label), f"{chance:.6f}")]
+            table.writerow([_cell(path), *(cells or [""] * 2 * top_k), _cell(error)])
         elif best:
             print(printable(path))
             for label, chance in best:
@@ -46,20 +46,32 @@ def run(arguments: argparse.Namespace) -> int:
     return status
 
 
+def _cell(text: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
+    text = printable(text)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
 def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[str, Any]]:
-    files = [
-        f for path in paths for f in ((os.path.isdir(path) and [*find_pictures(path)]) or [path])
-    ]
-    for start in range(0, len(files), CHUNK):
-        results: list[dict[str, Any]] = [{"path": path} for path in files[start : start + CHUNK]]
+    found = _files(paths)
+    while results := list(itertools.islice(found, CHUNK)):
         pixels = []
         for result in results:
             try:
-                if os.path.isdir(result["path"]):
-                    raise UnreadablePicture("this folder has no pictures")
-                pixels.append(model.preprocessing.fit(read_picture(result["path"])))
+                if "error" not in result:
+                    pixels.append(model.preprocessing.fit(read_picture(result["path"])))
             except UnreadablePicture as error:
                 result["error"] = str(error)
         predictions = iter(model.predict_pixels(pixels, top_k))
         for result in results:
             yield result if "error" in result else result | vars(next(predictions))
+
+
+def _files(paths: list[str]) -> Iterator[dict[str, Any]]:
+    for path in paths:
+        unlisted: dict[str, str] = {}
+        files = list(find_pictures(path, unlisted=unlisted)) if os.path.isdir(path) else [path]
+        if not files and not unlisted:
+            unlisted[path] = "this folder has no pictures"
+        yield from ({"path": file} for file in files)
+        yield from ({"path": folder, "error": why} for folder, why in unlisted.items())

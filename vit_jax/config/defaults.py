@@ -52,7 +52,7 @@ COMMON = {
     "data.val_fraction": fraction(0.0),  # The share of the training split to hold out as `val`.
     "data.train_limit": at_least(0, 0),  # Use a sample of this many examples. 0: all.
     "data.eval_limit": at_least(0, 0),
-    "data.split_seed": at_least(0, 0),  # Picks those three. Runs that differ in `seed` share them.
+    "data.split_seed": between(0, 2**32 - 1, 0),  # Picks those three, whatever `seed` is.
     "data.score_test": Key(True),  # Turn it off while tuning, so that only `val` is seen.
     "train.epochs": at_least(1, 20),
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
@@ -72,7 +72,8 @@ COMMON = {
     "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.
     "optimizer.decay": one_of("cosine", "linear", "constant"),
     "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
-    # How a run is executed, and not what it computes. These may change when it resumes.
+    # How a run is executed. These may change when it resumes: they alter only the rounding, and
+    # which masks dropout draws.
     "runtime.devices": at_least(0, 0),  # On this host. 0: every accelerator, or one for each core.
     "runtime.micro_batch": at_least(0, 0),  # Examples in one pass on one device. 0: choose.
     "runtime.fast_layers": Key(True),  # Faster forms of the same layers, for a CPU or a GPU.
@@ -171,7 +172,7 @@ def nest(values: dict[str, Any]) -> ConfigDict:
 
 def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
     """The config's values by dotted key."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in config.items():
         if isinstance(value, ConfigDict | dict):
             values |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}

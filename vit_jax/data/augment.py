@@ -5,10 +5,12 @@ depend on how the batch is spread over devices.
 """
 
 import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from ml_collections import ConfigDict
 
 from vit_jax.data.randaugment import Pixels, randaugment
 
@@ -27,6 +29,10 @@ class Augmentation:
     erase_probability: float
     mixup_alpha: float
     cutmix_alpha: float
+
+    @classmethod
+    def from_config(cls, augment: ConfigDict) -> Self:
+        return cls(**{field.name: augment[field.name] for field in dataclasses.fields(cls)})
 
     def __call__(
         self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]

@@ -1,4 +1,4 @@
-"""1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak 1998), as scikit-learn embeds them."""
+"""1,797 digits of 8x8 pixels (Alpaydin and Kaynak 1998), as scikit-learn embeds them."""
 
 import numpy as np
 from PIL import Image

@@ -19,6 +19,12 @@ def open_folder(root: Path) -> Source:
         if any(inner.is_dir() for inner in visible(entry.path))
         and (named == folders or not any(map(is_picture, visible(entry.path))))
     ]
+    others = [entry for entry in folders if entry not in named and any(find_pictures(entry.path))]
+    if len(named) == len(with_classes) == 1 and others:
+        raise InputError(
+            f"In {root}, {named[0].name} may be a split, or a class beside {others[0].name}. If it "
+            f"is a split, name {named[0].path} as the source. If it is a class, rename it."
+        )
     splits: dict[str, list[tuple[str, str]]] = {}
     if with_classes:
         for entry in folders:

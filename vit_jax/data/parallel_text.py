@@ -7,6 +7,7 @@ from typing import Self
 import numpy as np
 from ml_collections import ConfigDict
 
+from vit_jax.cache import digest
 from vit_jax.data.examples import DEFAULT_VAL_FRACTION, SPLIT_NAMES, hold_out, sample
 from vit_jax.data.text_files import read_text, split_lines
 from vit_jax.data.tokenizer import Tokenizer
@@ -25,10 +26,12 @@ class Pairs:
         return len(self.lines)
 
     def take(self, rows: np.ndarray | list[int]) -> Self:
-        lines, sources, targets = (
-            [c[r] for r in rows] for c in (self.lines, self.sources, self.targets)
+        return dataclasses.replace(
+            self,
+            lines=[self.lines[row] for row in rows],
+            sources=[self.sources[row] for row in rows],
+            targets=[self.targets[row] for row in rows],
         )
-        return dataclasses.replace(self, lines=lines, sources=sources, targets=targets)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,10 @@ class EncodedPairs:
     text: Pairs
     sources: list[list[int]]
     targets: list[list[int]]
+
+    def fingerprint(self) -> str:
+        content = digest(self.text.sources, self.text.targets, self.sources, self.targets)
+        return f"{len(self.text)} pairs, fingerprint {content[:16]}"
 
 
 def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
@@ -46,7 +53,8 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
             )
             for split, (sources, targets) in toy_corpus().items()
         }
-    folder, splits = Path(source).expanduser(), {}
+    folder = Path(source).expanduser()
+    splits: dict[str, Pairs] = {}
     for stem, split in SPLIT_NAMES.items():
         files = [folder / f"{stem}.{language}" for language in languages]
         if source and any(file.exists() for file in files):
@@ -76,7 +84,8 @@ def _read_pair(source: Path, target: Path) -> Pairs:
         f"line {row + 1}" for row in range(count) if bool(sources[row]) != bool(targets[row])
     ]:
         say(
-            f"Warning: leaving out lines that are empty in only one of {source} and {target}:{listed(halves, 5)}"
+            f"Warning: leaving out lines that are empty in only one of {source} and {target}:"
+            f"{listed(halves, 5)}"
         )
     return pairs.take([row for row in range(count) if sources[row] and targets[row]])
 
@@ -109,7 +118,7 @@ def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> 
         for line, tokens in zip(pairs.lines, side, strict=True)
         if tokens is None
     ]:
-        report = f"These are longer than data.max_length={tokenizer.max_length} tokens:{listed(too_long)}"
+        report = f"Longer than data.max_length={tokenizer.max_length} tokens:{listed(too_long)}"
         if not skip_too_long or not kept:
             raise InputError(
                 f"{report}\nShorten them, or train with a higher limit or data.skip_too_long=true."

@@ -32,9 +32,11 @@ class UnreadablePicture(InputError):
 def read_picture(file: str | Path | BinaryIO) -> Image.Image:
     """The picture as a viewer shows it: upright, in 8-bit RGB. Of an animation, the first frame."""
     try:
+        # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
         with (
+            open(file, "rb") if isinstance(file, str | Path) else file as stream,
             warnings.catch_warnings(action="ignore"),
-            Image.open(file, formats=_formats()) as image,
+            Image.open(stream, formats=_formats()) as image,
         ):
             return to_rgb(image)
     except UnreadablePicture:
@@ -56,6 +58,10 @@ def to_rgb(image: Image.Image) -> Image.Image:
     """Unlike `convert("RGB")`, this honours orientation, transparency and 16-bit ranges."""
     if image.width * image.height > MAX_PIXELS:  # Known from the header, before any decoding.
         raise UnreadablePicture(_TOO_LARGE)
+    if image.mode == "I" and image.format != "PPM" and 0 < np.asarray(image).max() <= 255:
+        raise UnreadablePicture(
+            "its 32-bit values do not say what white is; save it in 8 or 16 bits"
+        )
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
@@ -97,13 +103,22 @@ def is_picture(entry: os.DirEntry[str]) -> bool:
     return entry.name.lower().endswith(EXTENSIONS) and not entry.is_dir()
 
 
-def find_pictures(folder: str | Path, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """Every picture at any depth. Links are followed, except back up to a folder being read."""
+def find_pictures(
+    folder: str | Path, parents: tuple[str, ...] = (), unlisted: dict[str, str] | None = None
+) -> Iterator[str]:
+    """Every picture at any depth. Links are followed, except back up to a folder being read.
+
+    A folder that cannot be listed is an error or, if given `unlisted`, goes there with the cause.
+    """
     real = os.path.realpath(folder)
-    if real in parents:
-        return
-    for entry in visible(folder):
+    try:
+        entries = [] if real in parents else visible(folder)
+    except InputError as error:
+        if unlisted is None:
+            raise
+        entries, unlisted[str(folder)] = [], str(error).rstrip(".")
+    for entry in entries:
         if is_picture(entry):
             yield entry.path
         elif entry.is_dir():
-            yield from find_pictures(entry.path, (*parents, real))
+            yield from find_pictures(entry.path, (*parents, real), unlisted)

@@ -22,7 +22,9 @@ class Preprocessing:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        tuples = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        tuples: dict[str, Any] = {
+            name: tuple(value) for name, value in fields.items() if isinstance(value, list)
+        }
         return cls(**(fields | tuples))
 
     def fit(self, image: Image.Image) -> UInt8[np.ndarray, "rows columns 3"]:

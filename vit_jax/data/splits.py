@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import time
 
 import numpy as np
 import PIL
@@ -22,6 +23,7 @@ class Split:
     preprocessing: Preprocessing
     hashes: np.ndarray  # Of each picture's own pixels, whatever its name or file format.
     array: np.ndarray | None  # uint8 [examples, rows, columns, 3], or None when streamed.
+    seconds: float  # That it took to read.
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -53,7 +55,7 @@ class Split:
         return self.pixels(np.linspace(0, len(self) - 1, count).astype(int))
 
     def fingerprint(self) -> str:
-        return digest(self.hashes, self.labels)[:16]
+        return f"{len(self)} images, fingerprint {digest(self.hashes, self.labels)[:16]}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,11 +78,14 @@ def read_splits(
     geometry = Preprocessing(*dataclasses.astuple(preprocessing)[:4]) if keep else None
     read, problems = {}, []
     for name, examples in splits.items():
+        started = time.perf_counter()
         scan = _cached_scan(name, examples, geometry)
         bad = scan["bad rows"]
         problems += [f"{examples.names[r]}: {why}" for r, why in zip(bad, scan["why"], strict=True)]
         good = examples.take(np.delete(np.arange(len(examples)), bad))
-        read[name] = Split(good, preprocessing, scan["hashes"], scan.get("pixels"))
+        read[name] = Split(
+            good, preprocessing, scan["hashes"], scan.get("pixels"), time.perf_counter() - started
+        )
     if problems:
         report = f"{len(problems):,} picture(s) cannot be read:{listed(problems, 50)}"
         if not skip_unreadable or not all(map(len, read.values())):

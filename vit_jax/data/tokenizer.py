@@ -33,8 +33,12 @@ class Tokenizer:
                 hard_vocab_limit=False,
                 character_coverage=1.0,
                 max_sentencepiece_length=_MAX_PIECE_CHARACTERS,
-                **{"pad_id": PAD, "unk_id": UNKNOWN, "bos_id": SOS, "eos_id": EOS},
-                **{"bos_piece": "<sos>", "eos_piece": "<eos>"},
+                pad_id=PAD,
+                unk_id=UNKNOWN,
+                bos_id=SOS,
+                eos_id=EOS,
+                bos_piece="<sos>",
+                eos_piece="<eos>",
                 minloglevel=2,
             )
         except RuntimeError as error:

@@ -81,6 +81,8 @@ class Classifier:
         skip = skip_unreadable or (not source and self.metadata.config["data.skip_unreadable"])
         options: dict[str, Any] = {"skip_unreadable": skip, "skip_flag": "--skip-unreadable"}
         data = read_splits({name: examples}, self.preprocessing, **options)[name]
+        if not source:
+            self.metadata.require_same_data(name, data.fingerprint())
         logits = self.logits_of(data, f"Evaluating {name}")
         names = data.examples.names
         scores = evaluation.full_report(logits, data.labels, self.class_names, names, top_k)

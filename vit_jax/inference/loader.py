@@ -81,7 +81,7 @@ def _at_size(
     """`grid` is what the positions were learned for, if that is not the model's own size."""
     module = specs.from_spec(metadata.model) if metadata.model["module"] == "ViT" else None
     if isinstance(module, ViT):
-        old = grid or specs.patch_grid(module, metadata.preprocessing["size"])
+        old = grid or specs.patch_grid(module, tuple(metadata.preprocessing["size"]))
         new, stride = specs.patch_grid(module, size), specs.token_stride(module)
         if size[0] % stride or size[1] % stride:
             raise InputError(

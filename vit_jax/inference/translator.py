@@ -1,7 +1,7 @@
 """A translation model with its weights and tokenizer."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from flax.traverse_util import unflatten_dict
 
@@ -11,7 +11,7 @@ from vit_jax.data.special_tokens import EOS
 from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.text_runner import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner
 from vit_jax.messages import InputError, listed
-from vit_jax.models import specs
+from vit_jax.models import Transformer, specs
 from vit_jax.runtime.placement import Placement
 from vit_jax.workdir.metadata import Metadata, Weights
 
@@ -23,7 +23,7 @@ class Translator:
 
     def __init__(self, weights: Weights, metadata: Metadata) -> None:
         self.weights, self.metadata = weights, metadata
-        self.module: Any = specs.from_spec(metadata.model)
+        self.module = cast(Transformer, specs.from_spec(metadata.model))
         self.variables = unflatten_dict(weights, sep="/")
         self.tokenizer = Tokenizer(**metadata.preprocessing)
         self._config = resolve(metadata.config)
@@ -70,4 +70,6 @@ class Translator:
             raise InputError(f"There is no split {name!r}. Choose from {', '.join(found)}.")
         skip = data.skip_too_long
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
+        if not source:
+            self.metadata.require_same_data(name, pairs.fingerprint())
         return {"split": name} | self._runner.score(self._placed, pairs, DEFAULT_BEAM)

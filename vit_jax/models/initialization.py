@@ -47,6 +47,8 @@ def identity_convolutions(params: Params) -> Params:
     for name, kernel in params.items():
         if name.endswith("/conv/kernel"):  # [3, 3, inputs, outputs]
             copied = min(kernel.shape[2:])
-            identity = jnp.zeros_like(kernel).at[1, 1].set(jnp.eye(*kernel.shape[2:]))
+            identity = (
+                jnp.zeros_like(kernel).at[1, 1].set(jnp.eye(kernel.shape[2], kernel.shape[3]))
+            )
             changed[name] = kernel.at[..., :copied].set(identity[..., :copied])
     return changed

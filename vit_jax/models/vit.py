@@ -53,9 +53,12 @@ class ViT(nn.Module):
 
         # The class token is the same for every picture and stands for no patch. Attention fills
         # it with whatever the head needs to know.
-        names = ["cls_token"] * ("cls" in self.pool) + ["distill_token"] * self.distill_token
+        names = ["cls_token"] if "cls" in self.pool else []
+        names += ["distill_token"] if self.distill_token else []
         learned = [self.param(name, nn.initializers.zeros, (1, 1, self.width)) for name in names]
-        x = jnp.concatenate([*(jnp.tile(token, (len(x), 1, 1)) for token in learned), x], axis=1)
+        x = jnp.concatenate(
+            [*(jnp.tile(token, (x.shape[0], 1, 1)) for token in learned), x], axis=1
+        )
 
         # Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
         # A learned vector for each place is all that tells the model where a patch came from.
@@ -96,7 +99,8 @@ class ViT(nn.Module):
             x = WhitenPatches(self.patch_size, name="whiten")(x)
         patch = (self.patch_size, self.patch_size)
         x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(x)
-        return x.reshape(len(x), -1, self.width)  # [batch, 8, 8, 128] -> [batch, 64, 128]
+        batch, rows, columns, width = x.shape
+        return x.reshape(batch, rows * columns, width)  # [batch, 8, 8, 128] -> [batch, 64, 128]
 
     def encode(self, x: Tokens, *, train: bool, read: int) -> Float[Array, "batch kept width"]:
         """The stack of blocks. Pre-norm blocks never normalise their sum, so a norm ends it."""

@@ -1,1 +1,1 @@
-"""Other libraries' weights, read with no PyTorch: Hugging Face's and timm's layouts, Google's npz."""
+"""Other libraries' weights, read with no PyTorch: Hugging Face's, timm's and Google's."""

@@ -66,7 +66,7 @@ def read_safetensors(folder: Path) -> Weights:
         names = sorted(set(read_json(index)["weight_map"].values()))
     elif not (folder / names[0]).is_file():
         raise InputError(no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
-    tensors = {}
+    tensors: Weights = {}
     for name in names:
         if not re.fullmatch(r"\w[\w.-]*", name):
             raise InputError(f"{index} names {name!r}, which is not a file in its own folder.")

@@ -35,7 +35,7 @@ _ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fr
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
 )
 # What the library takes for a key that a file leaves out.
-_CONFIG_DEFAULTS = {
+_CONFIG_DEFAULTS: dict[str, Any] = {
     "hidden_size": 768,
     "num_hidden_layers": 12,
     "num_attention_heads": 12,
@@ -99,7 +99,7 @@ def _preprocessing(folder: Path, size: tuple[int, int], origin: str) -> Preproce
     if not file.is_file():
         say(f"Warning: {origin} has no {file.name}. Assuming ViT's: squashed, and from -1 to 1.")
     options = read_json(file) if file.is_file() else {}
-    resized = options.get("size") or size
+    resized: Any = options.get("size") or size
     by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
     resized = _sides(resized["shortest_edge"] if by_short_side else resized)
     cropped = options.get("do_center_crop", "crop_size" in options)

@@ -18,7 +18,7 @@ MAX_BYTES = 2**28
 
 def enable() -> None:
     """Turns the cache on, unless the caller has one, and drops the entries that are not intact."""
-    if jax.config.jax_compilation_cache_dir is not None:
+    if jax.config.values["jax_compilation_cache_dir"] is not None:
         return
     folder = cache_folder("compiled")
     with contextlib.suppress(OSError):  # No cache is better than an unchecked one.

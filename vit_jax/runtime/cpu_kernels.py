@@ -60,7 +60,7 @@ def _conv_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
 
 @jax.custom_vjp
 def conv(x: Array, kernel: Array) -> Array:
-    """A convolution of stride 1 that keeps the size, as one product. XLA's own is slow in a loop."""
+    """A size-keeping convolution of stride 1, as one product. XLA's own is slow in a loop."""
     return _conv_forward(x, kernel)[0]
 
 

@@ -17,7 +17,7 @@ def is_primary() -> bool:
 
 
 def on_primary(action: Callable[[], Any]) -> Any:
-    """Runs `action` on the primary. Every host gets its result, which must be JSON, or its error."""
+    """Runs `action` on the primary. Every host gets its result (JSON only), or its error."""
     if jax.process_count() == 1:
         return action()
     outcome: dict[str, Any] = {}
@@ -25,6 +25,8 @@ def on_primary(action: Callable[[], Any]) -> Any:
         outcome["result"] = action() if is_primary() else None
     except (InputError, RunError) as error:
         outcome[type(error).__name__] = str(error)
+    except OSError as error:
+        outcome[RunError.__name__] = f"On the first host: {error}"
     data = np.frombuffer(json.dumps(outcome).encode(), np.uint8)
     size = int(from_primary(np.int32(len(data))))
     outcome = json.loads(from_primary(np.resize(data, size)).astype(np.uint8).tobytes())

@@ -30,9 +30,14 @@ def _dense(layer: nn.Dense, x: jax.Array) -> jax.Array | None:
 
 
 def _affine(layer: nn.Dense | nn.Conv, x: jax.Array) -> jax.Array:
-    kernel = layer.get_variable("params", "kernel").reshape(-1, layer.features)
-    x, kernel = layer.promote_dtype(x, kernel, dtype=None)
+    kernel = layer.variables["params"]["kernel"].reshape(-1, layer.features)
+    x, kernel = _same_type(x, kernel)
     return _with_bias(layer, cpu_kernels.matmul(x.reshape(-1, x.shape[-1]), kernel), x.shape)
+
+
+def _same_type(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
+    dtype = jnp.result_type(x, kernel)
+    return x.astype(dtype), kernel.astype(dtype)
 
 
 def _tied_output(layer: nn.Embed, x: jax.Array) -> jax.Array:
@@ -42,7 +47,7 @@ def _tied_output(layer: nn.Embed, x: jax.Array) -> jax.Array:
 
 def _with_bias(layer: Any, rows: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     if layer.use_bias:
-        rows = rows + layer.get_variable("params", "bias")[None]
+        rows = rows + layer.variables["params"]["bias"][None]
     return rows.reshape(*shape[:-1], -1)
 
 
@@ -53,13 +58,13 @@ def _conv(layer: nn.Conv, x: jax.Array) -> jax.Array | None:
         return None
     if any(getattr(layer, field) != getattr(usual, field) for field in unusual):
         return None
-    size = layer.get_variable("params", "kernel").shape[:2]
+    size = layer.variables["params"]["kernel"].shape[:2]
     strides = (layer.strides or 1,) * 2 if isinstance(layer.strides, int | None) else layer.strides
     if tuple(strides) == size and not (x.shape[1] % size[0] or x.shape[2] % size[1]):
         if layer.padding in ("VALID", "SAME"):
             return _affine(layer, cpu_kernels.patches(x, size))
     elif tuple(strides) == (1, 1) and layer.padding == "SAME" and size[0] % 2 and size[1] % 2:
-        x, kernel = layer.promote_dtype(x, layer.get_variable("params", "kernel"), dtype=None)
+        x, kernel = _same_type(x, layer.variables["params"]["kernel"])
         return _with_bias(layer, cpu_kernels.conv(x, kernel).reshape(-1, layer.features), x.shape)
     return None
 
@@ -69,7 +74,7 @@ def _layer_norm(layer: nn.LayerNorm, x: jax.Array) -> jax.Array | None:
         return None
     if (layer.reduction_axes, layer.feature_axes) != (-1, -1):
         return None
-    scale = layer.get_variable("params", "scale")
+    scale = layer.variables["params"]["scale"]
     rows = cpu_kernels.standardize(x.reshape(-1, x.shape[-1]).astype(jnp.float32), layer.epsilon)
     return _with_bias(layer, rows * scale[None], x.shape).astype(jnp.result_type(x, scale))
 

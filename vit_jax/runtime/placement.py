@@ -59,9 +59,9 @@ class Placement:
         """How many passes it takes for no device to get more than `micro_batch` in one."""
         return math.ceil(examples / self.mesh.size / self.micro_batch) if self.micro_batch else 1
 
-    def local_places(self, examples: int, passes: int) -> np.ndarray:
+    def local_places(self, examples: int, passes: int, paired: bool = False) -> np.ndarray:
         """This host's places in a batch that is padded to split evenly into devices and passes."""
-        unit = self.mesh.size * passes
+        unit = self.mesh.size * math.lcm(passes, 2 if paired else 1)
         places = np.arange(math.ceil(examples / unit) * unit, dtype=np.int32)
         return np.split(places, jax.process_count())[jax.process_index()]
 

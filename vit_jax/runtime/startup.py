@@ -21,7 +21,9 @@ def usable_cores() -> int:
 def start(runtime: ConfigDict) -> None:
     """Joins the other hosts and splits the CPU into devices. The caller's own settings win."""
     compile_cache.enable()
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
     if not chosen:
         # One core on a whole micro-batch beats all cores on each small product, so each core
         # becomes a device. This fails if JAX is already running; its devices are then used.

@@ -32,14 +32,14 @@ class Classification(Task):
         train = splits["train"]
         self.init_inputs, self.preprocessing = start.inputs_for(train)
 
-        augment = config.augment.to_dict()
-        repeats, balance = augment.pop("repeats"), config.data.balance_classes
-        self.augmentation = Augmentation(**augment)
+        self.augmentation = Augmentation.from_config(config.augment)
+        repeats, balance = config.augment.repeats, config.data.balance_classes
         self.sampler = Sampler(train.labels, config.train.batch_size, config.seed, repeats, balance)
         self.steps_per_epoch = self.sampler.steps_per_epoch
         self.largest_batch = self.sampler.largest_batch
         self.cpu_micro_batch = cpu_micro_batch(module, self.preprocessing.size)
-        self.streamed = train.streamed
+        self.streamed, self.loading_seconds = train.streamed, train.seconds
+        self.paired = bool(config.augment.mixup_alpha or config.augment.cutmix_alpha)
 
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
         rows, columns = self.preprocessing.size
@@ -51,10 +51,7 @@ class Classification(Task):
             preprocessing=dataclasses.asdict(self.preprocessing),
             class_names=class_names,
             config=flatten(config),
-            inputs={
-                f"{name} data": f"{len(split)} images, fingerprint {split.fingerprint()}"
-                for name, split in splits.items()
-            }
+            inputs={f"{name} data": split.fingerprint() for name, split in splits.items()}
             | start.fingerprints,
         )
 
@@ -99,7 +96,8 @@ class Classification(Task):
             rngs={"dropout": key},
             mutable=["batch_stats", "outputs"],
         )
-        outputs = updated.pop("outputs", {})
+        updated = dict(updated)
+        outputs: Any = updated.pop("outputs", {})
         return self.metrics(logits, outputs, inputs, batch), updated
 
     def metrics(self, logits: Any, outputs: dict[str, Any], inputs: Any, batch: Batch) -> Metrics:
@@ -117,7 +115,7 @@ class Classification(Task):
         return optax.softmax_cross_entropy(logits, targets)
 
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
-        scores = {}
+        scores: dict[str, float] = {}
         for name, split in self.splits.items():
             if name != "train":
                 summary = evaluation.summary(self.split_logits(variables, name), split.labels)

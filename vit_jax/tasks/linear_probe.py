@@ -1,13 +1,14 @@
-"""A linear head on a frozen model. Each picture goes through the model once, however long it trains."""
+"""A linear head on a frozen model. Each picture goes through that model only once."""
 
 import dataclasses
+import time
 from typing import Any
 
 import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from vit_jax.cache import cached_arrays, checksum, digest
+from vit_jax.cache import Arrays, cached_arrays, checksum, digest
 from vit_jax.data.splits import ImageData, Split
 from vit_jax.inference import Classifier
 from vit_jax.runtime.placement import Placement
@@ -17,7 +18,7 @@ from vit_jax.tasks.task import Batch, Metrics, Variables
 
 
 class LinearProbe(Classification):
-    """Its state is the whole model with only the head trained, so its workdir is an ordinary one."""
+    """Its state is the whole model with only the head trained, so its workdir is ordinary."""
 
     def __init__(self, config: ConfigDict, data: ImageData, start: Pretrained) -> None:
         super().__init__(config, data, start)
@@ -36,10 +37,19 @@ class LinearProbe(Classification):
 
         def features(name: str, split: Split) -> np.ndarray:
             key = digest("features", model, split.hashes, jax.default_backend())
-            title = f"Features of {name}"
-            return cached_arrays(key, lambda: {"x": self.backbone.features_of(split, title)})["x"]
 
-        self.features = {name: features(name, split) for name, split in self.splits.items()}
+            def compute() -> Arrays:
+                return {"features": self.backbone.features_of(split, f"Features of {name}")}
+
+            # Hosts compute together, so none may skip it because its own cache is warm.
+            return (compute() if jax.process_count() > 1 else cached_arrays(key, compute))[
+                "features"
+            ]
+
+        started = time.perf_counter()
+        self.features = {"train": features("train", self.splits["train"])}
+        self.loading_seconds += time.perf_counter() - started
+        self.features |= {n: features(n, split) for n, split in self.splits.items() if n != "train"}
 
     def read(self, rows: np.ndarray, step: int) -> Batch:
         return {

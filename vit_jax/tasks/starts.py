@@ -67,6 +67,8 @@ class FromScratch(Start):
     def init(self, key: jax.Array, inputs: Any, preprocessing: Preprocessing) -> Variables:
         variables = dict(self.module.init(key, preprocessing.normalize(inputs), train=False))
         variables.pop("outputs", None)
+        if not isinstance(self.module, ViT | ResNet):  # The `init` keys know only our layers.
+            return variables
         params = flatten_dict(variables["params"], sep="/")
         if self.options.positions == "sincos" and isinstance(self.module, ViT):
             grid = specs.patch_grid(self.module, preprocessing.size)
@@ -132,7 +134,7 @@ class Pretrained(Start):
 
     def _replace_head(self, num_classes: int) -> None:
         """It starts at zero, so that its first gradients do not disturb the layers below."""
-        linear = {"head": "linear"} if isinstance(self.module, ViT) else {}
+        linear: dict[str, Any] = {"head": "linear"} if isinstance(self.module, ViT) else {}
         self.module = self.module.clone(num_classes=num_classes, **linear)
         images = jax.ShapeDtypeStruct((1, *self.geometry.size, 3), "float32")
         shapes = jax.eval_shape(

@@ -25,6 +25,8 @@ class Task(abc.ABC):
     cpu_micro_batch: int
     unit = "images"
     streamed = False  # Whether `read` is slow enough to need threads.
+    paired = False  # Whether neighbours in a batch must be on one device.
+    loading_seconds = 0.0  # Spent on the training examples before the first step.
 
     # Arrays reach compiled code as arguments. As constants they would be compiled into it.
     init_inputs: Any = None  # For `init`: sample pictures, or pretrained weights.

@@ -9,7 +9,6 @@ import numpy as np
 from clu.metrics import Average
 from ml_collections import ConfigDict
 
-from vit_jax.cache import digest
 from vit_jax.config.defaults import flatten
 from vit_jax.data.batches import Sampler
 from vit_jax.data.parallel_text import encode_pairs, experiment_pairs
@@ -41,7 +40,7 @@ class Translation(Task):
         self.module = Transformer(self.tokenizer.vocab_size, **config.model.to_dict())
 
         train = self.splits["train"]
-        lengths = np.maximum(*([len(s) for s in side] for side in (train.sources, train.targets)))
+        lengths = np.maximum(list(map(len, train.sources)), list(map(len, train.targets)))
         shapes = np.unique(-(-np.quantile(lengths, LENGTH_QUANTILES, method="higher") // 4) * 4)
         self.padded_lengths = shapes[np.searchsorted(shapes, lengths)]
         self.sampler = Sampler(
@@ -58,11 +57,7 @@ class Translation(Task):
             preprocessing=dataclasses.asdict(self.tokenizer),
             class_names=[],
             config=flatten(config),
-            inputs={
-                f"{name} data": f"{len(pairs.text)} pairs, fingerprint "
-                + digest(pairs.text.sources, pairs.text.targets, pairs.sources, pairs.targets)[:16]
-                for name, pairs in self.splits.items()
-            },
+            inputs={f"{name} data": pairs.fingerprint() for name, pairs in self.splits.items()},
         )
 
     def init(self, key: jax.Array, inputs: Any) -> Variables:
@@ -104,7 +99,7 @@ class Translation(Task):
 
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
         """A search takes long, so the test split waits for the end."""
-        scores = {}
+        scores: dict[str, float] = {}
         for name in ("val", "test") if last else ("val",):
             if name in self.splits:
                 split = self._runner.score(variables, self.splits[name], text_runner.DEFAULT_BEAM)

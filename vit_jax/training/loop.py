@@ -28,6 +28,7 @@ def fit(
     bar = progress_bar(total=total, initial=steps.start, unit=" steps", disable=quiet)
     running: list[Metrics] = []
     training = Stopwatch()
+    progress.training_seconds += task.loading_seconds
 
     with bar, interrupts.deferred() as signals:
         for step, batch in enumerate(trainer.batches(steps), start=steps.start + 1):
@@ -63,14 +64,13 @@ def fit(
                 recorder.save(state, progress)
             if scores_due and not quiet:
                 say(f"Epoch {epoch}/{every.epochs}: {_headline(progress.scores)}")
-                progress.training_seconds += training.lap()
                 recorder.draw()
-                training.lap()
             if stop and step < total:
                 raise interrupts.Interrupted(
                     f"Stopped, and saved step {step} of {total}. Run the same command to resume.",
                     stop,
                 )
+    progress.training_seconds += training.lap()
 
 
 def _divides(period: int, count: int) -> bool:

@@ -25,7 +25,7 @@ def muon(
         updates: Any, state: Any, params: Any = None, *, axis_name: str | None = None, **_: Any
     ) -> tuple[Any, Any]:
         kernels, structure = jax.tree.flatten(updates)
-        return structure.unflatten(orthogonalize_kernels(kernels, axis_name)), state
+        return jax.tree.unflatten(structure, orthogonalize_kernels(kernels, axis_name)), state
 
     return optax.chain(
         optax.trace(momentum, nesterov=True),

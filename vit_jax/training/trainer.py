@@ -46,7 +46,7 @@ class Trainer:
         self.passes = config.train.accumulate
         if not self.shapes.batch_stats:  # BatchNorm sees one pass at a time, so there it matters.
             self.passes = max(self.passes, self.placement.passes_for(task.largest_batch))
-        self.places = self.placement.local_places(task.largest_batch, self.passes)
+        self.places = self.placement.local_places(task.largest_batch, self.passes, task.paired)
         self._compile_seconds = 0.0
         self._compiled: dict[Any, Any] = {}
 
@@ -56,7 +56,9 @@ class Trainer:
         self._loss_inputs = self.placement.put_weights(self.task.loss_inputs)
         if stored is not None:
             leaves = [np.asarray(stored[name]) for name in self.shapes.named_arrays()]
-            return self.placement.put_weights(jax.tree.structure(self.shapes).unflatten(leaves))
+            return self.placement.put_weights(
+                jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
+            )
         return jax.jit(self._create, out_shardings=self.shardings)(self.seed, self.task.init_inputs)
 
     def batches(self, steps: range) -> Iterator[Batch]:

@@ -13,7 +13,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 
 
 def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Figure:
-    """`runs` has the lines of each `metrics.jsonl` by name. `by` is "epoch", "step" or "seconds"."""
+    """`runs` has the lines of each `metrics.jsonl` by name. `by` is the key for the x axis."""
     figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
     translates = any("val_bleu" in line for lines in runs.values() for line in lines)
     scores = ["loss", "accuracy", *["bleu"] * translates]

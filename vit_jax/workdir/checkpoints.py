@@ -24,7 +24,7 @@ class DamagedCheckpoint(InputError):
 
 
 class Checkpoints:
-    """A step holds `model` (for inference), `state` (to resume) and `record` (checksums, progress)."""
+    """Each has `model` (for inference), `state` (to resume) and `record` (checksums, totals)."""
 
     def __init__(self, workdir: Path) -> None:
         self.folder = workdir.absolute() / "checkpoints"
@@ -117,17 +117,17 @@ class Checkpoints:
         if jax.process_count() > 1:
             me = jax.process_index()
             alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
-        options = ocp.CheckpointManagerOptions(
-            create=False,
-            read_only=read_only,
-            cleanup_tmp_directories=not read_only,
-            enable_async_checkpointing=False,  # A failed background save would be noticed late.
-            multiprocessing_options=alone,
-        )
         logger = logging.getLogger("absl")  # Orbax logs the failures that are reported above.
         level = logger.level
         logger.setLevel(logging.CRITICAL)
         try:
+            options = ocp.CheckpointManagerOptions(
+                create=False,
+                read_only=read_only,
+                cleanup_tmp_directories=not read_only,
+                enable_async_checkpointing=False,  # A failed background save would be noticed late.
+                multiprocessing_options=alone,
+            )
             with ocp.CheckpointManager(self.folder, options=options) as manager:
                 yield manager
         finally:

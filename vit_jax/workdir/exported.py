@@ -1,4 +1,4 @@
-"""An exported folder: `metadata.json`, and the weights with their checksum in one safetensors file."""
+"""An exported folder: `metadata.json`, and a safetensors file of weights and their checksum."""
 
 from pathlib import Path
 

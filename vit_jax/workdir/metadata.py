@@ -43,6 +43,14 @@ class Metadata:
         """As it is after a trip through the file, where tuples become lists."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
+    def require_same_data(self, split: str, fingerprint: str) -> None:
+        """In changed data, a held-out split would be drawn anew, and take in training examples."""
+        if (stored := self.inputs.get(f"{split} data")) != fingerprint:
+            raise InputError(
+                f"The {split} split of {self.config['data.source']} has changed since training "
+                f"({stored} -> {fingerprint}). Name what to score with --data."
+            )
+
     def write(self, folder: Path) -> None:
         write_json(
             folder / METADATA_FILE, sealed({"format_version": FORMAT_VERSION} | self.to_json())

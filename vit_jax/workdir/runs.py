@@ -10,6 +10,7 @@ from typing import Any
 import filelock
 
 from vit_jax.messages import InputError, listed
+from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.exported import WEIGHTS_FILE
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata
 
@@ -40,6 +41,13 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
             f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
             "another --workdir."
         )
+    if not _has_begun(workdir):
+        return
+    if (workdir / RESULTS_FILE).exists() and not Checkpoints(workdir).steps():
+        raise InputError(
+            f"{workdir} holds a finished run whose checkpoints are gone. Training again would "
+            "overwrite its results: choose another --workdir."
+        )
     changes = [
         f"{name}: {before!r} -> {new['config'].get(name)!r}"
         for name, before in old["config"].items()
@@ -61,6 +69,11 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
         )
 
 
+def _has_begun(workdir: Path) -> bool:
+    """A run that failed before it logged anything, say for lack of memory, has nothing to lose."""
+    return any((workdir / name).exists() for name in (METRICS_FILE, RESULTS_FILE, "checkpoints"))
+
+
 @contextlib.contextmanager
 def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
     """Holds the workdir for this process. The system frees the lock however the process ends."""
@@ -78,9 +91,8 @@ def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
             f"Cannot write to {workdir}: {error}. Choose another --workdir."
         ) from error
     try:
-        if (workdir / METADATA_FILE).exists():
-            check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.
-        else:
+        check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.
+        if not _has_begun(workdir):
             metadata.write(workdir)
         yield
     finally:

@@ -1,0 +1,75 @@
+"""Real processes, really killed."""
+
+import random
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.support import MAIN, assert_equal, last_state, logged, tiny_flags
+
+# Everything that has state: batch statistics, an EMA, Muon's and Adam's moments. It saves at every
+# step, so that most kills land inside a save or the deletion of an old step.
+STATEFUL = {"stem.channels": 4, "model.patch_size": 2, "model.dropout": 0.1, "train.ema_decay": 0.9}
+STATEFUL |= {"optimizer.name": "muon", "train.log_every": 1, "train.checkpoint_every": 1}
+
+
+def stop_once_it_trains(command, workdir, number, delay):
+    """Returns the exit status and the messages."""
+    start = max(
+        (int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdecimal()),
+        default=0,
+    )
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
+    ) as run:
+        while run.poll() is None and not (workdir / f"checkpoints/{start + 1}").exists():
+            time.sleep(0.005)
+        time.sleep(delay)
+        run.send_signal(number)
+        messages = run.communicate()[1]
+        return run.returncode, messages
+
+
+def test_a_kill_and_a_sigterm_lose_nothing(trained, colours, tmp_path, cli):
+    flags = tiny_flags(colours, tmp_path, {"train.checkpoint_every": 1})
+    assert stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGKILL, 0.05)[0] == -signal.SIGKILL
+    status, messages = stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGTERM, 0)
+    assert status == 143
+    assert "Run the same command to resume" in messages
+    assert cli(*flags)[0] == 0
+    assert_equal(last_state(tmp_path), last_state(trained))
+    assert logged(tmp_path) == logged(trained)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "kills"), [("classification", 50), ("distillation", 5), ("translation", 5)]
+)
+def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, task, kills):
+    def command(workdir):
+        if task == "translation":
+            options = {
+                "data.train_limit": 64 * 10,
+                "data.eval_limit": 4,
+                "train.checkpoint_every": 1,
+            }
+            flags = [f"--config.{key}={value}" for key, value in options.items()]
+            return [*MAIN, "--config=translate_toy", f"--workdir={workdir}", *flags]
+        options = STATEFUL | {"train.epochs": 2 * kills, "train.eval_every": kills}
+        return MAIN + tiny_flags(
+            colours, workdir, options | {"teacher": trained if task == "distillation" else ""}
+        )
+
+    moments, broken, unbroken = random.Random(0), tmp_path / "broken", tmp_path / "unbroken"
+    subprocess.run(command(unbroken), check=True)
+    for _ in range(kills):
+        status, messages = stop_once_it_trains(
+            command(broken), broken, signal.SIGKILL, moments.uniform(0, 0.4)
+        )
+        assert status == -signal.SIGKILL
+        assert "damaged" not in messages
+    subprocess.run(command(broken), check=True)
+    assert_equal(last_state(broken), last_state(unbroken))
+    assert logged(broken) == logged(unbroken)

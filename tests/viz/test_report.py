@@ -1,0 +1,43 @@
+import dataclasses
+import json
+import re
+import shutil
+
+from vit_jax.workdir.metadata import Metadata
+
+NAME = "<b>$\\x$ 猫"
+
+
+def variant(trained, folder, changes, **fields):
+    shutil.copytree(trained, folder)
+    metadata = Metadata.read(folder)
+    dataclasses.replace(metadata, config=metadata.config | changes, **fields).write(folder)
+    return folder
+
+
+def test_a_report_on_seeds_an_unfinished_run_and_moved_data(cli, trained, colours, tmp_path):
+    data = shutil.copytree(colours, tmp_path / "data")
+    for split in ("train", "test"):
+        (data / split / "blue").rename(data / split / NAME)
+    going = variant(
+        trained, tmp_path / NAME, {"data.source": str(data)}, class_names=[NAME, "green", "red"]
+    )
+    (going / "results.json").unlink()
+    seeds = [
+        variant(trained, tmp_path / f"s{n}", {"seed": n, "data.source": "/gone"}) for n in (1, 2)
+    ]
+    for folder, accuracy in zip(seeds, (0.5, 0.7), strict=True):
+        (folder / "results.json").write_text(json.dumps({"test_accuracy": accuracy}))
+
+    assert cli("report", going, *seeds, f"--out={tmp_path}/r.html")[0] == 0
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert NAME not in page
+    assert "<tr><td>&lt;b&gt;$\\x$ 猫<td>100.0%" in page
+    assert "60.00% ± 14.14%" in page
+    assert "<tr><td>seed<td>0<td>1<td>2" in page
+    assert page.count("This run is unfinished") == page.count('alt="Confusion"') == 1
+    assert page.count("needs the data is left out") == 2
+    assert page.count('alt="Position similarity"') == 3
+    assert all(
+        link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="([^"]*)', page)
+    )

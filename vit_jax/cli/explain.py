@@ -1,0 +1,25 @@
+"""The `explain` command."""
+
+import argparse
+import io
+
+from vit_jax.cli.files import check_suffix, write_output
+from vit_jax.inference import Classifier, load
+from vit_jax.inference.inputs import as_picture
+from vit_jax.messages import InputError
+from vit_jax.viz.drawing import plain_text
+from vit_jax.viz.explain import explain_image, explain_sentence
+
+
+def run(arguments: argparse.Namespace) -> None:
+    form = check_suffix(arguments.out, "png", "jpg", "svg", "pdf")
+    model, chosen = load(arguments.model), (arguments.layer, arguments.head)
+    with plain_text():
+        if isinstance(model, Classifier):
+            figure = explain_image(model, as_picture(arguments.image), *chosen, arguments.label)
+        elif arguments.label is None:
+            figure = explain_sentence(model, arguments.image, *chosen)
+        else:
+            raise InputError("--label is for image models. Leave it out for a sentence.")
+        figure.savefig(drawn := io.BytesIO(), format=form)
+    write_output(arguments.out, drawn.getvalue())
