@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config, unset = load_config("hybrid"), default_config()
     config.model, config.init = unset.model, unset.init
     config.model.name = "resnet"
-    config.stem.channels = (32, 80, 192)
+    config.stem.channels = (32, 80, 176)
     config.stem.residual_layers = (1, 1, 2)
     config.init.convolutions = "identity"
     return config

@@ -34,6 +34,7 @@ def nothing_compiles(monkeypatch):
         ("--config.optimizer.learning_rate=nan", "must be more than 0"),
         ("--config.train.epochs", "needs a value"),
         ("--work-dir=x", "unrecognized arguments: --work-dir"),
+        ("--workdir=a\\b", "cannot contain a backslash"),
         ("--config=mini", "one of: "),
         ("--config.model.patch_size=3", "does not divide data.image_size=8x8"),
         ("--config.model.num_heads=3", "must be a multiple of model.num_heads=3"),

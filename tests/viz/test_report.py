@@ -5,7 +5,7 @@ import shutil
 
 from vit_jax.workdir.metadata import Metadata
 
-NAME = "<b>$\\x$ 猫"
+NAME = "<b>$^$ 猫"
 
 
 def variant(trained, folder, changes, **fields):
@@ -32,7 +32,7 @@ def test_a_report_on_seeds_an_unfinished_run_and_moved_data(cli, trained, colour
     assert cli("report", going, *seeds, f"--out={tmp_path}/r.html")[0] == 0
     page = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert NAME not in page
-    assert "<tr><td>&lt;b&gt;$\\x$ 猫<td>100.0%" in page
+    assert "<tr><td>&lt;b&gt;$^$ 猫<td>100.0%" in page
     assert "60.00% ± 14.14%" in page
     assert "<tr><td>seed<td>0<td>1<td>2" in page
     assert page.count("This run is unfinished") == page.count('alt="Confusion"') == 1

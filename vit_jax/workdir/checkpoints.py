@@ -28,6 +28,8 @@ class Checkpoints:
 
     def __init__(self, workdir: Path) -> None:
         self.folder = workdir.absolute() / "checkpoints"
+        if "\\" in self.folder.as_posix():  # Orbax would take it for a separator.
+            raise InputError(f"A workdir's path cannot contain a backslash. Rename {workdir}.")
 
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())

@@ -25,6 +25,7 @@ _LOCATIONS = ("data.source", "data.archive", "teacher", "init_from")
 
 def check_reusable(workdir: Path, metadata: Metadata) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
+    checkpoints = Checkpoints(workdir)
     if not (workdir / METADATA_FILE).exists():
         if any(path.is_file() for path in (workdir, *workdir.parents)):
             raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
@@ -43,7 +44,7 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
         )
     if not _has_begun(workdir):
         return
-    if (workdir / RESULTS_FILE).exists() and not Checkpoints(workdir).steps():
+    if (workdir / RESULTS_FILE).exists() and not checkpoints.steps():
         raise InputError(
             f"{workdir} holds a finished run whose checkpoints are gone. Training again would "
             "overwrite its results: choose another --workdir."

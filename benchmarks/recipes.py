@@ -1,0 +1,78 @@
+"""The size and the training compute of configs, and the scores of their finished runs.
+
+    python -m benchmarks.recipes CONFIG_OR_WORKDIR...
+
+FLOPs count the matrix products and convolutions of the plain model with every token, times three
+for the backward pass, as published figures do. Muon and a teacher are not counted.
+"""
+
+import dataclasses
+import statistics
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks import harness
+from vit_jax import load_config
+from vit_jax.config import resolve
+from vit_jax.models import ViT
+from vit_jax.tasks.combinations import scratch_image_size
+from vit_jax.tasks.starts import build_image_model
+from vit_jax.workdir.metadata import Metadata, read_json
+
+CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
+
+
+@dataclasses.dataclass
+class Cost:
+    parameters: int
+    flops_per_image: int
+    in_blocks: float  # The Transformer's share of them.
+
+
+def cost_of(config: Any) -> Cost:
+    module = build_image_model(config, CLASSES)
+    module = module.clone(skip_unread=False) if isinstance(module, ViT) else module
+    image = jax.ShapeDtypeStruct((1, *scratch_image_size(config), 3), "float32")
+    variables = jax.eval_shape(lambda x: module.init(jax.random.key(0), x, train=False), image)
+    forward = jax.make_jaxpr(lambda v, x: module.apply(v, x, train=False))(variables, image)
+    flops = harness.product_flops(forward)
+    parameters = sum(x.size for x in jax.tree.leaves(variables["params"]))
+    return Cost(parameters, 3 * flops, harness.product_flops(forward, "block_") / flops)
+
+
+def main() -> None:
+    groups: dict[str, list[tuple[str, Any, dict[str, Any]]]] = defaultdict(list)
+    for name in sys.argv[1:]:
+        ran = Path(name, "results.json").is_file()
+        config = resolve(Metadata.read(Path(name)).config) if ran else load_config(name)
+        results = read_json(Path(name, "results.json")) if ran else {}
+        groups[str(resolve(config, {"seed": 0}))].append((Path(name).name, config, results))
+    rows = []
+    for runs in groups.values():
+        name, config, _ = runs[0]
+        cost = cost_of(config)
+        images = config.data.train_limit or TRAIN_IMAGES * (1 - config.data.val_fraction)
+        total = cost.flops_per_image * images * config.train.epochs
+        row = [name, f"{cost.parameters:,}", f"{total / 1e12:,.1f}", f"{cost.in_blocks:.0%}"]
+        if scored := [results for *_, results in runs if "test_accuracy" in results]:
+            row += [f"{statistics.mean(results['seconds'] for results in scored):,.0f} s"]
+            row += [f"{statistics.mean(results['test_accuracy'] for results in scored):.2%}"]
+        rows.append(row + ["not run"] * (6 - len(row)) + [len(scored)])
+    header = [
+        "config",
+        "parameters",
+        "TFLOP",
+        "in the Transformer",
+        "time",
+        "test accuracy",
+        "seeds",
+    ]
+    harness.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    main()
