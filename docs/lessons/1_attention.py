@@ -49,7 +49,7 @@ scores = Q @ K.T
 weights = softmax(scores / np.sqrt(3))
 Z = weights @ V
 
-_, panels = plt.subplots(1, 3, figsize=(9, 3), layout="constrained")
+_, panels = plt.subplots(1, 3, figsize=(9, 3.2), layout="constrained")
 steps = {"scores: $QK^T$": scores, "weights": weights, "output: weights @ V": Z}
 for axes, (title, table) in zip(panels, steps.items(), strict=True):
     axes.imshow(table, cmap="Blues", vmin=0, vmax=1.6 * table.max())
