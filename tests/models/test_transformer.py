@@ -77,7 +77,10 @@ def log_probabilities(source, outputs):
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 
-@pytest.mark.parametrize(("penalty", "use_cache"), [(0.0, True), (1.5, True), (1.5, False)])
+@pytest.mark.parametrize(
+    ("penalty", "use_cache"),
+    [(0.0, True), (1.5, True), pytest.param(1.5, False, marks=pytest.mark.slow)],
+)
 def test_a_wide_beam_equals_exhaustive_search(penalty, use_cache):
     found, scores = search(SOURCE, beams=32, length_penalty=penalty, use_cache=use_cache)
     for row, limit in enumerate((5, 3)):  # Each by its own length, and with no padding.

@@ -1,5 +1,6 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -9,6 +10,9 @@ from vit_jax.messages import InputError, RunError, say
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, 2 for bad input, 1 for another failure, or 128 + the signal that stopped it."""
+    # Importing and tracing make millions of objects that last. At its default rate, the garbage
+    # collector spends much of the start-up looking them over.
+    gc.set_threshold(100_000)
     try:
         from vit_jax.cli.parser import parse
 
