@@ -31,7 +31,7 @@ def main() -> None:
     parser = harness.parser_with_peer(__doc__)
     parser.add_argument("--data", default="tfds:cifar10")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--steps", type=int, default=150)
     bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", harness.cpu_info())
     parser.add_argument("--peer-modes", default="eager,compile" + ",bf16,compile-bf16" * bool(bf16))
     parser.add_argument("--infer", type=Path, help="only time the inference of this model")

@@ -12,7 +12,7 @@ import pytest
 from tests.support import assert_close, random_variables
 from vit_jax.models import Attention, ResNet, ViT
 from vit_jax.models.stems import ConvStem
-from vit_jax.runtime import cpu_kernels
+from vit_jax.runtime import cpu_convolutions, cpu_kernels
 from vit_jax.runtime.layers import LayerOptions
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(3, 16, 24, 3)), "float32")
@@ -55,20 +55,34 @@ def logits_and_gradients(module, variables, options, dtype="float32"):
         (VIT, "matmul patches standardize gelu attention attention_from_few"),
         (VIT.clone(dropout=0.2, drop_path=0.3), "matmul patches standardize gelu"),
         (VIT.clone(distill_token=True, layer_scale=True, drop_path=0.3), "attention_from_few"),
-        (ResNet(5, ConvStem((4, 6), (1, 0), whiten_stride=1)), "conv max_pool"),
-        (Unusual(), "conv standardize"),
+        (ResNet(5, ConvStem((4, 6), (1, 0), whiten_stride=1)), "conv_3x3 max_pool"),
+        (Unusual(), "windows standardize"),
     ],
     ids=["vit", "dropout", "two tokens", "resnet", "unusual"],
 )
 def test_cpu_forms_match_the_plain_model(module, kernels, monkeypatch):
-    spies = {name: mock.Mock(wraps=getattr(cpu_kernels, name)) for name in kernels.split()}
+    homes = {
+        name: cpu_kernels if hasattr(cpu_kernels, name) else cpu_convolutions
+        for name in kernels.split()
+    }
+    spies = {name: mock.Mock(wraps=getattr(home, name)) for name, home in homes.items()}
     variables = random_variables(module, IMAGES, train=False)
     plain = module.clone(skip_unread=False) if isinstance(module, ViT) else module
     expected = logits_and_gradients(plain, variables, LayerOptions())
     for name, spy in spies.items():
-        monkeypatch.setattr(cpu_kernels, name, spy)
+        monkeypatch.setattr(homes[name], name, spy)
     assert_close(logits_and_gradients(module, variables, LayerOptions("cpu")), expected, 5e-5)
     assert all(spy.called for spy in spies.values())
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 7), (9, 5)])
+def test_winograd_matches_the_sum_that_defines_a_convolution(size):
+    random = np.random.default_rng(0)
+    x, kernel = random.normal(size=(2, *size, 3)), random.normal(size=(3, 3, 3, 4))
+    padded = np.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), axis=(1, 2))
+    actual = jax.jit(cpu_convolutions.conv_3x3)(x.astype("float32"), kernel.astype("float32"))
+    np.testing.assert_allclose(actual, np.einsum("brcfij,ijfo->brco", windows, kernel), atol=5e-5)
 
 
 def test_masked_cpu_attention_matches():

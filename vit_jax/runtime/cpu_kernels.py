@@ -18,9 +18,9 @@ from vit_jax.models import blocks
 
 def _transposed_product(a: Array, b: Array) -> Array:
     """a^T b. The barriers make XLA really transpose the narrower operand, for the fast kernel."""
-    if a.shape[1] <= b.shape[1]:
-        return optimization_barrier(a.T) @ b
-    return optimization_barrier(optimization_barrier(b.T) @ a).T
+    if a.shape[-1] <= b.shape[-1]:
+        return optimization_barrier(a.mT) @ b
+    return optimization_barrier(optimization_barrier(b.mT) @ a).mT
 
 
 @jax.custom_vjp
@@ -30,57 +30,10 @@ def matmul(x: Array, kernel: Array) -> Array:
 
 def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return grad @ kernel.T, _transposed_product(x, grad)
+    return grad @ kernel.mT, _transposed_product(x, grad)
 
 
 matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
-
-
-def patches(x: Array, size: tuple[int, ...]) -> Array:
-    """[batch, rows, columns, channels] -> [batch, patch rows, patch columns, values in a patch]."""
-    batch, rows, columns, channels = x.shape
-    grid = (batch, rows // size[0], columns // size[1])
-    x = x.reshape(batch, grid[1], size[0], grid[2], size[1] * channels)
-    return x.swapaxes(2, 3).reshape(*grid, -1)
-
-
-def _windows(x: Array, size: tuple[int, ...]) -> Array:
-    """A row for each pixel, which holds the window around it."""
-    _, rows, columns, _ = x.shape
-    x = jnp.pad(x, ((0, 0), (size[0] // 2,) * 2, (size[1] // 2,) * 2, (0, 0)))
-    shifts = [x[:, i : i + rows, j : j + columns] for i in range(size[0]) for j in range(size[1])]
-    return jnp.concatenate(shifts, axis=-1).reshape(-1, len(shifts) * x.shape[-1])
-
-
-def _conv_forward(x: Array, kernel: Array) -> tuple[Array, tuple[Array, Array]]:
-    windows = _windows(x, kernel.shape)
-    output = windows @ kernel.reshape(-1, kernel.shape[-1])
-    return output.reshape(*x.shape[:-1], -1), (windows, kernel)
-
-
-@jax.custom_vjp
-def conv(x: Array, kernel: Array) -> Array:
-    """A size-keeping convolution of stride 1, as one product. XLA's own is slow in a loop."""
-    return _conv_forward(x, kernel)[0]
-
-
-def _conv_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
-    windows, kernel = saved
-    kernel_grad = _transposed_product(windows, grad.reshape(len(windows), -1))
-    mirrored = kernel[::-1, ::-1].swapaxes(2, 3)
-    return _conv_forward(grad, mirrored)[0], kernel_grad.reshape(kernel.shape)
-
-
-conv.defvjp(_conv_forward, _conv_backward)
-
-
-def max_pool(x: Array) -> Array:
-    """2x2 max-pooling. A tie goes to the first, as in `nn.max_pool`."""
-    batch, rows, columns, channels = x.shape
-    x = x[:, : rows // 2 * 2, : columns // 2 * 2]
-    x = x.reshape(batch, rows // 2, 2, columns // 2, 2, channels)
-    x = jnp.where(x[..., 0, :] >= x[..., 1, :], x[..., 0, :], x[..., 1, :])
-    return jnp.where(x[:, :, 0] >= x[:, :, 1], x[:, :, 0], x[:, :, 1])
 
 
 def _standardize_forward(x: Array, epsilon: float) -> tuple[Array, tuple[Array, Array]]:

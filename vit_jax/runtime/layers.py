@@ -17,7 +17,7 @@ from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
 from vit_jax.models.stems import ConvLayer
 from vit_jax.models.transformer import DecoderBlock
-from vit_jax.runtime import cpu_kernels
+from vit_jax.runtime import cpu_convolutions, cpu_kernels
 
 # A replacement takes the method's arguments by position. It returns None to leave a case alone.
 Replacement = Callable[..., jax.Array | None]
@@ -62,10 +62,13 @@ def _conv(layer: nn.Conv, x: jax.Array) -> jax.Array | None:
     strides = (layer.strides or 1,) * 2 if isinstance(layer.strides, int | None) else layer.strides
     if tuple(strides) == size and not (x.shape[1] % size[0] or x.shape[2] % size[1]):
         if layer.padding in ("VALID", "SAME"):
-            return _affine(layer, cpu_kernels.patches(x, size))
+            return _affine(layer, cpu_convolutions.patches(x, size))
     elif tuple(strides) == (1, 1) and layer.padding == "SAME" and size[0] % 2 and size[1] % 2:
         x, kernel = _same_type(x, layer.variables["params"]["kernel"])
-        return _with_bias(layer, cpu_kernels.conv(x, kernel).reshape(-1, layer.features), x.shape)
+        if size != (3, 3) or x.dtype != jnp.float32:
+            return _affine(layer, cpu_convolutions.windows(x, size))
+        rows = cpu_convolutions.conv_3x3(x, kernel).reshape(-1, layer.features)
+        return _with_bias(layer, rows, x.shape)
     return None
 
 
@@ -128,7 +131,7 @@ FAST: dict[str | None, dict[tuple[type, str], Replacement]] = {
         (Mlp, "activate"): _activate,
         (Attention, "attend"): _attend,
         (Attention, "__call__"): _attend_from_few,
-        (ConvLayer, "max_pool"): lambda _, x: cpu_kernels.max_pool(x),
+        (ConvLayer, "max_pool"): lambda _, x: cpu_convolutions.max_pool(x),
     },
     "gpu": {(Attention, "attend"): _fused_attend},
 }
