@@ -6,6 +6,7 @@ import json
 import math
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
@@ -19,6 +20,8 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parent.parent
 MAIN = (sys.executable, str(ROOT / "main.py"))
+FIGURES = ROOT / "docs" / "figures"
+TUNING = {"data.score_test": False, "train.eval_every": 0, "runtime.tensorboard": False}
 
 
 @dataclasses.dataclass
@@ -53,6 +56,26 @@ def train(
     with tempfile.TemporaryDirectory() as scratch:
         where = f"--workdir={workdir or scratch}"
         return run(*MAIN, f"--config={config}", where, *flags(overrides), **environment)
+
+
+def train_here(config: Any) -> dict[str, Any]:
+    """In this process, for runs whose start-up is not being timed."""
+    import vit_jax
+
+    with tempfile.TemporaryDirectory() as workdir:
+        return vit_jax.train(config, workdir)
+
+
+def scored_pixels(model: Any, count: int) -> np.ndarray:
+    """The first pictures of the split that the model's run was scored on."""
+    _, examples = model.find_examples(None, None)
+    pictures = (examples.read(name) for name in examples.names[:count])
+    return np.stack([model.preprocessing.fit(picture) for picture in pictures])
+
+
+def peer_modes() -> list[str]:
+    has_bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", cpu_info())
+    return ["eager", "compile", *(["bf16", "compile-bf16"] if has_bf16 else [])]
 
 
 def parser_with_peer(description: str | None) -> argparse.ArgumentParser:

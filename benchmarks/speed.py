@@ -10,7 +10,6 @@ augmentation, logging and a checkpoint. The peer's is its median step on one res
 import itertools
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -32,8 +31,7 @@ def main() -> None:
     parser.add_argument("--data", default="tfds:cifar10")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=150)
-    bf16 = re.search(r"\b(avx512_|amx_)?bf16\b", harness.cpu_info())
-    parser.add_argument("--peer-modes", default="eager,compile" + ",bf16,compile-bf16" * bool(bf16))
+    parser.add_argument("--peer-modes", default=",".join(harness.peer_modes()))
     parser.add_argument("--infer", type=Path, help="only time the inference of this model")
     args = parser.parse_args()
     if args.infer:

@@ -37,6 +37,26 @@ ROWS: list[tuple[str, dict[str, Any], tuple[str, ...]]] = [
 ]
 
 
+class Run:
+    """A compiled step, with its state and one resident batch."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.state = trainer, trainer.start()
+        self.batch = next(trainer.batches(range(1)))
+        self.step()
+
+    def step(self) -> float:
+        started = time.perf_counter()
+        self.state = jax.block_until_ready(self.trainer.step(self.state, self.batch))[0]
+        return time.perf_counter() - started
+
+
+def race(runs: list[Run], rounds: int) -> list[float]:
+    """Each run's median seconds for a step, taking turns."""
+    seconds = [[run.step() for run in runs] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*seconds, strict=True)]
+
+
 def compare(rounds: int = 9) -> list[float]:
     """Prints the table, and returns each row's FLOPs for one image."""
     startup.start(load_config("mini_vit").runtime)
@@ -46,16 +66,9 @@ def compare(rounds: int = 9) -> list[float]:
         fast = {k: v for k, v in layers.FAST["cpu"].items() if f"{k[0].__name__}.{k[1]}" in allowed}
         with mock.patch.dict(layers.FAST, cpu=fast):
             trainer = experiment.prepare(load_config("mini_vit", overrides))
-            batch = next(trainer.batches(range(1)))
-            runs.append([trainer, trainer.step(trainer.start(), batch)[0], batch, []])
+            runs.append(Run(trainer))
             flops.append(flops_per_image(trainer))
-    for _ in range(rounds):
-        for run in runs:
-            trainer, state, batch, seconds = run
-            started = time.perf_counter()
-            run[1] = jax.block_until_ready(trainer.step(state, batch))[0]
-            seconds.append(time.perf_counter() - started)
-    speeds = [128 / statistics.median(seconds) for *_, seconds in runs]
+    speeds = [128 / seconds for seconds in race(runs, rounds)]
     harness.print_table(
         ["step", "MFLOP an image", "images/s", "times the row above"],
         [

@@ -1,0 +1,48 @@
+"""A hub model in the transformers library, for `pretrained.py` to compare with.
+
+transformers_peer.py outputs NAME PICTURES_FOLDER OUT.npz
+transformers_peer.py speed NAME
+"""
+
+import json
+import statistics
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+
+def images_per_second(model: torch.nn.Module, batch: int) -> float:
+    pixels, seconds = torch.randn(batch, 3, 224, 224), []
+    for _ in range(1 + max(2, 8 // batch)):
+        started = time.perf_counter()
+        model(pixels)
+        seconds.append(time.perf_counter() - started)
+    return batch / statistics.median(seconds[1:])
+
+
+def main() -> None:
+    job, name, *paths = sys.argv[1:]
+    torch.set_grad_enabled(False)
+    has_head = "Classification" in transformers.AutoConfig.from_pretrained(name).architectures[0]
+    kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
+    model = kind.from_pretrained(name).eval()
+    result = {"version": transformers.__version__}
+    if job == "speed":
+        result["images_per_second"] = max(images_per_second(model, size) for size in (1, 4, 8))
+    else:
+        files = sorted(str(file) for file in Path(paths[0]).rglob("*.[jp][pn]g"))
+        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
+        pictures = [Image.open(file).convert("RGB") for file in files]
+        inputs = processor(pictures, return_tensors="pt").pixel_values
+        outputs = model(inputs)[0]
+        np.savez(paths[1], files=files, inputs=inputs.permute(0, 2, 3, 1), outputs=outputs)
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
