@@ -45,7 +45,9 @@ def test_a_distilled_hybrid_has_maps_whose_evidence_adds_up():
     images = np.stack([PIXELS / 127.5 - 1, 0 * PIXELS]).astype("f")
     logits = jax.jit(lambda x: model.module.apply(model.variables, x, train=False))(images)
     real, blank = np.array(logits) @ [-1, 1]
-    assert attention.class_map(model, PIXELS, 1).sum() == pytest.approx(real - blank, abs=0.01)
+    assert attention.class_map(model, PIXELS[None], [1]).sum() == pytest.approx(
+        real - blank, abs=0.01
+    )
 
 
 def test_a_model_without_attention_says_so():

@@ -67,11 +67,12 @@ def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttentio
     return [ImageAttention(each, readout / readout.sum(), grid) for each in maps]
 
 
-def class_map(model: Classifier, pixels: np.ndarray, label: int, steps: int = 16) -> np.ndarray:
-    """Each patch's evidence for a class, by integrated gradients (Sundararajan et al. 2017).
+def class_map(model: Classifier, pixels: np.ndarray, labels: Any, steps: int = 16) -> np.ndarray:
+    """[pictures, rows, columns]: each patch's evidence for the label that goes with its picture.
 
-    Attention is the same whichever class is asked about, so this uses gradients. The tokens are
-    faded in from those of a blank picture, and each gets its share of the rise in the class's lead.
+    Attention is the same whichever class is asked about, so this uses integrated gradients
+    (Sundararajan et al. 2017). The tokens are faded in from those of a blank picture, and each gets
+    its share of the rise in the class's lead.
     """
     vit = require_vit(model)
 
@@ -102,8 +103,9 @@ def class_map(model: Classifier, pixels: np.ndarray, label: int, steps: int = 16
         return (slopes.mean(axis=0) * (real - blank)).sum(axis=-1)[0]
 
     rows, columns = specs.patch_grid(vit, model.preprocessing.size)
-    tokens = np.asarray(evidence(model.variables, pixels, label))
-    return tokens[-rows * columns :].reshape(rows, columns)
+    variables = jax.device_put(model.variables)
+    tokens = np.stack([evidence(variables, *pair) for pair in zip(pixels, labels, strict=True)])
+    return tokens[:, -rows * columns :].reshape(-1, rows, columns)
 
 
 def mean_distance(attention: ImageAttention, stride: int) -> np.ndarray:

@@ -38,7 +38,7 @@ def explain_image(
         next(panels), pixels, seen.on_grid(attention.rollout(seen.weights)), "Attention rollout"
     )
     if wanted is not None:
-        evidence = attention.class_map(model, pixels, wanted)
+        evidence = attention.class_map(model, pixels[None], [wanted])[0]
         title = f"For (red) and against (blue)\n{caption(model.class_names[wanted])}"
         _overlay(next(panels), pixels, evidence, title, signed=True)
 
