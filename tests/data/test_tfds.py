@@ -10,6 +10,8 @@ import threading
 import numpy as np
 import pytest
 
+from tests.support import assert_equal, tiny_config
+from vit_jax import experiment
 from vit_jax.data import tfds_download
 from vit_jax.data.tfds import open_tfds
 from vit_jax.messages import InputError
@@ -101,6 +103,15 @@ def test_an_archive_of_ones_own_is_checked_and_used(host, tmp_path):
     file.write_bytes(ARCHIVE)
     assert_is_the_archive(open_tfds("cifar10", str(file)))
     assert not host.starts
+
+
+def test_streaming_gives_the_same_batches_from_any_step(host):
+    def batches(stream, steps):
+        trainer = experiment.prepare(tiny_config("tfds:cifar10", {"runtime.stream": stream}))
+        assert trainer.task.streamed == (stream == "always")
+        return list(trainer.batches(steps))
+
+    assert_equal(batches("always", range(3, 8)), batches("never", range(8))[3:])
 
 
 def test_array_record_data_is_read_too(host, tmp_path):
