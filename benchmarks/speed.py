@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from pathlib import Path
 
@@ -87,12 +88,22 @@ def main() -> None:
                 ],
             ],
         )
-        peak = statistics.median(matmul)
-        print(f"A 2048x2048 product runs at {peak / 1e9:.0f} GFLOP/s in PyTorch.\n")
         flops = techniques.compare()
+        products = {"PyTorch": statistics.median(matmul), "JAX": matmul_rate()}
+        for name, rate in products.items():
+            print(f"A 2048x2048 product runs at {rate / 1e9:.0f} GFLOP/s in {name}.")
+        peak = max(products.values())
         for name, each in ((OURS, flops[-1]), (ALL_TOKENS, flops[-3])):
             share = statistics.median(rates(training[name])) * each / peak
-            print(f"{name}: {each / 1e6:.0f} MFLOP an image, {share:.0%} of the matmul rate")
+            print(f"{name}: {each / 1e6:.0f} MFLOP an image, {share:.0%} of the better rate")
+
+
+def matmul_rate() -> float:
+    import jax
+
+    a = jax.random.normal(jax.random.key(0), (2048, 2048))
+    seconds = timeit.repeat(lambda: (a @ a).block_until_ready(), number=1, repeat=30)
+    return 2 * 2048**3 / statistics.median(seconds)
 
 
 def rates(outcomes: list[harness.Outcome]) -> np.ndarray:

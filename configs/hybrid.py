@@ -28,6 +28,7 @@ def get_config() -> ConfigDict:
     config.augment.crop_padding = 3
     config.augment.flip = "alternate"
     config.augment.erase_probability = 0.5
+    config.augment.fill = "quiet"
     config.train.epochs = 30
     config.train.batch_size = 256
     config.train.accumulate = 8  # BatchNorm's batch, and what fits in a CPU's cache.

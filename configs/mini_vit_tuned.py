@@ -11,7 +11,9 @@ from vit_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("mini_vit")
     config.model.whiten = True
-    config.augment.crop_padding = 2
+    config.augment.crop_padding = 3
+    config.augment.erase_probability = 0.25
+    config.augment.fill = "quiet"
     config.augment.flip = "alternate"
     config.train.label_smoothing = 0.1
     config.optimizer.name = "muon"

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from vit_jax.data import randaugment
 from vit_jax.data.augment import Augmentation
 
-OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0)
+OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0, "usual")
 
 
 def photo(side):
@@ -108,3 +108,13 @@ def test_erasing_and_randaugment_change_their_share_of_pictures():
     images, _ = augmented([pixels], randaugment_ops=2)
     assert (images != pixels).any((1, 2, 3)).mean() == pytest.approx(0.75, abs=0.08)
     assert 0 <= images.min() < images.max() < 255.01
+
+
+def test_the_quiet_fill_mirrors_the_edges_and_erases_to_grey():
+    pixels = photo(8)
+    padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), "reflect")
+    expected = {padded[i : i + 8, j : j + 8].tobytes() for i in range(3) for j in range(3)}
+    images, _ = augmented([pixels], crop_padding=1, fill="quiet")
+    assert {image.astype(np.uint8).tobytes() for image in images} == expected
+    images, _ = augmented([pixels], erase_probability=1.0, fill="quiet")
+    assert set(images[images != pixels]) == {128}

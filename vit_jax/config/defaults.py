@@ -129,6 +129,9 @@ CLASSIFICATION = {
     "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
     "augment.randaugment_magnitude": between(0, 10, 9.0),
     "augment.erase_probability": between(0, 1, 0.0),
+    # Crops pad with black and erasing leaves noise, which whitening magnifies. quiet: a mirror
+    # image, and grey.
+    "augment.fill": one_of("usual", "quiet"),
     "augment.mixup_alpha": at_least(0, 0.0),  # 0: off. With CutMix too, each pair gets one.
     "augment.cutmix_alpha": at_least(0, 0.0),
     "augment.repeats": at_least(1, 1),  # Copies of each picture in a batch, augmented apart.

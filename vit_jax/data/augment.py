@@ -29,6 +29,7 @@ class Augmentation:
     erase_probability: float
     mixup_alpha: float
     cutmix_alpha: float
+    fill: str
 
     @classmethod
     def from_config(cls, augment: ConfigDict) -> Self:
@@ -48,7 +49,7 @@ class Augmentation:
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
         crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
         if self.crop_padding:
-            image = random_crop(crop_key, image, self.crop_padding)
+            image = random_crop(crop_key, image, self.crop_padding, self.fill == "quiet")
         if self.flip != "none":
             # Alternating shows both views in any two epochs (Jordan 2024, arXiv:2404.00498).
             flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
@@ -57,7 +58,7 @@ class Augmentation:
         if self.randaugment_ops:
             image = randaugment(ops_key, image, self.randaugment_ops, self.randaugment_magnitude)
         if self.erase_probability:
-            image = random_erase(erase_key, image, self.erase_probability)
+            image = random_erase(erase_key, image, self.erase_probability, self.fill == "quiet")
         return image
 
     def mix(
@@ -76,20 +77,21 @@ class Augmentation:
         return image + weight * (other - image), target + weight.mean() * (other_target - target)
 
 
-def random_crop(key: PRNGKeyArray, image: Array, padding: int) -> Array:
-    """Pads with black, and cuts out a window of the old size."""
+def random_crop(key: PRNGKeyArray, image: Array, padding: int, mirror: bool = False) -> Array:
+    """Pads with black or with the picture's mirror image, and cuts out a window of the old size."""
     top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
-    padded = jnp.pad(image, ((padding, padding), (padding, padding), (0, 0)))
+    margins = ((padding, padding), (padding, padding), (0, 0))
+    padded = jnp.pad(image, margins, "reflect" if mirror else "constant")
     return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
 
 
-def random_erase(key: PRNGKeyArray, image: Pixels, probability: float) -> Pixels:
-    """Fills a box of 2% to 33% of the picture with noise (Zhong et al. 2020)."""
+def random_erase(key: PRNGKeyArray, image: Pixels, probability: float, grey: bool) -> Pixels:
+    """Fills a box of 2% to 33% of the picture with noise or grey (Zhong et al. 2020)."""
     shape_key, box_key, noise_key = jax.random.split(key, 3)
     draw, area, aspect = jax.random.uniform(shape_key, (3,))
     box = random_box(box_key, image.shape, 0.02 + 0.31 * area, 3.3 ** (2 * aspect - 1))
-    noise = jax.random.bits(noise_key, image.shape, jnp.uint8)
-    return jnp.where(box & (draw < probability), noise, image)
+    fill = 128 if grey else jax.random.bits(noise_key, image.shape, jnp.uint8)
+    return jnp.where(box & (draw < probability), fill, image)
 
 
 def random_box(
