@@ -1,0 +1,143 @@
+# %% [markdown]
+# # 6. Why CNNs win on small data
+#
+# A model must get from its data whatever its architecture does not give it. A CNN is given three
+# facts about pictures. We can measure each in a CNN and a ViT before either has been trained.
+
+# %%
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from sklearn.datasets import load_digits
+
+from vit_jax.models import PRESETS, ConvStem, ViT
+
+noise = np.random.default_rng(0).normal(size=(16, 32, 32, 3)).astype("float32")
+cnn = ConvStem(channels=(16, 16, 16), residual_layers=(0, 0, 0))  # Three times: 3x3, then pool.
+vit = ViT(10, **PRESETS["mini"] | {"width": 32, "depth": 3}, skip_unread=False)
+weights = {
+    model: jax.jit(model.init, static_argnames="train")(jax.random.key(0), noise, train=False)
+    for model in (cnn, vit)
+}
+
+
+def maps(model: ConvStem | ViT, images: jax.Array) -> list[jax.Array]:
+    """Each of the three layers' output, as [batch, rows, columns, channels]."""
+    _, kept = model.apply(weights[model], images, train=False, capture_intermediates=True)
+    name = "stage" if model is cnn else "block"
+    outputs = [kept["intermediates"][f"{name}_{n}"]["__call__"][0] for n in range(3)]
+    return outputs if model is cnn else [x[:, 1:].reshape(len(x), 8, 8, -1) for x in outputs]
+
+
+# %% [markdown]
+# ## Locality and hierarchy
+#
+# A unit's **receptive field** is the pixels that can change it: where its gradient is not zero. A
+# layer with windows of $k$ inputs, which lie $s$ pixels apart, widens the field by
+#
+# $$r_{l} = r_{l-1} + (k - 1)\,s$$
+#
+# So a CNN's first units see a few neighbours (**locality**). Later ones see more, on a coarser
+# grid, and can only be built from the earlier ones (**hierarchy**).
+
+# %%
+by_hand, field, spacing = [], 1, 1
+for _ in range(3):
+    field += (3 - 1) * spacing + (2 - 1) * spacing  # The convolution, then the pool.
+    spacing *= 2
+    by_hand.append(field)
+
+
+def influence(model: ConvStem | ViT) -> list[np.ndarray]:
+    def centres(images: jax.Array) -> list[jax.Array]:
+        return [x[:, x.shape[1] // 2, x.shape[2] // 2].sum() for x in maps(model, images)]
+
+    return [np.abs(slopes).mean(axis=(0, 3)) for slopes in jax.jit(jax.jacrev(centres))(noise)]
+
+
+sides = {}
+_, panels = plt.subplots(2, 3, figsize=(6.5, 4.8), layout="constrained")
+for row, (name, model) in zip(panels, (("CNN", cnn), ("ViT", vit)), strict=True):
+    for layer, (axes, slopes) in enumerate(zip(row, influence(model), strict=True)):
+        sides[name, layer] = side = (slopes > 0).any(axis=0).sum()
+        axes.imshow(np.ma.masked_equal(slopes, 0), norm="log")
+        axes.set(xticks=[], yticks=[], title=f"{name}, layer {layer}: {side} px")
+plt.show()
+
+assert [sides["CNN", layer] for layer in range(3)] == by_hand
+assert sides["ViT", 0] == 32
+
+# %% [markdown]
+# The ViT's token feels its own patch most, through the residual path. But after a single block it
+# depends on every pixel, and on a far patch as much as on a neighbour. Its grid never gets coarser.
+#
+# Training does not undo that reach. Here is a trained Mini-ViT. Some heads have come to look
+# nearby. Others look across the picture from the first layer on, as no small convolution can.
+#
+# ![Each head's mean attention distance](../figures/attention_distance.png)
+#
+# ## Shift equivariance
+#
+# A convolution uses the same weights everywhere, so moving its input moves its output:
+#
+# $$f(\mathrm{shift}(x)) = \mathrm{shift}(f(x))$$
+#
+# The mean of its output over all places should then not change when a digit moves. We slide one
+# across a blank picture, and measure that change against the change to another digit.
+
+# %%
+digits = load_digits().images / 16
+
+
+def picture(digit: np.ndarray, shift: int) -> np.ndarray:
+    canvas = np.zeros((32, 32, 3), "float32")
+    canvas[12:20, 8 + shift : 16 + shift] = digit[..., None]
+    return canvas
+
+
+shifts = range(9)
+pictures = np.stack([*(picture(digits[3], shift) for shift in shifts), picture(digits[4], 0)])
+changes = {}
+_, axes = plt.subplots(figsize=(5.5, 3), layout="constrained")
+for name, model in (("CNN", cnn), ("ViT", vit)):
+    means = jax.jit(maps, static_argnums=0)(model, pictures)[0].mean(axis=(1, 2))
+    distances = np.linalg.norm(means - means[0], axis=1)
+    changes[name] = distances[:-1] / distances[-1]
+    axes.plot(shifts, changes[name], "o-", label=f"{name}, first layer")
+axes.axhline(1, color="grey", linestyle="--", label="another digit")
+axes.set(xlabel="shift in pixels", ylabel="change in the mean feature")
+axes.legend(fontsize="small")
+plt.show()
+
+assert changes["CNN"][::2].max() < 1e-4
+assert changes["ViT"][1::2].min() > changes["CNN"].max()
+
+# %% [markdown]
+# The CNN does not change at all for an even shift, and only its pooling notices an odd one. For
+# the ViT, a shift of one pixel puts every value under another weight of the patch projection. Only
+# a shift by whole patches gives the same tokens, and then the positions tell them apart.
+#
+# ## What that costs
+#
+# With equal compute, this is what the missing facts cost on CIFAR-10:
+#
+# ![Accuracy against the number of training images](../figures/data_hunger.png)
+#
+# Smaller patches lose less to a shift, but there are more of them. With $n$ tokens of width $d$, a
+# block takes $12 n d^2$ multiplications in its layers and $2 n^2 d$ in attention. Halving the patch
+# makes the first 4 times larger, and the second 16 times.
+#
+# ![Accuracy, time and memory against the number of patches](../figures/patch_sizes.png)
+#
+# ## The remedies
+#
+# | give the ViT | by | config |
+# |---|---|---|
+# | a better start and optimiser | sin-cos, mimetic attention, whitening, Muon | `mini_vit_tuned` |
+# | the three facts themselves | convolutions before the tokens | `sprint`, `hybrid` |
+# | examples of them | strong augmentation, and a CNN as teacher | `distill`, `deit` |
+# | someone else's data | pretraining | `linear_probe`, `finetune` |
+#
+# ![Accuracy against training compute](../figures/compute.png)
+#
+# [Results](../results.md) has the figures, and the command that drew each of these pictures.
