@@ -60,15 +60,19 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
     model = vit_jax.load(f"hf:{name}")
     module = model.module.clone(skip_unread=bool(model.class_names))
 
-    @jax.jit
-    def forward(variables: Any, images: jax.Array) -> jax.Array:
-        with LayerOptions(jax.default_backend()).applied():
-            logits, sown = module.apply(variables, images, train=False, mutable="outputs")
-        return logits if model.class_names else sown["outputs"]["tokens"][0]
+    def forward(variables: Any, images: Any, fast_on: str | None = "cpu") -> np.ndarray:
+        with LayerOptions(fast_on).applied():
+            apply = jax.jit(lambda v, x: module.apply(v, x, train=False, mutable="outputs"))
+            logits, sown = apply(variables, images)
+        return np.asarray(logits if model.class_names else sown["outputs"]["tokens"][0])
 
     outputs, files = expected["outputs"], list(map(str, expected["files"]))
     what = "logits" if model.class_names else "final hidden states"
     found = {f"{what}, from its tensors": forward(model.variables, expected["inputs"]) - outputs}
+    with jax.enable_x64():
+        variables, inputs = jax.tree.map(np.float64, (model.variables, expected["inputs"]))
+        found["the same, both in float64"] = forward(variables, inputs, None) - expected["exact"]
+    found["the library's float32 from its float64"] = outputs - expected["exact"]
     if model.class_names:
         ours = [p.probabilities for p in model.predict(files, top_k=outputs.shape[1])]
         found[f"probabilities, from {len(files)} files"] = ours + np.sort(-softmax(outputs))

@@ -17,13 +17,14 @@ PEER_IMAGES = 1_000_000
 def main() -> None:
     parser = harness.parser_with_peer(__doc__)
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--peer-mode", help="its best mode, if that is known already")
     args = parser.parse_args()
 
     def peer_rate(mode: str) -> float:
         outcome = harness.peer(args.peer_python, "speed", "--mode", mode, "--steps", 10)
         return outcome.output["images_per_second"]
 
-    best, rows = max(harness.peer_modes(), key=peer_rate), []
+    best, rows = args.peer_mode or max(harness.peer_modes(), key=peer_rate), []
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANNOTATED_VIT_CACHE"] = cache
         for seed in (args.seeds, *range(args.seeds)):

@@ -39,8 +39,8 @@ def main() -> None:
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
         pictures = [Image.open(file).convert("RGB") for file in files]
         inputs = processor(pictures, return_tensors="pt").pixel_values
-        outputs = model(inputs)[0]
-        np.savez(paths[1], files=files, inputs=inputs.permute(0, 2, 3, 1), outputs=outputs)
+        outputs = {"outputs": model(inputs)[0], "exact": model.double()(inputs.double())[0]}
+        np.savez(paths[1], files=files, inputs=inputs.permute(0, 2, 3, 1), **outputs)
     print(json.dumps(result))
 
 

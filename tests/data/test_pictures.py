@@ -152,6 +152,19 @@ def test_crop_pad_and_squash():
     assert fit("pad", 3).tolist() == [[0, 0, 0], [50, 100, 200], [0, 0, 0]]
 
 
+def test_a_crop_has_the_pixels_of_scaling_the_whole_picture_first():
+    noise = np.random.default_rng(0).integers(256, size=(500, 300, 3), dtype=np.uint8)
+    expected = np.asarray(Image.fromarray(noise).resize((256, 426)))[101:325, 16:240]
+    actual = Preprocessing((224, 224), crop_fraction=0.875).fit(Image.fromarray(noise))
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_long_strip_gives_its_middle():
+    strip = np.zeros((1, 900_000, 3), np.uint8)
+    strip[:, 449_990:450_010] = 200
+    assert (Preprocessing((224, 224)).fit(Image.fromarray(strip)) == 200).all()
+
+
 @given(st.tuples(*[st.integers(1, 300)] * 4), st.sampled_from(["crop", "pad", "squash"]))
 def test_any_size_fits_any_size(sides, resize):
     pixels = Preprocessing(sides[:2], resize).fit(Image.new("RGB", sides[2:], "white"))

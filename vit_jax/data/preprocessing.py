@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 from PIL import Image, ImageOps
 
+MAX_OVERHANG = 8  # A picture up to this many times as long as its crop is scaled whole.
+
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
@@ -39,6 +41,10 @@ class Preprocessing:
         cover = (columns, rows) if self.resize == "squash" else [n * scale for n in image.size]
         width, height = (int(side / self.crop_fraction + 1e-6) for side in cover)
         left, top = (width - columns) // 2, (height - rows) // 2
+        if max(width / columns, height / rows) <= MAX_OVERHANG:
+            whole = image.resize((width, height), method)
+            return np.asarray(whole.crop((left, top, left + columns, top + rows)))
+        # Only the middle of a long strip is scaled. That rounds differently, and needs no memory.
         across, down = image.width / width, image.height / height
         right = min((left + columns) * across, image.width)
         bottom = min((top + rows) * down, image.height)
