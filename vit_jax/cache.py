@@ -40,7 +40,7 @@ def file_stamp(path: str | Path) -> tuple[int, ...]:
     """Changes whenever the file does, even if its size and modification time are put back."""
     try:
         status = os.stat(path)
-    except OSError:
+    except (OSError, ValueError):  # The second is for a name that no file can have.
         return ()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

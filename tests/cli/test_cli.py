@@ -140,6 +140,20 @@ def test_predict_prints_text_and_tables_that_stay_text(
     assert (row["path"], row["label_1"], row["error"]) == ("'=1+1,\\x1b[2J.png", "red", "")
 
 
+def test_results_are_utf8_in_any_locale(cli, trained, colours, tmp_path, monkeypatch):
+    picture = shutil.copy(colours / "test/red/0.png", tmp_path / "猫.png")
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
+    assert cli("predict", trained, picture, "--csv")[0] == 0
+    assert "猫.png,red" in out.buffer.getvalue().decode()
+
+
+def test_a_table_with_an_impossible_file_name_is_refused(cli, trained, tmp_path):
+    (table := tmp_path / "labels.csv").write_text("path,label\n0.png\0,red\n")
+    status, _, err = cli("evaluate", trained, f"--data={table}")
+    assert status == 2
+    assert "0.png\\x00" in err
+
+
 def test_evaluate_repeats_the_runs_own_score(cli, trained):
     scores = json.loads(cli("evaluate", trained, "--json")[1])
     results = json.loads((trained / "results.json").read_text())

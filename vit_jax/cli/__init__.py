@@ -1,6 +1,7 @@
 """The command line. Results go to standard output, and everything else to standard error."""
 
 import gc
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Importing and tracing make millions of objects that last. At its default rate, the garbage
     # collector spends much of the start-up looking them over.
     gc.set_threshold(100_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack a name's letters.
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         from vit_jax.cli.parser import parse
 
