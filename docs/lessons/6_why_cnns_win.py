@@ -71,8 +71,8 @@ assert sides["ViT", 0] == 32
 # The ViT's token feels its own patch most, through the residual path. But after a single block it
 # depends on every pixel, and on a far patch as much as on a neighbour. Its grid never gets coarser.
 #
-# Training does not undo that reach. Here is a trained Mini-ViT. Some heads have come to look
-# nearby. Others look across the picture from the first layer on, as no small convolution can.
+# Training does not undo that reach. Here is a trained Mini-ViT. A few early heads have come to
+# look nearer. Others span the picture from the first layer on, as no small convolution can.
 #
 # ![Each head's mean attention distance](../figures/attention_distance.png)
 #
