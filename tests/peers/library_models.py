@@ -50,8 +50,7 @@ if "timm" in sys.argv:
 
     arguments = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2}
     for name in ("vit_small_patch16_224", "deit_tiny_distilled_patch16_224"):
-        overlay = {"input_size": (3, 32, 32)}
-        model = timm.create_model(name, num_classes=5, pretrained_cfg_overlay=overlay, **arguments)
+        model = timm.create_model(name, num_classes=5, **arguments)
         timm.models._hub.save_for_hf(
             randomized(model), root / name, model_args=arguments, safe_serialization=True
         )

@@ -87,6 +87,23 @@ def test_a_model_that_does_not_fit_is_explained(tmp_path, options, message):
         vit_jax.load(save_hugging_face(tmp_path, **options))
 
 
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({"architecture": "resnet18"}, "its architecture is 'resnet18'"),
+        ({"global_pool": "avg"}, "its global_pool is 'avg'"),
+        ({"model_args": {"global_pool": "avg"}}, "its global_pool is 'avg'"),
+        ({"model_args": {"global_pool": "token", "in_chans": 1}}, "its in_chans is 1"),
+        ({"model_args": {"in_chans": 3, "pre_norm": True}}, r"the model_args pre_norm\."),
+    ],
+)
+def test_a_timm_model_that_computes_something_else_is_refused(tmp_path, entries, message):
+    config = {"architecture": "vit_tiny_patch16_224"} | entries
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=message):
+        vit_jax.load(tmp_path)
+
+
 def test_cut_files_pickles_and_names_that_reach_outside_are_refused(tmp_path):
     file = save_hugging_face(tmp_path) / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])

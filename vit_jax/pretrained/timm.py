@@ -19,6 +19,7 @@ _KNOWN_ARGUMENTS = {
     *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
     *("num_classes", "drop_rate", "drop_path_rate", "attn_drop_rate"),
 }
+_PLAIN_VALUES = {"global_pool": "token", "in_chans": 3}
 _BLOCK = r"blocks\.(\d+)\."
 _NAMES = {
     "(cls_token|norm|head)": r"\1",
@@ -38,9 +39,11 @@ _NAMES = {
 def check(config: dict[str, Any], origin: str) -> None:
     if not _ARCHITECTURE.fullmatch(config["architecture"]):
         raise foreign.unsupported(origin, f"its architecture is {config['architecture']!r}")
-    if config.get("global_pool", "token") != "token":
-        raise foreign.unsupported(origin, f"its global_pool is {config['global_pool']!r}")
-    if unknown := config.get("model_args", {}).keys() - _KNOWN_ARGUMENTS:
+    arguments = config.get("model_args", {})
+    for name, plain in _PLAIN_VALUES.items():
+        if (value := (config | arguments).get(name, plain)) != plain:
+            raise foreign.unsupported(origin, f"its {name} is {value!r}")
+    if unknown := arguments.keys() - _KNOWN_ARGUMENTS - _PLAIN_VALUES.keys():
         raise foreign.unsupported(origin, f"it sets the model_args {', '.join(sorted(unknown))}")
 
 
@@ -52,17 +55,21 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
 
     patch_size, _, _, width = tensors["patches/kernel"].shape
     usual_heads = _HEADS[config["architecture"].split("_")[1]]
+    arguments = config.get("model_args", {})
     module = ViT(
         num_classes=len(tensors.get("head/bias", ())),
         patch_size=patch_size,
         width=width,
         depth=sum(name.endswith("attn_norm/scale") for name in tensors),
-        num_heads=config.get("model_args", {}).get("num_heads", usual_heads),
+        num_heads=arguments.get("num_heads", usual_heads),
         mlp_ratio=len(tensors["block_0/mlp/expand/bias"]) / width,
         distill_token="distill_token" in tensors,
     )
     options = config.get("pretrained_cfg", config)
-    _, rows, columns = options["input_size"]
+    # A model made for another size still carries the input_size of its architecture.
+    rows, columns = np.broadcast_to(
+        arguments.get("img_size", options["input_size"][1:]), 2
+    ).tolist()
     preprocessing = Preprocessing(
         (rows, columns),
         resize="squash" if options.get("crop_mode") == "squash" else "crop",
