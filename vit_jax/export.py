@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -67,10 +68,12 @@ def _onnx(model: Any, file: Path) -> str:
         )
         return jax.nn.softmax(outputs) if model.class_names else outputs
 
-    with contextlib.redirect_stdout(sys.stderr):
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
         graph = jax2onnx.to_onnx(
             forward, [("batch", *size, 3)], input_names=["pixels"], output_names=[output]
         )
+    del graph.graph.value_info[:]  # Optional notes of inner shapes, some of them wrong.
     described = {
         "input": "float32 [batch, rows, columns, 3], RGB from 0 to 255. The graph normalises it.",
         "class_names": json.dumps(model.class_names),

@@ -63,7 +63,7 @@ class ConvLayer(nn.Module):
         return nn.gelu(x)
 
     def max_pool(self, x: Maps) -> SmallerMaps:
-        return nn.max_pool(x, (2, 2), strides=(2, 2))
+        return nn.max_pool(x, window_shape=(2, 2), strides=(2, 2))
 
 
 class ConvStem(nn.Module):
@@ -94,7 +94,9 @@ class ConvStem(nn.Module):
     def whiten(self, x: Maps) -> SmallerMaps:
         """A fixed first layer (Jordan 2024, arXiv:2404.00498). Both signs pass, so none is lost."""
         _, rows, columns, _ = x.shape
-        x = jnp.pad(x, ((0, 0), (0, 1), (0, 1), (0, 0)), mode="edge")
+        # Repeat the last row and column. jnp.pad's "edge" does too, but does not export to ONNX.
+        x = jnp.concatenate([x, x[:, -1:]], axis=1)
+        x = jnp.concatenate([x, x[:, :, -1:]], axis=2)
         step = self.whiten_stride
         corners = [
             x[:, i : i + rows : step, j : j + columns : step] for i in (0, 1) for j in (0, 1)
