@@ -3,6 +3,9 @@ import json
 import re
 import shutil
 
+import numpy as np
+
+from vit_jax.viz.model_plots import confusion_matrix
 from vit_jax.workdir.metadata import Metadata
 
 NAME = "<b>$^$ 猫"
@@ -41,3 +44,14 @@ def test_a_report_on_seeds_an_unfinished_run_and_moved_data(cli, trained, colour
     assert all(
         link.startswith(("data:", "#")) for link in re.findall('(?:src|href)="([^"]*)', page)
     )
+
+
+def test_of_many_classes_the_matrix_names_the_most_confused():
+    counts = 50 * np.eye(1000, dtype=int)
+    counts[900, 700], counts[500, 999] = 50, 1
+    scores = {"confusion": counts, "per_class": dict.fromkeys(map(str, range(1000)))}
+    (axes,) = confusion_matrix(scores).axes
+    names = [label.get_text() for label in axes.get_yticklabels()]
+    assert len(names) == 30
+    assert names[-4:] == ["500", "700", "900", "999"]
+    assert axes.images[0].get_array()[-2, -3] == 0.5

@@ -48,7 +48,7 @@ def _print_classification(scores: dict[str, Any]) -> None:
         print("\nThe confusion matrix is too wide to print. It is in the output of --json.")
 
     if scores["worst_mistakes"]:
-        print("\nWorst mistakes")
+        print("\nWorst mistakes: the true class got the least probability")
     for wrong in scores["worst_mistakes"][:10]:
         guess = f"{wrong['predicted']} ({wrong['probability']:.1%})"
         print(printable(f"  {wrong['path']}: {wrong['label']}, taken for {guess}"))

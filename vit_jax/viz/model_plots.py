@@ -19,18 +19,31 @@ def _figure(width: float = 4.5, height: float = 4.5) -> tuple[Figure, Any]:
 
 
 def confusion_matrix(scores: dict[str, Any]) -> Figure:
-    counts, names = np.array(scores["confusion"]), [caption(n, 18) for n in scores["per_class"]]
+    counts, all_names = np.array(scores["confusion"]), list(scores["per_class"])
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+    shown = _most_confused(counts)
+    counts, shares = counts[np.ix_(shown, shown)], shares[np.ix_(shown, shown)]
+    names = [caption(all_names[number], 18) for number in shown]
+
     figure, axes = _figure(6, 5.5)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="predicted class", ylabel="true class")
-    if len(names) <= MAX_NAMED_CLASSES:
-        axes.set_xticks(range(len(names)), names, rotation=90)
-        axes.set_yticks(range(len(names)), names)
+    if len(names) < len(all_names):
+        axes.set_title(f"The {len(names)} most confused of {len(all_names):,} classes")
+    axes.set_xticks(range(len(names)), names, rotation=90)
+    axes.set_yticks(range(len(names)), names)
     for (row, column), count in np.ndenumerate(counts if len(names) <= 12 else counts[:0]):
         colour = "white" if shares[row, column] > 0.5 else "black"
         axes.text(column, row, count or "", ha="center", va="center", color=colour, size=8)
     return figure
+
+
+def _most_confused(counts: np.ndarray) -> np.ndarray:
+    """The classes of the commonest mistakes, as many as a picture has room to name."""
+    mistakes = counts - np.diag(counts.diagonal())
+    pairs = np.unravel_index(np.argsort(-mistakes, axis=None, kind="stable"), counts.shape)
+    classes, first_seen = np.unique(np.stack(pairs, axis=1), return_index=True)
+    return np.sort(classes[np.argsort(first_seen)[:MAX_NAMED_CLASSES]])
 
 
 def patch_filters(model: Classifier) -> Figure:
@@ -67,6 +80,7 @@ def attention_distance(model: Classifier, pixels: np.ndarray) -> Figure:
     distances = np.mean(each, axis=0)
     figure, axes = _figure(4.5, 3.4)
     axes.plot(distances, "o", color="C0", alpha=0.6)
-    axes.set(xlabel="layer", ylabel="mean distance (pixels)", xticks=range(len(distances)), ylim=0)
+    axes.set(xlabel="layer", ylabel="mean distance (pixels)", xticks=range(len(distances)))
+    axes.set_ylim(0, 1.1 * distances.max() or None)
     axes.grid(alpha=0.3)
     return figure
