@@ -20,7 +20,9 @@ from vit_jax.models import Attention
 
 
 def no_attention(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    return 0 * args[0] if isinstance(context.module, Attention) else method(*args, **kwargs)
+    if isinstance(context.module, Attention) and context.method_name == "__call__":
+        return 0 * args[0]
+    return method(*args, **kwargs)
 
 
 def stem_alone(config: Any) -> None:
