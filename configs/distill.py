@@ -1,6 +1,8 @@
-"""Mini-ViT with DeiT's distillation token, taught by a CNN.
+"""Mini-ViT with DeiT's distillation token, taught for one epoch by a convolutional model.
 
-python main.py --config=distill --workdir=/tmp/distill --config.teacher=/tmp/resnet
+python main.py --config=distill --workdir=/tmp/distill --config.teacher=/tmp/sprint
+
+For more epochs, take a teacher that stays ahead of the student, such as `resnet`.
 """
 
 from ml_collections import ConfigDict
@@ -11,6 +13,8 @@ from vit_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("mini_vit_tuned")
     config.model.distill_token = True
-    config.distill.kind = "hard"
-    config.train.epochs = 5
+    config.distill.kind = "soft"
+    config.distill.temperature = 2.0
+    config.distill.weight = 0.8
+    config.train.epochs = 1
     return config
