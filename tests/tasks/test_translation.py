@@ -59,6 +59,15 @@ def test_it_overfits_and_resumes_exactly(corpus, translator, tmp_path):
     assert_equal(last_state(tmp_path), last_state(translator))
 
 
+def test_a_tuning_run_scores_the_test_split_only_when_asked(corpus, tmp_path):
+    tuning = config(corpus)
+    tuning.data.score_test, tuning.data.val_fraction, tuning.train.epochs = False, 0.25, 1
+    vit_jax.train(tuning, tmp_path)
+    model = vit_jax.load(tmp_path)
+    assert model.evaluate()["split"] == "val"
+    assert model.evaluate(split="test")["examples"] == len(PAIRS)
+
+
 def test_every_line_in_gives_a_line_out(translator, cli, monkeypatch):
     text = "\ufeffein\tHund\r\n\r\n" + "Hund " * 12 + "\r\n猫 ☃\u2028x\r\neine Katze"
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text.encode())))

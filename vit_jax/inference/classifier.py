@@ -90,7 +90,7 @@ class Classifier:
 
     def find_examples(self, source: str | None, split: str | None) -> tuple[str, Examples]:
         """A split's name and its examples, labelled by this model's class names."""
-        if source:
+        if source := source or self.metadata.unseen_source(split):
             found = sources.open_source(source)
         elif self.metadata.config:
             found = sources.experiment_splits(resolve(self.metadata.config).data)
