@@ -12,14 +12,14 @@ import onnxruntime
 
 import vit_jax
 from benchmarks import harness
+from vit_jax.data.pictures import find_pictures, read_picture
 from vit_jax.evaluation import softmax
 from vit_jax.export import export
-from vit_jax.inference.inputs import as_picture
 
 
-def largest_difference(name: str, files: list[Path]) -> float:
+def largest_difference(name: str, files: list[str]) -> float:
     model = vit_jax.load(name)
-    pixels = np.stack([model.preprocessing.fit(as_picture(file)) for file in files])
+    pixels = np.stack([model.preprocessing.fit(read_picture(file)) for file in files])
     with tempfile.TemporaryDirectory() as scratch:
         export(model, "onnx", file := Path(scratch, "model.onnx"))
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("pictures", type=Path)
     parser.add_argument("models", nargs="+")
     args = parser.parse_args()
-    files = sorted(args.pictures.rglob("*.[jp][pn]g"))
+    files = list(find_pictures(args.pictures))
     rows = [[f"`{name}`", f"{largest_difference(name, files):.1e}"] for name in args.models]
     harness.print_table(["model", f"largest difference over {len(files)} pictures"], rows)
 

@@ -26,10 +26,9 @@ class Translator:
         self.module = cast(Transformer, specs.from_spec(metadata.model))
         self.variables = unflatten_dict(weights, sep="/")
         self.tokenizer = Tokenizer(**metadata.preprocessing)
-        self._config = resolve(metadata.config)
         size = sum(array.nbytes for array in weights.values())
         placement = Placement.choose(default_config().runtime, CPU_MICRO_BATCH, size)
-        penalty = self._config.decode.length_penalty
+        penalty = resolve(metadata.config).decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
         self._placed = placement.put_weights(self.variables)
 

@@ -50,7 +50,8 @@ class Metadata:
     def require_same_data(self, split: str, fingerprint: str) -> None:
         """In changed data, a held-out split would be drawn anew, and take in training examples."""
         stored = self.inputs.get(f"{split} data")
-        if stored != fingerprint and (stored or split != "test"):  # A test split is never drawn.
+        hidden = split == "test" and not self.config["data.score_test"]  # So it has no fingerprint.
+        if stored != fingerprint and not hidden:
             raise InputError(
                 f"The {split} split of {self.config['data.source']} has changed since training "
                 f"({stored} -> {fingerprint}). Name what to score with --data."
