@@ -2,11 +2,13 @@ import atexit
 import gc
 import os
 import shutil
+import socket
 import tempfile
+from unittest import mock
 
 import jax
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 import vit_jax
 from tests import support
@@ -21,7 +23,14 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest" if support.ON_GPU else None)
 gc.set_threshold(100_000)  # As the command does.
 
-settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
 settings.load_profile("seeded")
 
 
@@ -58,6 +67,19 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def cut_network(monkeypatch):
+    """Once this is called, a connection or a name look-up fails the test."""
+
+    def cut():
+        monkeypatch.setattr(socket.socket, "connect", refuse)
+        monkeypatch.setattr(socket, "getaddrinfo", refuse)
+
+    refuse = mock.Mock(side_effect=OSError("local data needs no network"))
+    yield cut
+    refuse.assert_not_called()  # A library may have swallowed the error.
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import sys
 from unittest import mock
@@ -182,12 +181,8 @@ def test_the_callers_own_module_resumes_exactly_with_ema_and_batch_statistics(co
         vit_jax.load(tmp_path / "a")
 
 
-def test_streaming_gives_the_same_run_and_resumes_exactly(trained, colours, tmp_path, monkeypatch):
-    def refuse(*_, **__):
-        raise AssertionError("local data needs no network")
-
-    monkeypatch.setattr(socket.socket, "connect", refuse)
-    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+def test_streaming_gives_the_same_run_and_resumes_exactly(trained, colours, tmp_path, cut_network):
+    cut_network()
     config = tiny_config(colours, {"runtime.stream": "always"})
     with ctrl_c_at(7):
         vit_jax.train(config, tmp_path)

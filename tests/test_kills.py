@@ -1,13 +1,15 @@
 """Real processes, really killed."""
 
+import os
 import random
+import re
 import signal
 import subprocess
 import time
 
 import pytest
 
-from tests.support import MAIN, assert_equal, last_state, logged, tiny_flags
+from tests.support import MAIN, ROOT, assert_equal, last_state, logged, tiny_flags
 
 # Everything that has state: batch statistics, an EMA, Muon's and Adam's moments. It saves at every
 # step, so that most kills land inside a save or the deletion of an old step.
@@ -32,15 +34,33 @@ def stop_once_it_trains(command, workdir, number, delay):
         return run.returncode, messages
 
 
-def test_a_kill_and_a_sigterm_lose_nothing(trained, colours, tmp_path, cli):
+def test_a_kill_a_failed_write_and_a_sigterm_lose_nothing(trained, colours, tmp_path, cli):
     flags = tiny_flags(colours, tmp_path, {"train.checkpoint_every": 1})
     assert stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGKILL, 0.05)[0] == -signal.SIGKILL
+
+    # No file may grow past 2 KiB, so the system itself fails the writes of Orbax's threads.
+    limited = ["bash", "-c", 'ulimit -f 2 && exec "$@"', "-", *MAIN, *flags]
+    failed = subprocess.run(limited, capture_output=True, text=True)
+    assert failed.returncode == 1
+    assert failed.stderr.splitlines()[-1].startswith("Error: Could not save step")
+    assert "Traceback" not in failed.stderr
+
     status, messages = stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGTERM, 0)
     assert status == 143
     assert "Run the same command to resume" in messages
     assert cli(*flags)[0] == 0
     assert_equal(last_state(tmp_path), last_state(trained))
     assert logged(tmp_path) == logged(trained)
+
+
+@pytest.mark.slow
+def test_the_documented_determinism_flag_gives_the_same_bits_twice(colours, tmp_path):
+    """A CPU gives them anyway, and checks only that XLA knows the flag."""
+    (flag,) = re.findall(r"XLA_FLAGS=([^`]+)", (ROOT / "docs/scaling.md").read_text())
+    for name in "ab":
+        command = MAIN + tiny_flags(colours, tmp_path / name, STATEFUL)
+        subprocess.run(command, check=True, env=os.environ | {"XLA_FLAGS": flag})
+    assert_equal(last_state(tmp_path / "a"), last_state(tmp_path / "b"))
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.config import load_config, resolve
 from vit_jax.data.sources import absolute_source
-from vit_jax.messages import RunError, say
+from vit_jax.messages import RunError, cause_of, say
 from vit_jax.runtime import hosts, startup
 from vit_jax.runtime.placement import explain_out_of_memory
 from vit_jax.tasks.building import build_task
@@ -67,7 +67,8 @@ def run(trainer: Trainer, workdir: Path, wall: Stopwatch) -> dict[str, Any]:
             return _run_claimed(trainer, Recorder(workdir), wall)
     except OSError as error:
         raise RunError(
-            f"Could not write to {workdir}: {error}. Fix that, and run the same command to resume."
+            f"Could not write to {workdir}: {cause_of(error)}. Fix that, and run the same command "
+            "to resume."
         ) from error
 
 

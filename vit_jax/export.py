@@ -11,12 +11,13 @@ from typing import Any
 
 import jax
 import numpy as np
+import safetensors
 
 from vit_jax import evaluation
 from vit_jax.cache import checksum
 from vit_jax.inference import Classifier
 from vit_jax.inference.loader import read_model
-from vit_jax.messages import InputError, RunError
+from vit_jax.messages import InputError, RunError, cannot_write
 from vit_jax.workdir.exported import write_exported
 
 ONNX_TOLERANCE = 1e-4
@@ -32,8 +33,8 @@ def export(model: Any, form: str, out: Path) -> str:
             draft = Path(scratch, out.name)
             checked = _safetensors(model, draft) if form == "safetensors" else _onnx(model, draft)
             draft.rename(out)
-    except OSError as error:
-        raise RunError(f"Could not write {out}: {error}.") from error
+    except (OSError, safetensors.SafetensorError) as error:
+        raise cannot_write(out, error, "--out") from error
     return checked
 
 

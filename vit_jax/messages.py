@@ -10,6 +10,7 @@ from tqdm import tqdm
 MODEL_KINDS = (
     "a workdir, an exported folder, hf:OWNER/NAME, a Hugging Face or timm folder, or a Google .npz"
 )
+DISK_FULL = "the disk is full"
 
 
 class InputError(ValueError):
@@ -18,6 +19,19 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A failure that is understood, such as a full disk. The command exits with status 1."""
+
+
+def cause_of(error: BaseException) -> str:
+    """In one line. Libraries wrap the system's error in pages of their own."""
+    return DISK_FULL if "No space left" in str(error) else str(error).partition("\n")[0][:300]
+
+
+def cannot_write(path: object, error: Exception, flag: str) -> InputError | RunError:
+    """For a path that the user chose. A full disk is not their mistake."""
+    if (cause := cause_of(error)) == DISK_FULL:
+        return RunError(f"Cannot write {path}: {cause}. Make room, or choose another {flag}.")
+    cause = getattr(error, "strerror", None) or cause
+    return InputError(f"Cannot write {path}: {cause}. Choose another {flag}.")
 
 
 def say(message: str) -> None:

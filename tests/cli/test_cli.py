@@ -3,11 +3,14 @@ import io
 import json
 import os
 import shutil
+from unittest import mock
 
 import jax
 import pytest
+from safetensors import SafetensorError
 
-from tests.support import tiny_flags, write_colours
+from tests.support import tiny_config, tiny_flags, write_colours
+from vit_jax import experiment
 from vit_jax.config import packaged_configs
 
 
@@ -140,6 +143,12 @@ def test_predict_prints_text_and_tables_that_stay_text(
     assert (row["path"], row["label_1"], row["error"]) == ("'=1+1,\\x1b[2J.png", "red", "")
 
 
+def test_no_cell_is_a_formula_where_semicolons_separate(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    out = cli("predict", trained, "a;=1+1; @b;c-d.png", "--csv")[1]
+    assert out.splitlines()[1].startswith("a;'=1+1;' @b;c-d.png,")
+
+
 def test_results_are_utf8_in_any_locale(cli, trained, colours, tmp_path, monkeypatch):
     picture = shutil.copy(colours / "test/red/0.png", tmp_path / "猫.png")
     monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
@@ -154,11 +163,41 @@ def test_a_table_with_an_impossible_file_name_is_refused(cli, trained, tmp_path)
     assert "0.png\\x00" in err
 
 
-def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, tmp_path):
-    cli(*tiny_flags(colours, tmp_path, {"data.score_test": False, "data.eval_limit": 9}))
-    assert json.loads(cli("evaluate", tmp_path, "--json")[1])["split"] == "val"
-    scores = json.loads(cli("evaluate", tmp_path, "--split=test", "--json")[1])
+def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, workdir):
+    tuning = tiny_config(colours, {"data.score_test": False, "data.eval_limit": 9})
+    experiment.prepare(tuning).task.metadata.write(workdir)
+    assert json.loads(cli("evaluate", workdir, "--json")[1])["split"] == "val"
+    scores = json.loads(cli("evaluate", workdir, "--split=test", "--json")[1])
     assert (scores["split"], scores["examples"]) == ("test", 9)
+
+
+def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workdir, tmp_path):
+    shutil.copytree(colours / "train", tmp_path / "data/train")
+    experiment.prepare(tiny_config(tmp_path / "data")).task.metadata.write(workdir)
+    shutil.copytree(colours / "test", tmp_path / "data/test")
+    status, _, err = cli("evaluate", workdir)
+    assert status == 2
+    assert "The test split" in err
+    assert "Name what to score with --data" in err
+
+
+@pytest.mark.parametrize("flags", [["report"], ["export", "--format=safetensors"]], ids=str)
+def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags):
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda _: "")
+    full = "No space left on device"
+    monkeypatch.setattr("pathlib.Path.write_bytes", mock.Mock(side_effect=OSError(28, full)))
+    monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=SafetensorError(full)))
+    status, _, err = cli(*flags, trained, f"--out={tmp_path}/out.html")
+    assert (status, list(tmp_path.iterdir())) == (1, [])
+    assert "out.html: the disk is full" in err
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")
+def test_results_that_cannot_be_written_are_an_error(cli, trained, colours, monkeypatch):
+    with open("/dev/full", "w") as full:
+        monkeypatch.setattr("sys.stdout", full)
+        status, _, err = cli("predict", trained, colours / "test")
+    assert (status, err) == (1, "Error: the disk is full.\n")
 
 
 def test_evaluate_repeats_the_runs_own_score(cli, trained):

@@ -45,6 +45,17 @@ def test_every_orientation_comes_out_upright(form, orientation):
     np.testing.assert_array_equal(through(stored, form, exif=exif, lossless=True), PIXELS)
 
 
+@pytest.mark.parametrize("form", ["JPEG", "PNG", "WEBP"])
+def test_a_mistyped_tag_or_unreadable_exif_loses_no_picture(form):
+    # Orientation 6, and a resolution that a camera wrote as text.
+    tags = struct.pack(">HHHIHHHHI4sI", 2, 0x0112, 3, 1, 6, 0, 0x011A, 2, 3, b"72", 0)
+    stored = Image.fromarray(STORED[6])
+    plain = through(stored, form)
+    turned = through(stored, form, exif=b"Exif\0\0MM\0*\0\0\0\x08" + tags)
+    np.testing.assert_array_equal(turned, np.rot90(plain, -1))
+    np.testing.assert_array_equal(through(stored, form, exif=b"Exif\0\0nonsense"), plain)
+
+
 @pytest.mark.parametrize("mode", ["L", "RGBA", "CMYK"])
 def test_a_rotated_tiff_on_disk(tmp_path, mode):
     exif = Image.Exif()

@@ -2,14 +2,13 @@ import contextlib
 import csv
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from vit_jax.data.sources import open_source
 from vit_jax.messages import InputError
 
 EXPECTED = [("a/1.png", "007"), ("a/2.png", "NA")]
-reusing_tmp_path = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 def read(folder, data):
@@ -59,7 +58,6 @@ def test_doubtful_tables_are_explained(tmp_path, text, message):
         read(tmp_path, text)
 
 
-@reusing_tmp_path
 @given(
     st.text("ab,;\t \"'=0猫", min_size=1).filter(lambda s: s == s.strip()), st.sampled_from(",;\t")
 )
@@ -69,7 +67,6 @@ def test_any_label_that_a_writer_saves_comes_back(tmp_path, label, separator):
     assert read(tmp_path, file.read_bytes()) == {"all": [("1.png", label)]}
 
 
-@reusing_tmp_path
 @given(st.binary())
 def test_any_bytes_give_rows_or_our_error(tmp_path, data):
     with contextlib.suppress(InputError):

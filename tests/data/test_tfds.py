@@ -105,7 +105,10 @@ def test_an_archive_of_ones_own_is_checked_and_used(host, tmp_path):
     assert not host.starts
 
 
-def test_streaming_gives_the_same_batches_from_any_step(host):
+def test_prepared_data_needs_no_network_and_streams_the_same_batches(host, cut_network):
+    open_tfds("cifar10")
+    cut_network()
+
     def batches(stream, steps):
         trainer = experiment.prepare(tiny_config("tfds:cifar10", {"runtime.stream": stream}))
         assert trainer.task.streamed == (stream == "always")

@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import vit_jax
+from vit_jax.data.pictures import read_picture
 from vit_jax.messages import InputError
 
 
@@ -27,6 +28,23 @@ def test_every_form_of_one_picture_gives_one_prediction(model, colours):
             expected.probabilities, abs=1e-5
         )
     assert model.predict([]) == []
+
+
+def test_a_photo_gives_one_prediction_however_the_camera_was_held(model, tmp_path):
+    # Flat blocks of 8x8 pixels, which JPEG stores alike in any order.
+    blocks = np.random.default_rng(0).integers(256, size=(2, 3, 3), dtype=np.uint8)
+    upright = Image.fromarray(blocks).resize((24, 16), Image.Resampling.NEAREST)
+    turns = ["FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_90"]
+    turns += ["TRANSVERSE", "ROTATE_270"]
+    for number, stored in enumerate(
+        [upright, *(upright.transpose(Image.Transpose[t]) for t in turns)], 1
+    ):
+        exif = Image.Exif()
+        exif[0x0112] = number
+        stored.save(tmp_path / f"{number}.jpg", exif=exif, subsampling=0)
+    first, *others = (model.predict(file) for file in tmp_path.iterdir())
+    assert others == [first] * 7
+    assert model.predict(read_picture(tmp_path / "6.jpg")) == first  # It is not turned twice.
 
 
 def test_embed_gives_what_the_head_reads(model, colours):

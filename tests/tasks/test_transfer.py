@@ -1,6 +1,7 @@
 import shutil
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
@@ -56,6 +57,24 @@ def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours
         name.split("/")[1] for name in before if not np.array_equal(before[name], after[name])
     }
     assert changed == {"positions", "norm", "head"}
+    reloaded = vit_jax.load(tmp_path).evaluate()
+    assert reloaded["loss"] == pytest.approx(results["test_loss"], rel=1e-4)
+
+
+def test_finetuning_runs_in_training_mode(trained, colours):
+    task = experiment.prepare(config("finetune", colours, trained, {"model.dropout": 0.5})).task
+    variables, batch = task.init(None, task.init_inputs), task.read(np.arange(4), 0)
+    batch |= {"targets": np.eye(3)[batch["labels"]], "real": np.ones(4, bool)}
+
+    @jax.jit
+    def both(key):
+        images = task.preprocessing.normalize(batch["pixels"])
+        logits = task.module.apply(variables, images, train=False, rngs=key)
+        return task.loss(variables, None, batch, key)[0]["loss"].total, logits
+
+    one, other = (jax.device_get(both(jax.random.key(seed))) for seed in (0, 1))
+    assert one[0] != other[0]
+    assert_equal(one[1], other[1])
 
 
 def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):

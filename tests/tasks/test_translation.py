@@ -1,15 +1,21 @@
 import io
 import json
+import re
+import tracemalloc
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state
 from vit_jax import experiment
 from vit_jax.data.parallel_text import open_parallel
 from vit_jax.data.toy_corpus import toy_corpus
+from vit_jax.inference.text_runner import TextRunner
+from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
 
 PAIRS = {
@@ -59,11 +65,13 @@ def test_it_overfits_and_resumes_exactly(corpus, translator, tmp_path):
     assert_equal(last_state(tmp_path), last_state(translator))
 
 
-def test_a_tuning_run_scores_the_test_split_only_when_asked(corpus, tmp_path):
+def test_a_tuning_run_scores_the_test_split_only_when_asked(corpus, monkeypatch):
     tuning = config(corpus)
-    tuning.data.score_test, tuning.data.val_fraction, tuning.train.epochs = False, 0.25, 1
-    vit_jax.train(tuning, tmp_path)
-    model = vit_jax.load(tmp_path)
+    tuning.data.score_test, tuning.data.val_fraction = False, 0.25
+    monkeypatch.setattr(
+        TextRunner, "score", lambda _, __, pairs, ___: {"examples": len(pairs.text)}
+    )
+    model = Translator({"params/unread": np.zeros(1)}, experiment.prepare(tuning).task.metadata)
     assert model.evaluate()["split"] == "val"
     assert model.evaluate(split="test")["examples"] == len(PAIRS)
 
@@ -76,6 +84,18 @@ def test_every_line_in_gives_a_line_out(translator, cli, monkeypatch):
     assert (lines[:3], lines[4:]) == (["a dog", "", ""], ["a cat", ""])
     assert status == 2
     assert "line 3: Past this model's limit of 12 tokens" in err
+
+
+def test_an_endless_line_is_refused_in_little_memory(translator, cli, monkeypatch):
+    text = b"Hund " * 4_000_000 + b"\n\n" + b"x" * 100_000
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text)))
+    monkeypatch.setattr("vit_jax.cli.translate.load", {"it": vit_jax.load(translator)}.get)
+    tracemalloc.start()
+    status, out, err = cli("translate", "it")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (status, out, re.findall(r"line (\d): Past", err)) == (2, "\n\n\n", ["1", "3"])
+    assert peak < len(text) / 10
 
 
 def test_an_export_translates_and_commands_name_the_right_kind(translator, trained, tmp_path, cli):
@@ -103,6 +123,20 @@ def test_files_as_people_save_them(tmp_path):
     write(tmp_path, "train", "\ufeffein\tHund \r\nzwei\x85Hunde", "a dog\ntwo dogs\n\n")
     pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
     assert (pairs.sources, pairs.targets) == (["ein Hund", "zwei Hunde"], ["a dog", "two dogs"])
+
+
+@given(
+    st.lists(st.text("aß猫 \t\x85\u2028").filter(str.strip), min_size=1),
+    st.sampled_from(["\n", "\r\n", "\r"]),
+    st.sampled_from(["", "\ufeff"]),
+    st.integers(0, 2),
+)
+def test_any_lines_come_back_in_their_pairs(tmp_path, lines, ending, mark, blanks):
+    numbers = [str(number) for number in range(len(lines))]
+    write(tmp_path, "train", mark + ending.join(lines) + ending * blanks, "\n".join(numbers))
+    pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
+    assert [line.split() for line in pairs.sources] == [line.split() for line in lines]
+    assert pairs.targets == numbers
 
 
 @pytest.mark.parametrize(

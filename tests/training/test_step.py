@@ -7,8 +7,10 @@ import numpy as np
 import optax
 import pytest
 
-from tests.support import assert_close, tiny_config
+from tests.support import assert_close, assert_equal, tiny_config
 from vit_jax import experiment
+from vit_jax.training.progress import Progress
+from vit_jax.training.recorder import Recorder
 from vit_jax.training.step import train_step
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "train.batch_size": 16}
@@ -36,8 +38,7 @@ def on_one_device(colours):
 @pytest.mark.parametrize(
     "layout",
     [
-        {"runtime.devices": 4},  # Batches of 15, which 4 does not divide.
-        {"runtime.devices": 3, "runtime.micro_batch": 2},
+        {"runtime.devices": 4, "runtime.micro_batch": 3},  # Neither divides the batches of 15.
         {"train.accumulate": 4, "runtime.remat": True},
         {"runtime.devices": 4, "runtime.shard_parameters": True, "train.accumulate": 2},
     ],
@@ -50,6 +51,18 @@ def test_every_layout_gives_the_same_parameters(colours, on_one_device, layout):
     kernel = state.params["params/block_0/mlp/expand/kernel"]
     sharded = "runtime.shard_parameters" in layout
     assert kernel.addressable_shards[0].data.shape == ((16, 16) if sharded else (16, 64))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_sharded_state_restores_on_other_devices(colours, tmp_path, devices):
+    sharded = {"runtime.shard_parameters": True}
+    state = prepare(colours, sharded | {"runtime.devices": 4}).start()
+    Recorder(tmp_path).save(state, Progress(step=1))
+    assert not list(tmp_path.rglob("_sharding"))  # Orbax's record of the devices.
+    other = prepare(colours, sharded | {"runtime.devices": devices})
+    restored = other.start(Recorder(tmp_path).restore(other.shapes)[0])
+    assert len(restored.params["params/head/kernel"].devices()) == devices
+    assert_equal(jax.device_get(restored), jax.device_get(state))
 
 
 def run_key(trainer):
@@ -89,6 +102,9 @@ def test_the_update_is_the_mean_gradient_of_the_real_examples(colours):
 
 def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
     options = HYBRID | MIXED | {"optimizer.name": "muon", "optimizer.learning_rate": 1e-9}
+    options |= {
+        "runtime.fast_layers": False
+    }  # They take long to compile, and have their own tests.
     one, four = (
         after_two_steps(prepare(colours, options | {"runtime.devices": n})) for n in (1, 4)
     )

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vit_jax.messages import InputError, RunError, say
+from vit_jax.messages import InputError, RunError, cause_of, say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         say(str(interrupt) or "Stopped.")
         return getattr(interrupt, "exit_status", 130)
-    except BrokenPipeError:  # As after `| head`. Python would fail again, flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # As after `| head`, which is no news.
+            say(f"Error: {cause_of(error)}.")
+        try:
+            sys.stdout.flush()
+        except OSError:  # Python would fail again, flushing at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

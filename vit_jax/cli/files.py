@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, cannot_write
 
 
 def check_suffix(out: str, *suffixes: str) -> str:
@@ -18,5 +18,5 @@ def write_output(out: str, content: bytes) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
     except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from error
+        raise cannot_write(out, error, "--out") from error
     print(f"Wrote {out}")

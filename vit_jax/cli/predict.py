@@ -5,6 +5,7 @@ import csv
 import itertools
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,8 @@ from vit_jax.inference.loader import load_classifier
 from vit_jax.messages import printable, say
 
 CHUNK = 256  # Pictures read before their results are printed.
+# Spreadsheets in many countries also start a new cell at a semicolon.
+_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -48,8 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _cell(text: str) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    text = printable(text)
-    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    return _FORMULA_START.sub(r"\1'", printable(text))
 
 
 def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,9 @@ import argparse
 import io
 import itertools
 import sys
+from collections.abc import Iterator
 
+from vit_jax.data.tokenizer import MAX_LINE_CHARACTERS
 from vit_jax.inference import load
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError, say
@@ -17,7 +19,7 @@ def run(arguments: argparse.Namespace) -> int:
     model = load(arguments.model)
     if not isinstance(model, Translator):
         raise InputError(f"{arguments.model} is an image model. Use `predict` with it.")
-    lines = arguments.text or io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+    lines = arguments.text or _input_lines()
     typed = not arguments.text and sys.stdin.isatty()
     if typed:
         say("Type a sentence on each line. Ctrl-D ends.")
@@ -34,3 +36,12 @@ def run(arguments: argparse.Namespace) -> int:
     except UnicodeDecodeError as error:
         raise InputError("Standard input is not UTF-8. Save the text as UTF-8.") from error
     return status
+
+
+def _input_lines() -> Iterator[str]:
+    """Of an endless line, only enough is kept for it to be refused."""
+    stream = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+    while line := (rest := stream.readline(MAX_LINE_CHARACTERS + 1)):
+        while rest and not rest.endswith("\n") and len(line) > MAX_LINE_CHARACTERS:
+            rest = stream.readline(MAX_LINE_CHARACTERS)
+        yield line

@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from vit_jax.cache import digest
 from vit_jax.data.examples import DEFAULT_VAL_FRACTION, SPLIT_NAMES, hold_out, sample
 from vit_jax.data.text_files import read_text, split_lines
-from vit_jax.data.tokenizer import Tokenizer
+from vit_jax.data.tokenizer import Tokenizer, tidy
 from vit_jax.data.toy_corpus import toy_corpus
 from vit_jax.messages import InputError, listed, say
 
@@ -70,8 +70,7 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
 
 def _read_pair(source: Path, target: Path) -> Pairs:
     sources, targets = (
-        [" ".join(line.split()) for line in split_lines(read_text(file))]
-        for file in (source, target)
+        [tidy(line) for line in split_lines(read_text(file))] for file in (source, target)
     )
     count = min(len(sources), len(targets))
     if any(sources[count:] + targets[count:]):  # Blank lines at the end shift nothing.

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from vit_jax.messages import InputError
 
@@ -62,7 +62,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         raise UnreadablePicture(
             "its 32-bit values do not say what white is; save it in 8 or 16 bits"
         )
-    image = ImageOps.exif_transpose(image)
+    image = _upright(image)
     if image.mode.startswith(("I", "F")):
         values, white = np.asarray(image), 1 if image.mode == "F" else 65535
         if not 0 <= values.min() <= values.max() <= white:
@@ -77,6 +77,16 @@ def to_rgb(image: Image.Image) -> Image.Image:
         backdrop = Image.new("RGBA", image.size, BACKGROUND)
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """A turned copy without EXIF. Pillow would write the tags back, and fail on a mistyped one."""
+    bare, tag = image.copy(), ExifTags.Base.Orientation
+    bare.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}
+    with contextlib.suppress(Exception):  # As in a viewer, unreadable EXIF turns nothing.
+        bare.getexif()[tag] = int(image.getexif().get(tag, 1))
+    ImageOps.exif_transpose(bare, in_place=True)
+    return bare
 
 
 @functools.cache

@@ -13,7 +13,13 @@ import sentencepiece
 from vit_jax.data.special_tokens import EOS, PAD, SOS, UNKNOWN
 from vit_jax.messages import InputError
 
+MAX_LINE_CHARACTERS = 2**16  # Far past any `max_length`. Nothing looks inside a longer line.
 _MAX_PIECE_CHARACTERS = 16
+
+
+def tidy(line: str) -> str:
+    """With single spaces between its words, and none around them."""
+    return line if len(line) > MAX_LINE_CHARACTERS else " ".join(line.split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +64,7 @@ class Tokenizer:
 
     def encode(self, sentence: str) -> list[int] | None:
         """The tokens and <eos>, or None past the limit. A character never seen is <unk>."""
-        sentence = " ".join(sentence.split())
+        sentence = tidy(sentence)
         if len(sentence) > self.max_length * _MAX_PIECE_CHARACTERS:
             return None
         tokens = self._processor.encode(sentence.encode(errors="replace"), add_eos=True)

@@ -6,6 +6,8 @@ zstandard installed it would run a damaged entry unchecked, and it never replace
 
 import atexit
 import contextlib
+import shutil
+import warnings
 import zlib
 from pathlib import Path
 
@@ -30,6 +32,7 @@ def enable() -> None:
             file.unlink(missing_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        warnings.filterwarnings("ignore", "Error writing persistent compilation cache")
         atexit.register(seal)
 
 
@@ -37,6 +40,8 @@ def seal() -> None:
     """Records the checksum of each new entry, so that later processes will trust it."""
     folder = cache_folder("compiled")
     with contextlib.suppress(OSError):
+        if shutil.disk_usage(folder).free < 2**20:  # A full disk may have cut an entry short.
+            return
         sealed = {file.name.partition(".")[0] for file in folder.glob("*.crc")}
         for entry in folder.glob("*-cache"):
             if entry.name.partition(".")[0] not in sealed:

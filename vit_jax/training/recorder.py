@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.messages import RunError
+from vit_jax.messages import RunError, cause_of
 from vit_jax.runtime import hosts
 from vit_jax.tensorflow import import_tensorflow
 from vit_jax.training.progress import Progress, diverged
@@ -117,6 +117,6 @@ class _TensorBoard:
         errors = (future.exception() for future in (self._writer, *self._writes))
         if error := next(filter(None, errors), None):
             raise RunError(
-                f"Could not write the TensorBoard files in {self._folder}: {error}. Fix that, or "
-                "go on without them: run again with --config.runtime.tensorboard=false."
+                f"Could not write the TensorBoard files in {self._folder}: {cause_of(error)}. Fix "
+                "that, or go on without them: run again with --config.runtime.tensorboard=false."
             ) from error

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vit_jax.cache import checksum
-from vit_jax.messages import InputError, RunError, say
+from vit_jax.messages import InputError, RunError, cause_of, say
 from vit_jax.workdir.metadata import Weights, is_intact, sealed
 
 KEPT = 2  # The one before the newest is what training falls back to.
@@ -52,11 +53,10 @@ class Checkpoints:
             for path in self.folder.glob("deleted-*"):
                 shutil.rmtree(path)
         except Exception as error:
-            cause = "the disk is full" if "No space left" in str(error) else str(error)[:300]
             earlier = [kept for kept in self.steps() if kept < step]
             raise RunError(
-                f"Could not save step {step} in {self.folder}: {cause}. Fix that, and run the same "
-                f"command again to go on from step {max(earlier, default=0)}."
+                f"Could not save step {step} in {self.folder}: {cause_of(error)}. Fix that, and "
+                f"run the same command again to go on from step {max(earlier, default=0)}."
             ) from error
 
     def newest_model(self) -> Weights:
@@ -107,9 +107,8 @@ class Checkpoints:
         except MemoryError:
             raise
         except Exception as error:  # A cut file raises one of many kinds.
-            cause = str(error).partition("\n")[0][:120]
             raise DamagedCheckpoint(
-                f"The checkpoint {self.folder / str(step)} is damaged ({cause})."
+                f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
             ) from error
         return items, record["progress"]
 
@@ -119,10 +118,7 @@ class Checkpoints:
         if jax.process_count() > 1:
             me = jax.process_index()
             alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
-        logger = logging.getLogger("absl")  # Orbax logs the failures that are reported above.
-        level = logger.level
-        logger.setLevel(logging.CRITICAL)
-        try:
+        with _quiet():
             options = ocp.CheckpointManagerOptions(
                 create=False,
                 read_only=read_only,
@@ -132,5 +128,16 @@ class Checkpoints:
             )
             with ocp.CheckpointManager(self.folder, options=options) as manager:
                 yield manager
-        finally:
-            logger.setLevel(level)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """When one array fails, Orbax raises, and its threads print a traceback for each other one."""
+    logger, hook = logging.getLogger("absl"), sys.unraisablehook
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    sys.unraisablehook = lambda e: None if str(e.exc_value) == "Event loop is closed" else hook(e)
+    yield
+    # Not reached after a failure, since those threads outlive the call.
+    logger.setLevel(level)
+    sys.unraisablehook = hook

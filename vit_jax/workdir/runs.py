@@ -9,7 +9,7 @@ from typing import Any
 
 import filelock
 
-from vit_jax.messages import InputError, listed
+from vit_jax.messages import InputError, cannot_write, listed
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.exported import WEIGHTS_FILE
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata
@@ -88,9 +88,7 @@ def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
             f"Another process is training in {workdir}. Stop it, or choose another --workdir."
         ) from None
     except OSError as error:
-        raise InputError(
-            f"Cannot write to {workdir}: {error}. Choose another --workdir."
-        ) from error
+        raise cannot_write(workdir, error, "--workdir") from error
     try:
         check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.
         if not _has_begun(workdir):
