@@ -17,6 +17,8 @@ from tests import support
 os.environ["ANNOTATED_VIT_CACHE"] = tempfile.mkdtemp(prefix="vit-tests-")
 atexit.register(shutil.rmtree, os.environ["ANNOTATED_VIT_CACHE"], ignore_errors=True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Compiling is nearly all of the tests' time.
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -12,7 +12,9 @@ def test_scores_equal_scikit_learns_on_unbalanced_classes():
     report = full_report(logits, labels, "abcd", [str(n) for n in range(103)], top_k=2)
 
     guesses = logits.argmax(1)
-    expected = metrics.precision_recall_fscore_support(labels, guesses, zero_division=0)
+    expected = metrics.precision_recall_fscore_support(
+        labels, guesses, average=None, zero_division=0
+    )
     actual = [list(row.values()) for row in report["per_class"].values()]
     np.testing.assert_allclose(actual, np.transpose(expected))
     assert report["examples"] == 103

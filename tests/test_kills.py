@@ -67,7 +67,10 @@ def test_the_documented_determinism_flag_gives_the_same_bits_twice(colours, tmp_
 @pytest.mark.parametrize(
     ("task", "kills"), [("classification", 50), ("distillation", 5), ("translation", 5)]
 )
-def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, task, kills):
+def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, monkeypatch, task, kills):
+    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # Compile as users do.
+        monkeypatch.delenv(name, raising=False)
+
     def command(workdir):
         if task == "translation":
             options = {
