@@ -13,6 +13,7 @@ import numpy as np
 import vit_jax
 from benchmarks import harness
 from vit_jax import evaluation
+from vit_jax.inference.classifier import logits_of
 from vit_jax.viz.attention import class_map
 
 SHARES = (1 / 16, 1 / 8, 1 / 4)
@@ -26,7 +27,7 @@ def main() -> None:
     args = parser.parse_args()
     model, random = vit_jax.load(args.model), np.random.default_rng(0)
     pixels = harness.scored_pixels(model, args.pictures)
-    labels, each = model.outputs_of(pixels).argmax(-1), np.arange(len(pixels))
+    labels, each = logits_of(model, pixels).argmax(-1), np.arange(len(pixels))
     maps = class_map(model, pixels, labels)
     blank = np.uint8(np.round(255 * np.array(model.preprocessing.mean)))
 
@@ -34,7 +35,7 @@ def main() -> None:
         ranks = np.argsort(np.argsort(-scores.reshape(len(scores), -1))).reshape(scores.shape)
         patch = np.ones((1, *np.floor_divide(pixels.shape[1:3], scores.shape[1:])), bool)
         hidden = np.kron(ranks < share * scores[0].size, patch)
-        logits = model.outputs_of(np.where(hidden[..., None], blank, pixels))
+        logits = logits_of(model, np.where(hidden[..., None], blank, pixels))
         return evaluation.softmax(logits)[each, labels]
 
     rows = [["none", *[f"{left(maps, 0).mean():.1%}"] * 2, ""]]

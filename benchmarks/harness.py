@@ -68,7 +68,9 @@ def train_here(config: Any) -> dict[str, Any]:
 
 def scored_pixels(model: Any, count: int) -> np.ndarray:
     """The first pictures of the split that the model's run was scored on."""
-    _, examples = model.find_examples(None, None)
+    from vit_jax.inference.classifier import find_examples
+
+    _, examples = find_examples(model, None, None)
     pictures = (examples.read(name) for name in examples.names[:count])
     return np.stack([model.preprocessing.fit(picture) for picture in pictures])
 

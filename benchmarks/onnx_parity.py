@@ -15,6 +15,7 @@ from benchmarks import harness
 from vit_jax.data.pictures import find_pictures, read_picture
 from vit_jax.evaluation import softmax
 from vit_jax.export import export
+from vit_jax.inference.classifier import logits_of
 
 
 def largest_difference(name: str, files: list[str]) -> float:
@@ -24,7 +25,7 @@ def largest_difference(name: str, files: list[str]) -> float:
         export(model, "onnx", file := Path(scratch, "model.onnx"))
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     (actual,) = session.run(None, {"pixels": pixels.astype(np.float32)})
-    return np.abs(actual - softmax(model.outputs_of(pixels))).max()
+    return np.abs(actual - softmax(logits_of(model, pixels))).max()
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import safetensors
 
 from vit_jax import evaluation
 from vit_jax.cache import checksum
-from vit_jax.inference import Classifier
+from vit_jax.inference.classifier import Classifier, logits_of
 from vit_jax.inference.loader import read_model
 from vit_jax.messages import InputError, RunError, cannot_write
 from vit_jax.workdir.exported import write_exported
@@ -85,7 +85,7 @@ def _onnx(model: Any, file: Path) -> str:
 
     session, worst = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), 0.0
     pixels = np.random.default_rng(0).integers(256, size=(3, *size, 3), dtype=np.uint8)
-    expected = model.outputs_of(pixels)
+    expected = logits_of(model, pixels)
     expected = evaluation.softmax(expected) if model.class_names else expected
     for count in (1, 3):
         (actual,) = session.run(None, {"pixels": pixels[:count].astype(np.float32)})

@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import tiny_config
+from vit_jax import experiment
 from vit_jax.config import default_config, load_config, packaged_configs, resolve
 from vit_jax.config.defaults import flatten, keys_of
 from vit_jax.messages import InputError
@@ -67,3 +69,10 @@ def test_values_set_from_python_are_checked_too():
     config.train.epochs = 2.5
     with pytest.raises(InputError, match=r"train\.epochs=2\.5"):
         resolve(config)
+
+
+def test_model_keys_reach_the_module(colours):
+    fields = {"activation": "relu", "head": "mlp", "skip_unread": False}
+    overrides = {f"model.{name}": value for name, value in fields.items()}
+    task = experiment.prepare(tiny_config(colours, overrides)).task
+    assert {name: getattr(task.module, name) for name in fields} == fields

@@ -155,6 +155,14 @@ def test_a_patch_size_that_does_not_divide_is_refused():
         count(MINI.clone(patch_size=5), 32)
 
 
+@pytest.mark.parametrize(
+    "typo", [{"head": "MLP"}, {"pool": "max"}, {"stem": ConvStem((4,), (0,), "Batch")}]
+)
+def test_a_mistyped_choice_is_refused(typo):
+    with pytest.raises(ValueError, match="must be"):
+        count(MINI.clone(**typo), 32)
+
+
 def test_whitened_patches_are_uncorrelated():
     smooth = jnp.asarray(np.random.default_rng(0).normal(size=(64, 8, 8, 3)).cumsum(2), "float32")
     whitened, _ = jax.jit(WhitenPatches(2).init_with_output)(jax.random.key(0), smooth)

@@ -8,7 +8,7 @@ import pytest
 import vit_jax
 from tests.support import TINY, assert_equal, write_colours
 from vit_jax import experiment
-from vit_jax.inference import Classifier
+from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.messages import InputError
 
 RUNTIME = {key: value for key, value in TINY.items() if key.startswith(("runtime", "optimizer"))}
@@ -33,7 +33,7 @@ def body(weights):
 def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, trained, tmp_path):
     data = write_colours(tmp_path / "data", 10, classes=["blue", "red"])
     results = vit_jax.train(config("linear_probe", data, workdir), tmp_path / "a")
-    with mock.patch.object(Classifier, "features_of", side_effect=AssertionError):
+    with mock.patch.object(ImageRunner, "features", side_effect=AssertionError):
         vit_jax.train(config("linear_probe", data, workdir, {"seed": 1}), tmp_path / "b")
     shutil.rmtree(workdir)
     model = vit_jax.load(tmp_path / "a")

@@ -152,6 +152,14 @@ def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message)
         experiment.prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
 
 
+def test_long_sentences_are_skipped_on_request(tmp_path, capsys):
+    write(tmp_path, "test", "a", "x")
+    skipping = config(write(tmp_path, "train", "a\n" + "b " * 50, "x\ny\n"))
+    skipping.data.skip_too_long = True
+    assert experiment.prepare(skipping).task.splits["train"].text.sources == ["a"]
+    assert "train.de, line 2" in capsys.readouterr().err
+
+
 def test_the_toy_corpus_has_unseen_sentences_in_another_order():
     corpus = toy_corpus()
     assert not set(corpus["train"][0]) & set(corpus["test"][0])

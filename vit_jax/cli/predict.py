@@ -10,8 +10,10 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from vit_jax.data.pictures import UnreadablePicture, find_pictures, read_picture
-from vit_jax.inference import Classifier
+from vit_jax.inference.classifier import Classifier, predict_pixels, require_head
 from vit_jax.inference.loader import load_classifier
 from vit_jax.messages import printable, say
 
@@ -23,7 +25,7 @@ _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 def run(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
     model = load_classifier(arguments.model, "predict")
-    model.require_head()
+    require_head(model)
     top_k = min(arguments.top_k, len(model.class_names))
     table = csv.writer(sys.stdout, lineterminator="\n")
     if arguments.csv:
@@ -64,7 +66,7 @@ def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[s
                     pixels.append(model.preprocessing.fit(read_picture(result["path"])))
             except UnreadablePicture as error:
                 result["error"] = str(error)
-        predictions = iter(model.predict_pixels(pixels, top_k))
+        predictions = iter(predict_pixels(model, np.array(pixels), top_k))
         for result in results:
             yield result if "error" in result else result | vars(next(predictions))
 

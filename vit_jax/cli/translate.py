@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from vit_jax.data.tokenizer import MAX_LINE_CHARACTERS
 from vit_jax.inference import load
-from vit_jax.inference.translator import Translator
+from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, say
 
 CHUNK = 2048  # Lines that are sorted by length and translated together.
@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
             encoded = [model.tokenizer.encode(line) for _, line in chunk]
             for (number, _), tokens in zip(chunk, encoded, strict=True):
                 if tokens is None:
-                    say(f"Error: line {number}: {model.too_long}.")
+                    say(f"Error: line {number}: {too_long(model)}.")
                     status = 2
             for tokens in model.search(encoded, arguments.beam):
                 print(model.tokenizer.decode(tokens), flush=typed)

@@ -1,5 +1,6 @@
 """What `predict` and `embed` accept, turned into pictures."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.pictures import UnreadablePicture, read_picture, to_rgb
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 
 _CHANNELS = (1, 3, 4)
@@ -15,6 +17,20 @@ _LAYOUT = (
     "An array must be [rows, columns] or [rows, columns, channels], or a batch [images, rows, "
     "columns, channels], with 1, 3 or 4 channels: integers from 0 to 255, or floats from 0 to 1."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedImages:
+    """Images at a model's size. They are read when asked for, so any number fits in memory."""
+
+    images: list[Any]
+    preprocessing: Preprocessing
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.stack([self.preprocessing.fit(as_picture(self.images[row])) for row in rows])
 
 
 def as_batch(images: Any) -> tuple[list[Any], bool]:

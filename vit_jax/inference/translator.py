@@ -35,8 +35,8 @@ class Translator:
     def translate(self, text: str | Iterable[str], beam: int = DEFAULT_BEAM) -> str | list[str]:
         """One sentence, or a list for several. An empty sentence gives an empty one."""
         encoded = [self.tokenizer.encode(s) for s in ([text] if isinstance(text, str) else text)]
-        if too_long := [f"sentence {n}" for n, tokens in enumerate(encoded, 1) if tokens is None]:
-            raise InputError(f"{self.too_long}:{listed(too_long)}")
+        if refused := [f"sentence {n}" for n, tokens in enumerate(encoded, 1) if tokens is None]:
+            raise InputError(f"{too_long(self)}:{listed(refused)}")
         outputs = [self.tokenizer.decode(tokens) for tokens in self.search(encoded, beam)]
         return outputs[0] if isinstance(text, str) else outputs
 
@@ -50,10 +50,6 @@ class Translator:
         found = self._runner.search(self._placed, list(real.values()), beam, use_cache=use_cache)
         outputs = dict(zip(real, found, strict=True))
         return [outputs.get(row, []) for row in range(len(encoded))]
-
-    @property
-    def too_long(self) -> str:
-        return f"Past this model's limit of {self.tokenizer.max_length} tokens; split it up"
 
     def evaluate(self, source: str | None = None, split: str | None = None) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
@@ -72,3 +68,7 @@ class Translator:
         if not source:
             self.metadata.require_same_data(name, pairs.fingerprint())
         return {"split": name} | self._runner.score(self._placed, pairs, DEFAULT_BEAM)
+
+
+def too_long(model: Translator) -> str:
+    return f"Past this model's limit of {model.tokenizer.max_length} tokens; split it up"

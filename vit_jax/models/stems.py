@@ -58,8 +58,10 @@ class ConvLayer(nn.Module):
             x = self.max_pool(x)
         if self.norm == "batch":
             x = nn.BatchNorm(use_running_average=not train, momentum=0.9, name="norm")(x)
-        else:
+        elif self.norm == "group":
             x = nn.GroupNorm(num_groups=1, name="norm")(x)
+        else:
+            raise ValueError(f"norm={self.norm!r} must be batch or group.")
         return nn.gelu(x)
 
     def max_pool(self, x: Maps) -> SmallerMaps:

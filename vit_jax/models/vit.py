@@ -120,3 +120,10 @@ class ViT(nn.Module):
             )
             x = block(x, train=train, keep=read if skip and index == self.depth - 1 else None)
         return nn.LayerNorm(self.norm_eps, name="norm")(x)
+
+    def __post_init__(self) -> None:
+        if self.head not in ("linear", "mlp"):
+            raise ValueError(f"head={self.head!r} must be linear or mlp.")
+        if self.pool not in ("cls", "mean", "cls+mean"):
+            raise ValueError(f"pool={self.pool!r} must be cls, mean or cls+mean.")
+        super().__post_init__()

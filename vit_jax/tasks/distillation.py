@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.cache import checksum
 from vit_jax.data.splits import ImageData
-from vit_jax.inference import Classifier
+from vit_jax.inference.classifier import Classifier, require_head
 from vit_jax.messages import InputError, listed
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.starts import Start
@@ -28,7 +28,7 @@ class Distillation(Classification):
     ) -> None:
         super().__init__(config, data, start)
         class_names = data.class_names
-        teacher.require_head()
+        require_head(teacher)
         if sorted(teacher.class_names) != sorted(class_names):
             only = sorted(set(teacher.class_names) ^ set(class_names))
             raise InputError(

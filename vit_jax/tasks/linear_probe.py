@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.cache import Arrays, cached_arrays, checksum, digest
 from vit_jax.data.splits import ImageData, Split
-from vit_jax.inference import Classifier
+from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.runtime.placement import Placement
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.starts import HEADS, Pretrained
@@ -22,24 +22,23 @@ class LinearProbe(Classification):
 
     def __init__(self, config: ConfigDict, data: ImageData, start: Pretrained) -> None:
         super().__init__(config, data, start)
-        self.backbone = Classifier(start.module, start.weights, self.metadata)
+        self.weights = start.weights
         self.streamed, self.cpu_micro_batch = False, self.largest_batch
 
     def rate_scale(self, name: str) -> float:
         return float(name.startswith("params/head/"))
 
     def prepare(self, placement: Placement) -> None:
-        weights = {
-            name: x for name, x in self.backbone.weights.items() if not name.startswith(HEADS)
-        }
+        weights = {name: x for name, x in self.weights.items() if not name.startswith(HEADS)}
         spec = self.metadata.model | {"num_classes": 0}
         model = digest(checksum(weights), spec, dataclasses.astuple(self.preprocessing))
+        backbone = ImageRunner(self.module, self.weights, self.preprocessing)
 
         def features(name: str, split: Split) -> np.ndarray:
             key = digest("features", model, split.hashes, jax.default_backend())
 
             def compute() -> Arrays:
-                return {"features": self.backbone.features_of(split, f"Features of {name}")}
+                return {"features": backbone.features(split, f"Features of {name}")}
 
             # Hosts compute together, so none may skip it because its own cache is warm.
             return (compute() if jax.process_count() > 1 else cached_arrays(key, compute))[

@@ -5,9 +5,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vit_jax.inference import Classifier
+from vit_jax.inference.classifier import Classifier, predict_pixels, require_head
 from vit_jax.inference.text_runner import DEFAULT_BEAM
-from vit_jax.inference.translator import Translator
+from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, listed
 from vit_jax.viz import attention
 from vit_jax.viz.drawing import caption, show
@@ -56,7 +56,7 @@ def explain_image(
 
 
 def _top_classes(axes: Axes, model: Classifier, pixels: np.ndarray) -> None:
-    (best,) = model.predict_pixels([pixels], top_k=5)
+    (best,) = predict_pixels(model, pixels[None], top_k=5)
     axes.barh(range(len(best.labels)), best.probabilities, color="#9ecae1")
     for row, (name, chance) in enumerate(zip(best.labels, best.probabilities, strict=True)):
         axes.text(0.02, row, f"{chance:.1%}  {caption(name)}", verticalalignment="center")
@@ -82,7 +82,7 @@ def explain_sentence(
     source = model.tokenizer.encode(sentence)
     (target,) = model.search([source], DEFAULT_BEAM)
     if not source or not target:
-        raise InputError("Give a sentence to translate." if source else f"{model.too_long}.")
+        raise InputError("Give a sentence to translate." if source else f"{too_long(model)}.")
     weights = attention.cross_attention(model, source, target)[np.ix_(layers, heads)]
 
     size = (2.5 + 0.35 * len(source), 2 + 0.35 * len(target))
@@ -107,7 +107,7 @@ def _chosen(name: str, number: int | None, count: int) -> list[int]:
 
 def _class_number(model: Classifier, label: str) -> int:
     """By its whole name, or by one of the synonyms in a name such as "tabby, tabby cat"."""
-    model.require_head()
+    require_head(model)
     names, wanted = model.class_names, label.casefold()
     if label in names:
         return names.index(label)

@@ -21,7 +21,8 @@ from vit_jax.config import resolve
 from vit_jax.data.augment import Augmentation
 from vit_jax.data.examples import sample
 from vit_jax.data.splits import Split, read_splits
-from vit_jax.inference import Classifier, load
+from vit_jax.inference import load
+from vit_jax.inference.classifier import Classifier, find_examples, logits_of
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
 from vit_jax.viz import model_plots
@@ -110,7 +111,7 @@ def _look_inside(run: Run) -> None:
 
 
 def _read_sample(model: Classifier, split: str | None, limit: int) -> tuple[str, Split, int]:
-    name, examples = model.find_examples(None, split)
+    name, examples = find_examples(model, None, split)
     chosen = {name: examples.take(sample(examples.labels, limit, seed=0))}
     return name, read_splits(chosen, model.preprocessing, skip_unreadable=True)[name], len(examples)
 
@@ -121,7 +122,7 @@ def _add_data_parts(run: Run, model: Classifier) -> None:
     if whole <= limit:
         model.metadata.require_same_data(name, split.fingerprint())
     names = split.examples.names
-    scores = evaluation.full_report(model.logits_of(split), split.labels, model.class_names, names)
+    scores = evaluation.full_report(logits_of(model, split), split.labels, model.class_names, names)
     for wrong in scores["worst_mistakes"]:
         wrong["picture"] = _uri(split.pixels(np.array([names.index(wrong["path"])]))[0])
     run.parts["scores"] = scores | {"split": name, "whole": whole}

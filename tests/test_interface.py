@@ -1,0 +1,75 @@
+"""The Python names and arguments that `docs/python.md` promises. Add to them; never take away."""
+
+import dataclasses
+import inspect
+
+import pytest
+
+import vit_jax
+from tests.support import ROOT
+from vit_jax import models
+from vit_jax.training.step import train_step
+
+STORED = ROOT / "tests" / "fixtures" / "format_1"
+FIELDS = {
+    "Attention": "width num_heads dropout",
+    "ConvStem": "channels residual_layers norm whiten_stride",
+    "EncoderBlock": "num_heads mlp_ratio activation norm_eps pre_norm dropout "
+    "residual_dropout drop_path layer_scale",
+    "ResNet": "num_classes stem",
+    "Transformer": "vocab_size width depth num_heads mlp_ratio activation norm_eps pre_norm "
+    "residual_dropout dropout",
+    "ViT": "num_classes patch_size width depth num_heads mlp_ratio head pool dropout "
+    "drop_path activation norm_eps layer_scale distill_token stem whiten "
+    "skip_unread",
+}
+
+
+def arguments(function):
+    return " ".join(inspect.signature(function).parameters)
+
+
+def test_the_functions():
+    assert vit_jax.__all__ == ["load", "load_config", "models", "train"]
+    assert arguments(vit_jax.load) == "model module"
+    assert arguments(vit_jax.load_config) == "name overrides"
+    assert arguments(vit_jax.train) == "config workdir module"
+    assert arguments(train_step) == (
+        "state batch loss_inputs run_key task optimizer passes ema_decay axis_name"
+    )
+
+
+@pytest.mark.parametrize(
+    ("folder", "attributes", "methods"),
+    [
+        (
+            "export",
+            "class_names preprocessing",
+            {
+                "predict": "images top_k",
+                "embed": "images",
+                "evaluate": "source split top_k skip_unreadable",
+            },
+        ),
+        (
+            "translation",
+            "tokenizer",
+            {
+                "translate": "text beam",
+                "search": "encoded beam use_cache",
+                "evaluate": "source split",
+            },
+        ),
+    ],
+)
+def test_what_load_gives(folder, attributes, methods):
+    model = vit_jax.load(STORED / folder)
+    expected = {"metadata", "module", "variables", "weights", *attributes.split(), *methods}
+    assert {name for name in dir(model) if not name.startswith("_")} == expected
+    assert {name: arguments(getattr(model, name)) for name in methods} == methods
+
+
+@pytest.mark.parametrize("name", FIELDS)
+def test_the_modules_fields(name):
+    found = [field.name for field in dataclasses.fields(getattr(models, name))]
+    assert found == [*FIELDS[name].split(), "parent", "name"]
