@@ -36,7 +36,7 @@ def main() -> None:
         common = {
             "data.source": data,
             "train.precision": "bfloat16",
-            "train.eval_every": 0,
+            "train.eval_every_epochs": 0,
             "train.checkpoint_every": 10**6,
             "runtime.devices": 1,
             "runtime.stream": "never",

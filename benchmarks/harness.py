@@ -21,7 +21,7 @@ from PIL import Image
 ROOT = Path(__file__).resolve().parent.parent
 MAIN = (sys.executable, str(ROOT / "main.py"))
 FIGURES = ROOT / "docs" / "figures"
-TUNING = {"data.score_test": False, "train.eval_every": 0, "runtime.tensorboard": False}
+TUNING = {"data.score_test": False, "train.eval_every_epochs": 0, "runtime.tensorboard": False}
 
 
 @dataclasses.dataclass

@@ -39,7 +39,7 @@ def get_config() -> ConfigDict:
     config.train.batch_size = 256
     config.train.precision = "bfloat16"
     config.train.ema_decay = 0.9995
-    config.train.eval_every = 10
+    config.train.eval_every_epochs = 10
     config.train.log_every = 200
     config.train.checkpoint_every = 5000
     config.optimizer.learning_rate = 1e-3

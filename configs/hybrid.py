@@ -28,7 +28,7 @@ def get_config() -> ConfigDict:
     config.augment.crop_padding = 3
     config.augment.flip = "alternate"
     config.augment.erase_probability = 0.5
-    config.augment.fill = "quiet"
+    config.augment.fill = "mirror_grey"
     config.train.epochs = 30
     config.train.batch_size = 256
     config.train.accumulate = 8  # BatchNorm's batch, and what fits in a CPU's cache.
@@ -37,5 +37,5 @@ def get_config() -> ConfigDict:
     config.optimizer.muon_learning_rate = 0.015
     config.optimizer.learning_rate = 3e-3
     config.optimizer.weight_decay = 0.1
-    config.optimizer.decay = "linear"
+    config.optimizer.schedule = "linear"
     return config

@@ -19,7 +19,7 @@ def get_config() -> ConfigDict:
     config.augment.crop_padding = 0
     config.augment.flip = "none"
     config.train.epochs = 50
-    config.train.eval_every = 10
+    config.train.eval_every_epochs = 10
     config.train.checkpoint_every = 100_000  # The features are cached, and the rest takes seconds.
     config.optimizer.learning_rate = 1e-3
     return config

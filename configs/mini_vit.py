@@ -18,7 +18,7 @@ def get_config() -> ConfigDict:
     config.train.epochs = 20
     config.optimizer.name = "adamw"
     config.optimizer.learning_rate = 3e-4
-    config.optimizer.decay = "cosine"
+    config.optimizer.schedule = "cosine"
     config.augment.crop_padding = 4
     config.augment.flip = "random"
 

@@ -13,12 +13,12 @@ def get_config() -> ConfigDict:
     config.model.whiten = True
     config.augment.crop_padding = 3
     config.augment.erase_probability = 0.25
-    config.augment.fill = "quiet"
+    config.augment.fill = "mirror_grey"
     config.augment.flip = "alternate"
     config.train.label_smoothing = 0.1
     config.optimizer.name = "muon"
     config.optimizer.muon_learning_rate = 0.01
     config.optimizer.learning_rate = 3e-3
     config.optimizer.weight_decay = 0.1
-    config.optimizer.decay = "linear"
+    config.optimizer.schedule = "linear"
     return config

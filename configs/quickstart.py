@@ -26,6 +26,6 @@ def get_config() -> ConfigDict:
     config.train.batch_size = 64
     config.train.label_smoothing = 0.1
     config.train.log_every = 23
-    config.train.eval_every = 10
+    config.train.eval_every_epochs = 10
     config.optimizer.learning_rate = 2e-3
     return config

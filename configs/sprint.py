@@ -31,12 +31,12 @@ def get_config() -> ConfigDict:
     config.train.epochs = 2
     config.train.batch_size = 128
     config.train.accumulate = 2  # BatchNorm's batch, and what fits in a CPU's cache.
-    config.train.eval_every = 0
+    config.train.eval_every_epochs = 0
     config.train.checkpoint_every = 10_000
     config.optimizer.name = "muon"
     config.optimizer.muon_learning_rate = 0.03
     config.optimizer.learning_rate = 0.015
     config.optimizer.warmup_epochs = 0.1
-    config.optimizer.decay = "linear"
+    config.optimizer.schedule = "linear"
     config.runtime.tensorboard = False  # Importing TensorFlow would take a tenth of the time.
     return config

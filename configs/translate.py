@@ -25,11 +25,11 @@ def get_config() -> ConfigDict:
     config.train.epochs = 13
     config.train.batch_size = 128
     config.train.label_smoothing = 0.1
-    config.train.eval_every = 5
+    config.train.eval_every_epochs = 5
     config.optimizer.name = "muon"
     config.optimizer.muon_learning_rate = 0.01
     config.optimizer.learning_rate = 5e-3
     config.optimizer.warmup_epochs = 0.5
     config.optimizer.beta2 = 0.98
-    config.optimizer.decay = "linear"
+    config.optimizer.schedule = "linear"
     return config

@@ -23,7 +23,7 @@ def get_config() -> ConfigDict:
     config.train.epochs = 6
     config.train.batch_size = 64
     config.train.log_every = 10
-    config.train.eval_every = 2
+    config.train.eval_every_epochs = 2
     config.optimizer.learning_rate = 3e-3
     config.optimizer.beta2 = 0.98
     return config

@@ -31,7 +31,7 @@ TINY = {
     "train.batch_size": 10,
     "train.log_every": 2,
     "train.checkpoint_every": 5,
-    "train.eval_every": 2,
+    "train.eval_every_epochs": 2,
     "runtime.devices": 1,
     "runtime.tensorboard": False,
 }

@@ -181,6 +181,27 @@ def test_the_callers_own_module_resumes_exactly_with_ema_and_batch_statistics(co
         vit_jax.load(tmp_path / "a")
 
 
+class Modeless(nn.Module):
+    def __call__(self, images):
+        return images
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [
+        (Mine, "must be an instance"),
+        (Modeless(), r"needs __call__\(self, images, \*, train\)"),
+        (vit_jax.models.ViT(2, 4, 8, 1, 2), r"shape \(2, 3\)|head/bias: \(3,\) stored, \(2,\) in"),
+    ],
+    ids=["a class", "no train", "another model"],
+)
+def test_a_module_that_does_not_fit_is_explained(trained, colours, tmp_path, module, message):
+    with pytest.raises(InputError, match=message):
+        vit_jax.train(tiny_config(colours), tmp_path, module=module)
+    with pytest.raises(InputError, match=message):
+        vit_jax.load(trained, module=module)
+
+
 def test_streaming_gives_the_same_run_and_resumes_exactly(trained, colours, tmp_path, cut_network):
     cut_network()
     config = tiny_config(colours, {"runtime.stream": "always"})

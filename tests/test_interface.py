@@ -30,7 +30,9 @@ def arguments(function):
 
 
 def test_the_functions():
-    assert vit_jax.__all__ == ["load", "load_config", "models", "train"]
+    assert vit_jax.__all__ == ["InputError", "RunError", "load", "load_config", "models", "train"]
+    assert issubclass(vit_jax.InputError, ValueError)
+    assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == "model module"
     assert arguments(vit_jax.load_config) == "name overrides"
     assert arguments(vit_jax.train) == "config workdir module"

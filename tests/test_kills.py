@@ -80,7 +80,7 @@ def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, monkey
             }
             flags = [f"--config.{key}={value}" for key, value in options.items()]
             return [*MAIN, "--config=translate_toy", f"--workdir={workdir}", *flags]
-        options = STATEFUL | {"train.epochs": 2 * kills, "train.eval_every": kills}
+        options = STATEFUL | {"train.epochs": 2 * kills, "train.eval_every_epochs": kills}
         return MAIN + tiny_flags(
             colours, workdir, options | {"teacher": trained if task == "distillation" else ""}
         )

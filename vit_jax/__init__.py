@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from vit_jax.config import load_config
     from vit_jax.experiment import train
     from vit_jax.inference import load
+    from vit_jax.messages import InputError, RunError
 
 __version__ = "0.1.0"
-__all__ = ["load", "load_config", "models", "train"]
+__all__ = ["InputError", "RunError", "load", "load_config", "models", "train"]
 
 _HOMES = {"load": "inference", "load_config": "config", "train": "experiment"}
+_HOMES |= {"InputError": "messages", "RunError": "messages"}
 
 
 def __getattr__(name: str) -> Any:

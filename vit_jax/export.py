@@ -57,7 +57,7 @@ def _onnx(model: Any, file: Path) -> str:
         import onnxruntime
     except ImportError as error:
         raise InputError(
-            "ONNX needs an extra. In the checkout, run: pip install '.[onnx]'"
+            "ONNX needs an extra. Run: pip install 'jax2onnx>=0.17' onnxruntime"
         ) from error
 
     variables, size = jax.tree.map(jax.numpy.asarray, model.variables), model.preprocessing.size

@@ -50,7 +50,9 @@ np.testing.assert_allclose(ours[0, 0], weights, atol=1e-6)
 # verb comes last.
 
 # %%
-config = vit_jax.load_config("translate_toy", {"train.eval_every": 0, "runtime.tensorboard": False})
+config = vit_jax.load_config(
+    "translate_toy", {"train.eval_every_epochs": 0, "runtime.tensorboard": False}
+)
 with tempfile.TemporaryDirectory() as workdir:
     vit_jax.train(config, workdir)
     model = vit_jax.load(workdir)

@@ -61,12 +61,13 @@ plt.show()
 # ## Reading the curves
 #
 # With only 200 pictures and no augmentation, the model soon gets all of them right. On pictures
-# that it has not seen it stops far short. That **gap** is overfitting: it has learned the pictures,
-# and not only the digits.
+# that it has not seen it stops short. That **gap** is overfitting: it has learned the pictures,
+# and not only the digits. (The training loss stays the higher one only because it includes label
+# smoothing, which no model can bring to 0.)
 
 # %%
 small = {"data.train_limit": 200, "data.score_test": False, "augment.crop_padding": 0}
-small |= {"train.epochs": 40, "train.eval_every": 4, "runtime.tensorboard": False}
+small |= {"train.epochs": 40, "train.eval_every_epochs": 4, "runtime.tensorboard": False}
 with tempfile.TemporaryDirectory() as workdir:
     results = vit_jax.train(vit_jax.load_config("quickstart", small), workdir)
     lines = [json.loads(line) for line in Path(workdir, "metrics.jsonl").read_text().splitlines()]

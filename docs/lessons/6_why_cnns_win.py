@@ -113,9 +113,10 @@ assert changes["CNN"][::2].max() < 1e-4
 assert changes["ViT"][1::2].min() > changes["CNN"].max()
 
 # %% [markdown]
-# The CNN does not change at all for an even shift, and only its pooling notices an odd one. For
-# the ViT, a shift of one pixel puts every value under another weight of the patch projection. Only
-# a shift by whole patches gives the same tokens, and then the positions tell them apart.
+# The CNN does not change at all for an even shift. An odd one moves pixels across its pooling's
+# borders, and changes it nearly as much as the ViT. For the ViT, a shift of one pixel puts every
+# value under another weight of the patch projection. Only a shift by whole patches gives the same
+# tokens, and then the positions tell them apart.
 #
 # ## What that costs
 #

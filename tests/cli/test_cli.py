@@ -37,6 +37,10 @@ def nothing_compiles(monkeypatch):
         ("--config.optimizer.learning_rate=nan", "must be more than 0"),
         ("--config.train.epochs", "needs a value"),
         ("--work-dir=x", "unrecognized arguments: --work-dir"),
+        ("--epochs=3", "as in --config.train.epochs=5"),
+        ("--config.optimizer.lr=1", "Did you mean optimizer.learning_rate?"),
+        ("--config.task=translation", "is a key for classification"),
+        ("--config.runtime.process_id=1", "needs runtime.coordinator"),
         ("--workdir=a\\b", "cannot contain a backslash"),
         ("--config=mini", "one of: "),
         ("--config.model.patch_size=3", "does not divide data.image_size=8x8"),
@@ -53,6 +57,12 @@ def test_bad_input_is_refused_early(cli, colours, tmp_path, nothing_compiles, fl
     assert (status, out) == (2, "")
     assert message in err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_workdir_among_the_pictures_is_refused(cli, tmp_path, nothing_compiles):
+    status, _, err = cli(*tiny_flags(write_colours(tmp_path, 3), tmp_path / "run"))
+    assert (status, (tmp_path / "run").exists()) == (2, False)
+    assert "is in the folder of pictures" in err
 
 
 def test_an_unreadable_picture_stops_training_unless_skipped(
@@ -178,7 +188,7 @@ def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workd
     status, _, err = cli("evaluate", workdir)
     assert status == 2
     assert "The test split" in err
-    assert "Name what to score with --data" in err
+    assert "with evaluate --data" in err
 
 
 @pytest.mark.parametrize("flags", [["report"], ["export", "--format=safetensors"]], ids=str)

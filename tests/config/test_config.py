@@ -28,7 +28,7 @@ def test_mini_vit_is_the_reference_recipe():
     chosen = {key: value for key, value in values.items() if value != KEYS[key].default}
     assert set(chosen) == {"data.source", "data.image_size", "init.positions", "init.attention"}
     assert (values["optimizer.name"], values["optimizer.learning_rate"]) == ("adamw", 3e-4)
-    assert (values["train.epochs"], values["optimizer.decay"]) == (20, "cosine")
+    assert (values["train.epochs"], values["optimizer.schedule"]) == (20, "cosine")
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_mistyped_key_in_a_file_is_reported_with_its_line(tmp_path):
         "from vit_jax.config import default_config\n"
         "def get_config():\n    config = default_config()\n    config.train.epoch = 3\n"
     )
-    with pytest.raises(InputError, match=r"(?s)mine\.py, line 4.*epochs"):
+    with pytest.raises(InputError, match=r"mine\.py, line 4: there is no key epoch\. .* epochs\?$"):
         load_config(file)
 
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 from vit_jax.data import randaugment
 from vit_jax.data.augment import Augmentation
 
-OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0, "usual")
+OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0, "black_noise")
 
 
 def photo(side):
@@ -114,7 +114,7 @@ def test_the_quiet_fill_mirrors_the_edges_and_erases_to_grey():
     pixels = photo(8)
     padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), "reflect")
     expected = {padded[i : i + 8, j : j + 8].tobytes() for i in range(3) for j in range(3)}
-    images, _ = augmented([pixels], crop_padding=1, fill="quiet")
+    images, _ = augmented([pixels], crop_padding=1, fill="mirror_grey")
     assert {image.astype(np.uint8).tobytes() for image in images} == expected
-    images, _ = augmented([pixels], erase_probability=1.0, fill="quiet")
+    images, _ = augmented([pixels], erase_probability=1.0, fill="mirror_grey")
     assert set(images[images != pixels]) == {128}

@@ -33,10 +33,10 @@ def test_a_student_learns_from_its_teacher_alone_and_outlives_it(
     options |= {"model.distill_token": token, "data.image_size": 12, "train.epochs": 8}
     vit_jax.train(tiny_config(data, options), tmp_path / "student")
     shutil.rmtree(workdir)
-    assert vit_jax.load(tmp_path / "student").evaluate(str(colours))["accuracy"] == 1
+    assert vit_jax.load(tmp_path / "student").evaluate(colours)["accuracy"] == 1
 
 
 def test_a_teacher_with_other_classes_is_refused(trained, tmp_path):
     write_colours(tmp_path, 3, classes=["red", "blue"])
-    with pytest.raises(InputError, match=r"same classes.*\n  green"):
+    with pytest.raises(InputError, match=r"same classes.*\n  green \(teacher\)"):
         experiment.prepare(tiny_config(tmp_path, {"teacher": trained}))

@@ -24,7 +24,7 @@ PAIRS = {
     "zwei Hunde": "two dogs",
     "ein Pferd": "a horse",
 }
-SMALL = {"model.width": 16, "model.depth": 1, "train.epochs": 60, "train.eval_every": 0}
+SMALL = {"model.width": 16, "model.depth": 1, "train.epochs": 60, "train.eval_every_epochs": 0}
 SMALL |= {"optimizer.learning_rate": 0.02, "model.residual_dropout": 0.01, "data.max_length": 12}
 SMALL |= {"runtime.devices": 1, "runtime.tensorboard": False}
 
@@ -150,6 +150,18 @@ def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message)
     write(tmp_path, "test", "a", "x")
     with pytest.raises(InputError, match=message):
         experiment.prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
+
+
+def test_files_that_are_no_split_get_a_warning(tmp_path, capsys):
+    open_parallel(
+        str(write(write(tmp_path, "train", "a", "x"), "test_2016", "b", "y")), ("de", "en")
+    )
+    assert re.findall(r"leaving out .*/(.*):", capsys.readouterr().err) == ["test_2016.de"]
+
+
+def test_a_file_name_in_place_of_its_lines_gets_a_warning(translator, cli, monkeypatch, corpus):
+    monkeypatch.chdir(corpus)
+    assert "write: < test.de" in cli("translate", translator, "test.de")[2]
 
 
 def test_long_sentences_are_skipped_on_request(tmp_path, capsys):

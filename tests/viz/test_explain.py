@@ -1,3 +1,5 @@
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -61,3 +63,10 @@ def test_the_command_draws_and_refuses(cli, trained, colours, tmp_path):
     assert "Choose from:\n  blue" in cli(*command, "--label=pink")[2]
     assert cli(*command, "--label=RED")[0] == 0
     assert np.asarray(Image.open(tmp_path / "a.png")).std() > 20
+
+
+def test_the_picture_itself_is_never_overwritten(cli, trained, colours, tmp_path):
+    picture = shutil.copy(colours / "test/red/0.png", tmp_path)
+    status, _, err = cli("explain", trained, picture, f"--out={tmp_path}/./0.png")
+    assert (status, Image.open(picture).size) == (2, (8, 8))
+    assert "would overwrite the picture" in err

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 
 from vit_jax.cli.files import check_suffix, write_output
 from vit_jax.inference import Classifier, load
@@ -13,6 +14,9 @@ from vit_jax.viz.explain import explain_image, explain_sentence
 
 def run(arguments: argparse.Namespace) -> None:
     form = check_suffix(arguments.out, "png", "jpg", "svg", "pdf")
+    files = [os.path.expanduser(name) for name in (arguments.image, arguments.out)]
+    if all(map(os.path.exists, files)) and os.path.samefile(*files):
+        raise InputError(f"--out={arguments.out} would overwrite the picture. Choose another name.")
     model, chosen = load(arguments.model), (arguments.layer, arguments.head)
     with plain_text():
         if isinstance(model, Classifier):

@@ -13,6 +13,7 @@ from vit_jax.config import packaged_configs
 from vit_jax.messages import MODEL_KINDS, InputError
 
 _OVERRIDE = "--config."
+_KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,7 +44,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     else:
         command = "train"
         flags, overrides = _split_overrides(argv)
-        arguments = _training(program, commands).parse_args(flags)
+        parser = _training(program, commands)
+        arguments, unknown = parser.parse_known_args(flags)
+        if unknown:
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}. {_KEYS}")
         arguments.overrides, arguments.started = overrides, started
     arguments.run = importlib.import_module(f"vit_jax.cli.{command}").run
     return arguments
@@ -73,7 +77,7 @@ def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
         prog=program,
         usage="%(prog)s --config=NAME --workdir=DIR [--config.KEY=VALUE ...] [--dry-run]\n"
         "       %(prog)s COMMAND ...",
-        description="Trains a model, or resumes the run that is in the workdir.",
+        description=f"Trains a model, or resumes the run that is in the workdir.\n{_KEYS}.",
         epilog="\n".join(["configs:", *configs, "", "commands (each has --help):", *others]),
     )
     add = parser.add_argument
@@ -115,7 +119,7 @@ def _commands(program: str) -> dict[str, _Parser]:
 
     add = command("explain", "Draws what a model attends to in a picture.").add_argument
     add("image", metavar="IMAGE", help="a picture or, for a translation model, a sentence")
-    add("--out", required=True, metavar="FILE.png")
+    add("--out", required=True, metavar="FILE.png", help="or .jpg, .svg or .pdf")
     add("--layer", type=int, metavar="N", help="only this layer, counted from 0")
     add("--head", type=int, metavar="N", help="only this head, counted from 0")
     add("--label", metavar="NAME", help="also draw the evidence for this class")

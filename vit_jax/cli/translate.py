@@ -3,6 +3,7 @@
 import argparse
 import io
 import itertools
+import os
 import sys
 from collections.abc import Iterator
 
@@ -19,6 +20,8 @@ def run(arguments: argparse.Namespace) -> int:
     model = load(arguments.model)
     if not isinstance(model, Translator):
         raise InputError(f"{arguments.model} is an image model. Use `predict` with it.")
+    for name in filter(os.path.isfile, arguments.text):
+        say(f"Warning: translating the name {name}. For the file's lines, write: < {name}")
     lines = arguments.text or _input_lines()
     typed = not arguments.text and sys.stdin.isatty()
     if typed:

@@ -9,10 +9,11 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.defaults import Key, flatten, keys_of, nest
+from vit_jax.config.defaults import TASKS, Key, flatten, keys_of, nest
 from vit_jax.messages import InputError
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "beta1": "momentum"}
 _TYPES = {
     bool: "true or false",
     int: "a whole number",
@@ -29,9 +30,12 @@ def resolve(
     given = flatten(config) | dict(overrides or {})
     keys = keys_of(given.setdefault("task", "classification"))
     for name in sorted(given.keys() - keys.keys()):
-        close = [key for key in keys if key.endswith(f".{name.rpartition('.')[2]}")]
+        last = name.rpartition(".")[2]
+        close = [key for key in keys if key.endswith(f".{_SHORT_NAMES.get(last, last)}")]
         close = close or difflib.get_close_matches(name, keys)
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
+        if other := [task for task in TASKS if name in keys_of(task)]:
+            raise InputError(f"{name} is a key for {other[0]}, and the task is {given['task']}.")
         raise InputError(f"Unknown config key {name}.{hint} --dry-run prints every key.")
     values = {name: key.default for name, key in keys.items()}
     return nest(values | {name: _checked(name, keys[name], given[name]) for name in given})

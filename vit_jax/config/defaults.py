@@ -53,7 +53,8 @@ COMMON = {
     "data.train_limit": at_least(0, 0),  # Use a sample of this many examples. 0: all.
     "data.eval_limit": at_least(0, 0),
     "data.split_seed": between(0, 2**32 - 1, 0),  # Picks those three, whatever `seed` is.
-    "data.score_test": Key(True),  # Turn it off while tuning, so that only `val` is seen.
+    # Turn it off while tuning, so that only `val` is seen. With no `val`, a tenth is held out.
+    "data.score_test": Key(True),
     "train.epochs": at_least(1, 20),
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
     "train.accumulate": at_least(1, 1),  # Split each batch into this many passes, to save memory.
@@ -62,7 +63,7 @@ COMMON = {
     "train.ema_decay": fraction(0.0),  # Above 0, the model is a moving average of the weights.
     "train.log_every": at_least(1, 50),  # Steps.
     "train.checkpoint_every": at_least(1, 500),  # Steps.
-    "train.eval_every": at_least(0, 1),  # Epochs. The last step is always evaluated.
+    "train.eval_every_epochs": at_least(0, 1),  # The last step is always evaluated.
     "optimizer.name": one_of("adamw", "muon", "sgd"),
     "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
     "optimizer.muon_learning_rate": positive(0.02),
@@ -72,7 +73,7 @@ COMMON = {
     "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.
     # The rate never climbs faster than over this many steps, so a shorter run stays below its peak.
     "optimizer.min_warmup_steps": at_least(0, 0),
-    "optimizer.decay": one_of("cosine", "linear", "constant"),
+    "optimizer.schedule": one_of("cosine", "linear", "constant"),  # After the warm-up.
     "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
     # How a run is executed. These may change when it resumes: they alter only the rounding, and
     # which masks dropout draws.
@@ -97,6 +98,7 @@ CLASSIFICATION = {
     "distill.kind": one_of("hard", "soft"),
     "distill.weight": between(0, 1, 0.5),  # The teacher's share of the loss.
     "distill.temperature": positive(3.0),  # For soft distillation.
+    # One side, or rows x columns.
     "data.image_size": Key((), _is_size, "a size such as 32 or 32x48"),  # None: init_from's, or 32.
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
@@ -131,9 +133,8 @@ CLASSIFICATION = {
     "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
     "augment.randaugment_magnitude": between(0, 10, 9.0),
     "augment.erase_probability": between(0, 1, 0.0),
-    # Crops pad with black and erasing leaves noise, which whitening magnifies. quiet: a mirror
-    # image, and grey.
-    "augment.fill": one_of("usual", "quiet"),
+    # What crops pad with, and what erasing leaves. Whitening would magnify black edges and noise.
+    "augment.fill": one_of("black_noise", "mirror_grey"),
     "augment.mixup_alpha": at_least(0, 0.0),  # 0: off. With CutMix too, each pair gets one.
     "augment.cutmix_alpha": at_least(0, 0.0),
     "augment.repeats": at_least(1, 1),  # Copies of each picture in a batch, augmented apart.

@@ -1,5 +1,6 @@
 """Finds and runs config files."""
 
+import re
 import runpy
 import traceback
 from collections.abc import Mapping
@@ -41,7 +42,11 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
         place = f"{path}{lines[-1] if lines else ''}"
-        raise InputError(f"Fix the config {place}: {type(error).__name__}: {error}") from error
+        cause = f"{type(error).__name__}: {error}"
+        if unknown := re.search(r'Key "(.*?)" does not exist', cause):  # It goes on for lines.
+            hint = "".join(f" Did you mean {k}?" for k in re.findall(r'you mean "(.*?)"', cause))
+            cause = f"there is no key {unknown[1]}.{hint}"
+        raise InputError(f"Fix the config {place}: {cause}") from error
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"{path} must define get_config(), which returns a ConfigDict.")
     return resolve(config, overrides)

@@ -49,7 +49,7 @@ class Augmentation:
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
         crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
         if self.crop_padding:
-            image = random_crop(crop_key, image, self.crop_padding, self.fill == "quiet")
+            image = random_crop(crop_key, image, self.crop_padding, self.fill == "mirror_grey")
         if self.flip != "none":
             # Alternating shows both views in any two epochs (Jordan 2024, arXiv:2404.00498).
             flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
@@ -58,7 +58,9 @@ class Augmentation:
         if self.randaugment_ops:
             image = randaugment(ops_key, image, self.randaugment_ops, self.randaugment_magnitude)
         if self.erase_probability:
-            image = random_erase(erase_key, image, self.erase_probability, self.fill == "quiet")
+            image = random_erase(
+                erase_key, image, self.erase_probability, self.fill == "mirror_grey"
+            )
         return image
 
     def mix(

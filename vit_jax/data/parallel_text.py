@@ -1,6 +1,7 @@
 """Sentence pairs: `SPLIT.LANGUAGE` files whose lines are translations of each other."""
 
 import dataclasses
+import glob
 from pathlib import Path
 from typing import Self
 
@@ -63,8 +64,11 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
         raise InputError(
             f"There is no parallel text at {source!r}. Give --config.data.source a folder with "
             f"train.{languages[0]} and train.{languages[1]} (and val.*, test.*). For other "
-            "languages, set data.source_language and data.target_language."
+            "languages, set data.source_language and data.target_language. Unzip any .gz files."
         )
+    for file in sorted(folder.glob(f"[!.]*.{glob.escape(languages[0])}")):
+        if file.name.removesuffix(f".{languages[0]}") not in SPLIT_NAMES:
+            say(f"Warning: leaving out {file}: it is not named train, val or test.")
     return splits
 
 

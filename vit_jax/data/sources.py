@@ -31,9 +31,14 @@ def open_source(source: str, archive: str = "") -> Source:
         return open_folder(path)
     if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
         return open_table(path)
+    cause = (
+        f"{source} is not a kind of data that is read"
+        if path.is_file()
+        else f"There is no data at {source!r}"
+    )
     raise InputError(
-        f"There is no data at {source!r}. A data source (--config.data.source, or --data) is "
-        "an image folder, a CSV of file names and labels, tfds:NAME or digits."
+        f"{cause}. A data source (--config.data.source, or --data) is an unpacked image folder, "
+        "a CSV of file names and labels, tfds:NAME (such as tfds:cifar10) or digits."
     )
 
 
@@ -52,7 +57,8 @@ def experiment_splits(data: ConfigDict) -> Source:
     if len(trained) < 2:
         raise InputError(
             f"The training pictures of {data.source} are all of one class, "
-            f"{source.class_names[trained[0]]!r}. A classifier needs two or more: add a class."
+            f"{source.class_names[trained[0]]!r}. A classifier needs two or more: add a class "
+            "or, if the class folders are further down, name the folder that holds them."
         )
     class_names = [source.class_names[label] for label in trained]
 

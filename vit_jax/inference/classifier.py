@@ -5,6 +5,7 @@ The class is public. The functions below it are for the rest of this package.
 
 import dataclasses
 import functools
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -62,7 +63,7 @@ class Classifier:
 
     def evaluate(
         self,
-        source: str | None = None,
+        source: str | Path | None = None,
         split: str | None = None,
         *,
         top_k: int = 5,
@@ -70,7 +71,7 @@ class Classifier:
     ) -> dict[str, Any]:
         """Scores a split of a SOURCE. By default, the test or val split that training scored."""
         require_head(self)
-        name, examples = find_examples(self, source, split)
+        name, examples = find_examples(self, str(source or ""), split)
         skip = skip_unreadable or (not source and self.metadata.config["data.skip_unreadable"])
         options: dict[str, Any] = {"skip_unreadable": skip, "skip_flag": "--skip-unreadable"}
         data = read_splits({name: examples}, self.preprocessing, **options)[name]

@@ -8,6 +8,7 @@ import flax.linen as nn
 
 from vit_jax.config import default_config
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.own_modules import check_weights
 from vit_jax.messages import MODEL_KINDS, InputError, say
 from vit_jax.models import ViT, specs
 from vit_jax.pretrained.importing import is_foreign, malformed_as_input_error, read_foreign
@@ -29,9 +30,10 @@ def load(model: str | Path, *, module: nn.Module | None = None) -> Any:
         from vit_jax.inference.translator import Translator
 
         return Translator(weights, metadata)
-    return Classifier(
-        stored_module(metadata, model) if module is None else module, weights, metadata
-    )
+    if module is None:
+        return Classifier(stored_module(metadata, model), weights, metadata)
+    check_weights(module, tuple(metadata.preprocessing["size"]), weights)
+    return Classifier(module, weights, metadata)
 
 
 def load_classifier(model: str | Path, purpose: str) -> Classifier:

@@ -1,6 +1,7 @@
 """A translation model with its weights and tokenizer."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, cast
 
 from flax.traverse_util import unflatten_dict
@@ -51,12 +52,14 @@ class Translator:
         outputs = dict(zip(real, found, strict=True))
         return [outputs.get(row, []) for row in range(len(encoded))]
 
-    def evaluate(self, source: str | None = None, split: str | None = None) -> dict[str, Any]:
+    def evaluate(
+        self, source: str | Path | None = None, split: str | None = None
+    ) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
         data = resolve(self.metadata.config_for(split)).data
         if source:
             found = parallel_text.open_parallel(
-                source, (data.source_language, data.target_language)
+                str(source), (data.source_language, data.target_language)
             )
         else:
             found = parallel_text.experiment_pairs(data)

@@ -29,6 +29,8 @@ def build_task(config: ConfigDict, module: nn.Module | None = None) -> Task:
         skip_unreadable=config.data.skip_unreadable,
     )
     warn_of_leaks(splits)
+    if pretrained:
+        pretrained.warn_of_changes(config.data, splits)
     data = ImageData(source.class_names, splits)
     if teacher:
         return Distillation(config, data, start, teacher)

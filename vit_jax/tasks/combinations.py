@@ -16,6 +16,10 @@ def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
         problems += [
             f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
         ]
+    if not config.runtime.coordinator and (
+        unused := _changed(config, "runtime.num_processes", "runtime.process_id")
+    ):
+        problems += [f"{', '.join(unused)} needs runtime.coordinator=HOST:PORT, of the first host."]
     if problems:
         raise InputError("\n".join(problems))
 
@@ -61,7 +65,10 @@ def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
         yield "init_from brings its own architecture. Leave out either it or the module."
     free = ("model.pool", "model.dropout", "model.drop_path", "model.skip_unread")
     if fixed := [k for k in _changed(config, "model.", "stem.", "init.") if not k.startswith(free)]:
-        yield f"init_from sets the architecture and the weights. Leave out {', '.join(fixed)}."
+        yield (
+            f"init_from sets the architecture and the weights. Leave out {', '.join(fixed)}. If "
+            "the config file sets them, use --config=finetune."
+        )
     if config.transfer.method == "linear_probe":
         noise = ("augment.rand", "augment.erase", "augment.mix", "augment.cut", "model.drop")
         unused = _changed(config, "teacher", "transfer.layer_decay", "transfer.freeze", *noise)

@@ -30,7 +30,10 @@ class Distillation(Classification):
         class_names = data.class_names
         require_head(teacher)
         if sorted(teacher.class_names) != sorted(class_names):
-            only = sorted(set(teacher.class_names) ^ set(class_names))
+            only = [
+                f"{name} ({'data' if name in class_names else 'teacher'})"
+                for name in sorted(set(teacher.class_names) ^ set(class_names))
+            ]
             raise InputError(
                 f"teacher={config.teacher} must have the same classes as the data. Only one of the "
                 f"two has:{listed(only, 10)}\nTrain the teacher on this data first."

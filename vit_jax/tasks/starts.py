@@ -15,6 +15,7 @@ from vit_jax.cache import checksum
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.splits import Split
 from vit_jax.inference.loader import read_model, stored_module
+from vit_jax.inference.own_modules import check_logits
 from vit_jax.messages import InputError, say
 from vit_jax.models import ResNet, ViT, initialization, specs
 from vit_jax.models.stems import ConvStem
@@ -47,18 +48,7 @@ class FromScratch(Start):
         resize = "crop" if config.data.resize == "auto" else config.data.resize
         self.geometry = Preprocessing(scratch_image_size(config), resize)
         if module is not None:
-            self._check_outputs(num_classes)
-
-    def _check_outputs(self, num_classes: int) -> None:
-        def run(images: jax.Array) -> Any:
-            return self.module.init_with_output(jax.random.key(0), images, train=False)[0]
-
-        logits = jax.eval_shape(run, jax.ShapeDtypeStruct((2, *self.geometry.size, 3), "float32"))
-        if getattr(logits, "shape", None) != (2, num_classes):
-            raise InputError(
-                f"The data has {num_classes} classes, so for 2 images the module must give logits "
-                f"of shape (2, {num_classes}). It gave {getattr(logits, 'shape', logits)}."
-            )
+            check_logits(module, self.geometry.size, num_classes)
 
     def inputs_for(self, train: Split) -> tuple[Any, Preprocessing]:
         sample = train.spread_sample()
@@ -100,6 +90,7 @@ class Pretrained(Start):
         metadata, self.weights = read_model(config.init_from, config.data.image_size)
         if metadata.task != "classification":
             raise InputError(f"init_from needs an image model, and {config.init_from} is not one.")
+        self.origin = metadata
         self.fingerprints = {"init_from's weights": checksum(self.weights)[:16]}
         self.geometry = Preprocessing.from_json(metadata.preprocessing)
         if config.data.resize != "auto":
@@ -121,7 +112,8 @@ class Pretrained(Start):
         self.depth = source.depth if isinstance(source, ViT) else 0
         if frozen > self.depth:
             raise InputError(
-                f"transfer.freeze_blocks={frozen}, but init_from has {self.depth} blocks."
+                f"transfer.freeze_blocks={frozen}, but init_from has {self.depth} blocks. "
+                "Set it lower: 0 trains everything."
             )
         if not isinstance(source, ViT):
             return source
@@ -145,6 +137,22 @@ class Pretrained(Start):
         self.weights |= {
             n: np.zeros(x.shape, x.dtype) for n, x in head.items() if n.startswith(HEADS)
         }
+
+    def warn_of_changes(self, data: ConfigDict, splits: dict[str, Split]) -> None:
+        """For a run that goes on from an earlier one on the same data, and is compared with it."""
+        before = self.origin.config
+        if before.get("data.source") != data.source:
+            return
+        if "val" in splits and splits["val"].fingerprint() != self.origin.inputs.get("val data"):
+            say(
+                "Warning: this val split is not init_from's, and may hold pictures that init_from "
+                "was trained on, which flatters the score. Train that again on today's data first."
+            )
+        for key, inherits in (("image_size", ()), ("resize", "auto")):
+            old = before[f"data.{key}"]
+            old = tuple(old) if isinstance(old, list) else old
+            if inherits not in (old, data[key]) and old != data[key]:
+                say(f"Warning: init_from had data.{key}={old}, and this run has {data[key]}.")
 
     def inputs_for(self, train: Split) -> tuple[Any, Preprocessing]:
         return self.weights, self.geometry

@@ -36,7 +36,7 @@ def fit(
             running.append(metrics)
 
             epoch, within = divmod(step, task.steps_per_epoch)
-            scores_due = step == total or (not within and _divides(every.eval_every, epoch))
+            scores_due = step == total or (not within and _divides(every.eval_every_epochs, epoch))
             log_due = scores_due or _divides(every.log_every, step)
             # All hosts must stop at the same step, so they compare notes when they log.
             stop = (

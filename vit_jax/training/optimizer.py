@@ -23,7 +23,7 @@ def schedule(config: ConfigDict, steps_per_epoch: int) -> Rate:
         done = (step - warmup) / (total - warmup)
         decayed = {"cosine": (1 + cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
         rising = (step + 1) / (warmup + 1)
-        planned = (step < warmup) * rising + (step >= warmup) * decayed[config.optimizer.decay]
+        planned = (step < warmup) * rising + (step >= warmup) * decayed[config.optimizer.schedule]
         return least(planned, (step + 1) / (config.optimizer.min_warmup_steps + 1))
 
     return share

@@ -54,7 +54,7 @@ class Metadata:
         if stored != fingerprint and not hidden:
             raise InputError(
                 f"The {split} split of {self.config['data.source']} has changed since training "
-                f"({stored} -> {fingerprint}). Name what to score with --data."
+                f"({stored} -> {fingerprint}). Name what to score, with evaluate --data."
             )
 
     def write(self, folder: Path) -> None:

@@ -25,7 +25,13 @@ _LOCATIONS = ("data.source", "data.archive", "teacher", "init_from")
 
 def check_reusable(workdir: Path, metadata: Metadata) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
-    checkpoints = Checkpoints(workdir)
+    checkpoints, source = Checkpoints(workdir), Path(metadata.config["data.source"])
+    in_source = source.is_absolute() and workdir.resolve().is_relative_to(source.resolve())
+    if in_source and metadata.task == "classification":
+        raise InputError(
+            f"--workdir={workdir} is in the folder of pictures, where its files would be taken for "
+            "a class. Choose one outside it."
+        )
     if not (workdir / METADATA_FILE).exists():
         if any(path.is_file() for path in (workdir, *workdir.parents)):
             raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
