@@ -1,6 +1,9 @@
 """Whole runs: what they write, resuming, refusing, and surviving what happens to the process."""
 
+import asyncio
+import contextlib
 import json
+import logging
 import re
 import shutil
 import subprocess
@@ -129,6 +132,26 @@ def test_a_full_disk_stops_the_run_and_keeps_the_checkpoint_before(colours, tmp_
     assert f"Could not save step {failing}" in err
     assert "the disk is full" in err
     assert last_state(tmp_path)["step"] == {10: 5, 12: 10}[failing]
+
+
+def test_the_other_writes_of_a_failed_save_end_in_silence(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("asyncio"), "filters", [])
+
+    def abandon_a_failed_write():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            loop.create_future().set_exception(ValueError("another array"))
+
+    weights = {"w": np.zeros(1)}
+    Checkpoints(tmp_path).save(1, weights, weights, {})
+    abandon_a_failed_write()
+    assert "another array" in caplog.text  # After a good save, it can only be the caller's own.
+
+    caplog.clear()
+    failing = mock.patch.object(ocp.CheckpointManager, "save", side_effect=ValueError("one array"))
+    with failing, pytest.raises(RunError, match="one array"):
+        Checkpoints(tmp_path).save(2, weights, weights, {})
+    abandon_a_failed_write()
+    assert "another array" not in caplog.text
 
 
 def test_a_nan_stops_the_run_and_spares_the_checkpoints(colours, tmp_path):

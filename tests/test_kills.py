@@ -40,9 +40,11 @@ def test_a_kill_a_failed_write_and_a_sigterm_lose_nothing(trained, colours, tmp_
 
     # No file may grow past 2 KiB, so the system itself fails the writes of Orbax's threads.
     limited = ["bash", "-c", 'ulimit -f 2 && exec "$@"', "-", *MAIN, *flags]
-    failed = subprocess.run(limited, capture_output=True, text=True)
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # A cut .pyc would break later imports.
+    failed = subprocess.run(limited, capture_output=True, text=True, env=env)
     assert failed.returncode == 1
     assert failed.stderr.splitlines()[-1].startswith("Error: Could not save step")
+    assert "File too large. Fix that" in failed.stderr
     assert "Traceback" not in failed.stderr
 
     status, messages = stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGTERM, 0)

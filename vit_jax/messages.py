@@ -1,5 +1,7 @@
 """What the program tells its user: progress, and the errors that need no traceback."""
 
+import os
+import re
 import sys
 import unicodedata
 from collections.abc import Iterable
@@ -23,7 +25,10 @@ class RunError(RuntimeError):
 
 def cause_of(error: BaseException) -> str:
     """In one line. Libraries wrap the system's error in pages of their own."""
-    return DISK_FULL if "No space left" in str(error) else str(error).partition("\n")[0][:300]
+    text = str(error)
+    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore's, after long paths.
+        text = os.strerror(int(code[1]))
+    return DISK_FULL if "No space left" in text else text.partition("\n")[0][:300]
 
 
 def cannot_write(path: object, error: Exception, flag: str) -> InputError | RunError:

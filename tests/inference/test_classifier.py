@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from PIL import Image
 
@@ -74,11 +75,22 @@ def test_arrays_are_never_misread(model, array, message):
 
 @pytest.mark.parametrize("damage", ["flip", "cut"])
 def test_a_damaged_checkpoint_is_refused(workdir, damage):
-    file = max((workdir / "checkpoints/12/model").rglob("d/*"), key=lambda f: f.stat().st_size)
-    data = bytearray(file.read_bytes())
-    data[len(data) // 3] ^= 1
-    file.write_bytes(data if damage == "flip" else data[:100])
+    # Every file, since some are never read, and which ones differs from save to save.
+    for file in (workdir / "checkpoints/12/model").rglob("d/*"):
+        data = bytearray(file.read_bytes())
+        data[len(data) // 3] ^= 1
+        file.write_bytes(data if damage == "flip" else data[:100])
     with pytest.raises(InputError, match="checkpoints/12 is damaged"):
+        vit_jax.load(workdir)
+
+
+def test_a_flipped_bit_that_orbax_cannot_see_is_refused(workdir):
+    folder = workdir / "checkpoints/12/model"
+    with ocp.StandardCheckpointer() as orbax:
+        weights = orbax.restore(folder)
+        weights["params"]["head"]["bias"].view(np.uint8)[0] ^= 1
+        orbax.save(folder, weights, force=True)
+    with pytest.raises(InputError, match=r"checkpoints/12 is damaged \(its checksum is wrong"):
         vit_jax.load(workdir)
 
 

@@ -133,11 +133,17 @@ class Checkpoints:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """When one array fails, Orbax raises, and its threads print a traceback for each other one."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "exception was never retrieved" not in record.getMessage()
+
+    logging.getLogger("asyncio").addFilter(is_news)
     logger, hook = logging.getLogger("absl"), sys.unraisablehook
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     sys.unraisablehook = lambda e: None if str(e.exc_value) == "Event loop is closed" else hook(e)
     yield
     # Not reached after a failure, since those threads outlive the call.
+    logging.getLogger("asyncio").removeFilter(is_news)
     logger.setLevel(level)
     sys.unraisablehook = hook
