@@ -34,7 +34,7 @@ def body(weights):
 def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, trained, tmp_path):
     data = write_colours(tmp_path / "data", 10, classes=["blue", "red"])
     results = vit_jax.train(config("linear_probe", data, workdir), tmp_path / "a")
-    with mock.patch.object(ImageRunner, "features", side_effect=AssertionError):
+    with mock.patch.object(ImageRunner, "__init__", side_effect=AssertionError):
         vit_jax.train(config("linear_probe", data, workdir, {"seed": 1}), tmp_path / "b")
     shutil.rmtree(workdir)
     model = vit_jax.load(tmp_path / "a")

@@ -1,6 +1,7 @@
 """A linear head on a frozen model. Each picture goes through that model only once."""
 
 import dataclasses
+import functools
 import time
 from typing import Any
 
@@ -32,13 +33,17 @@ class LinearProbe(Classification):
         weights = {name: x for name, x in self.weights.items() if not name.startswith(HEADS)}
         spec = self.metadata.model | {"num_classes": 0}
         model = digest(checksum(weights), spec, dataclasses.astuple(self.preprocessing))
-        backbone = ImageRunner(self.module, self.weights, self.preprocessing)
+
+        @functools.cache
+        def backbone() -> ImageRunner:
+            """Cached features need no weights on the devices."""
+            return ImageRunner(self.module, self.weights, self.preprocessing)
 
         def features(name: str, split: Split) -> np.ndarray:
             key = digest("features", model, split.hashes, jax.default_backend())
 
             def compute() -> Arrays:
-                return {"features": backbone.features(split, f"Features of {name}")}
+                return {"features": backbone().features(split, f"Features of {name}")}
 
             # Hosts compute together, so none may skip it because its own cache is warm.
             return (compute() if jax.process_count() > 1 else cached_arrays(key, compute))[
