@@ -110,7 +110,7 @@ def test_erasing_and_randaugment_change_their_share_of_pictures():
     assert 0 <= images.min() < images.max() < 255.01
 
 
-def test_the_quiet_fill_mirrors_the_edges_and_erases_to_grey():
+def test_the_mirror_grey_fill_mirrors_the_edges_and_erases_to_grey():
     pixels = photo(8)
     padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), "reflect")
     expected = {padded[i : i + 8, j : j + 8].tobytes() for i in range(3) for j in range(3)}

@@ -44,7 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _input_lines() -> Iterator[str]:
     """Of an endless line, only enough is kept for it to be refused."""
     stream = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
-    while line := (rest := stream.readline(MAX_LINE_CHARACTERS + 1)):
-        while rest and not rest.endswith("\n") and len(line) > MAX_LINE_CHARACTERS:
-            rest = stream.readline(MAX_LINE_CHARACTERS)
+    while line := stream.readline(MAX_LINE_CHARACTERS + 1):
+        rest = line
+        while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
+            rest = stream.readline(MAX_LINE_CHARACTERS + 1)
         yield line

@@ -30,12 +30,12 @@ def resolve(
     given = flatten(config) | dict(overrides or {})
     keys = keys_of(given.setdefault("task", "classification"))
     for name in sorted(given.keys() - keys.keys()):
+        if other := [task for task in TASKS if name in keys_of(task)]:
+            raise InputError(f"{name} is a key for {other[0]}, and the task is {given['task']}.")
         last = name.rpartition(".")[2]
         close = [key for key in keys if key.endswith(f".{_SHORT_NAMES.get(last, last)}")]
         close = close or difflib.get_close_matches(name, keys)
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
-        if other := [task for task in TASKS if name in keys_of(task)]:
-            raise InputError(f"{name} is a key for {other[0]}, and the task is {given['task']}.")
         raise InputError(f"Unknown config key {name}.{hint} --dry-run prints every key.")
     values = {name: key.default for name, key in keys.items()}
     return nest(values | {name: _checked(name, keys[name], given[name]) for name in given})
