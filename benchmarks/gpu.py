@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     platform = "cpu" if args.rehearse else "cuda"
-    tests = ["tests/models/test_attention.py", "tests/runtime/test_layers.py"]
+    tests = ["tests/models/test_attention.py", "tests/fast/test_forms.py"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], cwd=harness.ROOT, check=True)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,14 @@ def run(*command: object, **environment: str) -> Outcome:
         return Outcome(json.load(out), seconds, peak / 1e9)
 
 
+def choose(*jobs: Callable[[], None]) -> None:
+    """Runs the job that the command's first word names. The job reads the other words."""
+    named = {job.__name__: job for job in jobs}
+    if not sys.argv[1:] or sys.argv[1] not in named:
+        sys.exit("\n".join(f"{name}: {job.__doc__}" for name, job in named.items()))
+    named[sys.argv.pop(1)]()
+
+
 def flags(overrides: dict[str, object]) -> list[str]:
     return [f"--config.{key}={value}" for key, value in overrides.items()]
 
@@ -70,7 +78,7 @@ def scored_pixels(model: Any, count: int) -> np.ndarray:
     """The first pictures of the split that the model's run was scored on."""
     from vit_jax.inference.classifier import find_examples
 
-    _, examples = find_examples(model, None, None)
+    _, examples, _ = find_examples(model, None, None)
     pictures = (examples.read(name) for name in examples.names[:count])
     return np.stack([model.preprocessing.fit(picture) for picture in pictures])
 

@@ -1,11 +1,6 @@
-"""Imported models beside the transformers library: the same outputs, and ViT-B/16's speed.
+"""Imported and exported models, beside the libraries that they come from and go to."""
 
-    python -m benchmarks.pretrained PICTURES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
-
-Our rate is the public `predict`, from pixels to class names. The library's is its model alone, at
-the best of three batch sizes.
-"""
-
+import argparse
 import json
 import statistics
 import sys
@@ -17,14 +12,26 @@ from typing import Any
 
 import numpy as np
 
+import vit_jax
 from benchmarks import harness, speed
+from vit_jax.data.images.pictures import find_pictures, read_picture
+from vit_jax.export import export
+from vit_jax.inference.classifier import logits_of
+from vit_jax.tasks.classification import softmax
 
 VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
 PEER = harness.ROOT / "benchmarks" / "transformers_peer.py"
 
 
-def main() -> None:
-    parser = harness.parser_with_peer(__doc__)
+def library() -> None:
+    """Imported models beside the transformers library: the same outputs, and ViT-B/16's speed.
+
+    python -m benchmarks.pretrained library PICTURES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
+
+    Our rate is the public `predict`, from pixels to class names. The library's is its model alone,
+    at the best of three batch sizes.
+    """
+    parser = harness.parser_with_peer(library.__doc__)
     parser.add_argument("pictures")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--infer", action="store_true", help="only time our inference")
@@ -34,7 +41,7 @@ def main() -> None:
 
     rounds = defaultdict(list)
     for _ in range(args.rounds):
-        ours = (sys.executable, "-m", "benchmarks.pretrained", args.pictures, "--infer")
+        ours = (sys.executable, "-m", "benchmarks.pretrained", "library", args.pictures, "--infer")
         rounds["ours"].append(harness.run(*ours))
         rounds["peer"].append(harness.run(args.peer_python, PEER, "speed", VIT_B))
     if rounds:
@@ -53,12 +60,10 @@ def main() -> None:
 def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
     import jax
 
-    import vit_jax
-    from vit_jax.evaluation import softmax
     from vit_jax.runtime.layers import LayerOptions
 
     model = vit_jax.load(f"hf:{name}")
-    module = model.module.clone(skip_unread=bool(model.class_names))
+    module = model.module
 
     def forward(variables: Any, images: Any, fast_on: str | None = "cpu") -> np.ndarray:
         with LayerOptions(fast_on).applied():
@@ -83,7 +88,6 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
 
 
 def our_rate() -> float:
-    import vit_jax
 
     model, seconds = vit_jax.load(f"hf:{VIT_B}"), []
     pixels = np.random.default_rng(0).integers(256, size=(16, 224, 224, 3), dtype=np.uint8)
@@ -94,5 +98,31 @@ def our_rate() -> float:
     return len(pixels) / statistics.median(seconds[1:])
 
 
+def largest_difference(name: str, files: list[str]) -> float:
+    import onnxruntime
+
+    model = vit_jax.load(name)
+    pixels = np.stack([model.preprocessing.fit(read_picture(file)) for file in files])
+    with tempfile.TemporaryDirectory() as scratch:
+        export(model, "onnx", file := Path(scratch, "model.onnx"))
+        session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    (actual,) = session.run(None, {"pixels": pixels.astype(np.float32)})
+    return np.abs(actual - softmax(logits_of(model, pixels))).max()
+
+
+def onnx() -> None:
+    """How far ONNX Runtime's probabilities are from ours, on real pictures. Needs the `onnx` extra.
+
+    python -m benchmarks.pretrained onnx PICTURES_FOLDER MODEL...
+    """
+    parser = argparse.ArgumentParser(description=onnx.__doc__)
+    parser.add_argument("pictures", type=Path)
+    parser.add_argument("models", nargs="+")
+    args = parser.parse_args()
+    files = list(find_pictures(args.pictures))
+    rows = [[f"`{name}`", f"{largest_difference(name, files):.1e}"] for name in args.models]
+    harness.print_table(["model", f"largest difference over {len(files)} pictures"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    harness.choose(library, onnx)

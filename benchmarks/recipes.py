@@ -1,12 +1,7 @@
-"""The size and the training compute of configs, and the scores of their finished runs.
-
-    python -m benchmarks.recipes CONFIG_OR_WORKDIR...
-
-FLOPs count the matrix products and convolutions of the plain model with every token, times three
-for the backward pass, as published figures do. Muon and a teacher are not counted.
-"""
+"""The recipes' size, compute and scores, as a table and as a picture."""
 
 import dataclasses
+import re
 import statistics
 import sys
 from collections import defaultdict
@@ -14,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from matplotlib.figure import Figure
 
 from benchmarks import harness
 from vit_jax import load_config
-from vit_jax.config import resolve
-from vit_jax.models import ViT
-from vit_jax.tasks.combinations import scratch_image_size
-from vit_jax.tasks.starts import build_image_model
+from vit_jax.building.combinations import scratch_image_size
+from vit_jax.building.models import build_image_model
+from vit_jax.config import resolve, stored_config
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
@@ -35,7 +30,6 @@ class Cost:
 
 def cost_of(config: Any) -> Cost:
     module = build_image_model(config, CLASSES)
-    module = module.clone(skip_unread=False) if isinstance(module, ViT) else module
     image = jax.ShapeDtypeStruct((1, *scratch_image_size(config), 3), "float32")
     variables = jax.eval_shape(lambda x: module.init(jax.random.key(0), x, train=False), image)
     forward = jax.make_jaxpr(lambda v, x: module.apply(v, x, train=False))(variables, image)
@@ -44,11 +38,18 @@ def cost_of(config: Any) -> Cost:
     return Cost(parameters, 3 * flops, harness.product_flops(forward, "block_") / flops)
 
 
-def main() -> None:
+def table() -> None:
+    """The size and the training compute of configs, and the scores of their finished runs.
+
+        python -m benchmarks.recipes table CONFIG_OR_WORKDIR...
+
+    FLOPs count the matrix products and convolutions of the plain model with every token, times
+    three for the backward pass, as published figures do. Muon and a teacher are not counted.
+    """
     groups: dict[str, list[tuple[str, Any, dict[str, Any]]]] = defaultdict(list)
     for name in sys.argv[1:]:
         ran = Path(name, "results.json").is_file()
-        config = resolve(Metadata.read(Path(name)).config) if ran else load_config(name)
+        config = stored_config(Metadata.read(Path(name)).config) if ran else load_config(name)
         results = read_json(Path(name, "results.json")) if ran else {}
         groups[str(resolve(config, {"seed": 0}))].append((Path(name).name, config, results))
     rows = []
@@ -74,5 +75,28 @@ def main() -> None:
     harness.print_table(header, rows)
 
 
+# The name, parameters, TFLOP, the Transformer's share, the time and the accuracy.
+ROW = re.compile(r"^\| `(\w+)`[^|]* \| [\d,]+ \| ([\d,.]+) \| \d+% \|[^|]+\| \**([\d.]+)%", re.M)
+REFERENCE = 71.68
+
+
+def figure() -> None:
+    """Draws docs/figures/compute.png from the table of recipes in docs/results.md.
+
+    python -m benchmarks.recipes figure
+    """
+    rows = ROW.findall((harness.ROOT / "docs" / "results.md").read_text(encoding="utf-8"))
+    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for name, tflop, accuracy in rows:
+        axes.plot(float(tflop.replace(",", "")), float(accuracy), "o", label=name)
+    axes.axhline(REFERENCE, color="grey", linestyle="--", label="the published reference")
+    axes.set(xscale="log", xlabel="training compute (TFLOP)", ylabel="test accuracy (%)")
+    axes.set_title("CIFAR-10 from scratch")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize="small")
+    figure.savefig(harness.FIGURES / "compute.png", dpi=110)
+
+
 if __name__ == "__main__":
-    main()
+    harness.choose(table, figure)

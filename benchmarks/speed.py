@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks import harness, techniques
+from benchmarks import harness, steps
 
 OURS, ALL_TOKENS = "ours", "ours, every token in the last block"
 
@@ -88,12 +88,12 @@ def main() -> None:
                 ],
             ],
         )
-        flops = techniques.compare()
+        flops = steps.compare()
         products = {"PyTorch": statistics.median(matmul), "JAX": matmul_rate()}
         for name, rate in products.items():
             print(f"A 2048x2048 product runs at {rate / 1e9:.0f} GFLOP/s in {name}.")
         peak = max(products.values())
-        for name, each in ((OURS, flops[-1]), (ALL_TOKENS, flops[-3])):
+        for name, each in ((OURS, flops[-1]), (ALL_TOKENS, flops[-2])):
             share = statistics.median(rates(training[name])) * each / peak
             print(f"{name}: {each / 1e6:.0f} MFLOP an image, {share:.0%} of the better rate")
 

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from vit_jax import cache
-from vit_jax.data import splits
-from vit_jax.data.folders import open_folder
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images import splits
+from vit_jax.data.images.folders import open_folder
+from vit_jax.data.images.preprocessing import Preprocessing
 
 
 @pytest.fixture(autouse=True)

@@ -142,14 +142,14 @@ def test_the_other_writes_of_a_failed_save_end_in_silence(tmp_path, caplog, monk
             loop.create_future().set_exception(ValueError("another array"))
 
     weights = {"w": np.zeros(1)}
-    Checkpoints(tmp_path).save(1, weights, weights, {})
+    Checkpoints(tmp_path).save(1, weights, weights, {}, {})
     abandon_a_failed_write()
     assert "another array" in caplog.text  # After a good save, it can only be the caller's own.
 
     caplog.clear()
     failing = mock.patch.object(ocp.CheckpointManager, "save", side_effect=ValueError("one array"))
     with failing, pytest.raises(RunError, match="one array"):
-        Checkpoints(tmp_path).save(2, weights, weights, {})
+        Checkpoints(tmp_path).save(2, weights, weights, {}, {})
     abandon_a_failed_write()
     assert "another array" not in caplog.text
 
@@ -259,7 +259,7 @@ before = dict(jax.config.values)
 vit_jax.load, vit_jax.models.ViT
 assert before == dict(jax.config.values)
 vit_jax.load({str(trained)!r}).predict({str(colours / "test/red/0.png")!r})
-assert not [name for name in sys.modules if name.startswith(("vit_jax.training", "vit_jax.tasks"))]
+assert not [name for name in sys.modules if name.startswith(("vit_jax.training", "vit_jax.jobs"))]
 from vit_jax.cli import main
 assert main({tiny_flags(colours, tmp_path)!r}) == 0
 assert "tensorflow" not in sys.modules

@@ -1,12 +1,15 @@
 """The Python names and arguments that `docs/python.md` promises. Add to them; never take away."""
 
 import dataclasses
+import importlib
 import inspect
 
+import jax
+import numpy as np
 import pytest
 
 import vit_jax
-from tests.support import ROOT
+from tests.support import ROOT, assert_close, random_variables
 from vit_jax import models
 from vit_jax.training.step import train_step
 
@@ -33,9 +36,9 @@ def test_the_functions():
     assert vit_jax.__all__ == ["InputError", "RunError", "load", "load_config", "models", "train"]
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
-    assert arguments(vit_jax.load) == "model module"
+    assert arguments(vit_jax.load) == "model module code allow_changed_code"
     assert arguments(vit_jax.load_config) == "name overrides"
-    assert arguments(vit_jax.train) == "config workdir module"
+    assert arguments(vit_jax.train) == "config workdir module code allow_changed_code"
     assert arguments(train_step) == (
         "state batch loss_inputs run_key task optimizer passes ema_decay axis_name"
     )
@@ -74,4 +77,31 @@ def test_what_load_gives(folder, attributes, methods):
 @pytest.mark.parametrize("name", FIELDS)
 def test_the_modules_fields(name):
     found = [field.name for field in dataclasses.fields(getattr(models, name))]
-    assert found == [*FIELDS[name].split(), "parent", "name"]
+    assert found[: len(FIELDS[name].split())] == FIELDS[name].split()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("config:default_config", "config:load_config", "training.optimizer:schedule"),
+        *("models.positions:sinusoids", "models.attention:attention_weights"),
+        *("data.special_tokens:EOS", "data.augment:random_crop", "runtime.startup:start"),
+        *("models.vit:ViT", "models.specs:to_spec", "tasks:Task", "tasks:Classification"),
+    ],
+)
+def test_the_names_that_configs_and_lessons_import(name):
+    module, attribute = name.split(":")
+    assert hasattr(importlib.import_module(f"vit_jax.{module}"), attribute)
+
+
+def test_the_arguments_for_the_last_blocks_shortcut_still_work():
+    assert models.ViT(skip_unread=False).clone(depth=1).skip_unread is False
+    block, x = models.EncoderBlock(2), jax.numpy.arange(24.0).reshape(1, 3, 8) % 5
+    variables, mask = random_variables(block, x, train=False), np.tri(3, dtype=bool)[None, None]
+
+    @jax.jit
+    def both(mask):
+        kept = block.apply(variables, x, mask[:, :, :2], train=False, keep=2)
+        return kept, block.apply(variables, x, mask, train=False)[:, :2]
+
+    assert_close(*both(mask))

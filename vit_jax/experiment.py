@@ -1,6 +1,7 @@
 """From a config to a finished run."""
 
 import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,89 +9,130 @@ import flax.linen as nn
 import jax
 from ml_collections import ConfigDict
 
-from vit_jax.config import load_config, resolve
-from vit_jax.data.sources import absolute_source
+from vit_jax import own_code
+from vit_jax.building.combinations import check_combinations
+from vit_jax.building.jobs import build_job
+from vit_jax.building.plans import build_plan
+from vit_jax.building.resuming import completed
+from vit_jax.building.settling import own_references, settled
+from vit_jax.inference.witness import Trust, Witness
 from vit_jax.messages import RunError, cause_of, say
-from vit_jax.runtime import hosts, startup
-from vit_jax.runtime.placement import explain_out_of_memory
-from vit_jax.tasks.building import build_task
-from vit_jax.tasks.combinations import check_combinations
+from vit_jax.parallel import hosts
+from vit_jax.parallel.placement import explain_out_of_memory
+from vit_jax.runtime import startup
 from vit_jax.training.loop import fit
 from vit_jax.training.progress import Stopwatch
 from vit_jax.training.recorder import Recorder
 from vit_jax.training.trainer import Trainer
 from vit_jax.workdir import runs
-from vit_jax.workdir.metadata import read_json
+from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.metadata import Metadata, read_json
 
 
 def train(
-    config: ConfigDict | str | Path, workdir: str | Path, *, module: nn.Module | None = None
+    config: ConfigDict | str | Path,
+    workdir: str | Path,
+    *,
+    module: nn.Module | None = None,
+    code: str | Path | Sequence[str | Path] = (),
+    allow_changed_code: bool = False,
 ) -> dict[str, Any]:
     """Trains, resumes, or finds the run finished, and returns the content of `results.json`.
 
     `config` may be a packaged config's name or a file's path. `module` takes the place of the
     config's model: any Flax module whose `__call__(images, *, train)` gives a logit for each class.
+    `code` are the files that `init_from` or `teacher` needs, as for `load`.
     """
-    wall = Stopwatch()
-    return run(prepare(config, module), Path(workdir), wall)
+    wall, folder = Stopwatch(), runs.as_workdir(workdir)
+    return prepare(config, module, Trust.of(code, allow_changed_code), folder).run(folder, wall)
 
 
-def prepare(config: ConfigDict | str | Path, module: nn.Module | None = None) -> Trainer:
-    """Checks the config, the data and the model. It compiles nothing."""
-    config = load_config(config) if isinstance(config, str | Path) else resolve(config)
-    config.data.source = absolute_source(config.data.source)
+def prepare(
+    config: ConfigDict | str | Path,
+    module: nn.Module | None = None,
+    trust: Trust | None = None,
+    workdir: Path | None = None,
+) -> "Experiment":
+    """Checks the config, the data and the model. It writes nothing, and compiles no step."""
+    config = settled(config, module)
     check_combinations(config, own_module=module is not None)
     startup.start(config.runtime)
-    with explain_out_of_memory():
-        return Trainer(build_task(config, module), config)
+    if workdir:
+        config.rules = hosts.on_primary(lambda: runs.rules_of(workdir)) or config.rules
+    with explain_out_of_memory(), own_code.blamed():
+        return Experiment(config, module, trust or Trust())
 
 
-def describe(trainer: Trainer) -> str:
-    task, model = trainer.task, trainer.task.metadata.model["module"]
-    micro_batch = len(trainer.places) // len(trainer.placement.mesh.local_devices) // trainer.passes
-    return (
-        f"Devices: {trainer.placement.describe()}, each with {trainer.passes} x {micro_batch} "
-        f"{task.unit} a step\n"
-        f"Data:    {trainer.config.data.source}: {task.description}\n"
-        f"Model:   {model}, {trainer.parameters:,} parameters\n"
-        f"Steps:   {trainer.total_steps:,} ({task.steps_per_epoch:,} an epoch)"
-    )
+class Experiment(Trainer):
+    def __init__(self, config: ConfigDict, module: nn.Module | None, trust: Trust) -> None:
+        own = own_references(config)
+        named = tuple(reference.rpartition(":")[0] for reference in own.values())
+        self.config, self.trust = config, Trust((*trust.files, *named), trust.changed_code)
+        job = build_job(config, module, self.trust)
+        super().__init__(job, build_plan(config, job.sampler.steps_per_epoch))
+        optimizer = [own_code.find(own[key]) for key in own.keys() & {"optimizer.name"}]
+        self.witness = Witness(job.module, job.metadata, getattr(job, "task", None), *optimizer)
+        if self.witness.code.own or config.optimizer.name.startswith("optax:"):
+            self.rehearse()
 
+    def describe(self) -> str:
+        job, devices = self.job, len(self.placement.mesh.local_devices)
+        return (
+            f"Devices: {self.placement.describe()}, each with {self.passes} x "
+            f"{len(self.places) // devices // self.passes} {job.unit} a step\n"
+            f"Data:    {self.config.data.source}: {job.description}\n"
+            f"Model:   {type(job.module).__name__}, {self.parameters:,} parameters\n"
+            f"Steps:   {self.total_steps:,} ({self.steps_per_epoch:,} an epoch)"
+        )
 
-def run(trainer: Trainer, workdir: Path, wall: Stopwatch) -> dict[str, Any]:
-    workdir = workdir.expanduser().absolute()
-    try:
-        with contextlib.ExitStack() as stack, explain_out_of_memory():
-            hosts.on_primary(
-                lambda: stack.enter_context(runs.claim(workdir, trainer.task.metadata))
-            )
-            return _run_claimed(trainer, Recorder(workdir), wall)
-    except OSError as error:
-        raise RunError(
-            f"Could not write to {workdir}: {cause_of(error)}. Fix that, and run the same command "
-            "to resume."
-        ) from error
+    def complete(self, stored: Metadata) -> Metadata:
+        return completed(stored, self.job.metadata, self.trust.files)
 
+    def check(self, workdir: Path) -> None:
+        """Refuses a workdir that holds another run, or this one from other code."""
+        runs.check_reusable(workdir, self.job.metadata, self.complete)
+        if saved := Checkpoints(workdir).newest_intact_model():
+            weights, witness = saved
+            self.witness.require(witness, weights, workdir, self.trust, resuming=True)
 
-def _run_claimed(trainer: Trainer, recorder: Recorder, wall: Stopwatch) -> dict[str, Any]:
-    stored, progress = recorder.restore(trainer.shapes)
-    results_file = recorder.workdir / runs.RESULTS_FILE
-    if progress.step == trainer.total_steps and hosts.on_primary(results_file.exists):
-        say(f"The run in {recorder.workdir} is finished. For a new one, choose another --workdir.")
-        return hosts.on_primary(lambda: read_json(results_file))
-    if hosts.is_primary():
-        results_file.unlink(missing_ok=True)  # It described a last step that proved damaged.
-        say(describe(trainer) + f"\nResuming from step {progress.step:,}." * bool(stored))
+    def run(self, workdir: Path, wall: Stopwatch) -> dict[str, Any]:
+        def claim() -> None:
+            self.check(workdir)
+            stack.enter_context(runs.claim(workdir, self.job.metadata, self.complete))
 
-    with recorder.writing(tensorboard=trainer.config.runtime.tensorboard):
-        state = jax.block_until_ready(trainer.start(stored))
-        del stored
-        if progress.step < trainer.total_steps:
-            fit(trainer, recorder, state, progress, wall)
-        else:  # It was killed between its last checkpoint and its results.
-            recorder.draw()
-    results = {"step": progress.step, "parameters": trainer.parameters} | progress.scores
-    results["images_per_second"] = progress.examples / progress.training_seconds
-    results["seconds"] = progress.seconds + wall.lap()
-    recorder.finish(results)
-    return results
+        try:
+            with contextlib.ExitStack() as stack, explain_out_of_memory():
+                hosts.on_primary(claim)
+                return self._run_claimed(Recorder(workdir, self.witness.of), wall)
+        except OSError as error:
+            raise RunError(
+                f"Could not write to {workdir}: {cause_of(error)}. Fix that, and run the same "
+                "command to resume."
+            ) from error
+
+    def _run_claimed(self, recorder: Recorder, wall: Stopwatch) -> dict[str, Any]:
+        stored, progress = recorder.restore(self.shapes)
+        workdir, results_file = recorder.workdir, recorder.workdir / runs.RESULTS_FILE
+        unfinished = progress.step < self.total_steps
+        if not unfinished and hosts.on_primary(results_file.exists):
+            say(f"The run in {workdir} is finished. For a new one, choose another --workdir.")
+            return hosts.on_primary(lambda: read_json(results_file))
+        if hosts.is_primary():
+            results_file.unlink(missing_ok=True)  # It described a last step that proved damaged.
+            say(self.describe() + f"\nResuming from step {progress.step:,}." * bool(stored))
+        if unfinished:
+            code = self.witness.code
+            hosts.on_primary(lambda: runs.note_code(workdir, self.complete, code, progress.step))
+
+        with recorder.writing(tensorboard=self.plan.tensorboard):
+            state = jax.block_until_ready(self.start(stored))
+            del stored
+            if unfinished:
+                fit(self, recorder, state, progress, wall)
+            else:  # It was killed between its last checkpoint and its results.
+                recorder.draw()
+        results = {"step": progress.step, "parameters": self.parameters} | progress.scores
+        results["images_per_second"] = progress.examples / progress.training_seconds
+        results["seconds"] = progress.seconds + wall.lap()
+        recorder.finish(results)
+        return results

@@ -1,5 +1,6 @@
 """What the program tells its user: progress, and the errors that need no traceback."""
 
+import functools
 import os
 import re
 import sys
@@ -44,6 +45,12 @@ def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+@functools.cache
+def say_once(message: str) -> None:
+    """For code that is traced several times."""
+    say(message)
+
+
 def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar with the time left. It is redrawn rarely when standard error is a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30.0
@@ -60,3 +67,12 @@ def listed(items: Iterable[object], most: int = 20) -> str:
 def printable(text: str) -> str:
     """Control characters, and bytes of a file name that are no text, are shown as escapes."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
+
+
+def is_share(score: str) -> bool:
+    """Such a score is stored as a fraction, and shown as a percentage."""
+    return "accuracy" in score or "exact_match" in score
+
+
+def as_text(score: str, value: float) -> str:
+    return f"{value:.2%}" if is_share(score) else f"{value:.4g}"

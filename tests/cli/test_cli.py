@@ -193,7 +193,7 @@ def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workd
 
 @pytest.mark.parametrize("flags", [["report"], ["export", "--format=safetensors"]], ids=str)
 def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda _: "")
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "")
     full = "No space left on device"
     monkeypatch.setattr("pathlib.Path.write_bytes", mock.Mock(side_effect=OSError(28, full)))
     monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=SafetensorError(full)))

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from tests.support import tiny_config
 from vit_jax import experiment
+from vit_jax.building.combinations import check_combinations
 from vit_jax.config import default_config, load_config, packaged_configs, resolve
 from vit_jax.config.defaults import flatten, keys_of
 from vit_jax.messages import InputError
-from vit_jax.tasks.combinations import check_combinations
 
 KEYS = keys_of("classification")
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from vit_jax.data import randaugment
-from vit_jax.data.augment import Augmentation
+from vit_jax.data.images import randaugment
+from vit_jax.data.images.augment import Augmentation
 
 OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0, "black_noise")
 

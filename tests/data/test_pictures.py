@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from vit_jax.data.pictures import UnreadablePicture, find_pictures, read_picture
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.pictures import UnreadablePicture, find_pictures, read_picture
+from vit_jax.data.images.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]

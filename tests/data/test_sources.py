@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from tests.support import tiny_config, write_colours
 from vit_jax.data.batches import Sampler
-from vit_jax.data.examples import hold_out
-from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.sources import experiment_splits
-from vit_jax.data.splits import read_splits, warn_of_leaks
+from vit_jax.data.images.examples import hold_out
+from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.images.sources import experiment_splits
+from vit_jax.data.images.splits import read_splits, warn_of_leaks
 from vit_jax.messages import InputError
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vit_jax.data.sources import open_source
+from vit_jax.data.images.sources import open_source
 from vit_jax.messages import InputError
 
 EXPECTED = [("a/1.png", "007"), ("a/2.png", "NA")]

@@ -12,8 +12,8 @@ import pytest
 
 from tests.support import assert_equal, tiny_config
 from vit_jax import experiment
-from vit_jax.data import tfds_download
-from vit_jax.data.tfds import open_tfds
+from vit_jax.data.images import tfds_download
+from vit_jax.data.images.tfds import open_tfds
 from vit_jax.messages import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from vit_jax.data.pictures import read_picture
+from vit_jax.data.images.pictures import read_picture
 from vit_jax.messages import InputError
 
 
@@ -97,7 +97,7 @@ def test_a_flipped_bit_that_orbax_cannot_see_is_refused(workdir):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "in format 2"),
+        ({"format_version": 3}, "in format 3"),
         ({"class_names": ["red", "green", "blue"]}, "checksum is wrong"),
         ({"padding": " " * 2**24}, "limit of 16 MiB"),
     ],

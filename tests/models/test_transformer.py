@@ -8,10 +8,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from tests.support import ROOT, assert_close, random_variables
-from vit_jax.data.special_tokens import EOS, PAD, SOS
-from vit_jax.inference.text_runner import shifted, token_losses
 from vit_jax.models import Transformer, decoding
+from vit_jax.models.special_tokens import EOS, PAD, SOS
 from vit_jax.runtime.layers import LayerOptions
+from vit_jax.tasks.translation import shifted, token_losses
 
 WORDS = (4, 5)
 MODULE = Transformer(6, width=8, depth=2, num_heads=2, residual_dropout=0.0)

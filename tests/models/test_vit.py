@@ -3,6 +3,7 @@ import math
 import os
 import subprocess
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -173,3 +174,33 @@ def test_whitened_patches_are_uncorrelated():
 @pytest.mark.parametrize("module", [MINI.clone(stem=ConvStem()), ResNet(3, ConvStem((8,), (2,)))])
 def test_a_spec_survives_json(module):
     assert specs.from_spec(json.loads(json.dumps(specs.to_spec(module)))) == module
+
+
+class MaskedAutoencoder(nn.Module):
+    encoder: ViT
+
+    @nn.compact
+    def __call__(self, images, visible):
+        tokens = self.encoder.embed(images, train=True)[:, visible]
+        return nn.Dense(48)(self.encoder.encode(tokens, train=True))
+
+
+def test_the_stages_make_the_model_and_serve_a_masked_autoencoder():
+    vit = ViT(3, patch_size=16, width=8, depth=1, num_heads=2)
+    variables = random_variables(vit, IMAGES, train=False)
+
+    @jax.jit
+    def stages(x):
+        found = []
+        for stage in ("embed", "encode", "readout"):
+            found.append(x := vit.apply(variables, x, train=False, method=stage))
+        return found
+
+    tokens, encoded, logits = stages(IMAGES)
+    assert tokens.shape == encoded.shape == (2, 5, 8)
+    assert_close(logits, forward(vit, variables))
+
+    mae, visible = MaskedAutoencoder(vit), np.array([0, 1, 4])  # The top left and bottom right.
+    weights = random_variables(mae, IMAGES, visible)
+    slopes = np.array(jax.jit(jax.grad(lambda x: mae.apply(weights, x, visible).var()))(IMAGES))
+    assert (slopes[0, ::16, ::16, 0] != 0).tolist() == [[True, False], [False, True]]

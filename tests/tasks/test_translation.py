@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state
 from vit_jax import experiment
-from vit_jax.data.parallel_text import open_parallel
-from vit_jax.data.toy_corpus import toy_corpus
+from vit_jax.data.text.parallel_text import open_parallel
+from vit_jax.data.text.toy_corpus import toy_corpus
 from vit_jax.inference.text_runner import TextRunner
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
@@ -89,7 +89,8 @@ def test_every_line_in_gives_a_line_out(translator, cli, monkeypatch):
 def test_an_endless_line_is_refused_in_little_memory(translator, cli, monkeypatch):
     text = b"Hund " * 4_000_000 + b"\n\n" + b"x" * 100_000
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(text)))
-    monkeypatch.setattr("vit_jax.cli.translate.load", {"it": vit_jax.load(translator)}.get)
+    model = vit_jax.load(translator)
+    monkeypatch.setattr("vit_jax.cli.translate.named_model", lambda _: model)
     tracemalloc.start()
     status, out, err = cli("translate", "it")
     peak = tracemalloc.get_traced_memory()[1]

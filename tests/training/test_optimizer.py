@@ -5,8 +5,10 @@ import pytest
 
 from tests.support import assert_close
 from vit_jax import load_config
+from vit_jax.building.plans import build_plan
+from vit_jax.messages import InputError
 from vit_jax.training.muon import muon
-from vit_jax.training.optimizer import build_optimizer, muon_labels, schedule
+from vit_jax.training.optimizer import build_optimizer, schedule
 
 
 def test_the_schedule_warms_up_and_follows_a_cosine():
@@ -34,15 +36,19 @@ def test_fine_tuning_on_a_small_folder_never_takes_a_large_step():
 
 
 def first_update(overrides, grads, params):
-    optimizer = build_optimizer(load_config("mini_vit", overrides), lambda step: 1.0)
+    plan = build_plan(load_config("mini_vit", overrides), 1)
+    optimizer = build_optimizer(plan.optimizer, plan.settings, lambda step: 1.0)
     return jax.jit(optimizer.update)(grads, optimizer.init(params), params)[0]
 
 
 def test_weight_decay_is_on_matrices_only():
     names = ("params/head/kernel", "params/head/bias", "params/positions", "params/norm/scale")
+    names += ("params/block_0/mixing",)
     params = dict.fromkeys(names, np.ones((2, 2), "f"))
     updates = first_update({}, jax.tree.map(np.zeros_like, params), params)
-    assert [float(updates[name][0, 0]) for name in names] == pytest.approx([-3e-4 * 0.05, 0, 0, 0])
+    assert [float(updates[name][0, 0]) for name in names] == pytest.approx(
+        [-1.5e-5, 0, 0, 0, -1.5e-5]
+    )
 
 
 def test_clipping_limits_the_global_norm():
@@ -69,7 +75,26 @@ def test_muon_matches_optax():
     assert_close(update(muon(lambda step: 0.1, 0.9, 0.3)), update(reference), 1e-4)
 
 
-def test_muon_takes_convolutions_and_leaves_heads_and_embeddings():
-    names = ["stem/conv/kernel", "mlp/expand/kernel", "head/kernel", "distill_head/kernel"]
-    labels = muon_labels([*names, "tokens/embedding", "positions"])
-    assert [name for name, label in labels.items() if label == "muon"] == names[:2]
+@pytest.mark.parametrize("rules", [1, 2])
+def test_muon_takes_every_inner_matrix_and_leaves_heads_and_tables(rules):
+    taken = {"stem/conv/kernel": (3, 3, 3, 4), "patches/kernel": (1, 1, 4, 4), "mlp/w": (4, 8)}
+    left = {"head/kernel": (4, 3), "distill_head/kernel": (4, 3), "tokens/embedding": (9, 4)}
+    left |= {"positions": (1, 5, 4), "cls_token": (1, 1, 4), "attn/gain": (4,), "a/table": (9, 2)}
+    params = {name: np.zeros(shape) for name, shape in (taken | left).items()}
+    hidden = build_plan(load_config("mini_vit", {"rules": rules}), 1).settings.hidden(params)
+    assert [name for name in hidden if hidden[name]] == list(taken)[: 1 + rules]
+
+
+def test_an_optimiser_of_optax_keeps_its_betas_and_decays_only_matrices():
+    params = {"a/kernel": np.ones((2, 2), "f"), "a/bias": np.ones(2, "f")}
+    grads = jax.tree.map(lambda x: -2 * x, params)
+    update = first_update({"optimizer.name": "optax:lion"}, grads, params)
+    assert_close(update, {"a/kernel": 3e-4 * 0.95, "a/bias": 3e-4}, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("lion", "Did you mean optax:lion"), ("optax:clip", "is unknown")]
+)
+def test_an_unknown_optimiser_is_refused(name, message):
+    with pytest.raises(InputError, match=message):
+        first_update({"optimizer.name": name}, {}, {})

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from flax.traverse_util import flatten_dict
 
 from tests.support import assert_close, assert_equal, tiny_config
 from vit_jax import experiment
@@ -57,10 +58,10 @@ def test_every_layout_gives_the_same_parameters(colours, on_one_device, layout):
 def test_a_sharded_state_restores_on_other_devices(colours, tmp_path, devices):
     sharded = {"runtime.shard_parameters": True}
     state = prepare(colours, sharded | {"runtime.devices": 4}).start()
-    Recorder(tmp_path).save(state, Progress(step=1))
+    Recorder(tmp_path, lambda weights: {}).save(state, Progress(step=1))
     assert not list(tmp_path.rglob("_sharding"))  # Orbax's record of the devices.
     other = prepare(colours, sharded | {"runtime.devices": devices})
-    restored = other.start(Recorder(tmp_path).restore(other.shapes)[0])
+    restored = other.start(Recorder(tmp_path, lambda weights: {}).restore(other.shapes)[0])
     assert len(restored.params["params/head/kernel"].devices()) == devices
     assert_equal(jax.device_get(restored), jax.device_get(state))
 
@@ -108,6 +109,29 @@ def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
     )
     assert one[0].batch_stats
     assert_close(four[0].weights(), jax.device_get(one[0].weights()), 1e-3)
+
+
+def test_batch_norm_counts_no_padding_and_is_shared_under_pmap(colours):
+    options = HYBRID | {"train.accumulate": 1, "runtime.fast_layers": False}
+    trainer = prepare(colours, options | {"runtime.devices": 4})  # 15 pictures in 16 places.
+    job, state = trainer.job, jax.device_get(trainer.start())
+    batch = jax.device_get(next(trainer.batches(range(1))))
+    batch["real"] = np.arange(16) < 10  # The last device has only padding.
+
+    @jax.jit
+    def by_flax(batch):
+        key = jax.random.split(jax.random.fold_in(run_key(trainer), 0))[0]
+        images = job.preprocessing.normalize(job.augment(key, batch)["pixels"][:10])
+        return job.module.apply(state.variables(), images, train=True, mutable="batch_stats")[1]
+
+    step = functools.partial(train_step, task=job, optimizer=trainer.optimizer, axis_name="d")
+    shares = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
+    after, _ = jax.pmap(step, "d", in_axes=(None, 0, None, None))(
+        state, shares, None, run_key(trainer)
+    )
+    for device in (0, 3):
+        found = {name: np.array(x)[device] for name, x in after.batch_stats.items()}
+        assert_close(found, flatten_dict(by_flax(batch), sep="/"))
 
 
 def test_each_device_and_pass_draws_its_own_dropout(colours):

@@ -1,6 +1,8 @@
 import shutil
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax.traverse_util import flatten_dict
@@ -8,7 +10,6 @@ from PIL import Image
 
 from tests.support import random_variables
 from vit_jax.inference import Classifier
-from vit_jax.messages import InputError
 from vit_jax.models import ConvStem, ResNet, ViT, specs
 from vit_jax.viz import attention
 from vit_jax.workdir.metadata import Metadata
@@ -33,7 +34,7 @@ def test_attention_distance_by_hand():
     to_the_first_patch = np.tile(
         [0.5, 0.5, 0, 0], (1, 1, 4, 1)
     )  # The rest goes to the class token.
-    seen = attention.ImageAttention(to_the_first_patch, np.eye(4)[0], (1, 3))
+    seen = attention.ImageAttention(to_the_first_patch, np.eye(4)[0], np.array([[1, 2, 3]]))
     assert attention.mean_distance(seen, stride=4).tolist() == [[(0 + 4 + 8) / 3]]
 
 
@@ -41,7 +42,7 @@ def test_a_distilled_hybrid_has_maps_whose_evidence_adds_up():
     vit = ViT(2, patch_size=2, width=8, depth=2, num_heads=2, distill_token=True, pool="mean")
     model = random_model(vit.clone(stem=ConvStem((4,), (0,))))
     (seen,) = attention.image_attention(model, PIXELS[None])
-    assert (seen.weights.shape, seen.grid) == ((2, 2, 9, 9), (2, 4))
+    assert (seen.weights.shape, seen.patches.shape) == ((2, 2, 9, 9), (2, 4))
     np.testing.assert_allclose(seen.weights.sum(-1), 1, atol=1e-5)
 
     images = np.stack([PIXELS / 127.5 - 1, 0 * PIXELS]).astype("f")
@@ -52,8 +53,27 @@ def test_a_distilled_hybrid_has_maps_whose_evidence_adds_up():
     )
 
 
+class WithRegisters(ViT):
+    """One more token in front of the patches, and two behind them."""
+
+    @nn.compact
+    def embed(self, images, *, train):
+        x = super().embed(images, train=train)
+        extra = self.param("extra", nn.initializers.normal(1), (1, 3, self.width))
+        extra = jnp.tile(extra, (len(x), 1, 1))
+        return jnp.concatenate([x[:, :1], extra[:, :1], x[:, 1:], extra[:, 1:]], axis=1)
+
+
+def test_the_patches_are_found_among_extra_tokens():
+    model = random_model(WithRegisters(2, patch_size=4, width=8, depth=1, num_heads=2))
+    (seen,) = attention.image_attention(model, PIXELS[None])
+    assert seen.patches.tolist() == [[2, 3, 4, 5], [6, 7, 8, 9]]
+    expected = (seen.weights[0].mean(axis=0)[0, 2:10] / 2).reshape(2, 4)
+    np.testing.assert_allclose(seen.on_grid(attention.rollout(seen.weights)), expected, 1e-5)
+
+
 def test_a_model_without_attention_says_so():
-    with pytest.raises(InputError, match="ResNet, which has no attention"):
+    with pytest.raises(attention.NoAttention, match="ResNet has no attention"):
         attention.image_attention(random_model(ResNet(2, ConvStem((4,), (0,)))), PIXELS[None])
 
 

@@ -4,21 +4,24 @@ import argparse
 import json
 from typing import Any
 
-from vit_jax.inference import Classifier, load
-from vit_jax.messages import printable
+from vit_jax.cli.models import named_model
+from vit_jax.inference import Classifier
+from vit_jax.messages import as_text, printable
 
 MAX_MATRIX_CLASSES = 20
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model = load(arguments.model)
+    model = named_model(arguments)
     images = isinstance(model, Classifier)
     options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
     scores = model.evaluate(arguments.data, arguments.split, **(options if images else {}))
     if arguments.json:
         print(json.dumps(scores))
-    elif images:
+    elif {"accuracy", "loss", "per_class"} <= scores.keys():
         _print_classification(scores)
+    elif images:
+        print(f"{scores['split']}: {_numbers(scores)}, {scores['examples']:,} examples")
     else:
         print(
             "{split}: BLEU {bleu:.2f} (lower-cased: {bleu_lowercase:.2f}), chrF {chrf:.2f}, exact "
@@ -26,11 +29,18 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
 
+def _numbers(scores: dict[str, Any]) -> str:
+    shown = [name for name, value in scores.items() if isinstance(value, float)]
+    return ", ".join(printable(f"{name} {as_text(name, scores[name])}") for name in shown)
+
+
 def _print_classification(scores: dict[str, Any]) -> None:
+    usual = ("accuracy", "top_k_accuracy", "loss")
+    others = _numbers({name: value for name, value in scores.items() if name not in usual})
     print(
         f"{scores['split']}: accuracy {scores['accuracy']:.2%}, "
         f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
-        f"loss {scores['loss']:.4f}, {scores['examples']:,} examples\n"
+        f"loss {scores['loss']:.4f}, {others}{', ' * bool(others)}{scores['examples']:,} examples\n"
     )
     names = [printable(name) for name in scores["per_class"]]
     print("precision  recall      F1  examples  class")

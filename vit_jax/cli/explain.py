@@ -5,7 +5,8 @@ import io
 import os
 
 from vit_jax.cli.files import check_suffix, write_output
-from vit_jax.inference import Classifier, load
+from vit_jax.cli.models import named_model
+from vit_jax.inference import Classifier
 from vit_jax.inference.inputs import as_picture
 from vit_jax.messages import InputError
 from vit_jax.viz.drawing import plain_text
@@ -17,7 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     files = [os.path.expanduser(name) for name in (arguments.image, arguments.out)]
     if all(map(os.path.exists, files)) and os.path.samefile(*files):
         raise InputError(f"--out={arguments.out} would overwrite the picture. Choose another name.")
-    model, chosen = load(arguments.model), (arguments.layer, arguments.head)
+    model, chosen = named_model(arguments), (arguments.layer, arguments.head)
     with plain_text():
         if isinstance(model, Classifier):
             figure = explain_image(model, as_picture(arguments.image), *chosen, arguments.label)

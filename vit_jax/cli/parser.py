@@ -84,8 +84,17 @@ def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     add("--config", required=True, metavar="NAME", help="a config below, or a config file's path")
     add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
     add("--dry-run", action="store_true", help="check everything, and print every config key")
+    _add_trust(parser)
     add("--version", action="version", version=f"annotated-vit {__version__}")
     return parser
+
+
+def _add_trust(parser: _Parser) -> None:
+    add = parser.add_argument
+    needed = "a file of your own that a MODEL was trained with. It is run. May be repeated"
+    add("--code", action="append", default=[], metavar="FILE.py", help=needed)
+    changed = "go on even if the code no longer computes what the run's did"
+    add("--allow-changed-code", action="store_true", help=changed)
 
 
 def _count(text: str) -> int:
@@ -101,6 +110,7 @@ def _commands(program: str) -> dict[str, _Parser]:
         commands[name] = _Parser(prog=f"{program} {name}", description=description)
         if model:
             commands[name].add_argument("model", metavar="MODEL", help=MODEL_KINDS)
+        _add_trust(commands[name])
         return commands[name]
 
     add = command("evaluate", "Scores a model on labelled data.").add_argument

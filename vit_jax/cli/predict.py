@@ -12,8 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.pictures import UnreadablePicture, find_pictures, read_picture
-from vit_jax.inference.classifier import Classifier, predict_pixels, require_head
+from vit_jax.cli.models import trust_in
+from vit_jax.data.images.pictures import UnreadablePicture, find_pictures, read_picture
+from vit_jax.inference.classifier import (
+    Classifier,
+    names_classes,
+    predict_pixels,
+    predictions_from,
+    require_head,
+)
 from vit_jax.inference.loader import load_classifier
 from vit_jax.messages import printable, say
 
@@ -24,39 +31,59 @@ _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 
 def run(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
-    model = load_classifier(arguments.model, "predict")
+    model = load_classifier(arguments.model, trust_in(arguments), "predict")
     require_head(model)
-    top_k = min(arguments.top_k, len(model.class_names))
-    table = csv.writer(sys.stdout, lineterminator="\n")
-    if arguments.csv:
-        ranks = [f"{name}_{rank + 1}" for rank in range(top_k) for name in ("label", "probability")]
-        table.writerow(["path", *ranks, "error"])
+    table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
+    if arguments.csv:  # The header must not wait for a picture that can be read.
+        blank = np.zeros((1, len(model.class_names)), np.float32)
+        columns = list(_columns(predictions_from(model, blank, arguments.top_k)[0]))
+        table.writerow(map(_cell, ["path", *columns, "error"]))
 
     status = 0
-    for result in _results(model, arguments.paths, top_k):
-        path, error = result["path"], result.get("error", "")
-        best = list(zip(result.get("labels", ()), result.get("probabilities", ()), strict=True))
+    for path, error, found in _results(model, arguments.paths, arguments.top_k):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
         if arguments.json:
-            print(json.dumps(result))
+            print(json.dumps({"path": path} | (found or {"error": error})))
         elif arguments.csv:
-            cells = [value for label, chance in best for value in (_cell(label), f"{chance:.6f}")]
-            table.writerow([_cell(path), *(cells or [""] * 2 * top_k), _cell(error)])
-        elif best:
+            cells = _columns(found)
+            table.writerow(map(_cell, [path, *(cells.get(name, "") for name in columns), error]))
+        elif names_classes(found):
             print(printable(path))
-            for label, chance in best:
+            for label, chance in zip(found["labels"], found["probabilities"], strict=True):
                 print(f"  {chance:6.1%}  {printable(label)}")
+        elif found:
+            print(printable(path))
+            for name, value in found.items():
+                print(
+                    printable(f"  {name}: {f'{value:.6g}' if isinstance(value, float) else value}")
+                )
     return status
 
 
-def _cell(text: str) -> str:
+def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
+    if not names_classes(prediction):
+        return prediction
+    ranked = enumerate(zip(prediction["labels"], prediction["probabilities"], strict=True), 1)
+    return {
+        name: value
+        for rank, (label, chance) in ranked
+        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{chance:.6f}"))
+    }
+
+
+def _cell(value: Any) -> str:
     """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    return _FORMULA_START.sub(r"\1'", printable(text))
+    if isinstance(value, int | float):  # A negative number is no formula.
+        return str(value)
+    return _FORMULA_START.sub(r"\1'", printable(str(value)))
 
 
-def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[str, Any]]:
+def _results(
+    model: Classifier, paths: list[str], top_k: int
+) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Each path, with why it could not be read or else its prediction."""
     found = _files(paths)
     while results := list(itertools.islice(found, CHUNK)):
         pixels = []
@@ -68,7 +95,8 @@ def _results(model: Classifier, paths: list[str], top_k: int) -> Iterator[dict[s
                 result["error"] = str(error)
         predictions = iter(predict_pixels(model, np.array(pixels), top_k))
         for result in results:
-            yield result if "error" in result else result | vars(next(predictions))
+            why = result.get("error", "")
+            yield result["path"], why, {} if why else next(predictions)
 
 
 def _files(paths: list[str]) -> Iterator[dict[str, Any]]:

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from vit_jax.config import load_config
 from vit_jax.config.defaults import flatten
@@ -15,18 +14,20 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError("Say where the run should go, with --workdir=DIR.")
 
     from vit_jax import experiment
-    from vit_jax.runtime import hosts
+    from vit_jax.cli.models import trust_in
+    from vit_jax.parallel import hosts
     from vit_jax.training.progress import Stopwatch
     from vit_jax.workdir import runs
 
-    trainer = experiment.prepare(config)
-    if not arguments.dry_run:
-        results = experiment.run(trainer, Path(arguments.workdir), Stopwatch(arguments.started))
+    workdir = runs.as_workdir(arguments.workdir) if arguments.workdir else None
+    prepared = experiment.prepare(config, None, trust_in(arguments), workdir)
+    if workdir and not arguments.dry_run:
+        results = prepared.run(workdir, Stopwatch(arguments.started))
         if hosts.is_primary():
             print(json.dumps(results, indent=2))
         return
-    if arguments.workdir:
-        runs.check_reusable(Path(arguments.workdir).expanduser(), trainer.task.metadata)
-    for name, value in flatten(trainer.config).items():
+    if workdir:
+        prepared.check(workdir)
+    for name, value in flatten(prepared.config).items():
         print(f"{name} = {value!r}")
-    print(f"\n{experiment.describe(trainer)}")
+    print(f"\n{prepared.describe()}")

@@ -7,8 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 
-from vit_jax.data.tokenizer import MAX_LINE_CHARACTERS
-from vit_jax.inference import load
+from vit_jax.cli.models import named_model
+from vit_jax.data.text.tokenizer import MAX_LINE_CHARACTERS
 from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, say
 
@@ -17,7 +17,7 @@ CHUNK = 2048  # Lines that are sorted by length and translated together.
 
 def run(arguments: argparse.Namespace) -> int:
     """A line that is too long is reported and left empty, so the lines stay aligned."""
-    model = load(arguments.model)
+    model = named_model(arguments)
     if not isinstance(model, Translator):
         raise InputError(f"{arguments.model} is an image model. Use `predict` with it.")
     for name in filter(os.path.isfile, arguments.text):

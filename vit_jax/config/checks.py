@@ -1,5 +1,6 @@
 """Turns what the user wrote into a complete config of the right types, or says what is wrong."""
 
+import ast
 import difflib
 import numbers
 import os
@@ -10,7 +11,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax.config.defaults import TASKS, Key, flatten, keys_of, nest
-from vit_jax.messages import InputError
+from vit_jax.config.own_keys import ARCHITECTURE, REQUIRED, keys_for
+from vit_jax.messages import InputError, say
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "beta1": "momentum"}
@@ -20,6 +22,7 @@ _TYPES = {
     float: "a number",
     str: "text",
     tuple: "whole numbers",
+    object: "a number, text, None or a tuple of those",
 }
 
 
@@ -27,9 +30,17 @@ def resolve(
     config: ConfigDict | dict[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
     """A checked copy with every key. Overrides have dotted names, and may be given as text."""
-    given = flatten(config) | dict(overrides or {})
-    keys = keys_of(given.setdefault("task", "classification"))
+    written, overrides = flatten(config), dict(overrides or {})
+    keys = keys_for({"task": "classification"} | written | overrides)
+    given = _still_meant(written, keys, overrides) | overrides
+    given.setdefault("task", "classification")
     for name in sorted(given.keys() - keys.keys()):
+        if name.startswith(ARCHITECTURE) and "model.name" in keys and "model.size" not in keys:
+            fields = [key for key in keys if key.startswith("model.") and key != "model.name"]
+            raise InputError(
+                f"{name} is not a field of {given['model.name']}. Its keys are: "
+                f"{', '.join(fields) or 'none'}."
+            )
         if other := [task for task in TASKS if name in keys_of(task)]:
             raise InputError(f"{name} is a key for {other[0]}, and the task is {given['task']}.")
         last = name.rpartition(".")[2]
@@ -38,14 +49,38 @@ def resolve(
         hint = f" Did you mean {' or '.join(close)}?" if close else ""
         raise InputError(f"Unknown config key {name}.{hint} --dry-run prints every key.")
     values = {name: key.default for name, key in keys.items()}
+    if missing := [name for name in values if values[name] is REQUIRED and name not in given]:
+        raise InputError(f"{missing[0]} has no default. Give it, with --config.{missing[0]}=VALUE.")
     return nest(values | {name: _checked(name, keys[name], given[name]) for name in given})
 
 
+def _still_meant(
+    written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """A config has every key of our ViT. For the user's own model, those that it lacks go."""
+    ours = keys_of("classification")
+    replaced = [n for n in written if n in ours and keys.get(n) is not ours[n] and n != "task"]
+    if "model.size" not in written or "model.name" not in keys or not replaced:
+        return written
+    unset = [name for name in replaced if written[name] == ours[name].default]
+    lost = [name for name in replaced if name not in keys and name not in unset]
+    if unused := [f"{name}={written[name]}" for name in lost if name not in overrides]:
+        say(f"Note: your model has no use for the config's {', '.join(unused)}.")
+    differing = [n for n in unset if n in keys and keys[n].default != ours[n].default]
+    if own := [
+        f"{n}={keys[n].default}"
+        for n in differing
+        if keys[n].default is not REQUIRED and n not in overrides
+    ]:
+        say(f"Note: your model keeps its own {', '.join(own)}.")
+    return {name: value for name, value in written.items() if name not in (*unset, *lost)}
+
+
 def _checked(name: str, key: Key, given: Any) -> Any:
-    kind = type(key.default)
+    kind = key.kind or type(key.default)
     try:
         value = _convert(given, kind)
-    except (ValueError, TypeError, KeyError, OverflowError):
+    except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         expected = _TYPES[kind] + (f" ({key.expected})" if key.expected else "")
         raise InputError(f"{name}={given!r} is not valid. It must be {expected}.") from None
     if name == "data.image_size" and len(value) == 1:
@@ -56,6 +91,10 @@ def _checked(name: str, key: Key, given: Any) -> Any:
 
 
 def _convert(value: Any, kind: type) -> Any:
+    if kind is object:
+        if isinstance(value, str) and not re.fullmatch(r"(?!None$|True$|False$)[^\W\d].*", value):
+            value = ast.literal_eval(value)
+        return tuple(value) if isinstance(value, list) else value
     if kind is str:
         return os.fspath(value)
     if kind is bool:

@@ -3,11 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
 from vit_jax.messages import InputError
+from vit_jax.own_code import is_reference
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Key:
     default: Any  # Its type is the key's type.
     accepts: Callable[[Any], bool] = lambda _: True
     expected: str = ""
+    kind: type | None = None  # For a key whose default does not show its type.
 
 
 def at_least(low: float, default: float) -> Key:
@@ -38,6 +42,12 @@ def one_of(*choices: Any) -> Key:
     return Key(choices[0], choices.__contains__, "one of " + ", ".join(map(str, choices)))
 
 
+def or_own(*choices: str) -> Key:
+    """One of ours, of which the first is the default, or a part from the user's own file."""
+    expected = f"one of {', '.join(choices)}, or FILE.py:Name"
+    return Key(choices[0], lambda value: value in choices or is_reference(value), expected)
+
+
 def counts(low: int) -> Key:
     return Key((), lambda values: all(n >= low for n in values), f"numbers from {low} up, as 2,4")
 
@@ -46,7 +56,16 @@ def _is_size(sides: tuple[int, ...]) -> bool:
     return len(sides) in (0, 2) and all(side > 0 for side in sides)
 
 
+def _is_optimizer(name: str) -> bool:
+    return name.isidentifier() or name.startswith("optax:") or is_reference(name)
+
+
+RULES = 2
+
 COMMON = {
+    # Which release's rules read the data and sort the parameters (docs/format.md). Leave it alone:
+    # a run that is resumed keeps the rules that it began with.
+    "rules": between(1, RULES, RULES),
     "seed": between(0, 2**32 - 1, 0),  # Initial weights, example order, augmentation, dropout.
     "data.source": Key(""),
     "data.val_fraction": fraction(0.0),  # The share of the training split to hold out as `val`.
@@ -64,7 +83,7 @@ COMMON = {
     "train.log_every": at_least(1, 50),  # Steps.
     "train.checkpoint_every": at_least(1, 500),  # Steps.
     "train.eval_every_epochs": at_least(0, 1),  # The last step is always evaluated.
-    "optimizer.name": one_of("adamw", "muon", "sgd"),
+    "optimizer.name": Key("adamw", _is_optimizer, "adamw, muon, sgd, optax:NAME or FILE.py:name"),
     "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
     "optimizer.muon_learning_rate": positive(0.02),
     "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
@@ -105,7 +124,10 @@ CLASSIFICATION = {
     "data.skip_unreadable": Key(False),
     "data.balance_classes": Key(False),  # Draw each class equally often.
     "runtime.stream": one_of("auto", "always", "never"),  # auto: past 1 GiB of pixels.
-    "model.name": one_of("vit", "resnet"),
+    "model.name": or_own("vit", "resnet"),  # The fields of your own classes become `model.*` keys.
+    "model.block": or_own("standard"),
+    "model.attention": or_own("standard"),
+    "model.mlp": or_own("standard"),
     "model.size": one_of("mini", "Ti", "S", "B", "L"),
     "model.patch_size": at_least(0, 0),  # For these four, 0 takes the value of `model.size`.
     "model.width": at_least(0, 0),
@@ -119,7 +141,7 @@ CLASSIFICATION = {
     "model.drop_path": fraction(0.0),
     "model.distill_token": Key(False),
     "model.whiten": Key(False),  # A ViT's patches. For a stem, see `stem.whiten_stride`.
-    "model.skip_unread": Key(True),  # The last block computes only what the head reads.
+    "model.skip_unread": Key(True),  # Compute only what is read (`fast/unread.py`).
     "stem.channels": counts(1),  # One entry for each convolutional stage. None: no stem.
     "stem.residual_layers": counts(0),  # After each stage's first layer. None: 0 for each.
     "stem.norm": one_of("batch", "group"),
@@ -160,9 +182,10 @@ TASKS = {"classification": CLASSIFICATION, "translation": TRANSLATION}
 
 
 def keys_of(task: str) -> dict[str, Key]:
-    if task not in TASKS:
-        raise InputError(f"task={task!r} is unknown. Use one of {', '.join(TASKS)}.")
-    return {"task": one_of(task)} | COMMON | TASKS[task]
+    """A task of the user's own is one on pictures. `own_keys.py` adds its settings."""
+    if task not in TASKS and not is_reference(task):
+        raise InputError(f"task={task!r} is unknown. Use {', '.join(TASKS)} or FILE.py:Name.")
+    return {"task": one_of(task)} | COMMON | TASKS.get(task, CLASSIFICATION)
 
 
 def nest(values: dict[str, Any]) -> ConfigDict:
@@ -190,3 +213,16 @@ def flatten(config: ConfigDict | dict[str, Any]) -> dict[str, Any]:
 def default_config(task: str = "classification") -> ConfigDict:
     """Where a config file starts. It is locked, so a mistyped key is an error."""
     return nest({name: key.default for name, key in keys_of(task).items()})
+
+
+def stored_config(values: dict[str, Any]) -> ConfigDict:
+    """A run's config, with defaults for the keys that came after it. It runs no one's code."""
+    defaults = flatten(default_config(values["task"])) | {"rules": 1}
+    return nest(defaults | {k: tuple(v) if isinstance(v, list) else v for k, v in values.items()})
+
+
+def typed(kind: type[T], *sections: ConfigDict, **others: Any) -> T:
+    """A dataclass, from the keys of these sections that are named like its fields."""
+    values = {name: value for section in sections for name, value in section.items()} | others
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    return kind(**{field.name: values[field.name] for field in fields if field.name in values})

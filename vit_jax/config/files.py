@@ -38,6 +38,8 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     try:
         get_config = runpy.run_path(str(path)).get("get_config")
         config = get_config() if get_config else None
+    except InputError:
+        raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]

@@ -37,6 +37,7 @@ class Sampler:
         self.group = group
         self.steps_per_epoch = math.ceil(len(labels) / batch_size)
         self.largest_batch = math.ceil(len(labels) / self.steps_per_epoch)
+        self.smallest_batch = len(labels) // self.steps_per_epoch
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
 
     def rows(self, step: int) -> np.ndarray:

@@ -1,3 +1,5 @@
-"""The first four tokens of every vocabulary: padding, <unk>, and a sentence's start and end."""
+"""Released names. The tokens are defined in `models/special_tokens.py`."""
 
-PAD, UNKNOWN, SOS, EOS = range(4)
+from vit_jax.models.special_tokens import EOS, PAD, SOS, UNKNOWN
+
+__all__ = ["EOS", "PAD", "SOS", "UNKNOWN"]

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.pictures import UnreadablePicture, read_picture, to_rgb
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.pictures import UnreadablePicture, read_picture, to_rgb
+from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 
 _CHANNELS = (1, 3, 4)

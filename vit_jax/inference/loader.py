@@ -1,15 +1,17 @@
 """The one loader: from whatever a MODEL names to a model that is ready to use."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
 
 from vit_jax.config import default_config
-from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.own_modules import check_weights
-from vit_jax.messages import MODEL_KINDS, InputError, say
+from vit_jax.inference.classifier import Classifier, task_of
+from vit_jax.inference.own_modules import spec_of, stored_module, stored_task, weight_differences
+from vit_jax.inference.witness import Trust, Witness
+from vit_jax.messages import MODEL_KINDS, InputError, listed, say
 from vit_jax.models import ViT, specs
 from vit_jax.pretrained.importing import is_foreign, malformed_as_input_error, read_foreign
 from vit_jax.pretrained.resizing import resize_positions
@@ -17,82 +19,110 @@ from vit_jax.runtime import startup
 from vit_jax.workdir.exported import WEIGHTS_FILE, read_exported
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, Weights
 
+Size = tuple[int, int]
 
-def load(model: str | Path, *, module: nn.Module | None = None) -> Any:
+
+def load(
+    model: str | Path,
+    *,
+    module: nn.Module | None = None,
+    code: str | Path | Sequence[str | Path] = (),
+    allow_changed_code: bool = False,
+) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
-    Loading never runs stored code. So a run that was trained with the caller's own Flax
-    module needs that `module` again.
+    Loading never runs stored code. So a run with parts of the user's own needs their files as
+    `code`, and one that was trained with a `module` needs that module again.
     """
-    startup.start(default_config().runtime)
-    metadata, weights = read_model(model)
-    if metadata.task == "translation":
-        from vit_jax.inference.translator import Translator
-
-        return Translator(weights, metadata)
-    if module is None:
-        return Classifier(stored_module(metadata, model), weights, metadata)
-    check_weights(module, tuple(metadata.preprocessing["size"]), weights)
-    return Classifier(module, weights, metadata)
+    return open_model(model, Trust.of(code, allow_changed_code), module=module)
 
 
-def load_classifier(model: str | Path, purpose: str) -> Classifier:
-    if not isinstance(loaded := load(model), Classifier):
+def load_classifier(
+    model: str | Path, trust: Trust, purpose: str, size: Size | None = None
+) -> Classifier:
+    if not isinstance(loaded := open_model(model, trust, size=size), Classifier):
         raise InputError(f"{purpose} needs an image model, and {model} translates text.")
     return loaded
 
 
-def stored_module(metadata: Metadata, model: str | Path) -> nn.Module:
-    if metadata.model["module"] == specs.CUSTOM:
-        raise InputError(
-            f"{model} was trained with its author's own module, {metadata.model['description']}. "
-            "Open it from Python with vit_jax.load(MODEL, module=that_module)."
-        )
-    return specs.from_spec(metadata.model)
+def open_model(
+    model: str | Path, trust: Trust, *, module: nn.Module | None = None, size: Size | None = None
+) -> Any:
+    """With a `size`, an image model is adapted to pictures of it."""
+    startup.start(default_config().runtime)
+    if is_foreign(str(model)):
+        loaded = _imported(str(model), size)
+        return loaded if module is None else _with_module(loaded, module)
+    metadata, weights = read_stored(model)
+    if metadata.reads_text:
+        from vit_jax.inference.translator import Translator
+
+        translator = stored_module(metadata, (), model)
+        Witness(translator, metadata, None).require(metadata.witness, weights, model, trust)
+        return Translator(weights, metadata)
+
+    task = stored_task(metadata, trust.files, model)
+    given = module is not None
+    module = stored_module(metadata, trust.files, model) if module is None else module
+    loaded = Classifier(module, weights, metadata, task)
+    # A caller who passes another module than the one that was trained means it to differ.
+    if not given or spec_of(_with_module(loaded, module).module) == metadata.model:
+        Witness(module, metadata, task).require(metadata.witness, weights, model, trust)
+    return _at_size(loaded, size) if size else loaded
 
 
-def read_model(
-    model: str | Path, image_size: tuple[int, int] | None = None
-) -> tuple[Metadata, Weights]:
-    """With an `image_size`, the model is adapted to it."""
+def _with_module(loaded: Classifier, module: nn.Module) -> Classifier:
+    if wrong := weight_differences(module, loaded.metadata, loaded.weights):
+        raise InputError(f"Give the module that was trained. This one differs:{listed(wrong)}")
+    return Classifier(module, loaded.weights, loaded.metadata, task_of(loaded))
+
+
+def _imported(model: str, size: Size | None) -> Classifier:
+    foreign = read_foreign(model)
+    with malformed_as_input_error(model):
+        weights = foreign.weights(model)
+    preprocessing = dataclasses.asdict(foreign.preprocessing)
+    metadata = Metadata(
+        "classification", spec_of(foreign.module), preprocessing, foreign.class_names
+    )
+    loaded = Classifier(foreign.module, weights, metadata, stored_task(metadata, (), model))
+    return _at_size(loaded, size or foreign.preprocessing.size, foreign.grid)
+
+
+def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
+    """A workdir or an export, as data."""
     path = Path(model).expanduser()
-    if (path / METADATA_FILE).is_file() and not is_foreign(str(model)):
+    if (path / METADATA_FILE).is_file():
         metadata = Metadata.read(path)
         if (path / WEIGHTS_FILE).exists():
-            weights = read_exported(path)
-        else:
-            from vit_jax.workdir.checkpoints import Checkpoints
+            return metadata, read_exported(path)
+        from vit_jax.workdir.checkpoints import Checkpoints
 
-            weights = Checkpoints(path).newest_model()
-        return _at_size(metadata, weights, image_size) if image_size else (metadata, weights)
-    if is_foreign(str(model)):
-        foreign = read_foreign(str(model))
-        with malformed_as_input_error(str(model)):
-            weights = foreign.weights(str(model))
-        preprocessing = dataclasses.asdict(foreign.preprocessing)
-        spec = specs.to_spec(foreign.module)
-        metadata = Metadata("classification", spec, preprocessing, foreign.class_names)
-        return _at_size(metadata, weights, image_size or foreign.preprocessing.size, foreign.grid)
+        weights, witness = Checkpoints(path).newest_model()
+        return dataclasses.replace(metadata, witness=witness), weights
     cause = "holds no model" if path.exists() else "does not exist"
     raise InputError(f"{model} {cause}. A MODEL is {MODEL_KINDS}.")
 
 
-def _at_size(
-    metadata: Metadata, weights: Weights, size: tuple[int, int], grid: tuple[int, int] | None = None
-) -> tuple[Metadata, Weights]:
+def _at_size(model: Classifier, size: Size, grid: Size | None = None) -> Classifier:
     """`grid` is what the positions were learned for, if that is not the model's own size."""
-    module = specs.from_spec(metadata.model) if metadata.model["module"] == "ViT" else None
+    module, weights = model.module, model.weights
     if isinstance(module, ViT):
-        old = grid or specs.patch_grid(module, tuple(metadata.preprocessing["size"]))
+        old = grid or specs.patch_grid(module, model.preprocessing.size)
         new, stride = specs.patch_grid(module, size), specs.token_stride(module)
         if size[0] % stride or size[1] % stride:
             raise InputError(
                 f"data.image_size={size[0]}x{size[1]} must be a multiple of {stride}, the side of "
                 "this model's patches."
             )
-        if old != new:
+        if old != new and "params/positions" in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
             resized = resize_positions(weights["params/positions"], old, new)
             weights = weights | {"params/positions": resized}
-    preprocessing = metadata.preprocessing | {"size": size}
-    return dataclasses.replace(metadata, preprocessing=preprocessing), weights
+    preprocessing = model.metadata.preprocessing | {"size": size}
+    metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)
+    if not grid and (wrong := weight_differences(module, metadata, weights)):
+        raise InputError(
+            f"This model's weights fit only its own size. Leave out data.image_size:{listed(wrong)}"
+        )
+    return Classifier(module, weights, metadata, task_of(model))

@@ -1,46 +1,139 @@
-"""Checks on a Flax module that the caller brings. They compile nothing."""
+"""Modules and tasks to and from what is stored, and checks on them that compile nothing."""
 
 import inspect
+import json
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+import flax.core
 import flax.linen as nn
 import jax
+import numpy as np
 from flax.traverse_util import flatten_dict
 
-from vit_jax.messages import InputError, listed
-from vit_jax.workdir.metadata import Weights
+from vit_jax import own_code
+from vit_jax.messages import InputError
+from vit_jax.models import specs
+from vit_jax.tasks import IMAGE_TASKS, Task
+from vit_jax.workdir.metadata import Metadata, Weights
+
+# Which collections are variables of a model. The others hold what one forward pass sowed.
+STORED = flax.core.DenyList(("intermediates", "outputs", "losses"))
 
 
-def check_logits(module: nn.Module, size: tuple[int, int], num_classes: int) -> None:
-    logits, _ = _shapes(module, size)
-    if getattr(logits, "shape", None) != (2, num_classes):
+def spec_of(module: nn.Module) -> specs.Spec:
+    return specs.to_spec(module, own_code.name_of)
+
+
+def classes_in(module: nn.Module) -> list[type]:
+    """Those that are not this package's, as far as the fields show."""
+    found = [type(module)]
+
+    def note(cls: type) -> str:
+        found.append(cls)
+        return cls.__name__
+
+    specs.to_spec(module, note)
+    return found
+
+
+def stored_module(metadata: Metadata, files: Iterable[str | Path], where: object) -> nn.Module:
+    if metadata.model["module"] == specs.CUSTOM:
         raise InputError(
-            f"The data has {num_classes} classes, so for 2 images the module must give logits "
-            f"of shape (2, {num_classes}). It gave {getattr(logits, 'shape', logits)}."
+            f"{where} was trained with its author's own module, {metadata.model['description']}. "
+            "Open it from Python with vit_jax.load(MODEL, module=that_module)."
+        )
+    try:
+        with own_code.blamed():
+            return specs.from_spec(metadata.model, lambda n: own_code.find_among(files, n, where))
+    except TypeError as error:
+        raise InputError(
+            f"The model of {where} has other fields than the code has now ({error}). Undo the "
+            "change to the class, or upgrade annotated-vit."
+        ) from error
+
+
+def stored_task(metadata: Metadata, files: Iterable[str | Path], where: object) -> Task:
+    def revive(value: Any) -> Any:
+        is_array = isinstance(value, dict) and value.keys() == {"array", "dtype"}
+        return np.array(value["array"], value["dtype"]) if is_array else value
+
+    cls = IMAGE_TASKS.get(metadata.task) or own_code.find_among(files, metadata.task, where)
+    attributes = json.loads(json.dumps(metadata.task_attributes), object_hook=revive)
+    return cls(**attributes, names=metadata.class_names)
+
+
+def attributes_of(task: Task) -> dict[str, Any]:
+    """What a task of the user's own has learned from the labels, and its settings."""
+
+    def plain(value: Any) -> Any:
+        if not isinstance(value, np.ndarray | np.generic | jax.Array):
+            raise InputError(
+                f"{type(task).__name__} keeps a {type(value).__name__}, which cannot be stored "
+                "with the model. Keep numbers, text, arrays, and lists and dicts of those."
+            )
+        return {"array": value.tolist(), "dtype": str(value.dtype)} if value.ndim else value.item()
+
+    kept = {name: value for name, value in vars(task).items() if name != "names"}
+    return json.loads(json.dumps(kept, default=plain))
+
+
+def check_outputs(module: nn.Module, size: tuple[int, int], count: int) -> None:
+    outputs, _ = traced(module, jax.ShapeDtypeStruct((2, *size, 3), "float32"))
+    if count and getattr(outputs, "shape", None) != (2, count):
+        raise InputError(
+            f"The task needs {count} outputs, one for each class or target, so for 2 images the "
+            f"module must give shape (2, {count}). It gave {getattr(outputs, 'shape', outputs)}."
         )
 
 
-def check_weights(module: nn.Module, size: tuple[int, int], weights: Weights) -> None:
-    _, variables = _shapes(module, size)
-    variables = {name: tree for name, tree in variables.items() if name != "outputs"}
+def weight_differences(module: nn.Module, metadata: Metadata, weights: Weights) -> list[str]:
+    if metadata.reads_text:
+        _, variables = traced(module, *[jax.ShapeDtypeStruct((2, 2), "int32")] * 2)
+    else:
+        size = metadata.preprocessing["size"]
+        _, variables = traced(module, jax.ShapeDtypeStruct((2, *size, 3), "float32"))
     wanted = {name: x.shape for name, x in flatten_dict(variables, sep="/").items()}
     stored = {name: x.shape for name, x in weights.items()}
-    if wrong := [
+    return [
         f"{name}: {stored.get(name, 'none')} stored, {wanted.get(name, 'none')} in the module"
         for name in sorted(stored | wanted)
         if stored.get(name) != wanted.get(name)
-    ]:
-        raise InputError(f"Give the module that was trained. This one differs:{listed(wrong)}")
+    ]
 
 
-def _shapes(module: nn.Module, size: tuple[int, int]) -> Any:
+def traced(module: nn.Module, *inputs: Any) -> Any:
+    """The shapes of the outputs and of the variables."""
     if not isinstance(module, nn.Module):
         raise InputError(f"module must be an instance of a flax.linen.Module, not {module}.")
     try:
-        inspect.signature(module.__call__).bind("images", train=False)
+        inspect.signature(module.__call__).bind(*inputs, train=False)
     except TypeError as error:
         raise InputError(f"The module needs __call__(self, images, *, train): {error}.") from None
-    images = jax.ShapeDtypeStruct((2, *size, 3), "float32")
-    return jax.eval_shape(
-        lambda x: module.init_with_output(jax.random.key(0), x, train=False), images
-    )
+
+    def init(*inputs: Any) -> Any:
+        return module.init_with_output(jax.random.key(0), *inputs, train=False, mutable=STORED)
+
+    with own_code.blamed(), nn.intercept_methods(_check_part):
+        return jax.eval_shape(init, *inputs)
+
+
+def _check_part(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """A residual sum would broadcast a wrong shape, and so hide it."""
+    layer, name = context.module, own_code.name_of(type(context.module))
+    in_our_model = type(layer.parent).__module__.startswith("vit_jax.")
+    if not (name and in_our_model and context.method_name == "__call__"):
+        return method(*args, **kwargs)
+    try:
+        inspect.signature(layer.__call__).bind(*args, **kwargs)
+    except TypeError as error:
+        calls = {"attn": "x, context, mask=None", "mlp": "x"}.get(layer.name, "x, mask=None")
+        raise InputError(f"{name} needs __call__(self, {calls}, *, train): {error}.") from None
+    output = method(*args, **kwargs)
+    if args and getattr(output, "shape", None) != args[0].shape:
+        raise InputError(
+            f"{name} must give the shape of its input, {args[0].shape}. It gave "
+            f"{getattr(output, 'shape', type(output).__name__)}."
+        )
+    return output

@@ -8,28 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from vit_jax.data.parallel_text import EncodedPairs
-from vit_jax.data.special_tokens import PAD, SOS
-from vit_jax.data.tokenizer import Tokenizer, padded
+from vit_jax.data.text.parallel_text import EncodedPairs
+from vit_jax.data.text.tokenizer import Tokenizer, padded
 from vit_jax.models import Transformer
 from vit_jax.models.decoding import beam_search
-from vit_jax.runtime.forward import Forward
-from vit_jax.runtime.placement import Placement
+from vit_jax.models.special_tokens import PAD
+from vit_jax.parallel.forward import Forward
+from vit_jax.parallel.placement import Placement
+from vit_jax.tasks import translation
+from vit_jax.tasks.translation import shifted, token_losses
 
 CPU_MICRO_BATCH = 32  # Sentences.
 DEFAULT_BEAM = 5
-
-
-def shifted(targets: jax.Array) -> jax.Array:
-    """The decoder's input: <sos>, then each token that it should already have written."""
-    return jnp.pad(targets[:, :-1], ((0, 0), (1, 0)), constant_values=SOS)
-
-
-def token_losses(logits: jax.Array, targets: jax.Array, smoothing: float = 0.0) -> jax.Array:
-    """Cross-entropy with a target that spreads `smoothing` evenly over the vocabulary."""
-    logits = logits.astype(jnp.float32)
-    right = jnp.take_along_axis(logits, targets[..., None], axis=-1)[..., 0]
-    return jax.nn.logsumexp(logits, -1) - (1 - smoothing) * right - smoothing * logits.mean(-1)
 
 
 class TextRunner:
@@ -69,24 +59,12 @@ class TextRunner:
 
     def score(self, variables: Any, pairs: EncodedPairs, beam: int) -> dict[str, Any]:
         """`loss` and `accuracy` are for each token, given the true ones before it."""
-        import sacrebleu
-
         sides = [padded(side, max(map(len, side))) for side in (pairs.sources, pairs.targets)]
         totals = self._totals(variables, lambda r: (sides[0][r], sides[1][r]), len(pairs.text))
         loss, accuracy = totals.sum(axis=0, dtype=float) / sum(map(len, pairs.targets))
         outputs = [self.tokenizer.decode(t) for t in self.search(variables, pairs.sources, beam)]
-        references = pairs.text.targets
-        cased, lower = (sacrebleu.BLEU(lowercase=flag, force=True) for flag in (False, True))
-        return {
-            "bleu": cased.corpus_score(outputs, [references]).score,
-            "bleu_lowercase": lower.corpus_score(outputs, [references]).score,
-            "chrf": sacrebleu.CHRF().corpus_score(outputs, [references]).score,
-            "exact_match": float(np.mean(np.array(outputs) == np.array(references))),
-            "loss": float(loss),
-            "accuracy": float(accuracy),
-            "examples": len(references),
-            "signature": str(cased.get_signature()),
-        }
+        given = {"loss": float(loss), "accuracy": float(accuracy), "examples": len(outputs)}
+        return translation.scores(outputs, pairs.text.targets) | given
 
 
 def _by_length(sentences: list[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:

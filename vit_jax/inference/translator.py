@@ -6,14 +6,14 @@ from typing import Any, cast
 
 from flax.traverse_util import unflatten_dict
 
-from vit_jax.config import default_config, resolve
-from vit_jax.data import parallel_text
-from vit_jax.data.special_tokens import EOS
-from vit_jax.data.tokenizer import Tokenizer
+from vit_jax.config import stored_config
+from vit_jax.data.text import parallel_text
+from vit_jax.data.text.tokenizer import Tokenizer
 from vit_jax.inference.text_runner import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner
 from vit_jax.messages import InputError, listed
 from vit_jax.models import Transformer, specs
-from vit_jax.runtime.placement import Placement
+from vit_jax.models.special_tokens import EOS
+from vit_jax.parallel.placement import Placement, Runtime
 from vit_jax.workdir.metadata import Metadata, Weights
 
 MAX_BEAM = 100
@@ -28,8 +28,10 @@ class Translator:
         self.variables = unflatten_dict(weights, sep="/")
         self.tokenizer = Tokenizer(**metadata.preprocessing)
         size = sum(array.nbytes for array in weights.values())
-        placement = Placement.choose(default_config().runtime, CPU_MICRO_BATCH, size)
-        penalty = resolve(metadata.config).decode.length_penalty
+        config = stored_config(metadata.config)
+        runtime = Runtime(fast_layers=config.runtime.fast_layers)
+        placement = Placement.choose(runtime, CPU_MICRO_BATCH, size)
+        penalty = config.decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
         self._placed = placement.put_weights(self.variables)
 
@@ -56,7 +58,7 @@ class Translator:
         self, source: str | Path | None = None, split: str | None = None
     ) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
-        data = resolve(self.metadata.config_for(split)).data
+        data = stored_config(self.metadata.config_for(split)).data
         if source:
             found = parallel_text.open_parallel(
                 str(source), (data.source_language, data.target_language)

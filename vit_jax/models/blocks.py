@@ -52,7 +52,7 @@ class Mlp(nn.Module):
 
 
 class EncoderBlock(nn.Module):
-    """Self-attention and an MLP. With `keep`, only the first `keep` tokens are computed."""
+    """Self-attention and an MLP, each with a norm and a residual connection."""
 
     num_heads: int
     mlp_ratio: float = 4.0
@@ -63,16 +63,16 @@ class EncoderBlock(nn.Module):
     residual_dropout: float = 0.0  # On each branch's output, as in the original Transformer.
     drop_path: float = 0.0  # Stochastic depth (Huang et al. 2016).
     layer_scale: bool = False  # A learned gain on each branch (Touvron et al. 2021), as in DINOv2.
+    attention_cls: Callable[..., nn.Module] = Attention  # Or a layer of your own.
+    mlp_cls: Callable[..., nn.Module] = Mlp
 
     @nn.compact
-    def __call__(
-        self, x: Tokens, mask: Mask | None = None, *, train: bool, keep: int | None = None
-    ) -> Float[Array, "batch kept width"]:
+    def __call__(self, x: Tokens, mask: Mask | None = None, *, train: bool) -> Tokens:
         width = x.shape[-1]
         attn_norm = nn.LayerNorm(self.norm_eps, name="attn_norm")
-        attn = Attention(width, self.num_heads, self.dropout, name="attn")
+        attn = self.attention_cls(width, self.num_heads, self.dropout, name="attn")
         mlp_norm = nn.LayerNorm(self.norm_eps, name="mlp_norm")
-        mlp = Mlp(round(width * self.mlp_ratio), self.activation, self.dropout, name="mlp")
+        mlp = self.mlp_cls(round(width * self.mlp_ratio), self.activation, self.dropout, name="mlp")
 
         def branch(y: Array, name: str) -> Array:
             if self.layer_scale:
@@ -83,7 +83,7 @@ class EncoderBlock(nn.Module):
 
         if self.pre_norm:
             y = attn_norm(x)
-            x = x[:, :keep] + branch(attn(y[:, :keep], y, mask, train=train), "attn")
+            x = x + branch(attn(y, y, mask, train=train), "attn")
             return x + branch(mlp(mlp_norm(x), train=train), "mlp")
-        x = attn_norm(x[:, :keep] + branch(attn(x[:, :keep], x, mask, train=train), "attn"))
+        x = attn_norm(x + branch(attn(x, x, mask, train=train), "attn"))
         return mlp_norm(x + branch(mlp(x, train=train), "mlp"))

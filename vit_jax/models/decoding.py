@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.data.special_tokens import EOS, PAD, SOS, UNKNOWN
+from vit_jax.models.special_tokens import EOS, PAD, SOS, UNKNOWN
 from vit_jax.models.transformer import Transformer
 
 

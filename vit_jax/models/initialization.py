@@ -28,8 +28,11 @@ def mimetic_attention(params: Params) -> Params:
     """
     changed = {}
     for name in params:
-        if name.endswith("attn/query/kernel"):
-            attn = name.removesuffix("/query/kernel")
+        attn = name.removesuffix("/query/kernel")
+        others = [params.get(f"{attn}/{layer}/kernel") for layer in ("key", "value", "out")]
+        if attn.endswith("attn") and all(
+            x is not None and x.shape == params[name].shape for x in others
+        ):
             changed[f"{attn}/key/kernel"] = params[name]
             changed[f"{attn}/out/kernel"] = -0.4 * params[f"{attn}/value/kernel"].T
     return changed

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.data.special_tokens import PAD
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp, Tokens
 from vit_jax.models.positions import sinusoids
+from vit_jax.models.special_tokens import PAD
 
 KeysAndValues = tuple[Array, Array]  # Each is [batch, keys, heads, head_dim].
 

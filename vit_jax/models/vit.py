@@ -1,10 +1,11 @@
 """The Vision Transformer (Dosovitskiy et al. 2021, "An Image is Worth 16x16 Words", section 3.1).
 
-    picture -> patches -> tokens -> + class token -> + positions -> encoder -> head -> logits
+    picture -> embed (patches, class token, positions) -> encode (blocks) -> readout -> logits
 
 The shapes in the comments are Mini-ViT's: 32x32 pictures, 4x4 patches, width 128.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.models.blocks import EncoderBlock, Tokens
+from vit_jax.models.released import ReleasedViT
 from vit_jax.models.stems import ConvStem, WhitenPatches
 
 Images = Float[Array, "batch rows columns channels"]
@@ -26,7 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class ViT(nn.Module):
+class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earlier releases.
     """Maps normalised pictures to class logits. The defaults are ViT-Base's, made for 224 px."""
 
     num_classes: int = 1000  # With 0 there is no head, and the output is the features.
@@ -45,50 +47,31 @@ class ViT(nn.Module):
     distill_token: bool = False  # DeiT's second token and head, which learn from a teacher.
     stem: ConvStem | None = None  # Convolutions before the patches make it a hybrid.
     whiten: bool = False  # Decorrelate each patch's pixels before projecting them.
-    skip_unread: bool = True  # In the last block, compute only the tokens that the head reads.
+    block_cls: Callable[..., nn.Module] = EncoderBlock  # Or a block of your own.
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
+        x = self.embed(images, train=train)  # [batch, 65, 128]
+        return self.readout(self.encode(x, train=train), train=train)  # [batch, 10]
+
+    @nn.compact
+    def embed(self, images: Images, *, train: bool) -> Tokens:
+        """Equation 1: the learned tokens, then a token for each patch, all with their positions."""
         x = self.embed_patches(images, train=train)  # [batch, 64, 128]
-
-        # The class token is the same for every picture and stands for no patch. Attention fills
-        # it with whatever the head needs to know.
-        names = ["cls_token"] if "cls" in self.pool else []
-        names += ["distill_token"] if self.distill_token else []
-        learned = [self.param(name, nn.initializers.zeros, (1, 1, self.width)) for name in names]
-        x = jnp.concatenate(
-            [*(jnp.tile(token, (x.shape[0], 1, 1)) for token in learned), x], axis=1
-        )
-
+        learned = [self.param(n, nn.initializers.zeros, (1, 1, self.width)) for n in self.learned]
+        x = jnp.concatenate([*(jnp.tile(t, (x.shape[0], 1, 1)) for t in learned), x], axis=1)
         # Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
         # A learned vector for each place is all that tells the model where a patch came from.
-        x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
+        return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
 
-        x = self.encode(x, train=train, read=len(names))  # [batch, 65, 128], or its first tokens
-        self.sow("outputs", "tokens", x)
+    @property
+    def learned(self) -> list[str]:
+        """Tokens that stand for no patch. Attention fills them with what the head needs."""
+        return ["cls_token"] * ("cls" in self.pool) + ["distill_token"] * self.distill_token
 
-        pooled = [x[:, 0]] if "cls" in self.pool else []
-        pooled += [x[:, len(names) :].mean(axis=1)] if "mean" in self.pool else []
-        features = jnp.concatenate(pooled, axis=-1)  # [batch, 128]
-        self.sow("outputs", "features", features)
-        if not self.num_classes:
-            return features
-
-        if self.head == "mlp":
-            features = nn.tanh(nn.Dense(self.width, name="pre_logits")(features))
-        logits = nn.Dense(self.num_classes, name="head")(features)  # [batch, 10]
-        if not self.distill_token:
-            return logits
-        # Each head has a loss of its own. They predict together (Touvron et al. 2021, section 4).
-        distill_logits = nn.Dense(self.num_classes, name="distill_head")(x[:, len(names) - 1])
-        self.sow("outputs", "heads", (logits, distill_logits))
-        return (logits + distill_logits) / 2
-
+    @nn.compact
     def embed_patches(self, images: Images, *, train: bool) -> Tokens:
-        """Cuts the picture into patches, and projects each one to a token with the same matrix.
-
-        A convolution whose stride equals its size does both: its windows are the patches.
-        """
+        """Projects each patch with the same matrix: a convolution whose stride is its size."""
         x = self.stem(images, train=train) if self.stem else images
         if x.shape[1] % self.patch_size or x.shape[2] % self.patch_size:
             raise ValueError(
@@ -102,13 +85,11 @@ class ViT(nn.Module):
         batch, rows, columns, width = x.shape
         return x.reshape(batch, rows * columns, width)  # [batch, 8, 8, 128] -> [batch, 64, 128]
 
-    def encode(self, x: Tokens, *, train: bool, read: int) -> Float[Array, "batch kept width"]:
-        """The stack of blocks. Pre-norm blocks never normalise their sum, so a norm ends it."""
-        # Nothing reads the last block's patch tokens, so leaving them out changes no logit and
-        # no gradient. Under dropout they stay, as a smaller array would draw another mask.
-        skip = self.skip_unread and self.pool == "cls" and not (train and self.dropout)
+    @nn.compact
+    def encode(self, x: Tokens, *, train: bool) -> Tokens:
+        """Equations 2 and 3, on any tokens. Pre-norm blocks leave their sum to one last norm."""
         for index in range(self.depth):
-            block = EncoderBlock(
+            x = self.block_cls(
                 self.num_heads,
                 self.mlp_ratio,
                 self.activation,
@@ -117,9 +98,28 @@ class ViT(nn.Module):
                 drop_path=self.drop_path * index / max(self.depth - 1, 1),
                 layer_scale=self.layer_scale,
                 name=f"block_{index}",
-            )
-            x = block(x, train=train, keep=read if skip and index == self.depth - 1 else None)
+            )(x, train=train)
         return nn.LayerNorm(self.norm_eps, name="norm")(x)
+
+    @nn.compact
+    def readout(self, x: Tokens, *, train: bool) -> Float[Array, "batch outputs"]:
+        """Equation 4: one vector for the picture, and from it a logit for each class."""
+        self.sow("outputs", "tokens", x)
+        pooled = [x[:, 0]] if "cls" in self.pool else []
+        pooled += [x[:, len(self.learned) :].mean(axis=1)] if "mean" in self.pool else []
+        self.sow("outputs", "features", features := jnp.concatenate(pooled, -1))  # [batch, 128]
+        if not self.num_classes:
+            return features
+        if self.head == "mlp":
+            features = nn.tanh(nn.Dense(self.width, name="pre_logits")(features))
+        logits = nn.Dense(self.num_classes, name="head")(features)
+        if not self.distill_token:
+            return logits
+        # Each head has a loss of its own. They predict together (Touvron et al. 2021, section 4).
+        token = x[:, self.learned.index("distill_token")]
+        other = nn.Dense(self.num_classes, name="distill_head")(token)
+        self.sow("outputs", "heads", (logits, other))
+        return (logits + other) / 2
 
     def __post_init__(self) -> None:
         if self.head not in ("linear", "mlp"):

@@ -11,7 +11,7 @@ import numpy as np
 import safetensors
 from flax.traverse_util import flatten_dict
 
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import InputError, listed, say
 from vit_jax.models import ViT
 from vit_jax.workdir.metadata import Weights, read_json

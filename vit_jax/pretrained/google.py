@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
 from vit_jax.pretrained.foreign import Foreign, numbered_classes, unsupported

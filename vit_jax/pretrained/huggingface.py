@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import say
 from vit_jax.models import ViT
 from vit_jax.pretrained.foreign import Foreign, distinct, read_safetensors, renamed, unsupported

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.models import ViT
 from vit_jax.pretrained import foreign
 

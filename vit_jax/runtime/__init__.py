@@ -1,1 +1,1 @@
-"""How models are executed: devices, hosts, compilation, and faster forms of their layers."""
+"""How JAX is set up, and how layers are executed."""

@@ -1,1 +1,8 @@
-"""What there is to learn. A task has `init`, `loss` and `evaluate`; the loop does the rest."""
+"""What there is to learn, with one objective in each file. Subclass `Task` for one of your own."""
+
+from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.task import Task
+
+__all__ = ["Classification", "Task"]
+
+IMAGE_TASKS: dict[str, type[Task]] = {"classification": Classification}

@@ -5,66 +5,34 @@ The teacher sees the student's augmented pictures, so its label fits even a crop
 true label no longer describes.
 """
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 import optax
-from ml_collections import ConfigDict
 
-from vit_jax.cache import checksum
-from vit_jax.data.splits import ImageData
-from vit_jax.inference.classifier import Classifier, require_head
-from vit_jax.messages import InputError, listed
 from vit_jax.tasks.classification import Classification
-from vit_jax.tasks.starts import Start
-from vit_jax.tasks.task import Batch, in_precision
 
 
 class Distillation(Classification):
-    def __init__(
-        self, config: ConfigDict, data: ImageData, start: Start, teacher: Classifier
-    ) -> None:
-        super().__init__(config, data, start)
-        class_names = data.class_names
-        require_head(teacher)
-        if sorted(teacher.class_names) != sorted(class_names):
-            only = [
-                f"{name} ({'data' if name in class_names else 'teacher'})"
-                for name in sorted(set(teacher.class_names) ^ set(class_names))
-            ]
-            raise InputError(
-                f"teacher={config.teacher} must have the same classes as the data. Only one of the "
-                f"two has:{listed(only, 10)}\nTrain the teacher on this data first."
-            )
-        self.teacher, self.loss_inputs = teacher, teacher.variables
-        self.teacher_order = np.array([teacher.class_names.index(name) for name in class_names])
-        inputs = self.metadata.inputs | {"teacher's weights": checksum(teacher.weights)[:16]}
-        self.metadata = dataclasses.replace(self.metadata, inputs=inputs)
+    teacher: Callable[[Any, jax.Array], jax.Array]  # From its weights and pixels to its logits.
+    kind: str
+    weight: float
+    temperature: float
 
-    def example_losses(
-        self, logits: jax.Array, outputs: dict[str, Any], inputs: Any, batch: Batch
-    ) -> jax.Array:
+    def forward(self, model: Any, batch: dict[str, Any]) -> Any:
+        logits = model(batch["images"], train=True)
         # With a distillation token each loss has a head of its own. Without, they share one.
-        for_labels, for_teacher = in_precision(outputs.get("heads", [(logits,) * 2])[0], "float32")
-        taught = distillation_loss(
-            for_teacher,
-            self.teacher_logits(inputs, batch["pixels"]),
-            self.config.distill.kind,
-            self.config.distill.temperature,
-        )
-        labelled = super().example_losses(for_labels, outputs, inputs, batch)
-        return labelled + self.config.distill.weight * (taught - labelled)
+        heads = model.get_variable("outputs", "heads", [(logits, logits)])[0]
+        return logits, *heads, self.teacher(batch["loss_inputs"], batch["pixels"])
 
-    def teacher_logits(self, variables: Any, pixels: jax.Array) -> jax.Array:
-        """At the teacher's own resolution and normalisation, in the student's order of classes."""
-        own = self.teacher.preprocessing
-        method = "bicubic" if own.interpolation == "bicubic" else "bilinear"
-        images = own.normalize(jax.image.resize(pixels, (len(pixels), *own.size, 3), method))
-        params, images = in_precision((variables["params"], images), self.config.train.precision)
-        logits: Any = self.teacher.module.apply(variables | {"params": params}, images, train=False)
-        return logits.astype("float32")[:, self.teacher_order]
+    def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
+        together, for_labels, for_teacher, teacher = outputs
+        labelled = super().loss(for_labels, targets)["loss"]
+        taught = distillation_loss(for_teacher, teacher, self.kind, self.temperature)
+        return super().loss(together, targets) | {
+            "loss": labelled + self.weight * (taught - labelled)
+        }
 
 
 def distillation_loss(

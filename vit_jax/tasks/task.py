@@ -1,75 +1,67 @@
-"""All that the training loop knows about what it trains."""
+"""An objective on pictures: its targets, its loss, its scores and its predictions."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from clu import metrics
-
-from vit_jax.runtime.placement import Placement
-from vit_jax.workdir.metadata import Metadata
-
-# Arrays with a row for each example. The loop adds "place", the row's number in the whole batch,
-# and "real", which is False for the copies that pad a batch to fit the devices.
-Batch = dict[str, Any]
-Variables = dict[str, Any]  # Nested, as Flax takes them.
-Metrics = dict[str, metrics.Average]  # Sums and counts. The mean of "loss" is what is minimised.
 
 
 class Task(abc.ABC):
-    metadata: Metadata
-    description: str  # Of the data, for people.
-    steps_per_epoch: int
-    largest_batch: int
-    cpu_micro_batch: int
-    unit = "images"
-    streamed = False  # Whether `read` is slow enough to need threads.
-    paired = False  # Whether neighbours in a batch must be on one device.
-    loading_seconds = 0.0  # Spent on the training examples before the first step.
+    """Write `study`, `targets` and `loss`. The rest has defaults.
 
-    # Arrays reach compiled code as arguments. As constants they would be compiled into it.
-    init_inputs: Any = None  # For `init`: sample pictures, or pretrained weights.
-    loss_inputs: Any = None  # For `loss`: a teacher's weights.
-
-    @abc.abstractmethod
-    def init(self, key: jax.Array, inputs: Any) -> Variables: ...
-
-    def trains(self, name: str) -> bool:
-        """Whether the optimiser changes the variable with this path."""
-        return name.startswith("params/")
-
-    def rate_scale(self, name: str) -> float:
-        """This parameter's learning rate, as a multiple of the config's."""
-        return 1.0
-
-    def prepare(self, placement: Placement) -> None:  # noqa: B027
-        """Work that needs the devices, done once before the first step."""
-
-    @abc.abstractmethod
-    def rows(self, step: int) -> np.ndarray:
-        """Which training examples make up this step's batch."""
-
-    @abc.abstractmethod
-    def read(self, rows: np.ndarray, step: int) -> Batch: ...
-
-    def augment(self, key: jax.Array, batch: Batch) -> Batch:
-        return batch
-
-    @abc.abstractmethod
-    def loss(
-        self, variables: Variables, inputs: Any, batch: Batch, key: jax.Array
-    ) -> tuple[Metrics, Variables]:
-        """The batch's metrics, and the collections that the forward pass updated."""
-
-    @abc.abstractmethod
-    def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
-        """Scores named SPLIT_SCORE, and SPLIT_examples. `last` is True at the run's end."""
-
-
-def in_precision(tree: Any, precision: str) -> Any:
-    """Flax layers compute in the type of their inputs and weights, so one cast sets all of them.
-
-    Norms and the softmax still work in float32, and the gradient comes back through the cast.
+    An annotated attribute with a default, such as `margin: float = 1.0`, becomes the config key
+    `loss.margin`. Those, and whatever `study` sets, are stored with the model.
     """
-    return jax.tree.map(lambda x: x.astype(precision), tree)
+
+    names: list[str]  # What each of the model's outputs stands for. `study` sets it.
+    main_score: str = "loss"  # The one of `scores` by which runs are compared,
+    maximize: bool = False  # and whether more of it is better.
+    categorical: bool = False  # Whether the labels are classes, which splits keep in proportion.
+    whole_batch: bool = (
+        False  # Whether `loss` must see the batch at once, as a contrastive one does.
+    )
+    finished: str = "outputs"  # What `finish` gives. It names the output of an ONNX file.
+
+    def __init__(self, **attributes: Any) -> None:
+        vars(self).update(attributes)
+
+    @abc.abstractmethod
+    def study(self, labels: list[str]) -> None:
+        """Sees each training picture's label, as text, before anything else. It sets `names`."""
+
+    @abc.abstractmethod
+    def targets(self, labels: list[str]) -> np.ndarray:
+        """The labels as numbers, with a row for each."""
+
+    def forward(self, model: Any, batch: dict[str, Any]) -> Any:
+        """The training pass, as arrays with a row for each picture. `model` has its weights.
+
+        `batch` has the augmented `pixels`, from 0 to 255, and the normalised `images`.
+        """
+        return model(batch["images"], train=True)
+
+    @abc.abstractmethod
+    def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
+        """A value for each picture, by name. All are logged. The mean of "loss" is minimised."""
+
+    def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        """Of a whole held-out split, from the model's outputs. By default, the means of `loss`."""
+        values = self.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(targets))
+        return {name: float(np.mean(value)) for name, value in values.items()}
+
+    def details(
+        self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int
+    ) -> dict[str, Any]:
+        """What the `evaluate` command gives beside the scores."""
+        return {}
+
+    def finish(self, outputs: Any) -> Any:
+        """From the model's outputs to what a user wants. Exports trace it, so use `jax.numpy`."""
+        return outputs
+
+    def predictions(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
+        """What `predict` gives for each picture."""
+        rows = np.asarray(self.finish(outputs)).tolist()
+        return [dict(zip(self.names, row, strict=True)) for row in rows]

@@ -1,12 +1,12 @@
-"""The training loop. It knows no task by name."""
+"""The training loop. It knows no task and no metric by name, other than the loss."""
 
 from typing import Any
 
 import jax
 
-from vit_jax.messages import progress_bar, say
-from vit_jax.runtime import hosts
-from vit_jax.tasks.task import Metrics
+from vit_jax.jobs.job import Metrics
+from vit_jax.messages import as_text, progress_bar, say
+from vit_jax.parallel import hosts
 from vit_jax.training import interrupts
 from vit_jax.training.progress import Progress, Stopwatch, take_means
 from vit_jax.training.recorder import Recorder
@@ -18,7 +18,7 @@ def fit(
     trainer: Trainer, recorder: Recorder, state: TrainState, progress: Progress, wall: Stopwatch
 ) -> None:
     """Trains from `progress.step` to the end, and keeps `progress` up to date."""
-    task, every, total = trainer.task, trainer.config.train, trainer.total_steps
+    job, every, total = trainer.job, trainer.plan, trainer.total_steps
     steps = range(progress.step, total)
     trainer.compiled_step(state, next(trainer.batches(steps[:1])))
     trainer.take_compile_seconds()
@@ -28,14 +28,14 @@ def fit(
     bar = progress_bar(total=total, initial=steps.start, unit=" steps", disable=quiet)
     running: list[Metrics] = []
     training = Stopwatch()
-    progress.training_seconds += task.loading_seconds
+    progress.training_seconds += job.loading_seconds
 
     with bar, interrupts.deferred() as signals:
         for step, batch in enumerate(trainer.batches(steps), start=steps.start + 1):
             state, metrics = trainer.step(state, batch)
             running.append(metrics)
 
-            epoch, within = divmod(step, task.steps_per_epoch)
+            epoch, within = divmod(step, trainer.steps_per_epoch)
             scores_due = step == total or (not within and _divides(every.eval_every_epochs, epoch))
             log_due = scores_due or _divides(every.log_every, step)
             # All hosts must stop at the same step, so they compare notes when they log.
@@ -46,7 +46,7 @@ def fit(
 
             # One step stays in flight, so that the devices work while the next batch is read.
             while len(running) > (0 if log_due or save_due or not within else 1):
-                progress.add(running.pop(0), len(task.rows(progress.step)))
+                progress.add(running.pop(0), len(job.rows(progress.step)))
                 bar.update()
             progress.training_seconds += training.lap() - trainer.take_compile_seconds()
 
@@ -78,30 +78,23 @@ def _divides(period: int, count: int) -> bool:
 
 
 def _evaluate(trainer: Trainer, state: TrainState, *, last: bool) -> dict[str, float]:
-    scores = trainer.task.evaluate(state.variables(), last=last)
+    scores = trainer.job.evaluate(state.variables(), last=last)
     if state.ema:
-        raw = trainer.task.evaluate(state.variables(averaged=False), last=False)
+        raw = trainer.job.evaluate(state.variables(averaged=False), last=False)
         scores |= {f"{name}_raw": raw[name] for name in raw if not name.endswith("_examples")}
     return scores
 
 
 def _line(trainer: Trainer, progress: Progress) -> dict[str, Any]:
-    rate = trainer.config.optimizer.learning_rate * trainer.schedule(progress.step - 1)
+    rate = trainer.plan.settings.learning_rate * trainer.plan.schedule(progress.step - 1)
     return {
         "step": progress.step,
-        "epoch": progress.step / trainer.task.steps_per_epoch,
+        "epoch": progress.step / trainer.steps_per_epoch,
         "seconds": round(progress.seconds, 3),
         "learning_rate": rate,
     } | take_means(progress.since_log)
 
 
 def _headline(scores: dict[str, float]) -> str:
-    shown = {
-        name: value
-        for name, value in scores.items()
-        if name.endswith(("_accuracy", "_loss", "_bleu"))
-    }
-    return ", ".join(
-        f"{name.replace('_', ' ')} " + (f"{value:.2%}" if "accuracy" in name else f"{value:.3f}")
-        for name, value in shown.items()
-    )
+    shown = [name for name in scores if not name.endswith(("_examples", "_raw"))]
+    return ", ".join(f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown)

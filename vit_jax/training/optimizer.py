@@ -1,6 +1,9 @@
 """The learning-rate schedule and the optimiser."""
 
+import dataclasses
+import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,45 +32,88 @@ def schedule(config: ConfigDict, steps_per_epoch: int) -> Rate:
     return share
 
 
-def build_optimizer(
-    config: ConfigDict, share: Rate, rate_scale: Callable[[str], float] = lambda _: 1.0
-) -> optax.GradientTransformationExtraArgs:
-    options = config.optimizer
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The config keys of the same names. The first three may be traced."""
 
-    def rate(step: Any) -> Any:
-        return options.learning_rate * share(step)
+    learning_rate: Any
+    muon_learning_rate: Any
+    weight_decay: Any
+    momentum: float
+    beta2: float
+    clip_norm: float
+    rules: int
 
-    def matrices(params: Any) -> dict[str, bool]:
-        # Biases, norms, positions and the class token are left out of weight decay.
-        return {name: name.endswith(("/kernel", "/embedding")) for name in params}
+    def decayed(self, params: Any) -> dict[str, bool]:
+        """Biases, norms, positions and learned tokens are left out of weight decay."""
+        return {
+            name: name.endswith(("/kernel", "/embedding")) or self._is_plain_matrix(name, x)
+            for name, x in params.items()
+        }
 
-    optimizer = optax.adamw(
-        rate, options.momentum, options.beta2, weight_decay=options.weight_decay, mask=matrices
+    def hidden(self, params: Any) -> dict[str, bool]:
+        """Muon is for the matrices inside a model, convolutions too. Heads and tables are not."""
+        return {
+            name: (name.endswith("/kernel") or self._is_plain_matrix(name, x))
+            and not re.search(r"head/\w+$", name)
+            for name, x in params.items()
+        }
+
+    def _is_plain_matrix(self, name: str, x: Any) -> bool:
+        """A matrix that a layer made with `self.param`, and not with a Dense or a Conv."""
+        table = re.search("embed|pos|token|table|bias|scale|register", name.rpartition("/")[2])
+        return self.rules > 1 and x.ndim > 1 and min(x.shape[0], x.shape[-1]) > 1 and not table
+
+
+Maker = Callable[[Settings, Rate], optax.GradientTransformation]
+
+
+def _adamw(s: Settings, share: Rate) -> optax.GradientTransformation:
+    rate = _times(s.learning_rate, share)
+    return optax.adamw(rate, s.momentum, s.beta2, weight_decay=s.weight_decay, mask=s.decayed)
+
+
+def _sgd(s: Settings, share: Rate) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.trace(s.momentum),
+        optax.add_decayed_weights(s.weight_decay, s.decayed),
+        optax.scale_by_learning_rate(_times(s.learning_rate, share)),
     )
-    if options.name == "sgd":
-        optimizer = optax.chain(
-            optax.trace(options.momentum),
-            optax.add_decayed_weights(options.weight_decay, matrices),
-            optax.scale_by_learning_rate(rate),
-        )
-    if options.name == "muon":
-        hidden = muon(
-            lambda step: options.muon_learning_rate * share(step),
-            options.momentum,
-            options.weight_decay,
-        )
-        optimizer = optax.partition({"muon": hidden, "adamw": optimizer}, muon_labels)
-    clip = optax.clip_by_global_norm(options.clip_norm) if options.clip_norm else optax.identity()
+
+
+def _muon(s: Settings, share: Rate) -> optax.GradientTransformation:
+    def labels(params: Any) -> dict[str, str]:
+        return {name: "muon" if inner else "adamw" for name, inner in s.hidden(params).items()}
+
+    hidden = muon(_times(s.muon_learning_rate, share), s.momentum, s.weight_decay)
+    return optax.partition({"muon": hidden, "adamw": _adamw(s, share)}, labels)
+
+
+OPTIMIZERS: dict[str, Maker] = {"adamw": _adamw, "muon": _muon, "sgd": _sgd}
+
+
+def from_function(function: Callable[..., Any], fixed: dict[str, Any]) -> Maker:
+    """For optax's optimisers and the user's. Each gets those `fixed` arguments that it takes."""
+    accepted = inspect.signature(function).parameters
+
+    def make(s: Settings, share: Rate) -> optax.GradientTransformation:
+        offered = fixed | {"mask": s.decayed, "weight_decay_mask": s.decayed}
+        arguments = {name: value for name, value in offered.items() if name in accepted}
+        return function(learning_rate=_times(s.learning_rate, share), **arguments)
+
+    return make
+
+
+def build_optimizer(
+    make: Maker, settings: Settings, share: Rate, rate_scale: Callable[[str], float] = lambda _: 1.0
+) -> optax.GradientTransformationExtraArgs:
+    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
 
     def by_layer(updates: Any, _: Any) -> Any:
         return {name: rate_scale(name) * update for name, update in updates.items()}
 
-    return optax.chain(clip, optimizer, optax.stateless(by_layer))
+    return optax.chain(clip, make(settings, share), optax.stateless(by_layer))
 
 
-def muon_labels(params: Any) -> dict[str, str]:
-    """Muon is for the matrices inside a model, convolutions too. Heads and embeddings are not."""
-    return {
-        name: "muon" if name.endswith("/kernel") and not name.endswith("head/kernel") else "adamw"
-        for name in params
-    }
+def _times(peak: Any, share: Rate) -> Rate:
+    return lambda step: peak * share(step)

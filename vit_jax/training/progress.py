@@ -7,8 +7,8 @@ from typing import Any
 
 import jax
 
+from vit_jax.jobs.job import Metrics
 from vit_jax.messages import RunError
-from vit_jax.tasks.task import Metrics
 
 Sums = dict[str, list[float]]  # Each metric's total and count.
 
@@ -29,6 +29,8 @@ class Progress:
         self.examples += examples
         for name, average in jax.device_get(metrics).items():
             if not math.isfinite(average.total):
+                if name != "loss":  # Not defined on this batch, which need not stop a run.
+                    continue
                 raise diverged(f"The {name} is {average.total} at step {self.step}")
             for sums in (self.since_log, self.this_epoch):
                 total, count = sums.get(name, (0.0, 0.0))
@@ -37,7 +39,7 @@ class Progress:
 
 def take_means(sums: Sums) -> dict[str, float]:
     """The training metrics' means. The sums start again from nothing."""
-    means = {f"train_{name}": total / count for name, (total, count) in sums.items()}
+    means = {f"train_{name}": total / count for name, (total, count) in sums.items() if count}
     sums.clear()
     return means
 

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.messages import RunError, cause_of
-from vit_jax.runtime import hosts
+from vit_jax.parallel import hosts
 from vit_jax.tensorflow import import_tensorflow
 from vit_jax.training.progress import Progress, diverged
 from vit_jax.training.state import TrainState
@@ -22,8 +22,8 @@ from vit_jax.workdir.metadata import Weights, write_json
 
 
 class Recorder:
-    def __init__(self, workdir: Path) -> None:
-        self.workdir, self.checkpoints = workdir, Checkpoints(workdir)
+    def __init__(self, workdir: Path, witness: Callable[[Weights], dict[str, Any]]) -> None:
+        self.workdir, self.checkpoints, self.witness = workdir, Checkpoints(workdir), witness
         self._tensorboard: _TensorBoard | None = None
 
     def restore(self, shapes: TrainState) -> tuple[Weights | None, Progress]:
@@ -74,7 +74,9 @@ class Recorder:
             raise diverged(f"The weights are not finite at step {progress.step}")
         model = {name: hosts.to_host(array) for name, array in state.weights().items()}
         record = dataclasses.asdict(progress)
-        hosts.on_primary(lambda: self.checkpoints.save(progress.step, model, arrays, record))
+        hosts.on_primary(
+            lambda: self.checkpoints.save(progress.step, model, arrays, record, self.witness(model))
+        )
 
     def finish(self, results: dict[str, Any]) -> None:
         if hosts.is_primary():

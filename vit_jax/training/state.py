@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax.tasks.task import Task, Variables
+from vit_jax.jobs.job import Job, Variables
 
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
 
@@ -23,10 +23,10 @@ class TrainState(flax.struct.PyTreeNode):
 
     @classmethod
     def create(
-        cls, task: Task, variables: Variables, optimizer: optax.GradientTransformation, ema: bool
+        cls, job: Job, variables: Variables, optimizer: optax.GradientTransformation, ema: bool
     ) -> Self:
         flat = flatten_dict(variables, sep="/")
-        params = {name: value for name, value in flat.items() if task.trains(name)}
+        params = {n: x for n, x in flat.items() if n.startswith("params/") and job.rate_scale(n)}
         stats = {name: value for name, value in flat.items() if name.startswith("batch_stats/")}
         moving = params | stats
         return cls(
@@ -44,6 +44,10 @@ class TrainState(flax.struct.PyTreeNode):
 
     def variables(self, *, averaged: bool = True) -> Variables:
         return unflatten_dict(self.weights(averaged=averaged), sep="/")
+
+    def filled(self, named: dict[str, Any]) -> Self:
+        """A state of this shape, from what `named_arrays` gave."""
+        return jax.tree.unflatten(jax.tree.structure(self), [named[n] for n in self.named_arrays()])
 
     def named_arrays(self) -> dict[str, Any]:
         """Every array by its path, in the order of `jax.tree.leaves`."""

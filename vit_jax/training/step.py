@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax.runtime.placement import into_passes
-from vit_jax.tasks.task import Batch, Metrics, Task
+from vit_jax.jobs.job import Batch, Job, Metrics
+from vit_jax.parallel.batch_norm import over_real_examples
+from vit_jax.parallel.placement import into_passes
 from vit_jax.training.state import Flat, TrainState
+from vit_jax.training.whole_batch import whole_batch_gradients
 
 
 def train_step(
@@ -18,7 +20,7 @@ def train_step(
     loss_inputs: Any,
     run_key: jax.Array,
     *,
-    task: Task,
+    task: Job,
     optimizer: optax.GradientTransformationExtraArgs,
     passes: int = 1,
     ema_decay: float = 0.0,
@@ -32,24 +34,10 @@ def train_step(
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(run_key, state.step))
     if axis_name:
         dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
-    batch = task.augment(augment_key, batch)
-
-    def summed_loss(params: Flat, stats: Flat, part: Batch, key: jax.Array) -> tuple[Any, Any]:
-        variables = unflatten_dict(state.frozen | params | stats, sep="/")
-        metrics, updated = task.loss(variables, loss_inputs, part, key)
-        return metrics["loss"].total, (metrics, flatten_dict(updated, sep="/"))
-
-    def one_pass(carry: tuple[Flat, Flat], inputs: Any) -> tuple[tuple[Flat, Flat], Metrics]:
-        total, stats = carry
-        grads, (metrics, stats) = jax.grad(summed_loss, has_aux=True)(state.params, stats, *inputs)
-        return (optax.tree.add(total, grads), stats), metrics
-
-    (grads, batch_stats), metrics = jax.lax.scan(
-        one_pass,
-        (optax.tree.zeros_like(state.params), state.batch_stats),
-        (into_passes(batch, passes), jax.random.split(dropout_key, passes)),
-    )
-    metrics = jax.tree.map(jnp.sum, metrics)
+    parts = into_passes(task.augment(augment_key, batch), passes)
+    keys = jax.random.split(dropout_key, passes)
+    gradients = whole_batch_gradients if getattr(task, "whole_batch", False) else _gradients
+    grads, metrics, batch_stats = gradients(task, state, loss_inputs, parts, keys, axis_name)
     if axis_name:
         grads, metrics = jax.lax.psum((grads, metrics), axis_name)
     grads = optax.tree.scale(1 / metrics["loss"].count, grads)
@@ -64,3 +52,24 @@ def train_step(
             ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay)
         )
     return state.replace(step=state.step + 1), metrics
+
+
+def _gradients(
+    job: Job, state: TrainState, inputs: Any, parts: Batch, keys: jax.Array, axis_name: str | None
+) -> tuple[Flat, Metrics, Flat]:
+    """This device's summed gradients and metrics, and the new statistics, one pass at a time."""
+
+    def summed_loss(params: Flat, stats: Flat, part: Batch, key: jax.Array) -> tuple[Any, Any]:
+        variables = unflatten_dict(state.frozen | params | stats, sep="/")
+        with over_real_examples(part.get("real"), axis_name):
+            metrics, updated = job.loss(variables, inputs, part, key)
+        return metrics["loss"].total, (metrics, flatten_dict(updated, sep="/"))
+
+    def one_pass(carry: tuple[Flat, Flat], each: Any) -> tuple[tuple[Flat, Flat], Metrics]:
+        total, stats = carry
+        grads, (metrics, stats) = jax.grad(summed_loss, has_aux=True)(state.params, stats, *each)
+        return (optax.tree.add(total, grads), stats), metrics
+
+    nothing = optax.tree.zeros_like(state.params)
+    (grads, stats), metrics = jax.lax.scan(one_pass, (nothing, state.batch_stats), (parts, keys))
+    return grads, jax.tree.map(jnp.sum, metrics), stats

@@ -1,5 +1,6 @@
-"""A task on its devices: where the state and the batches go, and the step compiled for them."""
+"""A job on its devices: where the state and the batches go, and the step compiled for them."""
 
+import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -8,72 +9,111 @@ import jax
 import numpy as np
 import psutil
 from jax.sharding import PartitionSpec
-from ml_collections import ConfigDict
 
 from vit_jax.data.batches import read_batches
+from vit_jax.jobs.job import Batch, Job, Metrics
+from vit_jax.parallel.placement import AXIS, Placement, Runtime
 from vit_jax.runtime import compile_cache
-from vit_jax.runtime.placement import AXIS, Placement
-from vit_jax.tasks.task import Batch, Metrics, Task
-from vit_jax.training.optimizer import build_optimizer, schedule
+from vit_jax.training.optimizer import Maker, Rate, Settings, build_optimizer
 from vit_jax.training.state import TrainState
 from vit_jax.training.step import train_step
 from vit_jax.workdir.metadata import Weights
+
+# With the seed, these are arguments of the compiled step, so that changing them compiles nothing.
+TRACED = ("learning_rate", "muon_learning_rate", "weight_decay")
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """The config keys of the same names, and the optimiser that they describe."""
+
+    seed: int
+    epochs: int
+    accumulate: int
+    ema_decay: float
+    log_every: int
+    checkpoint_every: int
+    eval_every_epochs: int
+    tensorboard: bool
+    runtime: Runtime
+    optimizer: Maker
+    settings: Settings
+    schedule: Rate
 
 
 class Trainer:
     """Making one compiles nothing."""
 
-    def __init__(self, task: Task, config: ConfigDict) -> None:
-        self.task, self.config = task, config
-        self.total_steps = config.train.epochs * task.steps_per_epoch
-        self.schedule = schedule(config, task.steps_per_epoch)
-        self.optimizer = build_optimizer(config, self.schedule, task.rate_scale)
-        # The seed is an argument of compiled code, so that a new seed needs no new compiling.
-        self.seed = np.uint32(config.seed)
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job = self.task = job  # `train_step` calls it the task.
+        self.plan, self.seed = plan, np.uint32(plan.seed)
+        self.steps_per_epoch = job.sampler.steps_per_epoch
+        self.total_steps = plan.epochs * self.steps_per_epoch
+        self.optimizer = self._optimizer({})
+        self._rates = {name: np.float32(getattr(plan.settings, name)) for name in TRACED}
 
         def create(seed: jax.Array, inputs: Any) -> TrainState:
-            variables = task.init(jax.random.split(jax.random.key(seed))[0], inputs)
-            return TrainState.create(task, variables, self.optimizer, config.train.ema_decay > 0)
+            variables = job.init(jax.random.split(jax.random.key(seed))[0], inputs)
+            return TrainState.create(job, variables, self.optimizer, plan.ema_decay > 0)
 
-        self._create = create
-        self.shapes: TrainState = jax.jit(create).eval_shape(self.seed, task.init_inputs)
+        self._create = jax.jit(create)
+        self.shapes: TrainState = self._create.eval_shape(self.seed, job.init_inputs)
         weights = self.shapes.weights()
         self.parameters = sum(x.size for name, x in weights.items() if name.startswith("params/"))
         state_bytes = 4 * sum(x.size for x in jax.tree.leaves((self.shapes, self.shapes.params)))
-        self.placement = Placement.choose(config.runtime, task.cpu_micro_batch, state_bytes)
+        self.placement = Placement.choose(plan.runtime, job.cpu_micro_batch, state_bytes)
         self.shardings = jax.tree.map(self.placement.weight_sharding, self.shapes)
 
-        self.passes = config.train.accumulate
+        self.passes, largest = plan.accumulate, job.sampler.largest_batch
         if not self.shapes.batch_stats:  # BatchNorm sees one pass at a time, so there it matters.
-            self.passes = max(self.passes, self.placement.passes_for(task.largest_batch))
-        self.places = self.placement.local_places(task.largest_batch, self.passes, task.paired)
+            self.passes = max(self.passes, self.placement.passes_for(largest))
+        self.places = self.placement.local_places(largest, self.passes, job.paired)
         self._compile_seconds = 0.0
         self._compiled: dict[Any, Any] = {}
 
+    def _optimizer(self, rates: dict[str, Any]) -> Any:
+        settings = dataclasses.replace(self.plan.settings, **rates)
+        return build_optimizer(
+            self.plan.optimizer, settings, self.plan.schedule, self.job.rate_scale
+        )
+
+    def rehearse(self) -> Metrics:
+        """Traces a step, so that a fault in it shows before anything is compiled or written."""
+        rows = self.job.sampler.largest_batch
+        batch = self.job.sample_batch() | {"place": np.zeros(1, np.int32), "real": np.ones(1, bool)}
+        batch = {
+            n: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.typeof(x).dtype)
+            for n, x in batch.items()
+        }
+
+        def step(state: TrainState, batch: Batch, inputs: Any) -> Any:
+            key = jax.random.key(0)
+            return train_step(state, batch, inputs, key, task=self.job, optimizer=self.optimizer)
+
+        return jax.eval_shape(step, self.shapes, batch, self.job.loss_inputs)[1]
+
     def start(self, stored: Weights | None = None) -> TrainState:
         """A new state, or the stored one, on the devices."""
-        self.task.prepare(self.placement)
-        self._loss_inputs = self.placement.put_weights(self.task.loss_inputs)
+        self.job.prepare(self.placement)
+        self._loss_inputs = self.placement.put_weights(self.job.loss_inputs)
         if stored is not None:
-            leaves = [np.asarray(stored[name]) for name in self.shapes.named_arrays()]
-            return self.placement.put_weights(
-                jax.tree.unflatten(jax.tree.structure(self.shapes), leaves)
-            )
-        return jax.jit(self._create, out_shardings=self.shardings)(self.seed, self.task.init_inputs)
+            return self.placement.put_weights(jax.tree.map(np.asarray, self.shapes.filled(stored)))
+        return jax.jit(self._create, out_shardings=self.shardings)(self.seed, self.job.init_inputs)
 
     def batches(self, steps: range) -> Iterator[Batch]:
         """This host reads only its own rows."""
 
         def read(step: int) -> Batch:
-            rows = self.task.rows(step)
-            batch = self.task.read(rows[self.places % len(rows)], step)
+            rows = self.job.rows(step)
+            batch = self.job.read(rows[self.places % len(rows)], step)
             return batch | {"place": self.places, "real": self.places < len(rows)}
 
-        return map(self.placement.put_batch, read_batches(read, steps, streamed=self.task.streamed))
+        return map(self.placement.put_batch, read_batches(read, steps, streamed=self.job.streamed))
 
     def step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """The new state takes over the old one's memory, so the old one can't be used again."""
-        return self.compiled_step(state, batch)(state, batch, self._loss_inputs, self.seed)
+        step = self.compiled_step(state, batch)
+        return step(state, batch, self._loss_inputs, (self.seed, self._rates))
 
     def compiled_step(self, state: TrainState, batch: Batch) -> Any:
         shapes = tuple(array.shape for array in batch.values())
@@ -95,17 +135,18 @@ class Trainer:
         # gradients. With sharded weights, the compiler decides what to exchange, and when.
         axis_name = AXIS if placement.mesh.size > 1 and not placement.shard_parameters else None
 
-        def step(state: TrainState, batch: Batch, loss_inputs: Any, seed: jax.Array) -> Any:
-            with placement.layers.applied(axis_name):
+        def step(state: TrainState, batch: Batch, loss_inputs: Any, numbers: Any) -> Any:
+            seed, rates = numbers
+            with placement.layers.applied():
                 return train_step(
                     state,
                     batch,
                     loss_inputs,
                     jax.random.split(jax.random.key(seed))[1],
-                    task=self.task,
-                    optimizer=self.optimizer,
+                    task=self.job,
+                    optimizer=self._optimizer(rates),
                     passes=self.passes,
-                    ema_decay=self.config.train.ema_decay,
+                    ema_decay=self.plan.ema_decay,
                     axis_name=axis_name,
                 )
 
@@ -119,7 +160,7 @@ class Trainer:
         )
         outputs = (self.shardings, placement.replicated)
         jitted = jax.jit(on_each if axis_name else step, donate_argnums=0, out_shardings=outputs)
-        compiled = jitted.lower(state, batch, self._loss_inputs, self.seed).compile()
+        compiled = jitted.lower(state, batch, self._loss_inputs, (self.seed, self._rates)).compile()
         compile_cache.seal()
         if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator reports that it is full. On a CPU the system just kills the process.

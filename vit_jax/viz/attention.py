@@ -7,23 +7,28 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import flatten_dict
 
-from vit_jax.data.special_tokens import SOS
-from vit_jax.inference import Classifier
+from vit_jax.inference.classifier import Classifier, task_of
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
-from vit_jax.models import EncoderBlock, ViT, specs
+from vit_jax.models import ViT, specs
+from vit_jax.models.special_tokens import SOS
+
+
+class NoAttention(InputError):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
 class ImageAttention:
     weights: np.ndarray  # [layers, heads, queries, keys]
     readout: np.ndarray  # [tokens]: each token's share in what the head reads.
-    grid: tuple[int, int]
+    patches: np.ndarray  # [rows, columns]: which token each patch is.
 
     def on_grid(self, weights: np.ndarray) -> np.ndarray:
         """From [queries, keys] to how much the tokens that the head reads take from each patch."""
-        return (self.readout @ weights)[-self.grid[0] * self.grid[1] :].reshape(self.grid)
+        return (self.readout @ weights)[self.patches]
 
 
 def rollout(weights: np.ndarray) -> np.ndarray:
@@ -38,82 +43,124 @@ def rollout(weights: np.ndarray) -> np.ndarray:
     return flow
 
 
-def require_vit(model: Classifier) -> ViT:
-    """The model's module, set to compute every token."""
-    if not isinstance(model.module, ViT):
-        raise InputError(
-            f"This model is a {type(model.module).__name__}, which has no attention to draw. "
-            "Choose a ViT or a hybrid."
+def _traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> dict[str, Any]:
+    """The real forward pass. `swap` may replace the "first" block's input or the "last" output."""
+    found: dict[str, Any] = {}
+    last = f"block_{getattr(model.module, 'depth', 0) - 1}"
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        path = context.module.path if context.method_name == "__call__" else None
+        if path == ("block_0",) and "first" not in found:
+            found["first"] = args[0]
+            args = ((swap or {}).get("first", args[0]), *args[1:])
+        output = method(*args, **kwargs)
+        if path == (last,):
+            found["last"] = output
+            return (swap or {}).get("last", output)
+        return output
+
+    with nn.intercept_methods(intercept):
+        outputs, sown = model.module.apply(variables, images, train=False, mutable="intermediates")
+    return found | {"outputs": outputs, "sown": sown.get("intermediates", {})}
+
+
+def _attention_in(model: Classifier, sown: dict[str, Any]) -> jax.Array:
+    layers = [
+        weights
+        for index in range(model.module.depth if isinstance(model.module, ViT) else 0)
+        for path, found in flatten_dict(sown.get(f"block_{index}", {})).items()
+        for weights in found
+        if path[-1] == "attention"
+    ]
+    if len({x.shape for x in layers}) != 1 or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
+        raise NoAttention(
+            f"This {type(model.module).__name__} has no attention to draw. That takes a ViT whose "
+            'blocks all self.sow("intermediates", "attention", weights), in one shape.'
         )
-    return model.module.clone(skip_unread=False)
+    return jnp.concatenate(layers)
+
+
+def patch_tokens(model: Classifier) -> np.ndarray:
+    """[rows, columns]: the patches are the tokens that depend on the picture, wherever they are."""
+    module: Any = model.module
+    grid = specs.patch_grid(module, model.preprocessing.size)
+    noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.size, 3))
+    tokens = jax.jit(lambda v, x: _traced(model, v, x)["first"])(model.variables, np.float32(noise))
+    varying = np.flatnonzero((np.array(tokens[0]) != np.array(tokens[1])).any(axis=-1))
+    if len(varying) < grid[0] * grid[1]:
+        raise NoAttention("This model does not have a token for each patch, to draw attention on.")
+    return varying[-grid[0] * grid[1] :].reshape(grid)
 
 
 def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttention]:
     """For each of a batch of pictures that have been through `preprocessing.fit`."""
-    vit = require_vit(model)
 
     @jax.jit
-    def weights(variables: Any, picture: jax.Array) -> jax.Array:
+    def look(variables: Any, picture: jax.Array) -> tuple[jax.Array, jax.Array]:
         images = model.preprocessing.normalize(picture[None])
-        sown: Any = vit.apply(variables, images, train=False, mutable="intermediates")[1]
-        blocks = [sown["intermediates"][f"block_{index}"] for index in range(vit.depth)]
-        return jnp.concatenate([block["attn"]["attention"][0] for block in blocks])
+        found = _traced(model, variables, images)
+        weights = _attention_in(model, found["sown"])
 
-    grid = specs.patch_grid(vit, model.preprocessing.size)
-    special, patches = ("cls" in vit.pool) + vit.distill_token, grid[0] * grid[1]
-    readout = np.array([1.0] * special + [("mean" in vit.pool) / patches] * patches)
+        def outputs(tokens: jax.Array) -> jax.Array:
+            return jnp.sin(_traced(model, variables, images, {"last": tokens})["outputs"]).sum()
+
+        return weights, (jax.grad(outputs)(found["last"])[0] != 0).any(axis=-1)
+
     variables = jax.device_put(model.variables)
-    maps = (np.asarray(weights(variables, picture)) for picture in pixels)
-    return [ImageAttention(each, readout / readout.sum(), grid) for each in maps]
+    seen = [jax.device_get(look(variables, picture)) for picture in pixels]
+    patches = patch_tokens(model)
+    # Each token that the head reads alone counts as much as the mean of all the patches.
+    readout = (seen[0][1] | ~seen[0][1].any()).astype(float)
+    readout[patches] /= max(readout[patches].sum(), 1)
+    if seen[0][0].shape[-1] != len(readout):
+        raise NoAttention("This model's attention is not between all of its tokens.")
+    return [ImageAttention(weights, readout / readout.sum(), patches) for weights, _ in seen]
 
 
 def class_map(model: Classifier, pixels: np.ndarray, labels: Any, steps: int = 16) -> np.ndarray:
-    """[pictures, rows, columns]: each patch's evidence for the label that goes with its picture.
+    """[pictures, rows, columns]: the evidence for the label that goes with each picture.
 
     Attention is the same whichever class is asked about, so this uses integrated gradients
-    (Sundararajan et al. 2017). The tokens are faded in from those of a blank picture, and each gets
-    its share of the rise in the class's lead.
+    (Sundararajan et al. 2017). A ViT's tokens, or another model's pixels, are faded in from those
+    of a blank picture, and each gets its share of the rise in the class's lead.
     """
-    vit = require_vit(model)
-
-    def with_tokens(variables: Any, images: jax.Array, tokens: Any) -> tuple[Any, Any]:
-        """The logits, with `tokens` put into the first block; and what would have gone there."""
-        seen: list[jax.Array] = []
-
-        def swap(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-            if isinstance(context.module, EncoderBlock) and not seen:
-                seen.append(args[0])
-                args = args if tokens is None else (tokens, *args[1:])
-            return method(*args, **kwargs)
-
-        with nn.intercept_methods(swap):
-            return vit.apply(variables, images, train=False), seen[0]
+    try:
+        patches = patch_tokens(model) if isinstance(model.module, ViT) else None
+    except NoAttention:
+        patches = None
 
     @jax.jit
     def evidence(variables: Any, picture: jax.Array, label: jax.Array) -> jax.Array:
-        images = model.preprocessing.normalize(picture[None])
-        real, blank = (with_tokens(variables, x, None)[1] for x in (images, 0 * images))
+        real = images = model.preprocessing.normalize(picture[None])
+        blank = 0 * images
+        if patches is not None:
+            real, blank = (_traced(model, variables, x)["first"] for x in (real, blank))
 
-        def lead(tokens: jax.Array) -> jax.Array:
-            logits = with_tokens(variables, images, tokens)[0][0]
+        def lead(x: jax.Array) -> jax.Array:
+            inputs = (x, None) if patches is None else (images, {"first": x})
+            logits = _traced(model, variables, *inputs)["outputs"][0]
+            if not task_of(model).categorical:
+                return logits[label]
             return logits[label] - jax.nn.logsumexp(logits.at[label].set(-jnp.inf))
 
         shares = (jnp.arange(steps) + 0.5) / steps
         slopes = jax.lax.map(lambda share: jax.grad(lead)(blank + share * (real - blank)), shares)
         return (slopes.mean(axis=0) * (real - blank)).sum(axis=-1)[0]
 
-    rows, columns = specs.patch_grid(vit, model.preprocessing.size)
     variables = jax.device_put(model.variables)
-    tokens = np.stack([evidence(variables, *pair) for pair in zip(pixels, labels, strict=True)])
-    return tokens[:, -rows * columns :].reshape(-1, rows, columns)
+    found = np.stack([evidence(variables, *pair) for pair in zip(pixels, labels, strict=True)])
+    return found if patches is None else found[:, patches]
 
 
 def mean_distance(attention: ImageAttention, stride: int) -> np.ndarray:
     """How many pixels away each head looks, [layers, heads] (ViT paper, figure 7)."""
-    places = np.indices(attention.grid).reshape(2, -1).T * stride
+    places, tokens = (
+        np.indices(attention.patches.shape).reshape(2, -1).T * stride,
+        attention.patches.ravel(),
+    )
     distances = np.linalg.norm(places[:, None] - places[None], axis=-1)
-    weights = attention.weights[..., -len(places) :, -len(places) :]
-    return (weights * distances).sum(axis=(2, 3)) / weights.sum(axis=(2, 3))
+    weights = attention.weights[:, :, tokens][..., tokens]
+    return (weights * distances).sum(axis=(2, 3)) / np.maximum(weights.sum(axis=(2, 3)), 1e-12)
 
 
 def cross_attention(model: Translator, source: list[int], target: list[int]) -> np.ndarray:

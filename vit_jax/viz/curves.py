@@ -1,10 +1,15 @@
-"""Loss and accuracy over the course of one run or several."""
+"""Every logged metric over the course of one run or several."""
 
+import math
+from collections.abc import Iterable
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+from vit_jax.messages import is_share
+
+_LONE: dict[str, Any] = {"marker": "."}
 _STYLES: dict[str, dict[str, Any]] = {
     "train": {"linewidth": 1, "alpha": 0.7},
     "val": {"marker": "s", "markersize": 3, "linestyle": "--"},
@@ -12,12 +17,21 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
+def metric_names(lines: Iterable[dict[str, Any]]) -> list[str]:
+    """Without their splits, and with the loss first."""
+    keys = (key.partition("_") for line in lines for key in line)
+    names = dict.fromkeys(["loss", *(name for split, _, name in keys if split in _STYLES)])
+    return [name for name in names if name != "examples" and not name.endswith("_raw")]
+
+
 def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Figure:
     """`runs` has the lines of each `metrics.jsonl` by name. `by` is the key for the x axis."""
-    figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
-    translates = any("val_bleu" in line for lines in runs.values() for line in lines)
-    scores = ["loss", "accuracy", *["bleu"] * translates]
-    for axes, score in zip(figure.subplots(1, len(scores)), scores, strict=True):
+    scores = metric_names(line for lines in runs.values() for line in lines)
+    columns = 2 if len(scores) in (2, 4) else min(len(scores), 3)
+    rows = math.ceil(len(scores) / columns)
+    figure = Figure(figsize=(10, 0.6 + 3.2 * rows), dpi=110, layout="constrained")
+    for place, score in enumerate(scores, start=1):
+        axes = figure.add_subplot(rows, columns, place)
         for number, (name, lines) in enumerate(runs.items()):
             for order, (split, style) in enumerate(_STYLES.items()):
                 key = f"{split}_{score}"
@@ -26,11 +40,12 @@ def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Fig
                         *zip(*points, strict=True),
                         label=f"{name} {split}".strip(),
                         color=f"C{number if len(runs) > 1 else order}",
-                        **({"marker": "."} if len(points) == 1 else {}) | style,
+                        **(_LONE if len(points) == 1 else {}) | style,
                     )
-        axes.set(xlabel=by, title="BLEU" if score == "bleu" else score.capitalize(), xlim=0)
+        axes.set(xlabel=by, xlim=0)
+        axes.set_title(score.replace("_", " "), parse_math=False)
         axes.grid(alpha=0.3)
-        if score == "accuracy":
+        if is_share(score):
             axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         if axes.lines:
             for text in axes.legend(handles=list(axes.lines), fontsize="small").get_texts():

@@ -1,14 +1,22 @@
 """One picture of how a model read one image, or one sentence."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure, FigureBase
 from PIL import Image
 
-from vit_jax.inference.classifier import Classifier, predict_pixels, require_head
+from vit_jax.inference.classifier import (
+    Classifier,
+    logits_of,
+    names_classes,
+    predict_pixels,
+    require_head,
+)
 from vit_jax.inference.text_runner import DEFAULT_BEAM
 from vit_jax.inference.translator import Translator, too_long
-from vit_jax.messages import InputError, listed
+from vit_jax.messages import InputError, listed, say
 from vit_jax.viz import attention
 from vit_jax.viz.drawing import caption, show
 
@@ -16,11 +24,20 @@ from vit_jax.viz.drawing import caption, show
 def explain_image(
     model: Classifier, picture: Image.Image, layer: int | None, head: int | None, label: str | None
 ) -> Figure:
-    vit = attention.require_vit(model)
-    layers, heads = _chosen("layer", layer, vit.depth), _chosen("head", head, vit.num_heads)
     wanted = None if label is None else _class_number(model, label)
     pixels = model.preprocessing.fit(picture)
-    (seen,) = attention.image_attention(model, pixels[None])
+    try:
+        (seen,) = attention.image_attention(model, pixels[None])
+    except attention.NoAttention as error:
+        if not model.class_names or (layer, head) != (None, None):
+            raise
+        say(f"Note: {error} Drawing the evidence for its answer instead.")
+        figure = Figure(figsize=(9, 3.2), dpi=100, layout="constrained")
+        best = int(logits_of(model, pixels[None]).argmax())
+        _overview(figure, model, pixels, None, best if wanted is None else wanted)
+        return figure
+    layers = _chosen("layer", layer, len(seen.weights))
+    heads = _chosen("head", head, seen.weights.shape[1])
 
     # A row for each head and a column for each layer, or a single row if one layer is chosen.
     cells = np.array([[(layer, head) for layer in layers] for head in heads])
@@ -30,18 +47,7 @@ def explain_image(
     rows = figure.add_gridspec(2, 1, height_ratios=[3, 0.5 + side * len(cells)])
     top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
 
-    panels = iter(top.subplots(1, 2 + bool(model.class_names) + (wanted is not None)))
-    show(next(panels), pixels, "What the model sees")
-    if model.class_names:
-        _top_classes(next(panels), model, pixels)
-    _overlay(
-        next(panels), pixels, seen.on_grid(attention.rollout(seen.weights)), "Attention rollout"
-    )
-    if wanted is not None:
-        evidence = attention.class_map(model, pixels[None], [wanted])[0]
-        title = f"For (red) and against (blue)\n{caption(model.class_names[wanted])}"
-        _overlay(next(panels), pixels, evidence, title, signed=True)
-
+    _overview(top, model, pixels, seen.on_grid(attention.rollout(seen.weights)), wanted)
     bottom.suptitle("Where each head looks, from the tokens that the classifier reads")
     grid = bottom.subplots(*cells.shape[:2], squeeze=False, gridspec_kw={"wspace": 0, "hspace": 0})
     for (row, column), axes in np.ndenumerate(grid):
@@ -55,12 +61,34 @@ def explain_image(
     return figure
 
 
-def _top_classes(axes: Axes, model: Classifier, pixels: np.ndarray) -> None:
-    (best,) = predict_pixels(model, pixels[None], top_k=5)
-    axes.barh(range(len(best.labels)), best.probabilities, color="#9ecae1")
-    for row, (name, chance) in enumerate(zip(best.labels, best.probabilities, strict=True)):
-        axes.text(0.02, row, f"{chance:.1%}  {caption(name)}", verticalalignment="center")
-    axes.set(title="Top classes", xlim=(0, 1), xticks=[], yticks=[], box_aspect=1)
+def _overview(
+    figure: FigureBase, model: Classifier, pixels: np.ndarray, rollout: Any, wanted: int | None
+) -> None:
+    count = 1 + bool(model.class_names) + (rollout is not None) + (wanted is not None)
+    panels = iter(figure.subplots(1, count))
+    show(next(panels), pixels, "What the model sees")
+    if model.class_names:
+        _prediction(next(panels), predict_pixels(model, pixels[None], top_k=5)[0])
+    if rollout is not None:
+        _overlay(next(panels), pixels, rollout, "Attention rollout")
+    if wanted is not None:
+        evidence = attention.class_map(model, pixels[None], [wanted])[0]
+        title = f"For (red) and against (blue)\n{caption(model.class_names[wanted])}"
+        _overlay(next(panels), pixels, evidence, title, signed=True)
+
+
+def _prediction(axes: Axes, found: dict[str, Any]) -> None:
+    if names_classes(found):
+        axes.barh(range(len(found["labels"])), found["probabilities"], color="#9ecae1")
+        pairs = zip(found["labels"], found["probabilities"], strict=True)
+        title, lines = "Top classes", [f"{chance:.1%}  {caption(name)}" for name, chance in pairs]
+    else:
+        values = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in found.items()}
+        title, lines = "Prediction", [caption(f"{name}: {x}") for name, x in values.items()][:8]
+        axes.set_ylim(-0.5, max(len(lines), 5) - 0.5)
+    for row, line in enumerate(lines):
+        axes.text(0.02, row, line, verticalalignment="center")
+    axes.set(title=title, xlim=(0, 1), xticks=[], yticks=[], box_aspect=1)
     axes.invert_yaxis()
 
 

@@ -1,12 +1,12 @@
 """Pictures of what an image model learned, and of where it fails."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from vit_jax.inference import Classifier
-from vit_jax.models import specs
+from vit_jax.models import ViT, specs
 from vit_jax.viz import attention
 from vit_jax.viz.drawing import caption, mosaic, show
 
@@ -62,8 +62,10 @@ def patch_filters(model: Classifier) -> Figure:
 
 def position_similarity(model: Classifier) -> Figure:
     """A tile for each patch: the cosine between its position and every other patch's."""
-    rows, columns = specs.patch_grid(attention.require_vit(model), model.preprocessing.size)
-    positions = model.weights["params/positions"][0, -rows * columns :]
+    table, patches = model.weights["params/positions"][0], attention.patch_tokens(model)
+    rows, columns = patches.shape
+    # Tokens that joined after the positions were added have no row in the table.
+    positions = table[patches.ravel()] if patches.max() < len(table) else table[-patches.size :]
     unit = positions / np.linalg.norm(positions, axis=1, keepdims=True)
     figure, axes = _figure(5, 4.3)
     show(axes, mosaic((unit @ unit.T).reshape(-1, rows, columns), columns, gap=np.nan), vmax=1)
@@ -73,7 +75,7 @@ def position_similarity(model: Classifier) -> Figure:
 
 
 def attention_distance(model: Classifier, pixels: np.ndarray) -> Figure:
-    stride = specs.token_stride(attention.require_vit(model))
+    stride = specs.token_stride(cast(ViT, model.module))
     each = [
         attention.mean_distance(seen, stride) for seen in attention.image_attention(model, pixels)
     ]

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import dataclasses
 import io
 import os
@@ -16,22 +17,22 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from vit_jax import evaluation
-from vit_jax.config import resolve
-from vit_jax.data.augment import Augmentation
-from vit_jax.data.examples import sample
-from vit_jax.data.splits import Split, read_splits
-from vit_jax.inference import load
-from vit_jax.inference.classifier import Classifier, find_examples, logits_of
-from vit_jax.messages import InputError
+from vit_jax.config import stored_config, typed
+from vit_jax.data.images.augment import Augmentation
+from vit_jax.data.images.examples import sample
+from vit_jax.data.images.splits import Split, read_splits
+from vit_jax.inference.classifier import Classifier, assess, find_examples, task_of
+from vit_jax.inference.loader import open_model
+from vit_jax.inference.witness import Trust
+from vit_jax.messages import InputError, as_text, say
 from vit_jax.models import ViT
 from vit_jax.viz import model_plots
-from vit_jax.viz.curves import draw_curves
+from vit_jax.viz.attention import NoAttention
+from vit_jax.viz.curves import draw_curves, metric_names
 from vit_jax.viz.drawing import caption, plain_text
 from vit_jax.workdir import runs
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
 
-SCORES = ("train_accuracy", "val_accuracy", "test_accuracy", "val_bleu", "test_bleu")
 MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 pictures of 224x224.
 
 
@@ -47,17 +48,22 @@ class Run:
     left_out: list[str] = dataclasses.field(default_factory=list)
 
 
-def render_report(workdirs: Sequence[str]) -> str:
+def render_report(workdirs: Sequence[str], trust: Trust) -> str:
     folders = list(dict.fromkeys(Path(os.path.abspath(Path(w).expanduser())) for w in workdirs))
     shared = os.path.commonpath([folder.parent for folder in folders])
     found = [_read_run(folder, str(folder.relative_to(shared))) for folder in folders]
     with plain_text():
         for run in found:
-            if run.metadata.task == "classification":
-                _look_inside(run)
+            if not run.metadata.reads_text:
+                _look_inside(run, trust)
+            for reason in run.left_out:
+                say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
         curves = {by: _uri(draw_curves(lines, by)) for by in ("step", "seconds")}
     configs = [run.metadata.config for run in found]
+    metrics = metric_names(run.results for run in found)
+    names = [f"{split}_{name}" for name in metrics for split in ("train", "val", "test")]
+    scores = [name for name in names if any(name in run.results for run in found)]
     keys = dict.fromkeys(key for config in configs for key in config)
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("vit_jax.viz", "."), autoescape=True
@@ -65,9 +71,10 @@ def render_report(workdirs: Sequence[str]) -> str:
     return environment.get_template("report.html").render(
         runs=found,
         curves=curves,
-        scores=[name for name in SCORES if any(name in run.results for run in found)],
+        scores=scores,
+        score=as_text,
         differing=[key for key in keys if any(c.get(key) != configs[0].get(key) for c in configs)],
-        seed_groups=_over_seeds(found),
+        seed_groups=_over_seeds(found, scores),
     )
 
 
@@ -80,29 +87,37 @@ def _read_run(folder: Path, name: str) -> Run:
     return Run(name, folder, Metadata.read(folder), lines, results, finished)
 
 
-def _over_seeds(found: list[Run]) -> list[dict[str, Any]]:
+def _over_seeds(found: list[Run], scores: list[str]) -> list[dict[str, Any]]:
     """The mean and standard deviation of finished runs that differ in nothing but their seed."""
     groups: dict[str, dict[int, Run]] = collections.defaultdict(dict)
     for run in filter(lambda run: run.finished, found):
         config = run.metadata.config
         recipe = {k: v for k, v in config.items() if k != "seed" and not k.startswith("runtime.")}
-        groups[repr(recipe)][config["seed"]] = run
+        groups[repr((recipe, [entry["source"] for entry in run.metadata.code]))][config["seed"]] = (
+            run
+        )
     summaries = []
     for group in (list(group.values()) for group in groups.values() if len(group) > 1):
-        values = {n: [run.results[n] for run in group] for n in SCORES if n in group[0].results}
+        values = {
+            n: [run.results[n] for run in group]
+            for n in scores
+            if all(n in run.results for run in group)
+        }
         spreads = {n: (statistics.mean(v), statistics.stdev(v)) for n, v in values.items()}
         summaries.append({"names": [run.name for run in group], "scores": spreads})
     return summaries
 
 
-def _look_inside(run: Run) -> None:
+def _look_inside(run: Run, trust: Trust) -> None:
     try:
-        model = load(run.folder)
+        model = open_model(run.folder, trust)
     except InputError as error:
         return run.left_out.append(f"Everything that needs the model is left out: {error}")
     if isinstance(model.module, ViT):
-        run.parts["positions"] = _uri(model_plots.position_similarity(model))
-        if not model.module.stem:
+        if "params/positions" in model.weights:
+            with contextlib.suppress(NoAttention):
+                run.parts["positions"] = _uri(model_plots.position_similarity(model))
+        if not model.module.stem and "params/patches/kernel" in model.weights:
             run.parts["filters"] = _uri(model_plots.patch_filters(model))
     try:
         _add_data_parts(run, model)
@@ -110,30 +125,36 @@ def _look_inside(run: Run) -> None:
         run.left_out.append(f"Everything that needs the data is left out: {error}")
 
 
-def _read_sample(model: Classifier, split: str | None, limit: int) -> tuple[str, Split, int]:
-    name, examples = find_examples(model, None, split)
-    chosen = {name: examples.take(sample(examples.labels, limit, seed=0))}
-    return name, read_splits(chosen, model.preprocessing, skip_unreadable=True)[name], len(examples)
+def _read_sample(
+    model: Classifier, split: str | None, limit: int
+) -> tuple[str, Split, int, list[str]]:
+    name, examples, texts = find_examples(model, None, split)
+    chosen = {
+        name: examples.take(sample(examples.labels * task_of(model).categorical, limit, seed=0))
+    }
+    read = read_splits(chosen, model.preprocessing, skip_unreadable=True)[name]
+    return name, read, len(examples), texts
 
 
 def _add_data_parts(run: Run, model: Classifier) -> None:
     limit = max(MAX_SCORED_PIXELS // int(np.prod(model.preprocessing.size)), len(model.class_names))
-    name, split, whole = _read_sample(model, None, limit)
+    name, split, whole, texts = _read_sample(model, None, limit)
     if whole <= limit:
         model.metadata.require_same_data(name, split.fingerprint())
-    names = split.examples.names
-    scores = evaluation.full_report(logits_of(model, split), split.labels, model.class_names, names)
-    for wrong in scores["worst_mistakes"]:
-        wrong["picture"] = _uri(split.pixels(np.array([names.index(wrong["path"])]))[0])
-    run.parts["scores"] = scores | {"split": name, "whole": whole}
-    run.parts["confusion"] = _uri(model_plots.confusion_matrix(scores))
+    names, scores = split.examples.names, assess(model, split, texts)
+    if {"accuracy", "per_class"} <= scores.keys():
+        for wrong in scores["worst_mistakes"]:
+            wrong["picture"] = _uri(split.pixels(np.array([names.index(wrong["path"])]))[0])
+        run.parts["scores"] = scores | {"split": name, "whole": whole}
+        run.parts["confusion"] = _uri(model_plots.confusion_matrix(scores))
     if isinstance(model.module, ViT):
-        pixels = split.spread_sample(2**15)
-        run.parts["distance"] = _uri(model_plots.attention_distance(model, pixels))
+        with contextlib.suppress(NoAttention):
+            pixels = split.spread_sample(2**15)
+            run.parts["distance"] = _uri(model_plots.attention_distance(model, pixels))
 
-    _, train, _ = _read_sample(model, "train", 16)
+    train = _read_sample(model, "train", 16)[1]
     order = np.random.default_rng(0).permutation(len(train))
-    augment = jax.jit(Augmentation.from_config(resolve(run.metadata.config).augment).__call__)
+    augment = jax.jit(typed(Augmentation, stored_config(run.metadata.config).augment).__call__)
     keys, targets = jax.random.split(jax.random.key(0), len(order)), np.zeros((len(order), 1))
     augmented, _ = augment(keys, train.pixels(order), targets, order)
     run.parts["batch"] = [

@@ -17,6 +17,8 @@ from vit_jax.cache import checksum
 from vit_jax.messages import InputError, RunError, cause_of, say
 from vit_jax.workdir.metadata import Weights, is_intact, sealed
 
+Record = dict[str, Any]
+
 KEPT = 2  # The one before the newest is what training falls back to.
 
 
@@ -35,10 +37,13 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def save(self, step: int, model: Weights, state: Weights, progress: dict[str, Any]) -> None:
+    def save(
+        self, step: int, model: Weights, state: Weights, progress: Record, witness: Record
+    ) -> None:
         """Returns once the checkpoint is complete. Only then is an older one deleted."""
         items = {"model": model, "state": state}
-        record = {name: checksum(arrays) for name, arrays in items.items()} | {"progress": progress}
+        record: Record = {name: checksum(arrays) for name, arrays in items.items()}
+        record |= {"progress": progress, "witness": witness}
         args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
         for name, arrays in items.items():
             args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
@@ -59,10 +64,22 @@ class Checkpoints:
                 f"run the same command again to go on from step {max(earlier, default=0)}."
             ) from error
 
-    def newest_model(self) -> Weights:
+    def newest_intact_model(self) -> tuple[Weights, Record] | None:
+        """What `resume` would go on from, without moving anything."""
+        for step in reversed(self.steps()):
+            with contextlib.suppress(DamagedCheckpoint):
+                return self._model(step)
+        return None
+
+    def _model(self, step: int) -> tuple[Weights, Record]:
+        items, record = self._restore(step, "model")
+        return items["model"], record.get("witness", {})
+
+    def newest_model(self) -> tuple[Weights, Record]:
+        """The weights, and their witness."""
         while steps := self.steps():
             try:
-                return self._restore(steps[-1], "model")[0]["model"]
+                return self._model(steps[-1])
             except DamagedCheckpoint as error:
                 if steps[-1] in self.steps():  # Otherwise a live run deleted it as it was read.
                     raise DamagedCheckpoint(
@@ -78,7 +95,7 @@ class Checkpoints:
         damaged: dict[int, DamagedCheckpoint] = {}
         for step in reversed(self.steps()):
             try:
-                items, progress = self._restore(step, "model", "state")
+                items, record = self._restore(step, "model", "state")
             except DamagedCheckpoint as error:
                 damaged[step] = error
                 continue
@@ -86,7 +103,7 @@ class Checkpoints:
                 aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.folder))
                 (self.folder / str(bad)).rename(aside / str(bad))
                 say(f"Warning: {why} It is now in {aside}. Falling back to step {step}.")
-            return items["state"], progress
+            return items["state"], record["progress"]
         if damaged:
             raise DamagedCheckpoint(
                 f"{' '.join(map(str, damaged.values()))} There is no earlier one to fall back to. "
@@ -110,7 +127,7 @@ class Checkpoints:
             raise DamagedCheckpoint(
                 f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
             ) from error
-        return items, record["progress"]
+        return items, record
 
     @contextlib.contextmanager
     def _manager(self, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:

@@ -13,7 +13,7 @@ import vit_jax
 from vit_jax.cache import digest
 from vit_jax.messages import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_FILE = "metadata.json"
 MAX_JSON_BYTES = 2**24
 
@@ -33,11 +33,16 @@ class Metadata:
     model: dict[str, Any]  # See `models/specs.py`.
     preprocessing: dict[str, Any]
     class_names: list[str]
-    config: dict[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # Dotted keys, if trained here.
+    config: dict[str, Any] = dataclasses.field(default_factory=dict)  # By dotted key.
     inputs: dict[str, str] = dataclasses.field(default_factory=dict)  # Fingerprints of the data.
     versions: dict[str, str] = dataclasses.field(default_factory=_versions)
+    task_attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    code: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Each that trained it.
+    witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # `inference/witness.py`.
+
+    @property
+    def reads_text(self) -> bool:
+        return self.task == "translation"
 
     def to_json(self) -> dict[str, Any]:
         """As it is after a trip through the file, where tuples become lists."""
@@ -76,7 +81,8 @@ class Metadata:
             )
         if not is_intact(fields):
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls)})
+        names = {field.name for field in dataclasses.fields(cls)}  # Format 1 lacks the last three.
+        return cls(**{name: fields[name] for name in names & fields.keys()})
 
 
 def sealed(fields: dict[str, Any]) -> dict[str, Any]:

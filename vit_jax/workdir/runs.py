@@ -1,16 +1,19 @@
 """A workdir as a training run sees it: who may write to it, and what it logged."""
 
 import contextlib
+import dataclasses
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from vit_jax.messages import InputError, cannot_write, listed
+from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.code import Code
 from vit_jax.workdir.exported import WEIGHTS_FILE
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata
 
@@ -23,11 +26,24 @@ TENSORBOARD_FOLDER = "tensorboard"
 _LOCATIONS = ("data.source", "data.archive", "teacher", "init_from")
 
 
-def check_reusable(workdir: Path, metadata: Metadata) -> None:
+Completer = Callable[[Metadata], Metadata]  # Gives a stored run today's keys and fields.
+
+
+def as_workdir(name: str | Path) -> Path:
+    return Path(name).expanduser().absolute()
+
+
+def rules_of(workdir: Path) -> int | None:
+    """Those that the run in this folder began with, if there is one."""
+    is_run = (workdir / METADATA_FILE).is_file() and _has_begun(workdir)
+    return Metadata.read(workdir).config.get("rules", 1) if is_run else None
+
+
+def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
     checkpoints, source = Checkpoints(workdir), Path(metadata.config["data.source"])
     in_source = source.is_absolute() and workdir.resolve().is_relative_to(source.resolve())
-    if in_source and metadata.task == "classification":
+    if in_source and not metadata.reads_text:
         raise InputError(
             f"--workdir={workdir} is in the folder of pictures, where its files would be taken for "
             "a class. Choose one outside it."
@@ -42,7 +58,7 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
                 "can be resumed. Choose another --workdir."
             )
         return
-    old, new = Metadata.read(workdir).to_json(), metadata.to_json()
+    old, new = complete(Metadata.read(workdir)).to_json(), metadata.to_json()
     if (workdir / WEIGHTS_FILE).exists():
         raise InputError(
             f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
@@ -56,9 +72,9 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
             "overwrite its results: choose another --workdir."
         )
     changes = [
-        f"{name}: {before!r} -> {new['config'].get(name)!r}"
-        for name, before in old["config"].items()
-        if before != new["config"].get(name) and not name.startswith(("runtime.", *_LOCATIONS))
+        f"{name}: {before!r} -> {now!r}"
+        for name, now in new["config"].items()
+        if setting(name, before := old["config"].get(name)) != setting(name, now)
     ]
     changes += [
         f"{name}: {old['inputs'].get(name, 'none')} -> {new['inputs'].get(name, 'none')}"
@@ -76,15 +92,33 @@ def check_reusable(workdir: Path, metadata: Metadata) -> None:
         )
 
 
+def setting(key: str, value: Any) -> Any:
+    """What of a config value decides a run's result. Files are known by what they hold."""
+    if key.startswith(("runtime.", *_LOCATIONS)):
+        return None
+    return value.rpartition(":")[2] if is_reference(value) else value
+
+
+def note_code(workdir: Path, complete: Completer, code: Code, step: int) -> None:
+    """Records the code that trains from `step` on, and any keys that are newer than the run."""
+    stored = Metadata.read(workdir)
+    entries = [entry for entry in stored.code if entry["from_step"] < step]
+    if not entries or entries[-1]["source"] != code.source:
+        entries.append({"from_step": step} | code.write(workdir))
+    updated = dataclasses.replace(complete(stored), code=entries)
+    if updated.to_json() != stored.to_json():
+        updated.write(workdir)
+
+
 def _has_begun(workdir: Path) -> bool:
     """A run that failed before it logged anything, say for lack of memory, has nothing to lose."""
     return any((workdir / name).exists() for name in (METRICS_FILE, RESULTS_FILE, "checkpoints"))
 
 
 @contextlib.contextmanager
-def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
+def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[None]:
     """Holds the workdir for this process. The system frees the lock however the process ends."""
-    check_reusable(workdir, metadata)
+    check_reusable(workdir, metadata, complete)
     lock = filelock.FileLock(workdir / ".lock", blocking=False)
     try:
         workdir.mkdir(parents=True, exist_ok=True)
@@ -96,7 +130,9 @@ def claim(workdir: Path, metadata: Metadata) -> Iterator[None]:
     except OSError as error:
         raise cannot_write(workdir, error, "--workdir") from error
     try:
-        check_reusable(workdir, metadata)  # Another process may have come and gone meanwhile.
+        check_reusable(
+            workdir, metadata, complete
+        )  # Another process may have come and gone meanwhile.
         if not _has_begun(workdir):
             metadata.write(workdir)
         yield

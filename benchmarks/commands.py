@@ -1,0 +1,136 @@
+"""The time and memory of whole commands."""
+
+import argparse
+import functools
+import itertools
+import os
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import vit_jax
+from benchmarks import harness
+
+
+def sprint() -> None:
+    """How much sooner `sprint` reaches the reference's accuracy than the peer ends its 20 epochs.
+
+        python -m benchmarks.commands sprint --peer-python=PYTHON_WITH_TORCH
+
+    Each time is of the whole command, with the test evaluation. The first run has empty caches, and
+    a seed that no later run shares. The peer is timed in its best mode right after each run.
+    """
+    parser = harness.parser_with_peer(sprint.__doc__)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--peer-mode", help="its best mode, if that is known already")
+    args = parser.parse_args()
+
+    time_peer = functools.partial(harness.peer_training_seconds, args.peer_python)
+    best, rows = args.peer_mode or min(harness.peer_modes(), key=time_peer), []
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ANNOTATED_VIT_CACHE"] = cache
+        for seed in (args.seeds, *range(args.seeds)):
+            run = harness.train("sprint", {"seed": seed})
+            peer_seconds = time_peer(best)
+            row = [seed, "warm" if rows else "empty", f"{run.output['test_accuracy']:.2%}"]
+            row += [f"{run.seconds:.1f} s", f"{peer_seconds:,.0f} s"]
+            rows.append([*row, f"{peer_seconds / run.seconds:.0f}"])
+    print(harness.machine(), end="\n\n")
+    peer = f"the peer's 20 epochs ({best})"
+    harness.print_table(["seed", "caches", "test accuracy", "time", peer, "times sooner"], rows)
+
+
+def probe() -> None:
+    """The time of `linear_probe` on 5,000 CIFAR-10 images, as a share of the peer's 20 epochs.
+
+        python -m benchmarks.commands probe WORKDIR --peer-python=PYTHON_WITH_TORCH
+
+    The time is of the whole command, with empty caches and the test evaluation. Only the backbone's
+    download is left out, if it has been fetched before. The peer's best mode is timed before and
+    after.
+    """
+    parser = harness.parser_with_peer(probe.__doc__)
+    parser.add_argument("workdir", type=Path)
+    args = parser.parse_args()
+
+    def peer_seconds(mode: str) -> float:
+        return harness.peer_training_seconds(args.peer_python, mode)
+
+    before, best = min((peer_seconds(mode), mode) for mode in harness.peer_modes())
+    with tempfile.TemporaryDirectory() as cache:
+        overrides: dict[str, object] = {"data.train_limit": 5000}
+        run = harness.train("linear_probe", overrides, args.workdir, ANNOTATED_VIT_CACHE=cache)
+    after = peer_seconds(best)
+
+    print(harness.machine(), end="\n\n")
+    header = ["test accuracy", "time", "peak memory", f"the peer's 20 epochs ({best})", "share"]
+    row = [f"{run.output['test_accuracy']:.2%}", f"{run.seconds:,.0f} s", f"{run.peak_gb:.2f} GB"]
+    row += [f"{before:,.0f} s before, {after:,.0f} s after"]
+    harness.print_table(header, [[*row, f"{run.seconds / statistics.mean([before, after]):.2f}"]])
+
+
+SIDE = 128
+# A model so small that the data decides the time.
+CONFIG = {
+    "data.image_size": SIDE,
+    "model.patch_size": 32,
+    "model.depth": 1,
+    "train.epochs": 1,
+    "train.batch_size": 100,
+    "runtime.tensorboard": False,
+}
+
+
+def streaming() -> None:
+    """Memory and time of one streamed epoch, with some pictures and with ten times as many.
+
+    python -m benchmarks.commands streaming
+    """
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in (2_500, 25_000):
+            folder = harness.noise_folder(Path(scratch, str(count)), count + 20, SIDE)
+            for stream in ("always", "never"):
+                overrides = CONFIG | {"data.source": folder, "runtime.stream": stream}
+                run = harness.train("mini_vit", overrides, ANNOTATED_VIT_CACHE=f"{folder}-{stream}")
+                rate = f"{run.output['images_per_second']:,.0f}"
+                rows.append(
+                    [f"{count:,}", stream, f"{run.peak_gb:.2f} GB", f"{run.seconds:.0f} s", rate]
+                )
+    print(harness.machine(), end="\n\n")
+    harness.print_table(
+        ["images", "`runtime.stream`", "peak memory", "whole command", "images/s"], rows
+    )
+
+
+BEAMS, ROUNDS = (1, 5), 3
+
+
+def decoding() -> None:
+    """Sentences a second with and without the key-value cache, once everything is compiled.
+
+    python -m benchmarks.commands decoding MODEL SENTENCES_FILE
+    """
+    parser = argparse.ArgumentParser(description=decoding.__doc__)
+    parser.add_argument("model")
+    parser.add_argument("sentences", type=Path)
+    parser.add_argument("--limit", type=int, default=200)
+    args = parser.parse_args()
+    model = vit_jax.load(args.model)
+    lines = args.sentences.read_text(encoding="utf-8-sig").splitlines()[: args.limit]
+    encoded, rates = [model.tokenizer.encode(line) for line in lines], defaultdict(list)
+    for _, beam, cached in itertools.product(range(1 + ROUNDS), BEAMS, (True, False)):
+        started = time.perf_counter()
+        model.search(encoded, beam, use_cache=cached)
+        rates[beam, cached].append(len(lines) / (time.perf_counter() - started))
+    medians = {key: f"{statistics.median(values[1:]):.1f}" for key, values in rates.items()}
+    harness.print_table(
+        ["beam", "sentences/s with the cache", "without"],
+        [[beam, medians[beam, True], medians[beam, False]] for beam in BEAMS],
+    )
+
+
+if __name__ == "__main__":
+    harness.choose(sprint, probe, streaming, decoding)

@@ -1,0 +1,140 @@
+"""Short training runs that compare models."""
+
+import argparse
+import contextlib
+import statistics
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+from matplotlib.figure import Figure
+
+from benchmarks import harness, recipes
+from vit_jax import experiment, load_config
+from vit_jax.config import default_config
+from vit_jax.models import Attention
+
+
+def no_attention(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    if isinstance(context.module, Attention) and context.method_name == "__call__":
+        return 0 * args[0]
+    return method(*args, **kwargs)
+
+
+def stem_alone(config: Any) -> None:
+    unset = default_config()
+    unset.model.name, unset.init.convolutions = "resnet", config.init.convolutions
+    config.model, config.init = unset.model, unset.init
+
+
+def ablation() -> None:
+    """What a hybrid's attention adds, and its whole Transformer, on held-out training images.
+
+        python -m benchmarks.studies ablation sprint --seeds=3
+
+    Each part is taken out and nothing is put in its place, so the smaller models also compute less.
+    """
+    parser = argparse.ArgumentParser(description=ablation.__doc__)
+    parser.add_argument("config")
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--epochs", type=int)
+    args = parser.parse_args()
+    rows = []
+    for variant in ("whole", "without attention", "without the Transformer"):
+        results = []
+        for seed in range(args.seeds):
+            config = load_config(args.config, harness.TUNING | {"seed": seed})
+            config.train.epochs = args.epochs or config.train.epochs
+            with contextlib.ExitStack() as stack:
+                if variant == "without attention":
+                    stack.enter_context(nn.intercept_methods(no_attention))
+                if variant == "without the Transformer":
+                    stem_alone(config)
+                results.append(harness.train_here(config))
+        scores = [result["val_accuracy"] for result in results]
+        spread = f" ({min(scores):.2%} to {max(scores):.2%})" * (args.seeds > 1)
+        rows.append(
+            [variant, f"{results[0]['parameters']:,}", f"{statistics.mean(scores):.2%}{spread}"]
+        )
+    harness.print_table([f"`{args.config}`", "parameters", "`val` accuracy"], rows)
+
+
+MODELS = {"mini_vit_tuned": "ViT", "hybrid": "hybrid", "resnet": "ResNet"}
+SIZES = (1_000, 4_000, 16_000)
+
+
+def data_hunger() -> None:
+    """A ViT, a hybrid and a ResNet against the amount of training data, with equal compute.
+
+        python -m benchmarks.studies data_hunger
+
+    Draws docs/figures/data_hunger.png. Each model keeps its own recipe, and gets as many whole
+    epochs as come nearest to the budget. All are scored on the same 5,000 held-out training images.
+    """
+    parser = argparse.ArgumentParser(description=data_hunger.__doc__)
+    parser.add_argument("--tflop", type=float, default=10.7, help="for each run")
+    budget = parser.parse_args().tflop * 1e12
+    figure = Figure(figsize=(5.5, 3.4), layout="constrained")
+    axes, rows = figure.subplots(), []
+    for name, label in MODELS.items():
+        images = budget / recipes.cost_of(load_config(name)).flops_per_image
+        scores, cells = [], []
+        for size in SIZES:
+            epochs = round(images / size)
+            short = {"data.train_limit": size, "train.epochs": epochs}
+            short["optimizer.warmup_epochs"] = epochs / 10
+            results = harness.train_here(load_config(name, harness.TUNING | short))
+            scores.append(100 * results["val_accuracy"])
+            cells.append(f"{scores[-1]:.1f}% ({epochs} epochs)")
+        axes.plot(SIZES, scores, "o-", label=label)
+        rows.append([f"`{name}`", *cells])
+    axes.set(xscale="log", xlabel="training images", ylabel="val accuracy (%)")
+    axes.set_xticks(SIZES, [f"{size:,}" for size in SIZES])
+    axes.set_title(f"CIFAR-10, {budget / 1e12:.1f} TFLOP for each point")
+    axes.minorticks_off()
+    axes.grid(alpha=0.3)
+    axes.legend()
+    figure.savefig(harness.FIGURES / "data_hunger.png", dpi=110)
+    harness.print_table(["config", *(f"{size:,} images" for size in SIZES)], rows)
+
+
+SHORT = harness.TUNING | {"data.train_limit": 12_800, "data.eval_limit": 2_000, "train.epochs": 1}
+PATCH_SIZES = (8, 4, 2)
+COLUMNS = ("val accuracy (%)", "ms an image", "MB an image")
+
+
+def measure(patch_size: int) -> tuple[float, float, float]:
+    overrides = SHORT | {"model.patch_size": patch_size}
+    results = harness.train_here(load_config("mini_vit_tuned", overrides))
+    whole = {"runtime.devices": 1, "runtime.micro_batch": 128}
+    trainer = experiment.prepare(load_config("mini_vit_tuned", overrides | whole))
+    step = trainer.compiled_step(trainer.start(), next(trainer.batches(range(1))))
+    megabytes = step.memory_analysis().temp_size_in_bytes / 128 / 1e6
+    return 100 * results["val_accuracy"], 1e3 / results["images_per_second"], megabytes
+
+
+def patch_sizes() -> None:
+    """Mini-ViT's accuracy, time and memory against the number of its patches.
+
+        python -m benchmarks.studies patch_sizes
+
+    Draws docs/figures/patch_sizes.png. Each run sees the same images once. The memory is what the
+    compiler sets aside for a step that takes its whole batch at once, as an accelerator would.
+    """
+    patches = [(32 // size) ** 2 for size in PATCH_SIZES]
+    rows = [measure(size) for size in PATCH_SIZES]
+    figure = Figure(figsize=(9, 2.8), layout="constrained")
+    names = [f"{count}\n({size}x{size})" for count, size in zip(patches, PATCH_SIZES, strict=True)]
+    for index, axes in enumerate(figure.subplots(1, len(COLUMNS))):
+        axes.bar_label(axes.bar(names, [row[index] for row in rows]), fmt="%.1f")
+        axes.set(xlabel="patches", title=COLUMNS[index])
+        axes.margins(y=0.15)
+    figure.savefig(harness.FIGURES / "patch_sizes.png", dpi=100)
+    cells = [[f"{value:.1f}" for value in row] for row in rows]
+    harness.print_table(
+        ["patches", *COLUMNS], [[count, *row] for count, row in zip(patches, cells, strict=True)]
+    )
+
+
+if __name__ == "__main__":
+    harness.choose(ablation, data_hunger, patch_sizes)

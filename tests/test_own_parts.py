@@ -1,0 +1,231 @@
+"""The user's own models, layers, optimisers and tasks, named in the config."""
+
+import csv
+import io
+import json
+import re
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+import vit_jax
+from tests.support import ROOT, TINY, assert_close, ctrl_c_at, logged, tiny_config, tiny_flags
+from vit_jax import experiment
+from vit_jax.config.defaults import flatten
+from vit_jax.messages import InputError
+
+TEMPERATURE, MIXER, REGRESSION = (
+    ROOT / "examples" / f"{name}.py" for name in ("temperature", "mixer", "regression")
+)
+HEADER = """
+import flax.linen as nn, jax, jax.numpy as jnp, numpy as np, optax
+from vit_jax.models import Attention, EncoderBlock, Mlp, ViT
+from vit_jax.tasks import Classification, Task
+"""
+SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "optimizer.warmup_epochs": 0}
+SGD |= {"optimizer.weight_decay": 0, "augment.crop_padding": 0, "augment.flip": "none"}
+
+
+def own(folder, text):
+    (file := folder / "mine.py").write_text(HEADER + text)
+    return file
+
+
+def test_a_learned_temperature_learns_resumes_and_is_used(cli, colours, tmp_path):
+    keys = {"model.attention": f"{TEMPERATURE}:TemperatureAttention", "model.temperature": 2}
+    with ctrl_c_at(4):
+        vit_jax.train(tiny_config(colours, keys), run := tmp_path / "run")
+    results = json.loads(cli(*tiny_flags(colours, run, keys))[1])
+    status, _, err = cli("evaluate", run)
+    assert (status, "--code=temperature.py" in err) == (2, True)
+    (copy,) = run.glob("code/*/temperature.py")
+    assert copy.read_bytes() == TEMPERATURE.read_bytes()
+
+    code = f"--code={shutil.copy(copy, tmp_path / 'renamed.py')}"
+    assert cli("export", run, "--format=safetensors", f"--out={tmp_path}/out", code)[0] == 0
+    scores = json.loads(cli("evaluate", tmp_path / "out", "--json", code)[1])
+    assert scores["loss"] == pytest.approx(results["test_loss"], rel=1e-4)
+    learned = vit_jax.load(run, code=TEMPERATURE).weights["params/block_0/attn/log_temperature"]
+    assert 1e-3 < np.abs(learned - np.log(2)).max() < 0.2
+
+
+def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path):
+    keys = {key: value for key, value in TINY.items() if key != "model.num_heads"}
+    keys |= {"model.name": f"{MIXER}:Mixer", "model.token_hidden": 8, "data.source": colours}
+    assert (
+        vit_jax.train(vit_jax.load_config("mini_vit", keys), run := tmp_path / "run")[
+            "test_accuracy"
+        ]
+        == 1
+    )
+    model, picture = vit_jax.load(run, code=MIXER), colours / "test/red/0.png"
+    assert (model.module.width, model.module.token_hidden, model.module.mlp_ratio) == (16, 8, 4)
+    assert "model.num_heads" not in model.metadata.config
+    assert model.embed(picture).shape == (16,)
+    assert cli("explain", run, picture, f"--out={tmp_path}/a.png", f"--code={MIXER}")[0] == 0
+
+    keys = {"init_from": run, "data.source": colours, "data.image_size": "", "train.epochs": 3}
+    probe = vit_jax.load_config("linear_probe", keys | {"runtime.tensorboard": False})
+    loss = vit_jax.train(probe, tmp_path / "probe", code=MIXER)["test_loss"]
+    assert vit_jax.load(tmp_path / "probe", code=MIXER).evaluate()["loss"] == pytest.approx(
+        loss, 1e-4
+    )
+
+
+def test_regression_from_a_table_through_every_command(cli, tmp_path):
+    levels = np.linspace(-40, 40, 40).round(2)  # No two pictures share a label.
+    for n, level in enumerate(levels):
+        Image.new("L", (8, 8), int(128 + 2 * level)).save(tmp_path / f"{n}.png")
+    rows = "".join(f"{n}.png,{level}\n" for n, level in enumerate(levels))
+    (table := tmp_path / "levels.csv").write_text("path,label\n" + rows)
+    keys = {"task": f"{REGRESSION}:Regression", "train.epochs": 20, "augment.crop_padding": 0}
+    keys |= {"train.eval_every_epochs": 0, "train.checkpoint_every": 500, "loss.delta": 2}
+    results = json.loads(cli(*tiny_flags(table, run := tmp_path / "run", keys))[1])
+    assert (results["val_examples"], results["val_r2"] > 0.9) == (4, True)
+    assert "train_mean_error" in logged(run)[0]
+
+    code = f"--code={REGRESSION}"
+    (row,) = csv.DictReader(io.StringIO(cli("predict", run, tmp_path / "5.png", "--csv", code)[1]))
+    assert float(row["value"]) == pytest.approx(levels[5], abs=6)
+    assert f"r2 {results['val_r2']:.4g}" in cli("evaluate", run, code)[1]
+    assert cli("report", run, f"--out={tmp_path}/r.html", code) == (
+        0,
+        f"Wrote {tmp_path}/r.html\n",
+        "",
+    )
+    assert "<th>val mean error" in (tmp_path / "r.html").read_text()
+
+
+def first_update(trainer):
+    state = trainer.start()
+    before = jax.tree.map(np.array, jax.device_get(state.variables()))
+    state, metrics = trainer.step(state, next(trainer.batches(range(1))))
+    return before, state.variables(), metrics
+
+
+def descended(trainer, before, loss):
+    """One plain step of SGD on the real examples of the first batch, all at once."""
+    job = trainer.job
+    batch = job.read(job.rows(0), 0)
+    images = job.preprocessing.normalize(batch["pixels"])
+    value, grads = jax.jit(jax.value_and_grad(loss))(before, images, batch["targets"])
+    return jax.tree.map(lambda x, g: x - 0.1 * g, before, grads), value
+
+
+def test_a_whole_batch_loss_sees_every_real_example_of_every_pass_and_device(colours, tmp_path):
+    file = own(
+        tmp_path,
+        """
+class Contrastive(Classification):
+    whole_batch = True
+    def loss(self, outputs, targets):
+        alike = jax.nn.log_softmax(outputs @ outputs.T)
+        return {"loss": -(alike * (targets @ targets.T)).mean(), "seen": len(outputs)}
+""",
+    )
+    keys = SGD | {"task": f"{file}:Contrastive", "train.batch_size": 8}  # Of 8, 8, 7 and 7.
+    trainer = experiment.prepare(
+        tiny_config(colours, keys | {"runtime.devices": 3, "runtime.micro_batch": 2})
+    )
+    before, after, metrics = first_update(trainer)
+
+    def loss(variables, images, targets):
+        outputs = trainer.job.module.apply(variables, images, train=False)
+        return trainer.job.task.loss(outputs, targets)["loss"]
+
+    expected, value = descended(trainer, before, loss)
+    assert_close((after, metrics["loss"].compute()), (expected, value), 1e-4)
+    short = trainer.step(trainer.start(), next(trainer.batches(range(3, 4))))[1]
+    assert (metrics["seen"].compute(), short["seen"].compute()) == (8, 7)
+
+
+def test_sown_losses_are_added_and_logged_with_an_own_block_and_optimiser(colours, tmp_path):
+    file = own(
+        tmp_path,
+        """
+class Sparse(Mlp):
+    penalty: float = 0.0
+    def activate(self, x):
+        self.sow("losses", "sparsity", self.penalty * jnp.abs(x).mean(axis=(1, 2)))
+        return super().activate(x)
+class Block(EncoderBlock):
+    pass
+def descent(learning_rate):
+    return optax.sgd(learning_rate)
+""",
+    )
+    keys = SGD | {"model.mlp": f"{file}:Sparse", "model.penalty": 3, "model.block": f"{file}:Block"}
+    keys |= {"optimizer.name": f"{file}:descent", "runtime.devices": 4, "model.depth": 2}
+    trainer = experiment.prepare(tiny_config(colours, keys))
+    before, after, metrics = first_update(trainer)
+
+    def loss(variables, images, targets):
+        logits, sown = trainer.job.module.apply(variables, images, train=False, mutable="losses")
+        extra = sum(jax.tree.leaves(sown)).mean()
+        return -(targets * jax.nn.log_softmax(logits)).sum(-1).mean() + extra
+
+    expected, value = descended(trainer, before, loss)
+    assert_close((after, metrics["loss"].compute()), (expected, value), 1e-4)
+    assert 1 < metrics["sparsity_loss"].compute() < value
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "message"),
+    [
+        ("model.mlp", "class X(Mlp:", r"mine.py, line 5:\n    class X\(Mlp:\nSyntaxError"),
+        ("model.mlp", "import nothing", r"line 5:\n    import nothing\nModuleNotFoundError"),
+        ("model.mlp", "class Y(Mlp): pass", "no class or function X. It has Y"),
+        ("model.mlp", "class X: pass", "must be a subclass of flax.linen.Module"),
+        ("model.mlp", "class X(nn.Module):\n  size: int = 1", "is built as Mlp is"),
+        ("model.mlp", "class X(Mlp):\n  def activate(self, x): return x @ x", r"line 6:\n.*x @ x"),
+        ("model.mlp", "class X(Mlp):\n  def __call__(self, x): pass", "needs __call__"),
+        ("model.mlp", "class X(Mlp):\n  depth: int = 1", "the ViT's model.depth. Rename"),
+        (
+            "model.attention",
+            "class X(Attention):\n  def __call__(self, x, *_, train): return x[:, :1]",
+            r"the shape of its input, \(2, 5, 16\). It gave \(2, 1, 16\)",
+        ),
+        ("model.name", "class X(nn.Module):\n  num_classes: int", "model.depth is not a field"),
+        ("optimizer.name", "def X(rate): pass", "must take learning_rate"),
+        ("optimizer.name", "def X(learning_rate): pass", "must return an optax transformation"),
+        ("task", "class X(Task): pass", "must define loss, study, targets"),
+        ("task", "class X(Classification):\n  def loss(self, x): pass", r"needs loss\(self, out"),
+        (
+            "task",
+            "class X(Classification):\n  def loss(self, x, t): return {'loss': x.mean()}",
+            "a value for each, and not their mean",
+        ),
+    ],
+)
+def test_a_broken_part_is_refused_before_anything_is_written(
+    cli, colours, tmp_path, key, text, message
+):
+    status, _, err = cli(*tiny_flags(colours, tmp_path / "run", {key: f"{own(tmp_path, text)}:X"}))
+    assert (status, (tmp_path / "run").exists()) == (2, False)
+    assert re.search(message, err), err
+
+
+def test_fields_of_every_simple_kind_become_keys(tmp_path):
+    file = own(
+        tmp_path,
+        """
+class X(nn.Module):
+    num_classes: int
+    hidden: int
+    rate: float = 1
+    dropout: float = 0.5
+    sizes: tuple[float, ...] = (1.5,)
+    limit: int | None = None
+""",
+    )
+    keys = {"model.name": f"{file}:X", "model.rate": "0.5", "model.sizes": "1,2.5"}
+    with pytest.raises(InputError, match=r"model\.hidden has no default"):
+        vit_jax.load_config("mini_vit", keys)
+    config = vit_jax.load_config("mini_vit", keys | {"model.hidden": "3", "model.limit": "7"})
+    fields = {"hidden": 3, "rate": 0.5, "dropout": 0.5, "sizes": (1, 2.5), "limit": 7}
+    assert config.model.to_dict() == {"name": f"{file}:X"} | fields
+    config.model.dropout = 0.0
+    assert flatten(vit_jax.config.resolve(config))["model.dropout"] == 0

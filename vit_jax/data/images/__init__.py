@@ -1,0 +1,1 @@
+"""Pictures: finding them in a SOURCE, decoding them, and augmenting them."""

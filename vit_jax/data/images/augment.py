@@ -1,0 +1,101 @@
+"""Random changes to training pictures. They run on the device, as part of the step.
+
+Pixels are floats from 0 to 255. Each example has a key of its own, so what happens to it does not
+depend on how the batch is spread over devices.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from vit_jax.data.images.randaugment import Pixels, randaugment
+
+Batch = Float[Array, "batch rows columns 3"]
+Targets = Float[Array, "batch ..."]
+
+
+@dataclasses.dataclass(frozen=True)
+class Augmentation:
+    """The config's `augment` keys, which `config/defaults.py` explains."""
+
+    crop_padding: int
+    flip: str
+    randaugment_ops: int
+    randaugment_magnitude: float
+    erase_probability: float
+    mixup_alpha: float
+    cutmix_alpha: float
+    fill: str
+
+    def __call__(
+        self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]
+    ) -> tuple[Batch, Targets]:
+        """`visits` goes up by one each time that an example comes round again."""
+        images = jax.vmap(self.change_one)(keys, images, visits)
+        if self.mixup_alpha or self.cutmix_alpha:
+            # Neighbours in the batch are mixed with each other: they share a device.
+            partner = jnp.minimum(jnp.arange(len(images)) ^ 1, len(images) - 1)
+            return jax.vmap(self.mix)(keys, images, targets, images[partner], targets[partner])
+        return images, targets
+
+    def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
+        crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
+        if self.crop_padding:
+            image = random_crop(crop_key, image, self.crop_padding, self.fill == "mirror_grey")
+        if self.flip != "none":
+            # Alternating shows both views in any two epochs (Jordan 2024, arXiv:2404.00498).
+            flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
+            image = jnp.where(flip, image[:, ::-1], image)
+        image = image.astype(jnp.float32)
+        if self.randaugment_ops:
+            image = randaugment(ops_key, image, self.randaugment_ops, self.randaugment_magnitude)
+        if self.erase_probability:
+            image = random_erase(
+                erase_key, image, self.erase_probability, self.fill == "mirror_grey"
+            )
+        return image
+
+    def mix(
+        self, key: PRNGKeyArray, image: Pixels, target: Array, other: Pixels, other_target: Array
+    ) -> tuple[Pixels, Array]:
+        """Mixup (Zhang et al. 2018) blends two pictures. CutMix (Yun et al. 2019) pastes a box.
+
+        Either way, the label is mixed in the same proportion as the pixels.
+        """
+        choice_key, share_key, box_key = jax.random.split(jax.random.split(key, 5)[4], 3)
+        chance = 0.5 if self.mixup_alpha and self.cutmix_alpha else float(self.cutmix_alpha > 0)
+        cut = jax.random.bernoulli(choice_key, chance)
+        alpha = jnp.where(cut, self.cutmix_alpha, self.mixup_alpha)
+        share = jax.random.beta(share_key, alpha, alpha)
+        weight = jnp.where(cut, random_box(box_key, image.shape, share, 1.0), share)
+        return image + weight * (other - image), target + weight.mean() * (other_target - target)
+
+
+def random_crop(key: PRNGKeyArray, image: Array, padding: int, mirror: bool = False) -> Array:
+    """Pads with black or with the picture's mirror image, and cuts out a window of the old size."""
+    top, left = jax.random.randint(key, (2,), 0, 2 * padding + 1)
+    margins = ((padding, padding), (padding, padding), (0, 0))
+    padded = jnp.pad(image, margins, "reflect" if mirror else "constant")
+    return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+
+
+def random_erase(key: PRNGKeyArray, image: Pixels, probability: float, grey: bool) -> Pixels:
+    """Fills a box of 2% to 33% of the picture with noise or grey (Zhong et al. 2020)."""
+    shape_key, box_key, noise_key = jax.random.split(key, 3)
+    draw, area, aspect = jax.random.uniform(shape_key, (3,))
+    box = random_box(box_key, image.shape, 0.02 + 0.31 * area, 3.3 ** (2 * aspect - 1))
+    fill = 128 if grey else jax.random.bits(noise_key, image.shape, jnp.uint8)
+    return jnp.where(box & (draw < probability), fill, image)
+
+
+def random_box(
+    key: PRNGKeyArray, shape: tuple[int, ...], area: Array, aspect: Array | float
+) -> Bool[Array, "rows columns 1"]:
+    """True inside a box that covers the share `area` of the picture, and lies within it."""
+    sides = jnp.array(shape[:2])
+    size = jnp.minimum(jnp.round(sides * jnp.sqrt(area * jnp.array([aspect, 1 / aspect]))), sides)
+    start = jnp.floor(jax.random.uniform(key, (2,)) * (sides - size + 1))
+    place = jnp.stack(jnp.indices(shape[:2]), axis=-1) - start[None, None]
+    return ((place >= 0) & (place < size[None, None])).all(axis=-1, keepdims=True)

@@ -1,0 +1,67 @@
+"""An image model as an ONNX graph, which ONNX Runtime must run to our own outputs."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax.inference.classifier import Classifier, logits_of, task_of
+from vit_jax.messages import InputError, RunError
+
+ONNX_TOLERANCE = 1e-4
+
+
+def write_onnx(model: Any, file: Path) -> str:
+    if not isinstance(model, Classifier):
+        raise InputError("ONNX export is for image models. Use --format=safetensors.")
+    try:
+        import jax2onnx
+        import onnx
+        import onnxruntime
+    except ImportError as error:
+        raise InputError(
+            "ONNX needs an extra. Run: pip install 'jax2onnx>=0.17' onnxruntime"
+        ) from error
+
+    variables, size = jax.tree.map(jax.numpy.asarray, model.variables), model.preprocessing.size
+    task = task_of(model)
+    output = task.finished if model.class_names else "features"
+
+    def forward(pixels: jax.Array) -> Any:
+        outputs: Any = model.module.apply(
+            variables, model.preprocessing.normalize(pixels), train=False
+        )
+        return task.finish(outputs) if model.class_names else outputs
+
+    logging.getLogger("onnx_ir").setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
+        graph = jax2onnx.to_onnx(
+            forward, [("batch", *size, 3)], input_names=["pixels"], output_names=[output]
+        )
+    del graph.graph.value_info[:]  # Optional notes of inner shapes, some of them wrong.
+    described = {
+        "input": "float32 [batch, rows, columns, 3], RGB from 0 to 255. The graph normalises it.",
+        "class_names": json.dumps(model.class_names),
+        "preprocessing": json.dumps(dataclasses.asdict(model.preprocessing)),
+    }
+    onnx.helper.set_model_props(graph, described)
+    onnx.save(graph, file)
+
+    session, worst = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), 0.0
+    pixels = np.random.default_rng(0).integers(256, size=(3, *size, 3), dtype=np.uint8)
+    expected = logits_of(model, pixels)
+    expected = np.asarray(task.finish(expected)) if model.class_names else expected
+    for count in (1, 3):
+        (actual,) = session.run(None, {"pixels": pixels[:count].astype(np.float32)})
+        worst = np.maximum(worst, np.abs(actual - expected[:count]).max())
+    if not worst <= ONNX_TOLERANCE * max(1, np.abs(expected).max()):
+        raise RunError(
+            f"ONNX Runtime's {output} differ from ours by {worst:.1e}, so it was not kept."
+        )
+    return f"ONNX Runtime gives our {output} to {worst:.1e}"

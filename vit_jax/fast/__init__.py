@@ -1,0 +1,1 @@
+"""Faster ways to compute what `models/` says. Without them, only the speed would change."""

@@ -1,0 +1,170 @@
+"""The table of fast forms: which method each stands in for, and when it may.
+
+Flax's own layers are known by their exact class and their fields. Ours may have been edited or
+subclassed, so each of those has a formula that `guard.py` holds the live method to.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from vit_jax.fast import convolutions, formulas, guard, kernels
+from vit_jax.fast.unread import kernel_for_each
+from vit_jax.models.attention import Attention
+from vit_jax.models.blocks import Mlp
+from vit_jax.models.stems import ConvLayer
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    layer: type[nn.Module]
+    method: str
+    fast: Callable[..., Array | None]  # Takes the layer and the arguments. None declines.
+    formula: Callable[..., Array] | None = None
+    stands_for: str = ""
+    wanted: Callable[..., bool] = lambda layer, **_: True  # Takes the layer and the keywords.
+
+
+def _params(layer: nn.Module) -> Any:
+    return nn.unbox(layer.variables["params"])
+
+
+def _same_type(x: Array, kernel: Array) -> tuple[Array, Array]:
+    dtype = jnp.result_type(x, kernel)
+    return x.astype(dtype), kernel.astype(dtype)
+
+
+def _with_bias(rows: Array, bias: Array | None, shape: tuple[int, ...]) -> Array:
+    return (rows if bias is None else rows + bias[None]).reshape(*shape[:-1], rows.shape[-1])
+
+
+def _bias(layer: Any) -> Array | None:
+    return _params(layer)["bias"] if layer.use_bias else None
+
+
+@kernel_for_each("row")
+def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+    x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
+    return _with_bias(kernels.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
+
+
+def _dense(layer: nn.Dense, x: Array) -> Array | None:
+    kernel = _params(layer)["kernel"]
+    usual = guard.only_sets(layer, "features", "use_bias")
+    fits = kernel.shape == (x.shape[-1], layer.features)
+    return fast_affine(x, kernel, _bias(layer)) if usual and fits else None
+
+
+def _tied_output(layer: nn.Embed, x: Array) -> Array | None:
+    usual = guard.only_sets(layer, "num_embeddings", "features")
+    return fast_affine(x, layer.embedding.T) if usual else None
+
+
+def _conv(layer: nn.Conv, x: Array) -> Array | None:
+    if not guard.only_sets(layer, "features", "kernel_size", "strides", "padding", "use_bias"):
+        return None
+    kernel = _params(layer)["kernel"]
+    size = kernel.shape[:2]
+    if x.ndim != 4 or isinstance(layer.kernel_size, int):
+        return None
+    if kernel.shape != (*layer.kernel_size, x.shape[-1], layer.features) or kernel.ndim != 4:
+        return None
+    strides = (layer.strides or 1,) * 2 if isinstance(layer.strides, int | None) else layer.strides
+    if tuple(strides) == size and not (x.shape[1] % size[0] or x.shape[2] % size[1]):
+        if layer.padding in ("VALID", "SAME"):
+            return fast_affine(convolutions.patches(x, size), kernel, _bias(layer))
+    elif tuple(strides) == (1, 1) and layer.padding == "SAME" and size[0] % 2 and size[1] % 2:
+        x, kernel = _same_type(x, kernel)
+        if size != (3, 3) or x.dtype != jnp.float32:
+            return fast_affine(convolutions.windows(x, size), kernel, _bias(layer))
+        rows = fast_winograd(x, kernel).reshape(-1, layer.features)
+        return _with_bias(rows, _bias(layer), x.shape)
+    return None
+
+
+@jax.jit
+def fast_winograd(x: Array, kernel: Array) -> Array:
+    return convolutions.conv_3x3(x, kernel)
+
+
+@jax.jit
+def fast_max_pool(x: Array) -> Array:
+    return convolutions.max_pool(x)
+
+
+@kernel_for_each("row")
+def fast_layer_norm(x: Array, epsilon: float, scale: Array, bias: Array | None = None) -> Array:
+    rows = kernels.standardize(x.reshape(-1, x.shape[-1]).astype(jnp.float32), epsilon)
+    return _with_bias(rows * scale[None], bias, x.shape).astype(jnp.result_type(x, scale))
+
+
+def _layer_norm(layer: nn.LayerNorm, x: Array) -> Array | None:
+    if not guard.only_sets(layer, "epsilon", "use_bias"):
+        return None
+    y = fast_layer_norm(x, layer.epsilon, _params(layer)["scale"], _bias(layer))
+    # Post-norm puts every norm on the residual path, where each would redo all those before it.
+    return y if getattr(layer.parent, "pre_norm", True) else kernels.stored(y)
+
+
+@kernel_for_each("row")
+def fast_gelu(x: Array) -> Array:
+    return kernels.gelu(x)
+
+
+@kernel_for_each("row")
+def fast_relu(x: Array) -> Array:
+    """No faster in itself, but `unread.py` can see through it."""
+    return nn.relu(x)
+
+
+@kernel_for_each("query")
+def fast_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    return kernels.attention(query, key, value, mask)
+
+
+@kernel_for_each("query")
+def fused_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    """cuDNN's flash attention, which never stores the weights. It takes only 16-bit inputs."""
+    head_dim = query.shape[-1]
+    supported = query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
+    if mask is not None or not supported or query.shape != key.shape:
+        return formulas.attention(query, key, value, mask)
+    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+
+
+def _attention(kernel: Callable[..., Array]) -> Form:
+    def without_weights(layer: Attention, train: bool = False, **_: Any) -> bool:
+        return not (train and layer.dropout) and not layer.is_mutable_collection("intermediates")
+
+    def fast(_: Attention, *inputs: Any, train: bool) -> Array:
+        return kernel(*inputs)
+
+    equation = "softmax(Q K^T / sqrt(head_dim)) V"
+    return Form(Attention, "attend", fast, formulas.attention, equation, without_weights)
+
+
+def _activation(name: str, kernel: Callable[..., Array], formula: Callable[..., Array]) -> Form:
+    def chosen(layer: Mlp, **_: Any) -> bool:
+        return layer.activation == name
+
+    return Form(Mlp, "activate", lambda _, x: kernel(x), formula, name, chosen)
+
+
+FORMS: dict[str | None, list[Form]] = {
+    "cpu": [
+        Form(nn.Dense, "__call__", _dense),
+        Form(nn.Embed, "attend", _tied_output),
+        Form(nn.Conv, "__call__", _conv),
+        Form(nn.LayerNorm, "__call__", _layer_norm),
+        _activation("gelu", fast_gelu, formulas.gelu),
+        _activation("relu", fast_relu, nn.relu),
+        _attention(fast_attention),
+        Form(ConvLayer, "max_pool", lambda _, x: fast_max_pool(x), formulas.max_pool, "2x2 maxima"),
+    ],
+    "gpu": [_attention(fused_attention)],
+}

@@ -1,0 +1,123 @@
+"""The model's operations, arranged for XLA's CPU backend. `forms.py` swaps them in.
+
+XLA has a fast matrix kernel and a slow one, and takes the fast one only for two-dimensional or
+batch-first operands whose left side is not transposed. What it derives for a backward pass also
+stores and rereads more than it must. So most of these spell out their own gradient.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.lax import optimization_barrier
+
+from vit_jax.fast import formulas
+
+
+def _transposed_product(a: Array, b: Array) -> Array:
+    """a^T b. The barriers make XLA really transpose the narrower operand, for the fast kernel."""
+    if a.shape[-1] <= b.shape[-1]:
+        return optimization_barrier(a.mT) @ b
+    return optimization_barrier(optimization_barrier(b.mT) @ a).mT
+
+
+@jax.custom_vjp
+def matmul(x: Array, kernel: Array) -> Array:
+    return x @ kernel
+
+
+def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+    x, kernel = saved
+    return grad @ kernel.mT, _transposed_product(x, grad)
+
+
+matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+
+
+@jax.custom_vjp
+def stored(x: Array) -> Array:
+    """`x`, written to memory once, and its gradient too.
+
+    XLA computes cheap element-wise steps again for each reader, however long their chain, and
+    barriers do not stop it. It never repeats a division, so this divides by 1.
+    """
+    return x / (1 + 0 * x)
+
+
+stored.defvjp(lambda x: (stored(x), None), lambda _, grad: (stored(grad),))
+
+
+def _standardize_forward(x: Array, epsilon: Array | float) -> tuple[Array, tuple[Array, Array]]:
+    x = x - x.mean(-1, keepdims=True)
+    inverse_std = jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)
+    return (y := x * inverse_std), (y, inverse_std)
+
+
+@jax.custom_vjp
+def standardize(x: Array, epsilon: Array | float) -> Array:
+    """LayerNorm without its scale and bias."""
+    return _standardize_forward(x, epsilon)[0]
+
+
+def _standardize_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, None]:
+    y, inverse_std = saved
+    along_y = (grad * y).mean(-1, keepdims=True)
+    return inverse_std * (grad - grad.mean(-1, keepdims=True) - y * along_y), None
+
+
+standardize.defvjp(_standardize_forward, _standardize_backward)
+
+
+@jax.custom_vjp
+def gelu(x: Array) -> Array:
+    return formulas.gelu(x)
+
+
+def _gelu_backward(x: Array, grad: Array) -> tuple[Array]:
+    # With the sign turned, XLA computes erf again here. That is cheaper than storing it.
+    below = 0.5 - 0.5 * jax.lax.erf(x * -(0.5**0.5))
+    return (grad * (below + x * jnp.exp(-0.5 * x * x) * (2 * math.pi) ** -0.5),)
+
+
+gelu.defvjp(lambda x: (formulas.gelu(x), x), _gelu_backward)
+
+
+def attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    """`Attention.attend` without dropout, with the heads moved next to the batch."""
+    dtype = value.dtype
+    query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in (query, key, value))
+    return (
+        _attention(query * query.shape[-1] ** -0.5, key, value, mask).swapaxes(1, 2).astype(dtype)
+    )
+
+
+def _attention_forward(
+    query: Array, key: Array, value: Array, mask: Array | None
+) -> tuple[Array, tuple[Array | None, ...]]:
+    scores = query @ key.mT
+    if mask is not None:
+        scores = jnp.where(mask, scores, -1e30)
+    # The softmax's division moves to the output, which is smaller than the weights.
+    exps = jnp.exp(scores - scores.max(-1, keepdims=True))
+    inverse_sum = 1 / exps.sum(-1, keepdims=True)
+    output = (exps @ value) * inverse_sum
+    return output, (query, key, value, mask, exps, inverse_sum, output)
+
+
+@jax.custom_vjp
+def _attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    return _attention_forward(query, key, value, mask)[0]
+
+
+def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
+    query, key, value, mask, exps, inverse_sum, output = saved
+    grad = grad * inverse_sum
+    score_grad = exps * (grad @ value.mT - (grad * output).sum(-1, keepdims=True))
+    if mask is not None:
+        score_grad = jnp.where(mask, score_grad, 0)
+    key_grad = (optimization_barrier(query.mT) @ score_grad).mT
+    return score_grad @ key, key_grad, (optimization_barrier(grad.mT) @ exps).mT, None
+
+
+_attention.defvjp(_attention_forward, _attention_backward)

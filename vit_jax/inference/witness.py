@@ -1,0 +1,139 @@
+"""Whether stored weights still mean what they did: the model's outputs on one fixed input.
+
+A hash of the source would stop every upgrade and every edited comment. So the hashes only say when
+to look, and the outputs decide.
+"""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import flax.linen as nn
+import jax
+import numpy as np
+from flax.traverse_util import unflatten_dict
+
+from vit_jax import own_code
+from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.inference.own_modules import classes_in, weight_differences
+from vit_jax.messages import InputError, listed, say
+from vit_jax.tasks import Task
+from vit_jax.workdir.code import Code
+from vit_jax.workdir.metadata import Metadata, Weights
+
+TOLERANCE = 1e-4  # Of the largest output, or of 1. Other processors round about 1e-5 apart.
+MOST_KEPT = 256  # Of each kind of output.
+
+
+@dataclasses.dataclass(frozen=True)
+class Trust:
+    """What the user has allowed: `--code` and `--allow-changed-code`."""
+
+    files: tuple[str | Path, ...] = ()
+    changed_code: bool = False
+
+    @classmethod
+    def of(cls, code: Any, allow_changed_code: bool) -> "Trust":
+        return cls(
+            (code,) if isinstance(code, str | Path) else tuple(code or ()), allow_changed_code
+        )
+
+
+class Witness:
+    """`trains_with` are functions that matter only in training, such as an optimiser."""
+
+    def __init__(
+        self, module: nn.Module, metadata: Metadata, task: Task | None, *trains_with: Any
+    ) -> None:
+        self.module, self.metadata, self.task = module, metadata, task
+        training = own_code.files_behind([type(task), *trains_with])
+        self.code = Code(own_code.files_behind(classes_in(module)) | training)
+        self._meanings = {name: own_code.meaning_of(source) for name, source in training.items()}
+
+    @functools.cached_property
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        if self.metadata.reads_text:  # Every vocabulary has 8 tokens, and 0 is padding.
+            return np.array([[4, 5, 6, 7, 3], [6, 4, 3, 0, 0]]), np.array([[2, 7, 5], [2, 4, 6]])
+        rows, columns = self.metadata.preprocessing["size"]
+        noise = np.random.RandomState(0).randint(256, size=(rows, columns, 3))
+        ramps = np.tensordot(np.indices((rows, columns)), [[3, 0, 5], [1, 7, 2]], (0, 0))
+        return (np.array([noise, ramps * 32 // max(rows, columns)], np.uint8),)
+
+    @functools.cached_property
+    def _outputs(self) -> Any:
+        def outputs(variables: Any, *inputs: Any) -> dict[str, Any]:
+            if self.task:
+                inputs = (Preprocessing.from_json(self.metadata.preprocessing).normalize(*inputs),)
+            with jax.default_matmul_precision("highest"):
+                raw, sown = self.module.apply(variables, *inputs, train=False, mutable="outputs")
+                found = {"outputs": raw, "features": sown.get("outputs", {}).get("features")}
+                found["finished"] = self.task.finish(raw) if self.task else None
+            leaves = {name: jax.tree.leaves(tree) for name, tree in found.items()}
+            return {
+                name: x[0].ravel()[:: -(-x[0].size // MOST_KEPT)] for name, x in leaves.items() if x
+            }
+
+        return jax.jit(outputs)
+
+    def of(self, weights: Weights) -> dict[str, Any]:
+        """What is stored beside these weights."""
+        with own_code.blamed():
+            outputs = self._outputs(unflatten_dict(weights, sep="/"), *self.inputs)
+        numbers = {name: np.nan_to_num(np.float32(x)).tolist() for name, x in outputs.items()}
+        return {"outputs": numbers, "files": self.code.files, "meanings": self._meanings}
+
+    def require(
+        self,
+        stored: dict[str, Any],
+        weights: Weights,
+        where: object,
+        trust: Trust,
+        *,
+        resuming: bool = False,
+    ) -> None:
+        """Refuses if the model is no longer the one that `stored` is of. Format 1 has no record."""
+        changed = self.code.changed_since(stored["files"]) if stored else []
+        if (
+            stored
+            and not changed
+            and not self.code.own
+            and self.metadata.model["module"] != "custom"
+        ):
+            return
+        files = f" What changed:{listed(changed)}\n" if changed else " "
+        if wrong := weight_differences(self.module, self.metadata, weights):
+            raise InputError(
+                f"The weights of {where} do not fit the model as it reads now:{listed(wrong)}\n"
+                f"{files.lstrip()}Undo the change, or train anew in another workdir. "
+                "--allow-changed-code cannot help here."
+            )
+        if not stored:
+            return
+        problem = self._problem(stored, weights, resuming)
+        if problem and not trust.changed_code:
+            raise InputError(
+                f"The code has changed since {where} was saved, and {problem}.{files}Undo that, "
+                "train anew in another workdir, or go on with the new code: --allow-changed-code "
+                "(from Python, allow_changed_code=True)."
+            )
+        if problem:
+            say(f"Warning: going on with changed code: {problem}.")
+        elif changed and resuming:
+            say(
+                f"Note: {', '.join(changed[:5])}{' and more' * (len(changed) > 5)} changed since "
+                "this run was saved, and the model's outputs did not. To see what a change to "
+                "training does, choose another --workdir."
+            )
+
+    def _problem(self, stored: dict[str, Any], weights: Weights, resuming: bool) -> str | None:
+        now = self.of(weights)["outputs"]
+        for name in now.keys() & stored["outputs"].keys():
+            old, new = np.array(stored["outputs"][name]), np.array(now[name])
+            gap = np.abs(old - new).max() if old.shape == new.shape else np.inf
+            if gap > TOLERANCE * max(1, np.abs(old).max()):
+                return f"the model's outputs on a fixed input have moved by up to {gap:.2g}"
+        # No output shows a change to a loss or an optimiser, and only the user changes these files.
+        if resuming and set(self._meanings.values()) != set(stored["meanings"].values()):
+            return "your task or optimiser has changed in more than its comments"
+        return None

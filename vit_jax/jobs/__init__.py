@@ -1,0 +1,1 @@
+"""A job joins a task, a model and data into what the loop trains."""

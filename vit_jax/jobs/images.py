@@ -1,0 +1,133 @@
+"""Any task on pictures: it reads and augments them, and runs the model on the held-out ones."""
+
+import abc
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from clu.metrics import Average
+
+from vit_jax.data.batches import Sampler
+from vit_jax.data.images.augment import Augmentation
+from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.images.splits import ImageData, Split
+from vit_jax.inference.image_runner import forward_of
+from vit_jax.inference.scoring import score
+from vit_jax.jobs.job import Batch, Job, JobOptions, Metrics, Variables, in_precision
+from vit_jax.messages import InputError, listed
+from vit_jax.parallel.micro_batch import cpu_micro_batch
+from vit_jax.parallel.placement import Placement
+from vit_jax.tasks import Task
+
+MOST_CLASSES_SHOWN = 30
+
+
+class Start(abc.ABC):
+    """Where a model's architecture and first weights come from."""
+
+    module: nn.Module
+    geometry: Preprocessing  # Enough to read the pictures. `inputs_for` adds the normalisation.
+    fingerprints: dict[str, str]
+
+    @abc.abstractmethod
+    def inputs_for(self, train: Split) -> tuple[Any, Preprocessing]:
+        """The arrays that `init` needs, and the model's whole preprocessing."""
+
+    @abc.abstractmethod
+    def init(self, key: jax.Array, inputs: Any, preprocessing: Preprocessing) -> Variables: ...
+
+    def rate_scale(self, name: str) -> float:
+        return 1.0
+
+
+class ImageJob(Job):
+    def __init__(
+        self,
+        task: Task,
+        data: ImageData,
+        start: Start,
+        augmentation: Augmentation,
+        options: JobOptions,
+    ) -> None:
+        self.task, self.data, self.start, self.options = task, data, start, options
+        self.module, self.splits, self.augmentation = start.module, data.splits, augmentation
+        train = data.splits["train"]
+        self.init_inputs, self.preprocessing = start.inputs_for(train)
+        self.sampler = Sampler(
+            train.labels, options.batch_size, options.seed, options.repeats, options.balance_classes
+        )
+        self.cpu_micro_batch = cpu_micro_batch(self.module, self.preprocessing.size)
+        self.streamed, self.loading_seconds = train.streamed, train.seconds
+        self.paired = bool(augmentation.mixup_alpha or augmentation.cutmix_alpha)
+        self.whole_batch = task.whole_batch
+
+        sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
+        rows, columns = self.preprocessing.size
+        kind = "classes" if task.categorical else "output(s)"
+        self.description = f"{sizes} images of {rows}x{columns}" + ", streamed" * self.streamed
+        self.description += f", {len(task.names)} {kind}: "
+        self.description += listed(task.names, MOST_CLASSES_SHOWN).replace("\n  ", ", ")[2:]
+
+    def init(self, key: jax.Array, inputs: Any) -> Variables:
+        return self.start.init(key, inputs, self.preprocessing)
+
+    def rate_scale(self, name: str) -> float:
+        return self.start.rate_scale(name)
+
+    def prepare(self, placement: Placement) -> None:
+        self._outputs = forward_of(self.module, self.preprocessing, placement)
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        return np.asarray(self.task.targets([self.data.class_names[label] for label in labels]))
+
+    def read(self, rows: np.ndarray, step: int) -> Batch:
+        train, epoch = self.splits["train"], step // self.sampler.steps_per_epoch
+        return {
+            "pixels": train.pixels(rows),
+            "labels": train.labels[rows],
+            "targets": self.targets(train.labels[rows]),
+            "visits": (rows + epoch).astype(np.int32),
+        }
+
+    def augment(self, key: jax.Array, batch: Batch) -> Batch:
+        keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, batch["place"])
+        pixels, targets = self.augmentation(
+            keys, batch["pixels"], batch["targets"], batch["visits"]
+        )
+        return {"pixels": pixels, "targets": targets, "real": batch["real"]}
+
+    def call(self, model: Any, inputs: Any, batch: Batch) -> Any:
+        images = in_precision(self.preprocessing.normalize(batch["pixels"]), self.options.precision)
+        return self.task.forward(model, batch | {"images": images, "loss_inputs": inputs})
+
+    def metrics(self, outputs: Any, batch: Batch) -> Metrics:
+        real, name = batch["real"], type(self.task).__name__
+        values = self.task.loss(outputs, batch["targets"])
+        if not isinstance(values, dict) or "loss" not in values:
+            raise InputError(f'{name}.loss must return a dict of values, with one called "loss".')
+        shapes = [real.shape, *[()] * self.whole_batch]
+        for key, value in values.items():
+            if jnp.shape(value) not in shapes:
+                raise InputError(
+                    f"{name}.loss gave {key!r} the shape {jnp.shape(value)}. For {len(real)} "
+                    f"pictures it must be {real.shape}: a value for each, and not their mean. "
+                    "A loss that compares pictures with each other needs whole_batch = True."
+                )
+        each = {key: jnp.broadcast_to(x, real.shape).astype("float32") for key, x in values.items()}
+        return {key: Average.from_model_output(value, real) for key, value in each.items()}
+
+    def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        for name, split in self.splits.items():
+            if name != "train":
+                found = score(self.task, self.outputs(variables, name), self.targets(split.labels))
+                scores |= {f"{name}_{key}": value for key, value in found.items()}
+        return scores
+
+    def outputs(self, variables: Variables, name: str) -> np.ndarray:
+        split, title = self.splits[name], f"Evaluating {name}"
+        return self._outputs(
+            variables, split.pixels, len(split), streamed=split.streamed, title=title
+        )

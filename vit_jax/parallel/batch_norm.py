@@ -1,0 +1,63 @@
+"""BatchNorm over the real examples of every device, and not over one device's share and padding."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+
+@contextlib.contextmanager
+def over_real_examples(real: jax.Array | None, axis_name: str | None) -> Iterator[None]:
+    """Flax's `mask` and `axis_name` together would give a device with few examples a full vote."""
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        if not isinstance(layer, nn.BatchNorm) or context.method_name != "__call__":
+            return method(*args, **kwargs)
+        fixed = layer.use_running_average
+        if (fixed or kwargs.get("use_running_average") or any(args[1:])) or not args:
+            return method(*args, **kwargs)
+
+        mean, var, count = _statistics(layer, args[0], real, kwargs.get("mask"), axis_name)
+        old = dict(layer.variables["batch_stats"])
+        # The layer itself normalises, with this batch's statistics in its running ones' place.
+        layer.put_variable("batch_stats", "mean", mean)
+        layer.put_variable("batch_stats", "var", var)
+        object.__setattr__(layer, "use_running_average", True)
+        output = method(args[0])
+        object.__setattr__(layer, "use_running_average", fixed)
+        for name, new in (("mean", mean), ("var", var)):
+            moved = layer.momentum * old[name] + (1 - layer.momentum) * new
+            layer.put_variable("batch_stats", name, jnp.where(count > 0, moved, old[name]))
+        return output
+
+    with nn.intercept_methods(intercept):
+        yield
+
+
+def _statistics(
+    layer: nn.BatchNorm, x: jax.Array, real: Any, mask: Any, axis_name: str | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    kept = [axis % x.ndim for axis in jax.tree.leaves(layer.axis)]
+    axes, x = [axis for axis in range(x.ndim) if axis not in kept], x.astype(jnp.float32)
+    rows = real if real is not None and len(real) == len(x) else jnp.ones(len(x), bool)
+    counted = rows.reshape(-1, *[1] * (x.ndim - 1)) & (True if mask is None else mask)
+    x = jnp.where(counted, x, 0)
+    sums = jnp.stack([x.sum(axes), (x * x).sum(axes), _count(counted, x.shape, axes)])
+    total, squares, count = jax.lax.psum(sums, axis_name) if axis_name else sums
+    mean = total / jnp.maximum(count, 1)
+    # A pass of padding alone has no statistics. With a variance of 0 its values would blow up.
+    var = jnp.where(count > 0, jnp.maximum(squares / jnp.maximum(count, 1) - mean * mean, 0), 1)
+    return mean, var, count
+
+
+def _count(counted: jax.Array, shape: tuple[int, ...], axes: list[int]) -> jax.Array:
+    """Without spreading `counted` over the whole shape, which would cost a pass over it."""
+    copies = 1
+    for axis in axes:
+        copies *= shape[axis] // counted.shape[axis]
+    features = [size for axis, size in enumerate(shape) if axis not in axes]
+    return jnp.broadcast_to(counted.sum(axes, dtype=jnp.float32) * copies, features)

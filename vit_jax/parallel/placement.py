@@ -1,0 +1,132 @@
+"""Which devices do the work, and how batches and weights are laid out over them."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from vit_jax.messages import InputError, RunError
+from vit_jax.runtime.layers import LayerOptions
+
+AXIS = "data"
+
+
+@dataclasses.dataclass(frozen=True)
+class Runtime:
+    """The config's `runtime` keys of the same names."""
+
+    devices: int = 0
+    micro_batch: int = 0
+    fast_layers: bool = True
+    remat: bool = False
+    shard_parameters: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    mesh: Mesh
+    micro_batch: int  # The most examples in one pass on one device. 0: no limit.
+    shard_parameters: bool
+    layers: LayerOptions
+
+    @classmethod
+    def choose(cls, runtime: Runtime, cpu_micro_batch: int, bytes_per_device: int) -> Self:
+        """`cpu_micro_batch` is how many examples' activations fit in a core's cache."""
+        available, platform = jax.local_device_count(), jax.default_backend()
+        if runtime.devices > available:
+            raise InputError(
+                f"runtime.devices={runtime.devices}, but JAX has {available} {platform} device(s) "
+                "on this host. Lower it. (A CPU is split into devices only before JAX first runs.)"
+            )
+        count = runtime.devices or available
+        if platform == "cpu" and not runtime.devices and not runtime.shard_parameters:
+            # Each CPU device has its own copy of the weights, in the one memory.
+            count = max(1, min(count, psutil.virtual_memory().total // 4 // bytes_per_device))
+        devices = [
+            d for host in range(jax.process_count()) for d in jax.local_devices(host)[:count]
+        ]
+        return cls(
+            Mesh(devices, (AXIS,)),
+            runtime.micro_batch or (cpu_micro_batch if platform == "cpu" else 0),
+            runtime.shard_parameters,
+            LayerOptions(platform if runtime.fast_layers else None, runtime.remat),
+        )
+
+    def describe(self) -> str:
+        first, hosts = self.mesh.devices.flat[0], jax.process_count()
+        kind = first.platform.upper() + (
+            "" if first.platform == "cpu" else f" ({first.device_kind})"
+        )
+        return f"{self.mesh.size} x {kind}" + (f" on {hosts} hosts" if hosts > 1 else "")
+
+    def passes_for(self, examples: int) -> int:
+        """How many passes it takes for no device to get more than `micro_batch` in one."""
+        return math.ceil(examples / self.mesh.size / self.micro_batch) if self.micro_batch else 1
+
+    def local_places(self, examples: int, passes: int, paired: bool = False) -> np.ndarray:
+        """This host's places in a batch that is padded to split evenly into devices and passes."""
+        unit = self.mesh.size * math.lcm(passes, 2 if paired else 1)
+        places = np.arange(math.ceil(examples / unit) * unit, dtype=np.int32)
+        return np.split(places, jax.process_count())[jax.process_index()]
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def put_batch(self, local: Any) -> Any:
+        """Joins every host's part of a batch into arrays that are spread over the devices."""
+        sharding = NamedSharding(self.mesh, PartitionSpec(AXIS))
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), local)
+
+    def weight_sharding(self, array: Any) -> NamedSharding:
+        """A copy on each device or, if sharded, a slice along the longest axis that divides."""
+        sizes = [size if size % self.mesh.size == 0 else 0 for size in array.shape]
+        if not self.shard_parameters or len(sizes) < 2 or not any(sizes):
+            return self.replicated
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * int(np.argmax(sizes)), AXIS))
+
+    def put_weights(self, tree: Any) -> Any:
+        """From NumPy arrays that are the same on every host."""
+
+        def put(x: np.ndarray) -> jax.Array:
+            return jax.make_array_from_callback(x.shape, self.weight_sharding(x), x.__getitem__)
+
+        return jax.tree.map(put, tree)
+
+
+def into_passes(batch: Any, passes: int) -> Any:
+    """[examples, ...] -> [passes, examples / passes, ...], dealt out like cards.
+
+    That way a pass holds the same examples however many devices share the batch.
+    """
+    return jax.tree.map(lambda x: x.reshape(-1, passes, *x.shape[1:]).swapaxes(0, 1), batch)
+
+
+def out_of_passes(batch: Any) -> Any:
+    """The reverse of `into_passes`."""
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), batch)
+
+
+OUT_OF_MEMORY = """Out of device memory ({cause}). To need less, in order of cost:
+  --config.train.accumulate=N             split each batch into N passes
+  --config.runtime.remat=true             recompute activations in the backward pass
+  --config.runtime.shard_parameters=true  with several devices, give each a slice of the weights
+  --config.train.precision=bfloat16
+  or a smaller train.batch_size, data.image_size or model.size."""
+
+
+@contextlib.contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
+        text = str(error)
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of mem" in text:
+            raise RunError(OUT_OF_MEMORY.format(cause=text.partition("\n")[0])) from error
+        raise

@@ -1,0 +1,74 @@
+"""Which code made a run: a hash of each file, the commit and its diff, and the user's own files."""
+
+import contextlib
+import dataclasses
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from vit_jax.cache import digest
+from vit_jax.own_code import PACKAGE
+
+CODE_FOLDER = "code"
+DIFF_FILE = "uncommitted.diff"
+
+
+def _hash(source: bytes) -> str:
+    return digest(source.replace(b"\r\n", b"\n"))[:16]  # Git on Windows changes line endings.
+
+
+# Read on import, since the files may be edited while a run of the old ones goes on.
+_PACKAGE_FILES = {
+    f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": _hash(file.read_bytes())
+    for file in sorted(PACKAGE.rglob("[!.]*.py"))
+    if file.parent != PACKAGE / "configs"
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Code:
+    own: dict[str, bytes]
+
+    @property
+    def files(self) -> dict[str, str]:
+        return _PACKAGE_FILES | {name: _hash(source) for name, source in self.own.items()}
+
+    @property
+    def source(self) -> str:
+        return digest(sorted(self.files.items()))[:16]
+
+    def changed_since(self, before: dict[str, str]) -> list[str]:
+        """A file of the user's that is not in use now, such as an optimiser's, does not count."""
+        now = self.files
+        names = {*now, *(name for name in before if name.startswith("vit_jax/"))}
+        renamed = set(before.values()) & {now[name] for name in self.own}
+        return sorted(n for n in names if now.get(n) != before.get(n) and now.get(n) not in renamed)
+
+    def write(self, folder: Path, *, with_diff: bool = True) -> dict[str, Any]:
+        """Copies the files below `folder`, and returns an entry for the metadata's `code`."""
+        commit, diff = _checkout()
+        copies = self.own | ({DIFF_FILE: diff} if diff and with_diff else {})
+        for name, content in copies.items():
+            path = folder / CODE_FOLDER / self.source / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+        entry = {"commit": commit, "uncommitted": bool(diff), "source": self.source}
+        return entry | {"files": self.files}
+
+
+def _checkout() -> tuple[str | None, bytes]:
+    """The commit and what differs from it. An installed package has neither."""
+
+    def git(*words: str, check: bool = True) -> bytes:
+        command = ["git", "--no-optional-locks", "-C", str(PACKAGE.parent), *words]
+        return subprocess.run(command, capture_output=True, check=check, timeout=60).stdout
+
+    diff = ("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/")
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        git("ls-files", "--error-unmatch", "vit_jax/__init__.py")  # Not just inside a repository.
+        changes = git(*diff, "HEAD", "--", ".")
+        new = git("ls-files", "-z", "--others", "--exclude-standard", "vit_jax/*.py").decode()
+        for name in filter(None, new.split("\0")):
+            changes += git(*diff, "--no-index", "/dev/null", name, check=False)
+        return git("rev-parse", "HEAD").decode().strip(), changes
+    return None, b""
