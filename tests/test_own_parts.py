@@ -55,12 +55,8 @@ def test_a_learned_temperature_learns_resumes_and_is_used(cli, colours, tmp_path
 def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path):
     keys = {key: value for key, value in TINY.items() if key != "model.num_heads"}
     keys |= {"model.name": f"{MIXER}:Mixer", "model.token_hidden": 8, "data.source": colours}
-    assert (
-        vit_jax.train(vit_jax.load_config("mini_vit", keys), run := tmp_path / "run")[
-            "test_accuracy"
-        ]
-        == 1
-    )
+    run = tmp_path / "run"
+    assert vit_jax.train(vit_jax.load_config("mini_vit", keys), run)["test_accuracy"] == 1
     model, picture = vit_jax.load(run, code=MIXER), colours / "test/red/0.png"
     assert (model.module.width, model.module.token_hidden, model.module.mlp_ratio) == (16, 8, 4)
     assert "model.num_heads" not in model.metadata.config

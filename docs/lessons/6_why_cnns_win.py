@@ -14,7 +14,7 @@ from vit_jax.models import PRESETS, ConvStem, ViT
 
 noise = np.random.default_rng(0).normal(size=(16, 32, 32, 3)).astype("float32")
 cnn = ConvStem(channels=(16, 16, 16), residual_layers=(0, 0, 0))  # Three times: 3x3, then pool.
-vit = ViT(10, **PRESETS["mini"] | {"width": 32, "depth": 3}, skip_unread=False)
+vit = ViT(10, **PRESETS["mini"] | {"width": 32, "depth": 3})
 weights = {
     model: jax.jit(model.init, static_argnames="train")(jax.random.key(0), noise, train=False)
     for model in (cnn, vit)
