@@ -14,7 +14,8 @@ import numpy as np
 
 import vit_jax
 from benchmarks import harness, speed
-from vit_jax.data.images.pictures import find_pictures, read_picture
+from vit_jax.data.images.finding import find_pictures
+from vit_jax.data.images.pictures import read_picture
 from vit_jax.export import export
 from vit_jax.inference.classifier import logits_of
 from vit_jax.tasks.classification import softmax

@@ -154,6 +154,20 @@ def test_the_other_writes_of_a_failed_save_end_in_silence(tmp_path, caplog, monk
     assert "another array" not in caplog.text
 
 
+@pytest.mark.parametrize("name", ["runs [old]", "a*b?", "a|b", "50% #1 {x} 猫:"])
+def test_a_checkpoint_below_any_name_reads_back(tmp_path, name):
+    (folder := tmp_path / name).mkdir()
+    Checkpoints(folder).save(1, weights := {"w": np.arange(3.0)}, weights, {}, {})
+    assert_equal(Checkpoints(folder).newest_model()[0], weights)
+
+
+def test_a_first_checkpoint_that_does_not_read_back_stops_the_run(tmp_path):
+    failing = mock.patch.object(ocp.CheckpointManager, "restore", side_effect=ValueError("no key"))
+    with failing, pytest.raises(RunError, match=r"does not read back \(no key\)"):
+        Checkpoints(tmp_path).save(1, weights := {"w": np.zeros(1)}, weights, {}, {})
+    assert not Checkpoints(tmp_path).steps()
+
+
 def test_a_nan_stops_the_run_and_spares_the_checkpoints(colours, tmp_path):
     real = Trainer.step
 

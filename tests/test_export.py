@@ -20,6 +20,8 @@ def test_a_safetensors_folder_loads_and_is_checked(trained, tmp_path, cli):
     assert "exists already" in cli(*command)[2]
 
     file = tmp_path / "out/weights.safetensors"
+    (usual := tmp_path / "usual").touch()
+    assert file.stat().st_mode == usual.stat().st_mode
     good = file.read_bytes()
     for bad in (good[:-1], good[:-1] + bytes([good[-1] ^ 1])):
         file.write_bytes(bad)

@@ -62,7 +62,7 @@ def test_the_functions():
             {
                 "translate": "text beam",
                 "search": "encoded beam use_cache",
-                "evaluate": "source split",
+                "evaluate": "source split beam",
             },
         ),
     ],

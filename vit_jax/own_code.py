@@ -142,5 +142,5 @@ def _run(path: Path) -> types.ModuleType:
 
 
 def _is_users(file: Path) -> bool:
-    installed = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    return not any(file.is_relative_to(Path(folder).resolve()) for folder in (PACKAGE, *installed))
+    installed = [Path(sysconfig.get_path(kind)) for kind in ("stdlib", "purelib", "platlib")]
+    return not any(file.is_relative_to(folder.resolve()) for folder in (PACKAGE, *installed))

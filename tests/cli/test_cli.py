@@ -3,13 +3,15 @@ import io
 import json
 import os
 import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import jax
 import pytest
 from safetensors import SafetensorError
 
-from tests.support import tiny_config, tiny_flags, write_colours
+from tests.support import ROOT, tiny_config, tiny_flags, write_colours
 from vit_jax import experiment
 from vit_jax.config import packaged_configs
 
@@ -42,6 +44,7 @@ def nothing_compiles(monkeypatch):
         ("--config.task=translation", "is a key for classification"),
         ("--config.runtime.process_id=1", "needs runtime.coordinator"),
         ("--workdir=a\\b", "cannot contain a backslash"),
+        ("--workdir=gs://bucket/run", "gs:// is not supported"),
         ("--config=mini", "one of: "),
         ("--config.model.patch_size=3", "does not divide data.image_size=8x8"),
         ("--config.model.num_heads=3", "must be a multiple of model.num_heads=3"),
@@ -89,6 +92,7 @@ def test_dry_run_prints_the_run_and_writes_nothing(cli, tmp_path, nothing_compil
         "optimizer.learning_rate = 0.0003",
         "809,354 parameters",
         "1,438 train",
+        "10 classes: 0, 1, 2, 3, 4, 5, 6, 7, 8, 9",
         "CPU",
     ):
         assert expected in out
@@ -195,11 +199,48 @@ def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workd
 def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags):
     monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "")
     full = "No space left on device"
-    monkeypatch.setattr("pathlib.Path.write_bytes", mock.Mock(side_effect=OSError(28, full)))
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(28, full)))
     monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=SafetensorError(full)))
     status, _, err = cli(*flags, trained, f"--out={tmp_path}/out.html")
     assert (status, list(tmp_path.iterdir())) == (1, [])
     assert "out.html: the disk is full" in err
+
+
+def test_a_failed_write_leaves_the_old_page(cli, trained, tmp_path, monkeypatch):
+    (page := tmp_path / "report.html").write_text("the old page")
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "the new page")
+    monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(27, "File too large")))
+    assert cli("report", trained, f"--out={page}")[0] == 2
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["the old page"]
+
+
+def test_predict_says_what_it_passed_over(cli, trained, colours, tmp_path):
+    for name in ("a.png", "no extension"):
+        shutil.copy(colours / "test/red/0.png", tmp_path / name)
+    (tmp_path / "loop").symlink_to("loop")
+    status, out, err = cli("predict", trained, tmp_path, "--json")
+    assert (status, out.count("\n"), "Passed over 2 file(s)" in err) == (0, 1, True)
+
+
+@pytest.mark.parametrize("lost_in", ["a callback", "an import"])
+def test_ctrl_c_is_never_lost(lost_in, tmp_path):
+    (tmp_path / "library.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
+    script = f"""
+import signal, sys, time
+from vit_jax import cli
+class Dying:
+    def __del__(self): signal.raise_signal(signal.SIGINT)
+def run(_):
+    try: {"Dying()" if lost_in == "a callback" else "import library"}
+    except BaseException: pass
+    time.sleep(20)
+    print("ran on")
+cli._run = run
+sys.exit(cli.main([]))
+"""
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT)}, "text": True}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, **options)
+    assert (done.returncode, done.stdout, done.stderr) == (130, "", "Stopped.\n")
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs Linux's full device")

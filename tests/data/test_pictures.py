@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageCms, PngImagePlugin
 
-from vit_jax.data.images.pictures import UnreadablePicture, find_pictures, read_picture
+from vit_jax.data.images.finding import find_pictures
+from vit_jax.data.images.pictures import Reading, UnreadablePicture, read_picture
 from vit_jax.data.images.preprocessing import Preprocessing
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
@@ -141,11 +142,115 @@ def test_damage_gives_rgb_or_our_error(form, place, junk):
         assert read_picture(io.BytesIO(data)).mode == "RGB"
 
 
+RAMP = np.tile(np.linspace(0, 1, 16), (4, 1))
+
+
+def read(data, **reading):
+    return np.asarray(read_picture(io.BytesIO(data), Reading(**reading)))
+
+
+def tiff(values, bits, more=None):
+    """Written by hand, since Pillow saves neither 12 bits nor 16-bit colour."""
+    digits = "".join(f"{value:0{bits}b}" for value in np.rint(values).astype(int).ravel())
+    data, order = int(digits, 2).to_bytes(len(digits) // 8), "<" if bits == 12 else ">"
+    samples = values.size // 64
+    tags = {256: 16, 257: 4, 258: bits, 259: 1, 262: 1 + (samples == 3), 273: 8, 277: samples}
+    tags = sorted((tags | {278: 4, 279: len(data)} | (more or {})).items())
+    if more and more.get(262) == 0:  # Pillow knows only the little-endian kind.
+        data, order = np.frombuffer(data, ">u2").astype("<u2").tobytes(), "<"
+    entries = b"".join(struct.pack(f"{order}HHIHxx", tag, 3, 1, value) for tag, value in tags)
+    start = struct.pack(f"{order}2sHI", b"II" if order == "<" else b"MM", 42, 8 + len(data))
+    return start + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def deep_png(values, **chunks):
+    rows = b"".join(b"\0" + row.tobytes() for row in np.rint(values).astype(">u2"))
+    header = struct.pack(">IIBBxxx", 16, 4, 16, 2 * (values.ndim == 3))
+    parts = {"IHDR": header} | chunks | {"IDAT": zlib.compress(rows), "IEND": b""}
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        len(body).to_bytes(4) + kind.encode() + body + zlib.crc32(kind.encode() + body).to_bytes(4)
+        for kind, body in parts.items()
+    )
+
+
+COLOUR = np.dstack([RAMP, RAMP, RAMP])
+
+
+@pytest.mark.parametrize(
+    ("data", "bit_depth"),
+    [
+        (tiff(RAMP * 4095, 12), 0),
+        (tiff((1 - RAMP) * 65535, 16, {262: 0}), 0),
+        (tiff(RAMP * 1023, 16, {281: 1023}), 0),
+        (tiff(RAMP * 32767, 16, {339: 2}), 0),
+        (tiff(COLOUR * 4095, 16), 12),
+        (deep_png(RAMP * 1023), 10),
+        (deep_png(RAMP * 1023, sBIT=b"\x0a"), 0),
+        (deep_png(RAMP * 65535, sBIT=b"\x0a"), 0),
+        (deep_png(COLOUR * 1023), 10),
+        (deep_png(COLOUR * 4095, sBIT=b"\x0c" * 3), 0),
+        (b"P5 16 4 1023\n" + np.rint(RAMP * 1023).astype(">u2").tobytes(), 10),
+        (encoded(Image.fromarray(np.rint(RAMP * 255).astype(np.uint8)), "PNG"), 10),
+    ],
+    ids=range(12),
+)
+def test_a_deep_ramp_goes_from_black_to_white(data, bit_depth):
+    np.testing.assert_allclose(read(data, bit_depth=bit_depth), COLOUR * 255, atol=1)
+
+
+def test_values_past_the_given_depth_are_refused():
+    with pytest.raises(UnreadablePicture, match=r"not from 0 to 1023; check data\.bit_depth"):
+        read(deep_png(RAMP * 4095), bit_depth=10)
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])
+def test_a_colour_profile_is_honoured(mode):
+    red = Image.new("RGB", (4, 4), "red").convert(mode)
+    np.testing.assert_allclose(through(red, "PNG", icc_profile=SWAPPED)[0, 0], (0, 0, 255), atol=2)
+    assert read(encoded(red, "PNG", icc_profile=SWAPPED), rules=1)[0, 0].tolist() == [255, 0, 0]
+    for harmless in (SRGB, b"no profile"):
+        assert (through(Image.fromarray(PIXELS), "PNG", icc_profile=harmless) == PIXELS).all()
+
+
+def test_large_metadata_loses_no_png_and_no_profile():
+    (text := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "edit" * 300_000, zip=True)
+    picture = Image.fromarray(PIXELS)
+    np.testing.assert_array_equal(through(picture, "PNG", pnginfo=text), PIXELS)
+    large = encoded(picture, "PNG", icc_profile=SWAPPED + bytes(1_200_000))
+    np.testing.assert_allclose(read(large), PIXELS[..., ::-1], atol=2)
+    with pytest.raises(UnreadablePicture, match="damaged"):
+        read(large[:-60])
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1}])
+def test_a_jpeg_may_lack_its_end_marker_but_no_pixel(options):
+    data = encoded(Image.fromarray(np.tile(PIXELS, (6, 2, 1))), "JPEG", **options)
+    for end in (-1, -2):
+        np.testing.assert_array_equal(read(data[:end]), read(data))
+    for end in range(len(data) // 2, len(data) - 2):
+        with contextlib.suppress(UnreadablePicture):
+            np.testing.assert_array_equal(read(data[:end]), read(data), f"cut at {end}")
+
+
 def test_finding_pictures(tmp_path):
     kept = ["a/B.JPG", "a/deep/猫.png", "c.webp"]
-    for name in [*kept, "a/._B.JPG", ".DS_Store", ".git/x.png", "__MACOSX/y.png", "a/notes.txt"]:
+    for name in [
+        *kept,
+        "a/._B.JPG",
+        ".DS_Store",
+        ".git/x.png",
+        "__MACOSX/y.png",
+        "a/notes.txt",
+        "a/@eaDir/B.JPG/thumb.jpg",
+        "#recycle/z.png",
+    ]:
         (tmp_path / "root" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "root" / name).touch()
+    (tmp_path / "root/a/self").symlink_to("self")
     (tmp_path / "root/a/loop").symlink_to(tmp_path / "root")
     (tmp_path / "root/link").symlink_to(tmp_path / "root/a/deep")
     expected = [str(tmp_path / "root" / name) for name in [*kept, "link/猫.png"]]

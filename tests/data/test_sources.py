@@ -4,13 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support import tiny_config, write_colours
+from vit_jax import experiment
 from vit_jax.data.batches import Sampler
 from vit_jax.data.images.examples import hold_out
 from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.data.images.sources import experiment_splits
 from vit_jax.data.images.splits import read_splits, warn_of_leaks
+from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError
 
 
@@ -47,6 +50,49 @@ def test_split_names_as_people_write_them_and_a_class_missing_from_one(tmp_path,
     (tmp_path / "validation/blue").mkdir()
     assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "val": [0, 0, 1]}
     assert "validation/blue: it has no pictures" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test"), ("xrayTrain", "xrayTest")],
+)
+def test_splits_with_longer_names(tmp_path, names):
+    write_colours(tmp_path / names[0], 2)
+    write_colours(tmp_path / names[1], 1)
+    write_colours(tmp_path / names[1] / "red/@eaDir", 1)
+    write_colours(tmp_path / "#recycle", 1)
+    assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "test": [1, 1, 1]}
+    stored = experiment_splits(tiny_config(tmp_path).data, rules=1)  # As format 1's runs read it.
+    assert stored.class_names == sorted(["#recycle", *(name.split("/")[0] for name in names)])
+
+
+def test_flat_splits_point_to_their_table_and_classes_may_sound_like_splits(tmp_path):
+    write_colours(tmp_path, 2, classes=["blue", "red"])
+    (tmp_path / "train.csv").touch()
+    for old, new in (("blue", "bullet train"), ("red", "test tube")):
+        (tmp_path / old).rename(tmp_path / new)
+    assert splits_of(tmp_path).class_names == ["bullet train", "test tube"]
+    for old, new in (("bullet train", "train"), ("test tube", "test")):
+        (tmp_path / old).rename(tmp_path / new)
+    with pytest.raises(InputError, match=r"its table as the source:\n.*train\.csv"):
+        splits_of(tmp_path)
+
+
+def test_a_sliver_of_the_range_gets_a_warning_and_the_model_remembers_its_depth(tmp_path, capsys):
+    for name, value in (("dark", 100), ("light", 1023)):
+        (tmp_path / name).mkdir()
+        for n in range(2):
+            Image.fromarray(np.full((8, 8), value - n, np.uint16)).save(
+                tmp_path / name / f"{n}.png"
+            )
+    experiment.prepare(tiny_config(tmp_path))
+    assert "--config.data.bit_depth=10" in capsys.readouterr().err
+    job = experiment.prepare(tiny_config(tmp_path, {"data.bit_depth": 10})).job
+    assert "bit_depth" not in capsys.readouterr().err
+    remembered = Preprocessing.from_json(job.metadata.to_json()["preprocessing"])
+    assert (
+        job.splits["train"].array.max() == fitted(tmp_path / "light/0.png", remembered).min() == 255
+    )
 
 
 def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):

@@ -1,10 +1,12 @@
 import contextlib
 import csv
+import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from vit_jax.data.images.labels import warn_of_slips
 from vit_jax.data.images.sources import open_source
 from vit_jax.messages import InputError
 
@@ -31,14 +33,47 @@ def read(folder, data):
         "My birds, 2026\n\nLABEL\tnote\tIMAGE\nNA\t\ta/2.png\n007\tx, y\t./a/1.png\n",
         'sep=,\npath, label,\n"a/1.png", "007",\na/2.png , NA ,\n',
         "a/1.png,007\na/2.png,NA\n",
+        'path,label,note\na/1.png,007\u200b,"dim,\nsmall, far, old"\na/2.png,\ufeffNA\xa0,\n',
     ],
 )
 def test_tables_as_people_save_them(tmp_path, text):
     assert read(tmp_path, text) == {"all": EXPECTED}
 
 
-def test_a_split_column(tmp_path):
-    text = "path,label,split\na/1.png,007,Train\na/2.png,NA,validation\n"
+def test_ids_find_their_files_unless_several_fit(tmp_path):
+    for name in ("train/3.png", "train/4.jpg", "test/3.png", "test/5.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    with pytest.raises(InputError, match=r"3 fits several pictures"):
+        read(tmp_path, "id,label\n3,a\n4,b\n")
+    assert read(tmp_path, "image_id,breed\n4,b\n") == {"all": [("train/4.jpg", "b")]}
+    (table := tmp_path / "train.csv").write_text("id,label\n3,a\n4.jpg,b\n5,b\n")
+    found = [
+        name.removeprefix(f"{tmp_path}/") for name in open_source(str(table)).splits["all"].names
+    ]
+    assert found == ["5", "train/3.png", "train/4.jpg"]  # The first is reported as missing.
+
+
+def test_a_column_that_may_be_a_split_gets_a_warning(tmp_path, capsys):
+    assert read(tmp_path, "path,label,fold\na/1.png,007,0\na/2.png,NA,1\n") == {"all": EXPECTED}
+    assert "the column fold" in capsys.readouterr().err
+
+
+def test_labels_that_look_like_slips_are_named(capsys):
+    warn_of_slips(["#N/A", "-1", "1", "Cat", "NA", "cat", "dog"])
+    assert re.findall(r"\n  (.*)", capsys.readouterr().err) == ["'Cat' and 'cat'", "#N/A"]
+
+
+@pytest.mark.parametrize(
+    ("header", "train", "val"),
+    [
+        ("split", "Train", "validation"),
+        ("partition", "train", "val"),
+        ("is_valid", "False", "True"),
+    ],
+)
+def test_a_split_column(tmp_path, header, train, val):
+    text = f"path,label,{header}\na/1.png,007,{train}\na/2.png,NA,{val}\n"
     assert read(tmp_path, text) == {"train": EXPECTED[:1], "val": EXPECTED[1:]}
 
 
@@ -49,7 +84,10 @@ def test_a_split_column(tmp_path):
         ("path,label\n1.png,tabby, cat\n", "line 2 has more cells"),
         ("path,label\n1.png,a\n1.png,b\n", "'a' on line 2 and 'b' on line 3"),
         ('path,label\n1.png,"a\n2.png,b\n', "line break"),
-        ("id,breed\n1,a\n", "no header row"),
+        ("number,breed\n1,a\n", "no header row"),
+        ('path,label,note\n1.png,a,"dim\n2.png,b,ok\n', "line 2 opens a quote"),
+        ('note,path,label\n"dim,1.png,a\nok,2.png,b\n5",3.png,b', "line 2 opens a quote"),
+        ('id,label,note\n0,a,ok\n1,a,"dim\n2,b,ok\n3,b,5"', "line 3 opens a quote"),
         ("path,label\n1.png,é\n".encode("cp1252"), "line 2 is not UTF-8"),
     ],
 )
@@ -59,7 +97,8 @@ def test_doubtful_tables_are_explained(tmp_path, text, message):
 
 
 @given(
-    st.text("ab,;\t \"'=0猫", min_size=1).filter(lambda s: s == s.strip()), st.sampled_from(",;\t")
+    st.text("ab,; \"'=0猫", min_size=1).filter(lambda s: s == " ".join(s.split())),
+    st.sampled_from(",;\t"),
 )
 def test_any_label_that_a_writer_saves_comes_back(tmp_path, label, separator):
     with open(file := tmp_path / "written.csv", "w", newline="", encoding="utf-8") as out:

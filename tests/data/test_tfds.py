@@ -6,6 +6,7 @@ import http.server
 import io
 import tarfile
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -94,6 +95,26 @@ def test_a_stall_and_a_cut_name_the_ways_round_and_the_next_try_goes_on(host, ca
     assert host.starts == sorted(set(host.starts))
     assert len(host.starts) == 3
     assert capsys.readouterr().out == ""
+
+
+def test_two_first_runs_at_once_download_once(host):
+    with ThreadPoolExecutor(2) as pool:
+        for source in pool.map(open_tfds, ["cifar10"] * 2):
+            assert_is_the_archive(source)
+    assert host.starts == [0]
+
+
+def test_features_are_checked_before_any_download_and_configs_know_their_files(
+    tmp_path, cut_network
+):
+    cut_network()
+    tfds = tfds_download.import_tfds()
+    with pytest.raises(InputError, match="one picture and one class label"):
+        tfds_download.download("imdb_reviews", tmp_path, "")
+    places = tfds.builder("places365_small", data_dir=tmp_path)
+    assert tfds_download.picture_and_label(places.info) == ("image", "label")
+    files = tfds_download._files_of(tfds.builder("imagenette/160px-v2", data_dir=tmp_path))
+    assert [info.filename for info in files.values()] == ["imagenette2-160.tgz"]
 
 
 def test_an_archive_of_ones_own_is_checked_and_used(host, tmp_path):

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from tests.support import assert_close, random_variables
-from vit_jax.fast import convolutions, kernels
+from vit_jax.fast import convolutions, formulas, kernels
+from vit_jax.fast.forms import FORMS, fused_attention, platform_of
 from vit_jax.fast.unread import without_unread
 from vit_jax.models import Attention, ResNet, Transformer, ViT
 from vit_jax.models.stems import ConvStem
@@ -133,8 +134,8 @@ def test_bfloat16_and_fused_attention_stay_near_float32(platform, monkeypatch):
     fused = real = jax.nn.dot_product_attention
     if jax.default_backend() != "gpu":  # Then XLA stands in for cuDNN, behind the same call.
 
-        def fused(*inputs, implementation):
-            return real(*inputs)
+        def fused(*inputs, implementation, **lengths):
+            return real(*inputs, **lengths)
 
     jax.clear_caches()
     monkeypatch.setattr(jax.nn, "dot_product_attention", spy := mock.Mock(wraps=fused))
@@ -147,6 +148,26 @@ def test_bfloat16_and_fused_attention_stay_near_float32(platform, monkeypatch):
         for t in (actual, expected)
     ]
     assert 1e-4 < np.linalg.norm(flat[0] - flat[1]) / np.linalg.norm(flat[1]) < 0.05
+
+
+def test_padding_an_odd_length_for_cudnn_changes_nothing(monkeypatch):
+    real, inputs = jax.nn.dot_product_attention, IMAGES.reshape(3, 2, -1, 3, 8)[:, :, :3]
+    jax.clear_caches()
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda *x, implementation, **o: real(*x, **o)
+    )
+    inputs = inputs.astype("bfloat16")
+    actual, expected = (f(*inputs, None) for f in (fused_attention, jax.jit(formulas.attention)))
+    assert_close(np.float32(actual), np.float32(expected), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("capability", "fused"),
+    [("7.0", False), ("7.5", False), ("gfx90a", False), ("8.0", True), ("12.0", True)],
+)
+def test_only_gpus_that_can_get_cudnn_attention(capability, fused):
+    device = mock.Mock(platform="gpu", compute_capability=capability)
+    assert (platform_of([device]) in FORMS) == fused
 
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])

@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from flax.traverse_util import flatten_dict
+from PIL import Image
+from scipy import special
 
 import vit_jax
 from tests.support import ROOT, assert_close, assert_equal, random_variables
+from vit_jax.inference.classifier import logits_of
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
 from vit_jax.pretrained.resizing import resize_positions
@@ -61,7 +64,7 @@ def save_hugging_face(folder, without="nothing", **changes):
 
 
 def test_everything_comes_from_the_source(tmp_path, capsys):
-    model = vit_jax.load(save_hugging_face(tmp_path, hidden_act="gelu_new"))
+    model = vit_jax.load(save_hugging_face(tmp_path, hidden_act="gelu_new", patch_size=[4, 4]))
     assert model.module == MODULE.clone(norm_eps=1e-12, activation="gelu_tanh")
     assert_equal(model.weights, OURS)
     assert model.class_names == ["crane (0)", "cat", "crane (2)"]
@@ -78,6 +81,8 @@ def test_everything_comes_from_the_source(tmp_path, capsys):
         ({"model_type": "swin"}, "its architecture is 'swin'"),
         ({"without": "layernorm_after"}, "block_0/mlp_norm/bias: missing"),
         ({"intermediate_size": 16}, r"expand/bias: \(32,\), where \(16,\) is needed"),
+        ({"patch_size": [4, 2]}, "are not square"),
+        ({"num_hidden_layers": 0}, "depend on layers that our ViT lacks"),
         ({"hidden_size": "wide"}, "malformed entry"),
         ({"num_hidden_layers": 10**9}, "1,000,000,000 blocks"),
     ],
@@ -101,6 +106,47 @@ def test_a_timm_model_that_computes_something_else_is_refused(tmp_path, entries,
     config = {"architecture": "vit_tiny_patch16_224"} | entries
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=message):
+        vit_jax.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("problem", "finish"),
+    [("multi_label_classification", special.expit), ("regression", lambda logits: logits)],
+)
+def test_a_checkpoints_problem_type_decides_what_its_logits_mean(tmp_path, problem, finish):
+    model = vit_jax.load(save_hugging_face(tmp_path, problem_type=problem))
+    pixels = np.zeros((8, 8, 3), np.uint8)
+    logits, found = logits_of(model, pixels[None])[0], vars(model.predict(pixels))
+    if "labels" in found:
+        found = dict(zip(found["labels"], found["probabilities"], strict=True))
+    assert_close([found[name] for name in model.class_names], list(finish(logits)))
+
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    label = "1;0;2" if problem == "regression" else "cat;crane (0)"
+    (tmp_path / "a.csv").write_text(f"path,label\na.png,{label}\n")
+    losses = {"regression": (logits - [1, 0, 2]) ** 2}.get(
+        problem, -special.log_expit(logits * [1, 1, -1])
+    )
+    assert model.evaluate(tmp_path / "a.csv")["loss"] == pytest.approx(losses.mean(), rel=1e-4)
+
+
+def test_timms_layer_scale_is_used_and_an_unknown_layer_is_refused(tmp_path):
+    shapes = {"patch_embed.proj": (6, 3, 4, 4), "norm": (6,), "blocks.0.attn.qkv": (18, 6)}
+    shapes |= {f"blocks.0.{name}": (6,) for name in ("norm1", "norm2")}
+    shapes |= {f"blocks.0.{name}": (6, 6) for name in ("attn.proj", "mlp.fc1", "mlp.fc2")}
+    tensors = {f"{name}.weight": np.ones(shape, "f") for name, shape in shapes.items()}
+    tensors |= {f"{name}.bias": np.ones(shape[0], "f") for name, shape in shapes.items()}
+    tensors |= {"cls_token": np.ones((1, 1, 6), "f"), "pos_embed": np.ones((1, 5, 6), "f")}
+    tensors |= {f"blocks.0.ls{n}.gamma": np.full(6, n, "f") for n in (1, 2)}
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": None}
+    config["pretrained_cfg"] = {"input_size": [3, 8, 8], "mean": [0.5] * 3, "std": [0.5] * 3}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    weights = vit_jax.load(tmp_path).weights
+    assert [weights[f"params/block_0/{name}_scale"][0] for name in ("attn", "mlp")] == [1, 2]
+    tensors["norm_pre.weight"] = np.ones(6, "f")
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"our ViT lacks \(norm_pre\.weight\)"):
         vit_jax.load(tmp_path)
 
 

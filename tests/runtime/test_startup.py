@@ -1,10 +1,15 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
+import jax
 import pytest
+from jax._src.compilation_cache import compress_executable
 
 from tests.support import ROOT
+from vit_jax.config import resolve
+from vit_jax.runtime import compile_cache, startup
 
 START = """
 import os, jax
@@ -46,3 +51,24 @@ def test_compiled_code_is_reused_and_a_damaged_entry_is_replaced(tmp_path):
     entry.write_bytes(entry.read_bytes()[:-9] + b"damaged!!")
     assert run() == ["7", "False"]
     assert run() == ["7", "True"]
+
+
+def test_an_entry_that_a_failed_write_cut_is_never_trusted(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path))
+    (folder := tmp_path / "compiled").mkdir()
+    (folder / "whole-cache").write_bytes(entry := compress_executable(os.urandom(999)))
+    (folder / "cut-cache").write_bytes(entry[:500])
+    compile_cache.seal()
+    assert [file.name.partition(".")[0] for file in folder.glob("*.whole")] == ["whole-cache"]
+
+
+@pytest.mark.parametrize(("listen_on", "bound"), [("", "127.0.0.1:9"), ("[::1]", "[::1]:9")])
+def test_many_hosts_have_no_cache_and_listen_only_where_told(monkeypatch, listen_on, bound):
+    monkeypatch.setattr(startup, "_detect", lambda: ("127.0.0.1:9", 2, 0, None))
+    monkeypatch.setattr(jax.distributed, "initialize", joined := mock.Mock())
+    compile_cache.enable()
+    startup.start(
+        resolve({}, {"runtime.coordinator": "auto", "runtime.listen_on": listen_on}).runtime
+    )
+    assert joined.call_args.kwargs["coordinator_bind_address"] == bound
+    assert jax.config.values["jax_compilation_cache_dir"] is None

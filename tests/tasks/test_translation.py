@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state
 from vit_jax import experiment
-from vit_jax.data.text.parallel_text import open_parallel
+from vit_jax.data.text.parallel_text import open_parallel, warn_of_leaks
+from vit_jax.data.text.tokenizer import Tokenizer
 from vit_jax.data.text.toy_corpus import toy_corpus
 from vit_jax.inference.text_runner import TextRunner
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
+from vit_jax.tasks import translation
 
 PAIRS = {
     "ein Hund": "a dog",
@@ -154,10 +156,39 @@ def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message)
 
 
 def test_files_that_are_no_split_get_a_warning(tmp_path, capsys):
-    open_parallel(
-        str(write(write(tmp_path, "train", "a", "x"), "test_2016", "b", "y")), ("de", "en")
-    )
-    assert re.findall(r"leaving out .*/(.*):", capsys.readouterr().err) == ["test_2016.de"]
+    others = ["test.de.gz", "test.en.txt", "test_2016.de"]
+    for name in (*others, "README.md"):
+        (tmp_path / name).touch()
+    open_parallel(str(write(tmp_path, "train", "a", "x")), ("de", "en"))
+    assert re.findall(r"\n  .*/(.*)", capsys.readouterr().err) == others
+
+
+def test_only_a_line_feed_ends_a_line(tmp_path):
+    write(tmp_path, "train", "a\rb\nc\n", "x\ny\rz\n")
+    pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
+    assert (pairs.sources, pairs.targets) == (["a b", "c"], ["x", "y z"])
+
+
+def test_a_sentence_in_two_splits_gets_a_warning(tmp_path, capsys):
+    write(write(tmp_path, "train", "a\nb", "x\ny"), "test", "c\nb", "z\ny")
+    warn_of_leaks(open_parallel(str(tmp_path), ("de", "en")))
+    assert re.search(r"1 sentence.* train and test.*\n  line 2: b", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["es sind 3 m² … oder ﬁnf？", "一只红色的猫。", "これは赤い猫です。", "แมวสีแดงตัวใหญ่"],  # noqa: RUF001
+)
+def test_a_perfect_translation_scores_100_in_any_script(text):
+    tokenizer = Tokenizer.learn([text], 100, 50)
+    written = tokenizer.decode(tokenizer.encode(text))
+    assert written == text
+    assert translation.scores([written], [text])["bleu"] == pytest.approx(100)
+
+
+def test_evaluate_takes_a_beam(translator, cli, monkeypatch):
+    monkeypatch.setattr(TextRunner, "score", lambda _, __, ___, beam: {"beam": beam})
+    assert json.loads(cli("evaluate", translator, "--beam=2", "--json")[1])["beam"] == 2
 
 
 def test_a_file_name_in_place_of_its_lines_gets_a_warning(translator, cli, monkeypatch, corpus):

@@ -17,7 +17,9 @@ def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
             f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
         ]
     if not config.runtime.coordinator and (
-        unused := changed(config, "runtime.num_processes", "runtime.process_id")
+        unused := changed(
+            config, "runtime.num_processes", "runtime.process_id", "runtime.listen_on"
+        )
     ):
         problems += [f"{', '.join(unused)} needs runtime.coordinator=HOST:PORT, of the first host."]
     if problems:

@@ -18,7 +18,7 @@ from vit_jax.data.images.augment import Augmentation
 from vit_jax.data.images.examples import Source
 from vit_jax.data.images.sources import experiment_splits
 from vit_jax.data.images.splits import ImageData, read_splits, warn_of_leaks
-from vit_jax.inference.classifier import Classifier, require_head
+from vit_jax.inference.classifier import Classifier, require_head, task_of
 from vit_jax.inference.loader import load_classifier
 from vit_jax.inference.own_modules import attributes_of, spec_of
 from vit_jax.inference.witness import Trust
@@ -38,12 +38,14 @@ def build_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Job
 
 def _text_job(config: ConfigDict) -> Job:
     from vit_jax.data.text.parallel_text import encode_pairs, experiment_pairs
+    from vit_jax.data.text.parallel_text import warn_of_leaks as warn_of_shared_sentences
     from vit_jax.data.text.tokenizer import Tokenizer
     from vit_jax.jobs.text import TextJob
 
-    data, text = config.data, experiment_pairs(config.data)
+    data, text = config.data, experiment_pairs(config.data, config.rules)
+    warn_of_shared_sentences(text)
     both_sides = text["train"].sources + text["train"].targets
-    tokenizer = Tokenizer.learn(both_sides, data.vocab_size, data.max_length)
+    tokenizer = Tokenizer.learn(both_sides, data.vocab_size, data.max_length, config.rules)
     splits = {
         name: encode_pairs(pairs, tokenizer, skip_too_long=data.skip_too_long)
         for name, pairs in text.items()
@@ -61,7 +63,7 @@ def _text_job(config: ConfigDict) -> Job:
 
 def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Job:
     task = _task(config)
-    source = experiment_splits(config.data, task.categorical)
+    source = experiment_splits(config.data, task.categorical, config.rules)
     _study(task, source)
     teacher = load_classifier(config.teacher, trust, "teacher") if config.teacher else None
     pretrained = Pretrained(config, task.names, trust) if config.init_from else None
@@ -162,6 +164,10 @@ def _study(task: Task, source: Source) -> None:
 
 def _taught(task: Task, teacher: Classifier, config: ConfigDict) -> Distillation:
     require_head(teacher)
+    if not task_of(teacher).categorical:
+        raise InputError(
+            f"teacher={config.teacher} must give each picture one class, and does not."
+        )
     if only := [
         f"{name} ({'data' if name in task.names else 'teacher'})"
         for name in sorted(set(teacher.class_names) ^ set(task.names))

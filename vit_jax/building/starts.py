@@ -30,7 +30,9 @@ class FromScratch(Start):
         self.options, self.fingerprints = config.init.to_dict() if "init" in config else {}, {}
         self.module = build_image_model(config, outputs) if module is None else module
         resize = "crop" if config.data.resize == "auto" else config.data.resize
-        self.geometry = Preprocessing(scratch_image_size(config), resize)
+        self.geometry = Preprocessing(
+            scratch_image_size(config), resize, bit_depth=config.data.bit_depth
+        )
         check_outputs(self.module, self.geometry.size, outputs)
 
     def inputs_for(self, train: Split) -> tuple[Any, Preprocessing]:
@@ -69,6 +71,8 @@ class Pretrained(Start):
         self.origin = metadata
         self.fingerprints = {"init_from's weights": checksum(self.weights)[:16]}
         self.geometry = Preprocessing.from_json(metadata.preprocessing)
+        if config.data.bit_depth:
+            self.geometry = dataclasses.replace(self.geometry, bit_depth=config.data.bit_depth)
         if config.data.resize != "auto":
             whole = {"resize": config.data.resize, "crop_fraction": 1.0}
             self.geometry = dataclasses.replace(self.geometry, **whole)

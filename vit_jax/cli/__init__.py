@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vit_jax.messages import InputError, RunError, cause_of, say
+from vit_jax.cli.ctrl_c import insistent
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,18 +17,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack a name's letters.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        from vit_jax.cli.parser import parse
+        with insistent():
+            return _run(list(sys.argv[1:] if argv is None else argv))
+    except KeyboardInterrupt as interrupt:
+        print(str(interrupt) or "Stopped.", file=sys.stderr)
+        return getattr(interrupt, "exit_status", 130)
 
-        arguments = parse(list(sys.argv[1:] if argv is None else argv))
+
+def _run(argv: list[str]) -> int:
+    from vit_jax.cli.parser import parse
+    from vit_jax.messages import InputError, RunError, cause_of, say
+
+    try:
+        arguments = parse(argv)
         status = arguments.run(arguments) or 0
         sys.stdout.flush()
         return status
     except (InputError, RunError) as error:
         say(f"Error: {error}")
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt as interrupt:
-        say(str(interrupt) or "Stopped.")
-        return getattr(interrupt, "exit_status", 130)
     except OSError as error:
         if not isinstance(error, BrokenPipeError):  # As after `| head`, which is no news.
             say(f"Error: {cause_of(error)}.")

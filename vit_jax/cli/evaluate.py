@@ -6,7 +6,7 @@ from typing import Any
 
 from vit_jax.cli.models import named_model
 from vit_jax.inference import Classifier
-from vit_jax.messages import as_text, printable
+from vit_jax.messages import InputError, as_text, printable
 
 MAX_MATRIX_CLASSES = 20
 
@@ -15,7 +15,11 @@ def run(arguments: argparse.Namespace) -> None:
     model = named_model(arguments)
     images = isinstance(model, Classifier)
     options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
-    scores = model.evaluate(arguments.data, arguments.split, **(options if images else {}))
+    if images and arguments.beam:
+        raise InputError("--beam is for translation models. Leave it out.")
+    if not images:
+        options = {"beam": arguments.beam} if arguments.beam else {}
+    scores = model.evaluate(arguments.data, arguments.split, **options)
     if arguments.json:
         print(json.dumps(scores))
     elif {"accuracy", "loss", "per_class"} <= scores.keys():

@@ -7,7 +7,7 @@ import os
 from vit_jax.cli.files import check_suffix, write_output
 from vit_jax.cli.models import named_model
 from vit_jax.inference import Classifier
-from vit_jax.inference.inputs import as_picture
+from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError
 from vit_jax.viz.drawing import plain_text
 from vit_jax.viz.explain import explain_image, explain_sentence
@@ -21,7 +21,9 @@ def run(arguments: argparse.Namespace) -> None:
     model, chosen = named_model(arguments), (arguments.layer, arguments.head)
     with plain_text():
         if isinstance(model, Classifier):
-            figure = explain_image(model, as_picture(arguments.image), *chosen, arguments.label)
+            figure = explain_image(
+                model, fitted(arguments.image, model.preprocessing), *chosen, arguments.label
+            )
         elif arguments.label is None:
             figure = explain_sentence(model, arguments.image, *chosen)
         else:

@@ -117,6 +117,7 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--data", metavar="SOURCE", help="default: the data that the model was trained with")
     add("--split", metavar="NAME", help="default: test, or else val")
     add("--top-k", type=_count, default=5, metavar="K", help="for top-k accuracy (default: 5)")
+    add("--beam", type=_count, metavar="N", help="for a translation model (default: 5)")
     add("--skip-unreadable", action="store_true", help="leave out pictures that cannot be read")
     add("--json", action="store_true", help="print one JSON object")
 

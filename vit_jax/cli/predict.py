@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from vit_jax.cli.models import trust_in
-from vit_jax.data.images.pictures import UnreadablePicture, find_pictures, read_picture
+from vit_jax.data.images.finding import PassedOver, find_pictures
+from vit_jax.data.images.pictures import Reading, UnreadablePicture, read_picture
 from vit_jax.inference.classifier import (
     Classifier,
     names_classes,
@@ -21,8 +22,9 @@ from vit_jax.inference.classifier import (
     predictions_from,
     require_head,
 )
+from vit_jax.inference.inputs import fitted_picture
 from vit_jax.inference.loader import load_classifier
-from vit_jax.messages import printable, say
+from vit_jax.messages import listed, printable, say
 
 CHUNK = 256  # Pictures read before their results are printed.
 # Spreadsheets in many countries also start a new cell at a semicolon.
@@ -90,7 +92,8 @@ def _results(
         for result in results:
             try:
                 if "error" not in result:
-                    pixels.append(model.preprocessing.fit(read_picture(result["path"])))
+                    picture = read_picture(result["path"], Reading(model.preprocessing.bit_depth))
+                    pixels.append(fitted_picture(picture, model.preprocessing))
             except UnreadablePicture as error:
                 result["error"] = str(error)
         predictions = iter(predict_pixels(model, np.array(pixels), top_k))
@@ -101,9 +104,14 @@ def _results(
 
 def _files(paths: list[str]) -> Iterator[dict[str, Any]]:
     for path in paths:
-        unlisted: dict[str, str] = {}
-        files = list(find_pictures(path, unlisted=unlisted)) if os.path.isdir(path) else [path]
-        if not files and not unlisted:
-            unlisted[path] = "this folder has no pictures"
+        left = PassedOver()
+        files = list(find_pictures(path, passed_over=left)) if os.path.isdir(path) else [path]
+        if left.files:
+            say(
+                f"Passed over {len(left.files):,} file(s) without a picture's extension. To read "
+                f"one all the same, name it:{listed(left.files, 5)}"
+            )
+        if not files and not left.folders:
+            left.folders[path] = "this folder has no pictures"
         yield from ({"path": file} for file in files)
-        yield from ({"path": folder, "error": why} for folder, why in unlisted.items())
+        yield from ({"path": folder, "error": why} for folder, why in left.folders.items())

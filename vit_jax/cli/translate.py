@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _input_lines() -> Iterator[str]:
     """Of an endless line, only enough is kept for it to be refused."""
-    stream = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig")
+    stream = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", newline="\n")
     while line := stream.readline(MAX_LINE_CHARACTERS + 1):
         rest = line
         while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):

@@ -103,6 +103,8 @@ COMMON = {
     "runtime.shard_parameters": Key(False),  # Each device holds a slice of the training state.
     "runtime.tensorboard": Key(True),  # Costs the import of TensorFlow.
     "runtime.coordinator": Key(""),  # For many hosts: "auto", or the first one's HOST:PORT.
+    # The address on which the first host listens. None: the coordinator's, and no other.
+    "runtime.listen_on": Key(""),
     "runtime.num_processes": at_least(0, 0),  # With a HOST:PORT, the number of processes,
     "runtime.process_id": at_least(0, 0),  # and which of them this is.
 }
@@ -120,6 +122,8 @@ CLASSIFICATION = {
     # One side, or rows x columns.
     "data.image_size": Key((), _is_size, "a size such as 32 or 32x48"),  # None: init_from's, or 32.
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
+    # How many bits of a 16-bit file hold the picture. 0: as init_from has it, or as files declare.
+    "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
     "data.skip_unreadable": Key(False),
     "data.balance_classes": Key(False),  # Draw each class equally often.

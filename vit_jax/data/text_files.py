@@ -5,9 +5,10 @@ from pathlib import Path
 from vit_jax.messages import InputError
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, newline: str | None = None) -> str:
     try:
-        return file.read_text(encoding="utf-8-sig")
+        with open(file, encoding="utf-8-sig", newline=newline) as text:
+            return text.read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{file}, line {line} is not UTF-8. Save the file as UTF-8.") from error
@@ -15,6 +16,11 @@ def read_text(file: Path) -> str:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from error
 
 
-def split_lines(text: str) -> list[str]:
-    """At newlines only. `str.splitlines` also splits at characters that occur inside sentences."""
+def read_lines(file: Path, rules: int) -> list[str]:
+    """Only a line feed ends a line, as for `wc -l`, unless the file has none.
+
+    `str.splitlines` also splits at characters that occur inside sentences.
+    """
+    text = read_text(file, "" if rules > 1 else None)
+    text = text if "\n" in text else text.replace("\r", "\n")
     return text.removesuffix("\n").split("\n") if text else []

@@ -15,6 +15,7 @@ from vit_jax.inference.classifier import Classifier, logits_of, task_of
 from vit_jax.messages import InputError, RunError
 
 ONNX_TOLERANCE = 1e-4
+OPSET = 23
 
 
 def write_onnx(model: Any, file: Path) -> str:
@@ -42,7 +43,11 @@ def write_onnx(model: Any, file: Path) -> str:
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
         graph = jax2onnx.to_onnx(
-            forward, [("batch", *size, 3)], input_names=["pixels"], output_names=[output]
+            forward,
+            [("batch", *size, 3)],
+            input_names=["pixels"],
+            output_names=[output],
+            opset=OPSET,
         )
     del graph.graph.value_info[:]  # Optional notes of inner shapes, some of them wrong.
     described = {
@@ -55,7 +60,8 @@ def write_onnx(model: Any, file: Path) -> str:
 
     session, worst = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"]), 0.0
     pixels = np.random.default_rng(0).integers(256, size=(3, *size, 3), dtype=np.uint8)
-    expected = logits_of(model, pixels)
+    with jax.default_matmul_precision("highest"):  # A GPU's or a TPU's default keeps fewer digits.
+        expected = logits_of(model, pixels)
     expected = np.asarray(task.finish(expected)) if model.class_names else expected
     for count in (1, 3):
         (actual,) = session.run(None, {"pixels": pixels[:count].astype(np.float32)})
@@ -64,4 +70,4 @@ def write_onnx(model: Any, file: Path) -> str:
         raise RunError(
             f"ONNX Runtime's {output} differ from ours by {worst:.1e}, so it was not kept."
         )
-    return f"ONNX Runtime gives our {output} to {worst:.1e}"
+    return f"ONNX Runtime gives our {output} to {worst:.1e}, in opset {OPSET}"

@@ -5,7 +5,8 @@ subclassed, so each of those has a formula that `guard.py` holds the live method
 """
 
 import dataclasses
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -134,7 +135,16 @@ def fused_attention(query: Array, key: Array, value: Array, mask: Array | None =
     supported = query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
     if mask is not None or not supported or query.shape != key.shape:
         return formulas.attention(query, key, value, mask)
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    batch, tokens = query.shape[:2]
+    if tokens % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    # JAX always hands cuDNN a bias, if an empty one, and its gradient then needs an even length.
+    padded = [jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value)]
+    real = jnp.full(batch, tokens, jnp.int32)
+    output = jax.nn.dot_product_attention(
+        *padded, key_value_seq_lengths=real, implementation="cudnn"
+    )
+    return output[:, :tokens]
 
 
 def _attention(kernel: Callable[..., Array]) -> Form:
@@ -168,3 +178,14 @@ FORMS: dict[str | None, list[Form]] = {
     ],
     "gpu": [_attention(fused_attention)],
 }
+
+
+def platform_of(devices: Sequence[Any]) -> str:
+    """The key of `FORMS` for these devices. cuDNN attention needs NVIDIA's Ampere or later."""
+    capabilities = [str(getattr(device, "compute_capability", "")) for device in devices]
+    fused = all(
+        re.fullmatch(r"([89]|\d\d)\.\d+", each) for each in capabilities
+    )  # ROCm's is gfx...
+    return (
+        "gpu without cuDNN" if devices[0].platform == "gpu" and not fused else devices[0].platform
+    )

@@ -35,8 +35,8 @@ def kernel_for_each(unit: str) -> Callable[[Callable[..., T]], Callable[..., T]]
     """
 
     def declare(function: Callable[..., T]) -> Callable[..., T]:
-        _KERNELS[function.__name__] = (jitted := jax.jit(function)), unit
-        return jitted
+        _KERNELS[function.__name__] = function, unit
+        return jax.jit(function)
 
     return declare
 
@@ -150,14 +150,14 @@ def _apply(step: Any, inputs: list[Any], wanted: list[Box | None]) -> list[Any]:
     name, params = step.primitive.name, dict(step.params)
     if _is_opened(step, wanted):
         return _run(params["jaxpr"], inputs, wanted)
+    if kernel := _kernel(step):
+        return [kernel[0](*inputs)]
     cut = {
         to: value.shape[axis]
         for axes, value in zip(_passing_axes(step), inputs, strict=True)
         for axis, to in axes.items()
         if value.shape[axis] < step.outvars[0].aval.shape[to]
     }
-    if cut and (kernel := _kernel(step)):
-        return [kernel[0](*inputs)]
     if cut and (key := "limit_indices" if name == "slice" else _SHAPE_PARAMETERS.get(name)):
         params[key] = tuple(cut.get(axis, size) for axis, size in enumerate(params[key]))
     outputs = step.primitive.bind(*inputs, **step.primitive.get_bind_params(params))

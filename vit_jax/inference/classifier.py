@@ -153,9 +153,8 @@ def find_examples(
     if source:
         found = sources.open_source(source)
     elif model.metadata.config:
-        found = sources.experiment_splits(
-            stored_config(model.metadata.config_for(split)).data, categorical
-        )
+        config = stored_config(model.metadata.config_for(split))
+        found = sources.experiment_splits(config.data, categorical, config.rules)
     else:
         raise InputError("This model was not trained here, so name the data with --data=SOURCE.")
     name = split or next((n for n in ("test", "val", UNSPLIT) if n in found.splits), "train")

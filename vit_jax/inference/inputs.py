@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.images.pictures import UnreadablePicture, read_picture, to_rgb
+from vit_jax.data.images.depth import warn_of_sliver
+from vit_jax.data.images.pictures import Reading, UnreadablePicture, read_picture, to_rgb
 from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 
@@ -30,7 +31,7 @@ class FittedImages:
         return len(self.images)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.stack([self.preprocessing.fit(as_picture(self.images[row])) for row in rows])
+        return np.stack([fitted(self.images[row], self.preprocessing) for row in rows])
 
 
 def as_batch(images: Any) -> tuple[list[Any], bool]:
@@ -45,12 +46,25 @@ def as_batch(images: Any) -> tuple[list[Any], bool]:
     return [images], True
 
 
-def as_picture(image: Any) -> Image.Image:
+def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
+    """One image as pixels of the model's size."""
+    return fitted_picture(_as_picture(image, Reading(preprocessing.bit_depth)), preprocessing)
+
+
+def fitted_picture(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    if "peak" in picture.info and not preprocessing.bit_depth:
+        # Rounded up to whole bits, so that a folder of such pictures gets few warnings.
+        peak = 2.0 ** np.ceil(np.log2(max(picture.info["peak"], 2**-7)))
+        warn_of_sliver([peak], "some deep pictures")
+    return preprocessing.fit(picture)
+
+
+def _as_picture(image: Any, reading: Reading) -> Image.Image:
     try:
         if isinstance(image, str | os.PathLike):
-            return read_picture(os.path.expanduser(image))
+            return read_picture(os.path.expanduser(image), reading)
         if isinstance(image, Image.Image):
-            return to_rgb(image)
+            return to_rgb(image, reading)
     except UnreadablePicture as error:
         raise InputError(f"Cannot read {image}: {error}.") from error
     if not hasattr(image, "shape"):

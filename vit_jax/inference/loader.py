@@ -8,6 +8,7 @@ from typing import Any
 import flax.linen as nn
 
 from vit_jax.config import default_config
+from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier, task_of
 from vit_jax.inference.own_modules import spec_of, stored_module, stored_task, weight_differences
 from vit_jax.inference.witness import Trust, Witness
@@ -82,16 +83,14 @@ def _imported(model: str, size: Size | None) -> Classifier:
     with malformed_as_input_error(model):
         weights = foreign.weights(model)
     preprocessing = dataclasses.asdict(foreign.preprocessing)
-    metadata = Metadata(
-        "classification", spec_of(foreign.module), preprocessing, foreign.class_names
-    )
+    metadata = Metadata(foreign.task, spec_of(foreign.module), preprocessing, foreign.class_names)
     loaded = Classifier(foreign.module, weights, metadata, stored_task(metadata, (), model))
     return _at_size(loaded, size or foreign.preprocessing.size, foreign.grid)
 
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
     """A workdir or an export, as data."""
-    path = Path(model).expanduser()
+    path = local_path(model, "A MODEL")
     if (path / METADATA_FILE).is_file():
         metadata = Metadata.read(path)
         if (path / WEIGHTS_FILE).exists():

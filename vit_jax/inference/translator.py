@@ -47,24 +47,29 @@ class Translator:
         self, encoded: list[list[int] | None], beam: int, *, use_cache: bool = True
     ) -> list[list[int]]:
         """From tokens to tokens. None and an empty sentence give no tokens."""
-        if not 1 <= beam <= MAX_BEAM:
-            raise InputError(f"beam={beam} is not valid. It must be from 1 to {MAX_BEAM}.")
+        _check_beam(beam)
         real = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
         found = self._runner.search(self._placed, list(real.values()), beam, use_cache=use_cache)
         outputs = dict(zip(real, found, strict=True))
         return [outputs.get(row, []) for row in range(len(encoded))]
 
     def evaluate(
-        self, source: str | Path | None = None, split: str | None = None
+        self,
+        source: str | Path | None = None,
+        split: str | None = None,
+        *,
+        beam: int = DEFAULT_BEAM,
     ) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
-        data = stored_config(self.metadata.config_for(split)).data
+        _check_beam(beam)
+        config = stored_config(self.metadata.config_for(split))
+        data = config.data
         if source:
             found = parallel_text.open_parallel(
                 str(source), (data.source_language, data.target_language)
             )
         else:
-            found = parallel_text.experiment_pairs(data)
+            found = parallel_text.experiment_pairs(data, config.rules)
         name = split or next((name for name in ("test", "val") if name in found), "train")
         if not found.get(name):
             raise InputError(f"There is no split {name!r}. Choose from {', '.join(found)}.")
@@ -72,7 +77,12 @@ class Translator:
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
         if not source:
             self.metadata.require_same_data(name, pairs.fingerprint())
-        return {"split": name} | self._runner.score(self._placed, pairs, DEFAULT_BEAM)
+        return {"split": name} | self._runner.score(self._placed, pairs, beam)
+
+
+def _check_beam(beam: int) -> None:
+    if not 1 <= beam <= MAX_BEAM:
+        raise InputError(f"beam={beam} is not valid. It must be from 1 to {MAX_BEAM}.")
 
 
 def too_long(model: Translator) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from vit_jax.fast.forms import platform_of
 from vit_jax.messages import InputError, RunError
 from vit_jax.runtime.layers import LayerOptions
 
@@ -55,7 +56,10 @@ class Placement:
             Mesh(devices, (AXIS,)),
             runtime.micro_batch or (cpu_micro_batch if platform == "cpu" else 0),
             runtime.shard_parameters,
-            LayerOptions(platform if runtime.fast_layers else None, runtime.remat),
+            LayerOptions(
+                platform_of(jax.local_devices()[:count]) if runtime.fast_layers else None,
+                runtime.remat,
+            ),
         )
 
     def describe(self) -> str:

@@ -26,6 +26,16 @@ class Foreign:
     grid: tuple[int, int]  # The patches that its positions were learned for.
     preprocessing: Preprocessing
     class_names: list[str]
+    problem: str | None = None  # The transformers library's `problem_type`.
+    spare: str = "(?!)"  # A pattern for the tensors that have no part in the model's answers.
+
+    @property
+    def task(self) -> str:
+        """A softmax over one class would always say 100%, so a lone output gets a sigmoid."""
+        if self.problem == "regression":
+            return "values"
+        tags = self.problem == "multi_label_classification" or len(self.class_names) == 1
+        return "multi_label" if tags else "classification"
 
     def weights(self, origin: str) -> Weights:
         """Exactly the model's parameters. Those that are missing or unused are listed."""
@@ -53,7 +63,11 @@ class Foreign:
             raise InputError(f"The weights of {origin} do not fit its config:{listed(wrong, 1000)}")
         if missing:
             say(f"Missing from {origin}, and set to zero:{listed(missing, 1000)}")
-        if unused := sorted(self.tensors.keys() - wanted.keys()):
+        unused = sorted(self.tensors.keys() - wanted.keys())
+        if needed := [name for name in unused if not re.match(self.spare, name)]:
+            what = f"its answers depend on layers that our ViT lacks ({', '.join(needed[:5])})"
+            raise unsupported(origin, what)
+        if unused:
             say(f"Unused in {origin}:{listed(unused, 1000)}")
         zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
         return {f"params/{name}": (self.tensors | zeros)[name] for name in wanted}
@@ -106,6 +120,13 @@ def renamed(tensors: Weights, rules: dict[str, str]) -> Weights:
                 break
         result[name] = tensor
     return result
+
+
+def square(size: Any, origin: str) -> int:
+    """A patch size, which may be given as one number or as two."""
+    if len(sides := set(np.ravel(size).tolist())) != 1:
+        raise unsupported(origin, f"its patches of {size} are not square")
+    return sides.pop()
 
 
 def distinct(names: list[Any]) -> list[str]:

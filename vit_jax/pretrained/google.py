@@ -64,5 +64,10 @@ def read(path: Path) -> Foreign:
         (side * module.patch_size,) * 2, "squash", interpolation="bilinear"
     )
     return Foreign(
-        module, tensors, (side, side), preprocessing, numbered_classes(classes, str(path))
+        module,
+        tensors,
+        (side, side),
+        preprocessing,
+        numbered_classes(classes, str(path)),
+        spare="(head|pre_logits)/",
     )

@@ -19,10 +19,11 @@ def fetch_config(name: str) -> Path:
     return file
 
 
-def fetch_rest(name: str, config: Path) -> None:
+def fetch_rest(name: str, config: Path, optional: tuple[str, ...]) -> None:
     """Into the config's folder, from the same commit."""
     commit = config.parent.name
-    _fetch(name, "preprocessor_config.json", commit)
+    for file in optional:
+        _fetch(name, file, commit)
     if _fetch(name, "model.safetensors", commit):
         return
     if index := _fetch(name, "model.safetensors.index.json", commit):

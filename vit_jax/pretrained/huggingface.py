@@ -9,7 +9,14 @@ from PIL import Image
 from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import say
 from vit_jax.models import ViT
-from vit_jax.pretrained.foreign import Foreign, distinct, read_safetensors, renamed, unsupported
+from vit_jax.pretrained.foreign import (
+    Foreign,
+    distinct,
+    read_safetensors,
+    renamed,
+    square,
+    unsupported,
+)
 from vit_jax.workdir.metadata import read_json
 
 _BODY = r"(?:vit\.|deit\.|dinov2\.)?"
@@ -31,6 +38,8 @@ _NAMES = {
     "(?:cls_)?classifier": "head",
     "distillation_classifier": "distill_head",
 }
+_SPARE = _BODY + r"(pooler\.|embeddings\.(mask_token|position_ids)|decoder\.)"
+OPTIONAL_FILES = ("preprocessor_config.json",)
 _ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
 )
@@ -74,7 +83,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     width = config["hidden_size"]
     module = ViT(
         num_classes=classes,
-        patch_size=config.get("patch_size", 14 if dino else 16),
+        patch_size=square(config.get("patch_size", 14 if dino else 16), origin),
         width=width,
         depth=config["num_hidden_layers"],
         num_heads=config["num_attention_heads"],
@@ -89,9 +98,9 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     grid = (rows // module.patch_size, columns // module.patch_size)
     # Not label2id, which has no room for two classes of one name.
     names = [config["id2label"].get(str(number), f"LABEL_{number}") for number in range(classes)]
-    return Foreign(
-        module, tensors, grid, _preprocessing(folder, (rows, columns), origin), distinct(names)
-    )
+    preprocessing = _preprocessing(folder, (rows, columns), origin)
+    problem = config.get("problem_type")
+    return Foreign(module, tensors, grid, preprocessing, distinct(names), problem, _SPARE)
 
 
 def _preprocessing(folder: Path, size: tuple[int, int], origin: str) -> Preprocessing:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from vit_jax.messages import InputError
 from vit_jax.pretrained import google, huggingface, timm
@@ -25,12 +26,18 @@ def read_foreign(model: str) -> Foreign:
     with malformed_as_input_error(model):
         if path.is_file():
             return google.read(path)
-        config = read_json(path / "config.json")
+        config = _without_nulls(read_json(path / "config.json"))
         layout = timm if "architecture" in config else huggingface
         layout.check(config, model)
         if name != model:
-            hub.fetch_rest(name, path / "config.json")
+            hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)
         return layout.read(path, config, model)
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    """Libraries write null for what is at its default."""
+    kept = {key: value for key, value in config.items() if value is not None}
+    return {key: _without_nulls(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 
 @contextlib.contextmanager

@@ -17,9 +17,10 @@ _ARCHITECTURE = re.compile(r"(?:vit|deit)_(tiny|small|base|large|huge)(?:_distil
 _HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 _KNOWN_ARGUMENTS = {
     *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
-    *("num_classes", "drop_rate", "drop_path_rate", "attn_drop_rate"),
+    *("num_classes", "drop_rate", "drop_path_rate", "attn_drop_rate", "init_values"),
 }
 _PLAIN_VALUES = {"global_pool": "token", "in_chans": 3}
+OPTIONAL_FILES = ()
 _BLOCK = r"blocks\.(\d+)\."
 _NAMES = {
     "(cls_token|norm|head)": r"\1",
@@ -30,6 +31,8 @@ _NAMES = {
     _BLOCK + "norm1": r"block_\1/attn_norm",
     _BLOCK + r"attn\.qkv": r"block_\1/attn/qkv",
     _BLOCK + r"attn\.proj": r"block_\1/attn/out",
+    _BLOCK + r"(?:ls1\.gamma|gamma_1)": r"block_\1/attn_scale",
+    _BLOCK + r"(?:ls2\.gamma|gamma_2)": r"block_\1/mlp_scale",
     _BLOCK + "norm2": r"block_\1/mlp_norm",
     _BLOCK + r"mlp\.fc1": r"block_\1/mlp/expand",
     _BLOCK + r"mlp\.fc2": r"block_\1/mlp/project",
@@ -63,6 +66,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
         depth=sum(name.endswith("attn_norm/scale") for name in tensors),
         num_heads=arguments.get("num_heads", usual_heads),
         mlp_ratio=len(tensors["block_0/mlp/expand/bias"]) / width,
+        layer_scale="block_0/attn_scale" in tensors,
         distill_token="distill_token" in tensors,
     )
     options = config.get("pretrained_cfg", config)

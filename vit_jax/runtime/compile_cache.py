@@ -6,12 +6,12 @@ zstandard installed it would run a damaged entry unchecked, and it never replace
 
 import atexit
 import contextlib
-import shutil
 import warnings
 import zlib
 from pathlib import Path
 
 import jax
+from jax._src.compilation_cache import decompress_executable
 
 from vit_jax.cache import cache_folder, trim
 
@@ -28,7 +28,7 @@ def enable() -> None:
         trim(list(folder.glob("*-cache")), MAX_BYTES)
         seals = {entry: _seal_of(entry) for entry in folder.glob("*-cache")}
         intact = {file for pair in seals.items() if pair[1].exists() for file in pair}
-        for file in {*seals, *folder.glob("*.crc")} - intact:
+        for file in {*seals, *folder.glob("*.whole"), *folder.glob("*.crc")} - intact:
             file.unlink(missing_ok=True)
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
@@ -37,16 +37,21 @@ def enable() -> None:
 
 
 def seal() -> None:
-    """Records the checksum of each new entry, so that later processes will trust it."""
+    """Records the checksum of each new entry that is whole, so that later processes trust it."""
     folder = cache_folder("compiled")
-    with contextlib.suppress(OSError):
-        if shutil.disk_usage(folder).free < 2**20:  # A full disk may have cut an entry short.
-            return
-        sealed = {file.name.partition(".")[0] for file in folder.glob("*.crc")}
-        for entry in folder.glob("*-cache"):
-            if entry.name.partition(".")[0] not in sealed:
+    sealed = {file.name.partition(".")[0] for file in folder.glob("*.whole")}
+    for entry in folder.glob("*-cache"):
+        if entry.name.partition(".")[0] not in sealed:
+            with contextlib.suppress(Exception):  # A write that failed leaves a stump.
+                decompress_executable(entry.read_bytes())
                 _seal_of(entry).touch()
 
 
+def disable() -> None:
+    """Only the first host writes entries. If it alone finds one, the others may wait for ever."""
+    if jax.config.values["jax_compilation_cache_dir"] == str(cache_folder("compiled")):
+        jax.config.update("jax_compilation_cache_dir", None)
+
+
 def _seal_of(entry: Path) -> Path:
-    return entry.with_name(f"{entry.name}.{zlib.crc32(entry.read_bytes()):08x}.crc")
+    return entry.with_name(f"{entry.name}.{zlib.crc32(entry.read_bytes()):08x}.whole")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import Any
 
 import jax
 import joblib
@@ -20,7 +21,10 @@ def usable_cores() -> int:
 
 def start(runtime: ConfigDict) -> None:
     """Joins the other hosts and splits the CPU into devices. The caller's own settings win."""
-    compile_cache.enable()
+    if runtime.coordinator or jax.distributed.is_initialized():
+        compile_cache.disable()
+    else:
+        compile_cache.enable()
     chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
         "XLA_FLAGS", ""
     )
@@ -35,24 +39,35 @@ def start(runtime: ConfigDict) -> None:
 
 
 def _join(runtime: ConfigDict) -> None:
-    if runtime.coordinator == "auto":  # Slurm, Open MPI, Kubernetes and TPU pods.
-        try:
-            return jax.distributed.initialize()
-        except ValueError as error:
-            raise InputError(
-                f"runtime.coordinator=auto found no cluster ({error}). Give HOST:PORT instead."
-            ) from error
-    if not runtime.coordinator.rpartition(":")[2].isdigit():
-        raise InputError(f"runtime.coordinator={runtime.coordinator!r} must be auto or HOST:PORT.")
-    if runtime.process_id >= runtime.num_processes:
+    address, count, number = runtime.coordinator, runtime.num_processes, runtime.process_id
+    devices = None
+    if address == "auto":  # Slurm, Open MPI, Kubernetes and TPU pods.
+        address, count, number, devices = _detect()
+    elif not address.rpartition(":")[2].isdigit():
+        raise InputError(f"runtime.coordinator={address!r} must be auto or HOST:PORT.")
+    elif number >= count:
         raise InputError(
-            f"runtime.process_id={runtime.process_id} must be less than "
-            f"runtime.num_processes={runtime.num_processes}. Set both on every host."
+            f"runtime.process_id={number} must be less than runtime.num_processes={count}. Set "
+            "both on every host."
         )
+    chosen = runtime.listen_on and f"{runtime.listen_on}:{address.rpartition(':')[2]}"
     jax.distributed.initialize(
-        runtime.coordinator,
-        runtime.num_processes,
-        runtime.process_id,
+        address,
+        count,
+        number,
+        devices,
         cluster_detection_method="deactivate",  # Detection would query cloud metadata servers.
-        coordinator_bind_address=runtime.coordinator,  # The default is every interface.
+        # JAX's default is every interface.
+        coordinator_bind_address=chosen or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
     )
+
+
+def _detect() -> tuple[Any, ...]:
+    """What `jax.distributed.initialize` would find. It offers no way to learn the address first."""
+    from jax._src.clusters import ClusterEnv
+
+    given = os.environ.get("JAX_COORDINATOR_ADDRESS")
+    found = ClusterEnv.auto_detect_unset_distributed_params(given, None, None, None, None, 300)
+    if None in found[:3]:
+        raise InputError("runtime.coordinator=auto found no cluster. Give HOST:PORT instead.")
+    return found

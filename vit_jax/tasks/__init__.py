@@ -1,8 +1,14 @@
 """What there is to learn, with one objective in each file. Subclass `Task` for one of your own."""
 
 from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.tasks.task import Task
+from vit_jax.tasks.values import Values
 
 __all__ = ["Classification", "Task"]
 
-IMAGE_TASKS: dict[str, type[Task]] = {"classification": Classification}
+IMAGE_TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "multi_label": MultiLabel,
+    "values": Values,
+}

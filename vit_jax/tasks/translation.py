@@ -1,5 +1,7 @@
 """Translation: predict each target token from the source and the true tokens before it."""
 
+import collections
+import unicodedata
 from typing import Any
 
 import jax
@@ -32,7 +34,8 @@ def loss(logits: jax.Array, targets: jax.Array, smoothing: float) -> dict[str, j
 def scores(outputs: list[str], references: list[str]) -> dict[str, Any]:
     import sacrebleu
 
-    cased, lower = (sacrebleu.BLEU(lowercase=flag, force=True) for flag in (False, True))
+    options: dict[str, Any] = {"tokenize": _words_by(references), "force": True}
+    cased, lower = (sacrebleu.BLEU(lowercase=flag, **options) for flag in (False, True))
     return {
         "bleu": cased.corpus_score(outputs, [references]).score,
         "bleu_lowercase": lower.corpus_score(outputs, [references]).score,
@@ -40,3 +43,16 @@ def scores(outputs: list[str], references: list[str]) -> dict[str, Any]:
         "exact_match": float(np.mean(np.array(outputs) == np.array(references))),
         "signature": str(cased.get_signature()),
     }
+
+
+def _words_by(references: list[str]) -> str:
+    """BLEU counts words. In a script without spaces, a whole sentence would be one of them."""
+    letters = collections.Counter(filter(str.isalpha, "".join(references)))
+    scripts: collections.Counter[str] = collections.Counter()
+    for letter, count in letters.items():
+        scripts[unicodedata.name(letter, "?").split()[0]] += count
+    others = ("HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+    unspaced = sum(scripts[name] for name in others)
+    if scripts["CJK"] + unspaced <= 0.2 * letters.total():
+        return "13a"
+    return "char" if unspaced > 0.1 * scripts["CJK"] else "zh"

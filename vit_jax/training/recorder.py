@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import io
 import shutil
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.files import write_whole
 from vit_jax.messages import RunError, cause_of
 from vit_jax.parallel import hosts
 from vit_jax.tensorflow import import_tensorflow
@@ -66,7 +68,8 @@ class Recorder:
 
     def draw(self) -> None:
         if hosts.is_primary() and (lines := runs.read_metrics(self.workdir)):
-            draw_curves({"": lines}).savefig(self.workdir / runs.CURVES_FILE)
+            draw_curves({"": lines}).savefig(drawn := io.BytesIO(), format="png")
+            write_whole(self.workdir / runs.CURVES_FILE, drawn.getvalue())
 
     def save(self, state: TrainState, progress: Progress) -> None:
         arrays = {name: hosts.to_host(array) for name, array in state.named_arrays().items()}

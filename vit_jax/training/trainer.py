@@ -68,7 +68,7 @@ class Trainer:
         if not self.shapes.batch_stats:  # BatchNorm sees one pass at a time, so there it matters.
             self.passes = max(self.passes, self.placement.passes_for(largest))
         self.places = self.placement.local_places(largest, self.passes, job.paired)
-        self._compile_seconds = 0.0
+        self._loss_inputs, self._compile_seconds = job.loss_inputs, 0.0
         self._compiled: dict[Any, Any] = {}
 
     def _optimizer(self, rates: dict[str, Any]) -> Any:
@@ -129,7 +129,8 @@ class Trainer:
         seconds, self._compile_seconds = self._compile_seconds, 0.0
         return seconds
 
-    def _compile(self, state: TrainState, batch: Batch) -> Any:
+    def traced_step(self, state: TrainState, batch: Batch) -> Any:
+        """It takes shapes too, and can be lowered for a platform that is not here."""
         placement = self.placement
         # With whole weights on each device, each runs its own passes and they meet once, to sum
         # gradients. With sharded weights, the compiler decides what to exchange, and when.
@@ -160,11 +161,14 @@ class Trainer:
         )
         outputs = (self.shardings, placement.replicated)
         jitted = jax.jit(on_each if axis_name else step, donate_argnums=0, out_shardings=outputs)
-        compiled = jitted.lower(state, batch, self._loss_inputs, (self.seed, self._rates)).compile()
+        return jitted.trace(state, batch, self._loss_inputs, (self.seed, self._rates))
+
+    def _compile(self, state: TrainState, batch: Batch) -> Any:
+        compiled = self.traced_step(state, batch).lower().compile()
         compile_cache.seal()
         if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator reports that it is full. On a CPU the system just kills the process.
-            needed = memory.temp_size_in_bytes * len(placement.mesh.local_devices)
+            needed = memory.temp_size_in_bytes * len(self.placement.mesh.local_devices)
             if needed > psutil.virtual_memory().total:
                 raise MemoryError(f"a step needs {needed / 2**30:.0f} GiB")
         return compiled

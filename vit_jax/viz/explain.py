@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
-from PIL import Image
 
 from vit_jax.inference.classifier import (
     Classifier,
@@ -22,10 +21,9 @@ from vit_jax.viz.drawing import caption, show
 
 
 def explain_image(
-    model: Classifier, picture: Image.Image, layer: int | None, head: int | None, label: str | None
+    model: Classifier, pixels: np.ndarray, layer: int | None, head: int | None, label: str | None
 ) -> Figure:
     wanted = None if label is None else _class_number(model, label)
-    pixels = model.preprocessing.fit(picture)
     try:
         (seen,) = attention.image_attention(model, pixels[None])
     except attention.NoAttention as error:

@@ -49,7 +49,7 @@ class Run:
 
 
 def render_report(workdirs: Sequence[str], trust: Trust) -> str:
-    folders = list(dict.fromkeys(Path(os.path.abspath(Path(w).expanduser())) for w in workdirs))
+    folders = list(dict.fromkeys(Path(os.path.abspath(runs.as_workdir(w))) for w in workdirs))
     shared = os.path.commonpath([folder.parent for folder in folders])
     found = [_read_run(folder, str(folder.relative_to(shared))) for folder in folders]
     with plain_text():

@@ -1,6 +1,7 @@
 """Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices."""
 
 import contextlib
+import glob
 import logging
 import shutil
 import sys
@@ -31,6 +32,7 @@ class Checkpoints:
 
     def __init__(self, workdir: Path) -> None:
         self.folder = workdir.absolute() / "checkpoints"
+        self._read_back = False
         if "\\" in self.folder.as_posix():  # Orbax would take it for a separator.
             raise InputError(f"A workdir's path cannot contain a backslash. Rename {workdir}.")
 
@@ -52,6 +54,8 @@ class Checkpoints:
             with self._manager(read_only=False) as manager:
                 if not manager.save(step, args=ocp.args.Composite(**args), force=True):
                     raise OSError("Orbax declined to write it")
+            if not self._read_back:  # A run that could never be loaded must not train on.
+                self._require_readable(step)
             for old in self.steps()[:-KEPT]:
                 # Renamed first, since a half-deleted step would still look like a checkpoint.
                 (self.folder / str(old)).rename(self.folder / f"deleted-{old}")
@@ -63,6 +67,16 @@ class Checkpoints:
                 f"Could not save step {step} in {self.folder}: {cause_of(error)}. Fix that, and "
                 f"run the same command again to go on from step {max(earlier, default=0)}."
             ) from error
+
+    def _require_readable(self, step: int) -> None:
+        try:
+            self._restore(step, "model", "state")
+        except DamagedCheckpoint as error:
+            shutil.rmtree(self.folder / str(step))
+            raise OSError(
+                f"it does not read back ({cause_of(error.__cause__ or error)})"
+            ) from error
+        self._read_back = True
 
     def newest_intact_model(self) -> tuple[Weights, Record] | None:
         """What `resume` would go on from, without moving anything."""
@@ -135,7 +149,7 @@ class Checkpoints:
         if jax.process_count() > 1:
             me = jax.process_index()
             alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
-        with _quiet():
+        with _quiet(), _plainly_named(self.folder) as folder:
             options = ocp.CheckpointManagerOptions(
                 create=False,
                 read_only=read_only,
@@ -143,8 +157,19 @@ class Checkpoints:
                 enable_async_checkpointing=False,  # A failed background save would be noticed late.
                 multiprocessing_options=alone,
             )
-            with ocp.CheckpointManager(self.folder, options=options) as manager:
+            with ocp.CheckpointManager(folder, options=options) as manager:
                 yield manager
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes [ ], * and ? in a path for a pattern, and TensorStore | for a separator."""
+    if not glob.has_magic(str(folder)) and "|" not in str(folder) and str(folder).isprintable():
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "checkpoints")).symlink_to(folder, target_is_directory=True)
+        yield link
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.cache import digest
+from vit_jax.files import write_whole
 from vit_jax.own_code import PACKAGE
 
 CODE_FOLDER = "code"
@@ -51,7 +52,7 @@ class Code:
         for name, content in copies.items():
             path = folder / CODE_FOLDER / self.source / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
+            write_whole(path, content)
         entry = {"commit": commit, "uncommitted": bool(diff), "source": self.source}
         return entry | {"files": self.files}
 

@@ -1,5 +1,6 @@
 """An exported folder: `metadata.json`, and a safetensors file of weights and their checksum."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import safetensors.numpy
 
 from vit_jax.cache import checksum
 from vit_jax.messages import InputError
-from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.metadata import METADATA_FILE, Metadata, Weights
 
 WEIGHTS_FILE = "weights.safetensors"
 
@@ -18,6 +19,7 @@ def write_exported(folder: Path, metadata: Metadata, weights: Weights) -> None:
     arrays = {name: np.ascontiguousarray(array) for name, array in weights.items()}
     safetensors.numpy.save_file(arrays, folder / WEIGHTS_FILE, {"checksum": checksum(arrays)})
     metadata.write(folder)
+    shutil.copymode(folder / METADATA_FILE, folder / WEIGHTS_FILE)  # The library ignores the umask.
 
 
 def read_exported(folder: Path) -> Weights:

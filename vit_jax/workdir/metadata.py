@@ -3,7 +3,6 @@
 import dataclasses
 import importlib.metadata
 import json
-import os
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +10,7 @@ import numpy as np
 
 import vit_jax
 from vit_jax.cache import digest
+from vit_jax.files import write_whole
 from vit_jax.messages import InputError
 
 FORMAT_VERSION = 2
@@ -109,10 +109,4 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    partial = path.with_name(f".{path.name}.part")
-    with open(partial, "w", encoding="utf-8") as file:
-        file.write(json.dumps(fields, indent=2) + "\n")
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_whole(path, (json.dumps(fields, indent=2) + "\n").encode())

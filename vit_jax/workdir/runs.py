@@ -10,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from vit_jax.files import local_path
 from vit_jax.messages import InputError, cannot_write, listed
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
@@ -30,7 +31,7 @@ Completer = Callable[[Metadata], Metadata]  # Gives a stored run today's keys an
 
 
 def as_workdir(name: str | Path) -> Path:
-    return Path(name).expanduser().absolute()
+    return local_path(name, "--workdir")
 
 
 def rules_of(workdir: Path) -> int | None:

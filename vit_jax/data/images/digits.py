@@ -17,7 +17,9 @@ def open_digits() -> Source:
     examples = Examples(
         names=[f"digits/{row}" for row in range(len(pixels))],
         labels=digits.target.astype(np.int32),
-        read=lambda name: Image.fromarray(pixels[int(name.removeprefix("digits/"))]).convert("RGB"),
+        decode=lambda name, _: Image.fromarray(pixels[int(name.removeprefix("digits/"))]).convert(
+            "RGB"
+        ),
         stamp=lambda _: stamp,
     )
     train, test = hold_out(examples.labels, 0.2, seed=0)

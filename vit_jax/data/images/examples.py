@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.cache import file_stamp
-from vit_jax.data.images.pictures import read_picture
+from vit_jax.data.images.pictures import AS_DECLARED, Reading, read_picture
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -23,8 +23,15 @@ UNSPLIT = "all"  # The name of the only split of a source that has none.
 class Examples:
     names: Sequence[str]  # A path, or a place in a dataset.
     labels: np.ndarray  # Indices into the class names.
-    read: Callable[[str], Image.Image] = read_picture
-    stamp: Callable[[str], object] = file_stamp  # Changes whenever what `read` gives may have.
+    decode: Callable[[str, Reading], Image.Image] = read_picture
+    stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.
+    reading: Reading = AS_DECLARED
+
+    def read(self, name: str) -> Image.Image:
+        return self.decode(name, self.reading)
+
+    def read_with(self, **changes: int) -> Self:
+        return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
 
     def __len__(self) -> int:
         return len(self.names)

@@ -1,17 +1,22 @@
 """The one way from a picture file to RGB pixels, for training and inference alike."""
 
 import contextlib
+import dataclasses
 import functools
-import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
+from vit_jax.data.images import depth, mending
+from vit_jax.data.images.profiles import in_srgb
 from vit_jax.messages import InputError
+
+# Pillow warns of what is handled below. `catch_warnings` around each call is not thread-safe.
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePlugin")
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 MAX_PIXELS = 120_000_000  # Above the largest phone cameras' usual output; 360 MB when decoded.
 BACKGROUND = "white"  # What shows through transparency, as in a browser.
@@ -29,16 +34,31 @@ class UnreadablePicture(InputError):
     """Its message is the cause alone. Whoever catches it knows the picture's name."""
 
 
-def read_picture(file: str | Path | BinaryIO) -> Image.Image:
-    """The picture as a viewer shows it: upright, in 8-bit RGB. Of an animation, the first frame."""
+@dataclasses.dataclass(frozen=True)
+class Reading:
+    bit_depth: int = 0  # How many bits of a deep picture are in use. 0: as its file declares.
+    rules: int = 2  # Rules 1 ignore profiles and declared depths, and mend nothing.
+
+
+AS_DECLARED = Reading()
+
+
+def read_picture(file: str | Path | BinaryIO, reading: Reading = AS_DECLARED) -> Image.Image:
+    """The picture as a viewer shows it: upright, in 8-bit sRGB. Of an animation, the first frame.
+
+    Of a deep picture, `info["peak"]` is the largest value, as a share of white.
+    """
     try:
         # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
-        with (
-            open(file, "rb") if isinstance(file, str | Path) else file as stream,
-            warnings.catch_warnings(action="ignore"),
-            Image.open(stream, formats=_formats()) as image,
-        ):
-            return to_rgb(image)
+        with open(file, "rb") if isinstance(file, str | Path) else file as stream:
+            try:
+                return to_rgb(Image.open(stream, formats=_formats()), reading, stream)
+            except (OSError, ValueError) as error:
+                if reading.rules == 1 or isinstance(error, UnreadablePicture):
+                    raise
+                if not (mended := mending.mended(stream)):
+                    raise
+                return to_rgb(mended[0], reading, mended[1])
     except UnreadablePicture:
         raise
     except Image.DecompressionBombError:
@@ -54,25 +74,52 @@ def read_picture(file: str | Path | BinaryIO) -> Image.Image:
 _TOO_LARGE = f"more than the limit of {MAX_PIXELS:,} pixels; scale it down"
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Unlike `convert("RGB")`, this honours orientation, transparency and 16-bit ranges."""
+def to_rgb(
+    image: Image.Image, reading: Reading = AS_DECLARED, stream: BinaryIO | None = None
+) -> Image.Image:
+    """Unlike `convert("RGB")`, this honours orientation, depth, colour profile and transparency."""
     if image.width * image.height > MAX_PIXELS:  # Known from the header, before any decoding.
         raise UnreadablePicture(_TOO_LARGE)
-    if image.mode == "I" and image.format != "PPM" and 0 < np.asarray(image).max() <= 255:
+    meaning = depth.declared(image, stream, reading.bit_depth) if reading.rules > 1 else None
+    unexplained = image.mode == "I" and image.format != "PPM" and not (meaning and meaning.bits)
+    if unexplained and 0 < np.asarray(image).max() <= 255:
         raise UnreadablePicture(
             "its 32-bit values do not say what white is; save it in 8 or 16 bits"
         )
-    image = _upright(image)
-    if image.mode.startswith(("I", "F")):
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        if not 0 <= values.min() <= values.max() <= white:
-            raise UnreadablePicture(
-                f"its values are not from 0 to {white}; save it in 8 or 16 bits"
-            )
-        grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[values == image.info["transparency"]] = 255
-        image = Image.fromarray(grey)
+    low = depth.low_bytes(image, stream) if meaning and meaning.bits else None
+    profile = image.info.get("icc_profile") if reading.rules > 1 else None
+    image, peak = _upright(image), None
+    if image.mode.startswith(("I", "F")) or low:
+        image, peak = _in_8_bits(image, low and _upright(low), meaning or depth.Meaning())
+    elif meaning and meaning.deep:
+        peak = (np.asarray(image)[..., :3].max() + 1) / 256
+    image = _opaque(in_srgb(image, profile) if profile else image)
+    image.info = {} if peak is None else {"peak": float(peak)}
+    return image
+
+
+def _in_8_bits(
+    image: Image.Image, low: Image.Image | None, meaning: depth.Meaning
+) -> tuple[Image.Image, float]:
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2 ** (meaning.bits or 16) - 1
+    if low:
+        values = values[..., :3].astype(np.uint16) << 8 | np.asarray(low)[..., :3]
+    if meaning.maybe_unscaled and values.max() > white:
+        white = 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        fix = "save it in 8 or 16 bits" if white in (1, 65535) else "check data.bit_depth"
+        raise UnreadablePicture(f"its values are not from 0 to {white}; {fix}")
+    levels = np.rint(values * np.float32(255 / white)).astype(np.uint8)
+    levels = 255 - levels if meaning.inverted else levels
+    if "transparency" in image.info and not low:
+        levels[values == image.info["transparency"]] = 255
+    result = Image.fromarray(levels)
+    if image.mode == "RGBA":
+        result.putalpha(image.getchannel("A"))
+    return result, values.max() / white
+
+
+def _opaque(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         backdrop = Image.new("RGBA", image.size, BACKGROUND)
         image = Image.alpha_composite(backdrop, image.convert("RGBA"))
@@ -97,38 +144,3 @@ def _formats() -> list[str]:
         pillow_heif.register_heif_opener()
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
-
-
-def visible(folder: str | Path) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without what operating systems and archivers leave there."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
-    except OSError as error:
-        raise InputError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    return sorted(kept, key=lambda entry: entry.name)
-
-
-def is_picture(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(EXTENSIONS) and not entry.is_dir()
-
-
-def find_pictures(
-    folder: str | Path, parents: tuple[str, ...] = (), unlisted: dict[str, str] | None = None
-) -> Iterator[str]:
-    """Every picture at any depth. Links are followed, except back up to a folder being read.
-
-    A folder that cannot be listed is an error or, if given `unlisted`, goes there with the cause.
-    """
-    real = os.path.realpath(folder)
-    try:
-        entries = [] if real in parents else visible(folder)
-    except InputError as error:
-        if unlisted is None:
-            raise
-        entries, unlisted[str(folder)] = [], str(error).rstrip(".")
-    for entry in entries:
-        if is_picture(entry):
-            yield entry.path
-        elif entry.is_dir():
-            yield from find_pictures(entry.path, (*parents, real), unlisted)

@@ -21,6 +21,7 @@ class Preprocessing:
     interpolation: str = "bicubic"
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of each channel, on a scale from 0 to 1.
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    bit_depth: int = 0  # Of deep files, which are scaled as they are read. 0: as each declares.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:

@@ -1,7 +1,6 @@
 """From a SOURCE's name to its splits."""
 
 import dataclasses
-from pathlib import Path
 
 import numpy as np
 from ml_collections import ConfigDict
@@ -16,8 +15,10 @@ from vit_jax.data.images.examples import (
     sample,
 )
 from vit_jax.data.images.folders import open_folder
+from vit_jax.data.images.labels import warn_of_slips
 from vit_jax.data.images.tables import open_table
 from vit_jax.data.images.tfds import open_tfds
+from vit_jax.files import local_path
 from vit_jax.messages import InputError, listed
 
 
@@ -25,19 +26,26 @@ def absolute_source(source: str) -> str:
     """The same source, named so that it is found from any working directory."""
     if source in ("", "digits", "toy") or source.startswith("tfds:"):
         return source
-    return str(Path(source).expanduser().absolute())
+    return str(local_path(source, "data.source"))
 
 
-def open_source(source: str, archive: str = "") -> Source:
+def open_source(source: str, archive: str = "", rules: int = 2) -> Source:
+    """`rules` are those of the run that reads it (docs/format.md)."""
+    found = _open(source, archive, rules)
+    splits = {name: examples.read_with(rules=rules) for name, examples in found.splits.items()}
+    return Source(found.class_names, splits)
+
+
+def _open(source: str, archive: str, rules: int) -> Source:
     if source == "digits":
         return open_digits()
     if source.startswith("tfds:"):
         return open_tfds(source.removeprefix("tfds:"), archive)
-    path = Path(source).expanduser().absolute()
+    path = local_path(source, "A data source")
     if source and path.is_dir():
-        return open_folder(path)
+        return open_folder(path, rules)
     if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return open_table(path)
+        return open_table(path, rules)
     cause = (
         f"{source} is not a kind of data that is read"
         if path.is_file()
@@ -49,12 +57,14 @@ def open_source(source: str, archive: str = "") -> Source:
     )
 
 
-def experiment_splits(data: ConfigDict, categorical: bool = True) -> Source:
+def experiment_splits(data: ConfigDict, categorical: bool = True, rules: int = 2) -> Source:
     """`train`, and whichever of `val` and `test` exist, as the config's `data` section asks.
 
     Labels that are not `categorical`, such as numbers, are not kept in proportion or compared.
     """
-    source = open_source(data.source, data.archive)
+    source = open_source(data.source, data.archive, rules)
+    if categorical:
+        warn_of_slips(source.class_names)
     found = {"train" if name == UNSPLIT else name: split for name, split in source.splits.items()}
     wanted = ("train", "val", "test") if data.score_test else ("train", "val")
     splits = {name: found[name] for name in wanted if name in found}

@@ -9,6 +9,7 @@ import numpy as np
 import PIL
 
 from vit_jax.cache import Arrays, cached_arrays, digest
+from vit_jax.data.images.depth import warn_of_sliver
 from vit_jax.data.images.examples import Examples
 from vit_jax.data.images.pictures import UnreadablePicture
 from vit_jax.data.images.preprocessing import Preprocessing
@@ -16,7 +17,10 @@ from vit_jax.messages import InputError, listed, progress_bar, say
 
 MAX_BYTES_IN_MEMORY = 2**30
 # Part of every cache key for pixels, so that an edit to the code that makes them takes effect.
-_READERS = [Path(__file__).with_name(f"{name}.py") for name in ("pictures", "preprocessing")]
+_READERS = [
+    Path(__file__).with_name(f"{name}.py")
+    for name in ("pictures", "depth", "mending", "profiles", "preprocessing")
+]
 DECODER = digest(PIL.__version__, *(file.read_bytes() for file in _READERS))
 
 
@@ -79,16 +83,19 @@ def read_splits(
     size = sum(map(len, splits.values())) * 3 * preprocessing.size[0] * preprocessing.size[1]
     keep = stream == "never" or (stream == "auto" and size <= MAX_BYTES_IN_MEMORY)
     geometry = Preprocessing(*dataclasses.astuple(preprocessing)[:4]) if keep else None
-    read, problems = {}, []
+    read, problems, peaks = {}, [], []
     for name, examples in splits.items():
         started = time.perf_counter()
+        examples = examples.read_with(bit_depth=preprocessing.bit_depth)
         scan = _cached_scan(name, examples, geometry)
+        peaks += scan["peaks"].tolist()
         bad = scan["bad rows"]
         problems += [f"{examples.names[r]}: {why}" for r, why in zip(bad, scan["why"], strict=True)]
         good = examples.take(np.delete(np.arange(len(examples)), bad))
         read[name] = Split(
             good, preprocessing, scan["hashes"], scan.get("pixels"), time.perf_counter() - started
         )
+    warn_of_sliver(peaks, f"the {len(peaks):,} deep pictures")
     if problems:
         report = f"{len(problems):,} picture(s) cannot be read:{listed(problems, 50)}"
         if not skip_unreadable or not all(map(len, read.values())):
@@ -98,7 +105,7 @@ def read_splits(
 
 
 def _cached_scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arrays:
-    key = hashlib.sha256(repr(("scan", DECODER, geometry)).encode())
+    key = hashlib.sha256(repr(("scan", DECODER, geometry, examples.reading)).encode())
     for name in examples.names:
         key.update(repr((name, examples.stamp(name))).encode())
     scan = cached_arrays(key.hexdigest(), lambda: _scan(split, examples, geometry))
@@ -116,6 +123,7 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
     hashes = np.empty(len(examples), np.uint64)
     pixels = np.empty((len(examples), *geometry.size, 3) if geometry else 0, np.uint8)
     problems: dict[int, str] = {}
+    peaks = []
     bar = progress_bar(
         examples.names, desc=f"Reading {split}", unit=" images", leave=False, delay=1
     )
@@ -126,12 +134,14 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
             problems[row] = str(error)
             continue
         place = row - len(problems)
+        peaks += [image.info["peak"]] if "peak" in image.info else []
         hashes[place] = int(hashlib.sha256(image.tobytes()).hexdigest()[:16], 16)
         if geometry:
             pixels[place] = geometry.fit(image)
     count = len(examples) - len(problems)
     return {
         "hashes": hashes[:count],
+        "peaks": np.array(peaks, float),
         "bad rows": np.array(list(problems), int),
         "why": np.array(list(problems.values()), str),
     } | ({"pixels": pixels[:count]} if geometry else {})

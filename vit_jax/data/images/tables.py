@@ -1,14 +1,17 @@
 """A CSV of file names and labels, as spreadsheets save it."""
 
 import csv
+import dataclasses
 import io
-import os
 import re
 import unicodedata
 from pathlib import Path
 
 from vit_jax.data.images.examples import SPLIT_NAMES, UNSPLIT, Source
+from vit_jax.data.images.labels import tidy_label
 from vit_jax.data.images.pictures import EXTENSIONS
+from vit_jax.data.images.table_paths import as_written, found_by_id
+from vit_jax.data.images.table_splits import other_split_column
 from vit_jax.data.text_files import read_text
 from vit_jax.messages import InputError
 
@@ -18,64 +21,117 @@ _COLUMNS = {
     "label": ("label", "class", "classname", "category", "labels", "target"),
     "split": ("split", "subset", "set"),
 }
-Rows = list[tuple[int, list[str]]]  # Line numbers and cells.
+_IDS = ("id", "imageid", "imgid", "idcode", "fileid", "photoid", "pictureid", "name")
+Rows = list[tuple[int, list[str]]]  # The lines on which they start, and their cells.
 
 
-def open_table(file: Path) -> Source:
+@dataclasses.dataclass(frozen=True)
+class _Table:
+    columns: dict[str, int]  # Where the path, the label and perhaps the split are.
+    header: list[str]
+    rows: Rows
+    separator: str
+
+    def column(self, index: int) -> list[str]:
+        return [cells[index] if index < len(cells) else "" for _, cells in self.rows]
+
+
+def open_table(file: Path, rules: int = 2) -> Source:
     """File names are relative to the table's folder. Labels stay text: 007 is not 7."""
-    columns, width, rows = _find_header(file, read_text(file))
-    splits: dict[str, list[tuple[str, str]]] = {}
+    table = _find_header(file, read_text(file))
+    if not table.rows:
+        raise InputError(f"{file} has a header and no rows. Add a row for each picture.")
+    for line, cells in table.rows:
+        _check_cells(file, table, line, cells, rules)
+    names, labels = (table.column(table.columns[name]) for name in ("path", "label"))
+    labels = [tidy_label(x) if rules > 1 else unicodedata.normalize("NFC", x) for x in labels]
+    splits = _splits(file, table, rules)
+    paths = found_by_id(file, names, splits) if rules > 1 else [as_written(file, n) for n in names]
+
+    found: dict[str, set[tuple[str, str]]] = {}
     labelled: dict[str, tuple[int, str]] = {}
-    for line, cells in rows:
-        if any(cells[width:]):
-            raise InputError(
-                f"{file}, line {line} has more cells than the header. Put quotes around a name "
-                "that contains the separator."
-            )
-        if any("\n" in cells[index] for index in columns.values() if index < len(cells)):
-            raise InputError(
-                f"{file} has a line break in a cell that ends on line {line}. Check its quotes."
-            )
-        row = {name: cells[index] if index < len(cells) else "" for name, index in columns.items()}
-        if empty := [name for name, value in row.items() if not value]:
-            raise InputError(
-                f"{file}, line {line} has no {empty[0]}. Fill it in, or remove the row."
-            )
-        split = SPLIT_NAMES.get(row["split"].lower()) if "split" in row else UNSPLIT
-        if not split:
-            raise InputError(
-                f"{file}, line {line}: split {row['split']!r} must be train, val or test."
-            )
-        path = os.path.normpath(file.parent / row["path"].replace("\\", "/"))
-        label = unicodedata.normalize("NFC", row["label"])
+    for (line, _), name, path, label, split in zip(
+        table.rows, names, paths, labels, splits, strict=True
+    ):
+        if not label:
+            raise InputError(f"{file}, line {line} has no label. Fill it in, or remove the row.")
         first_line, first_label = labelled.setdefault(path, (line, label))
         if first_label != label:
             raise InputError(
-                f"{file}: {row['path']} is {first_label!r} on line {first_line} and {label!r} on "
+                f"{file}: {name} is {first_label!r} on line {first_line} and {label!r} on "
                 f"line {line}. A picture has one class: remove one of the rows."
             )
-        splits.setdefault(split, []).append((path, label))
-    if not splits:
-        raise InputError(f"{file} has a header and no rows. Add a row for each picture.")
+        found.setdefault(split, set()).add((path, label))
     # In an order of their own, so that sorting the table changes no split and no result.
-    return Source.of_files({split: sorted(set(pairs)) for split, pairs in splits.items()})
+    return Source.of_files({split: sorted(pairs) for split, pairs in found.items()})
 
 
-def _find_header(file: Path, text: str) -> tuple[dict[str, int], int, Rows]:
-    """The columns' places, the header's length, and the rows below. A title may stand above."""
-    readings = [_rows(file, text, separator) for separator in ",;\t"]
-    for rows in readings:
-        for index, (_, cells) in enumerate(rows[:20]):
-            headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
-            found = {name: [h for h in known if h in headers] for name, known in _COLUMNS.items()}
-            if found["path"] and found["label"]:
-                columns = {
-                    name: headers.index(matches[0]) for name, matches in found.items() if matches
-                }
-                return columns, len(cells), [row for row in rows[index + 1 :] if row[1] != cells]
-    for rows in readings:  # With no header, two columns can mean only one thing.
-        if rows and len(rows[0][1]) == 2 and rows[0][1][0].lower().endswith(EXTENSIONS):
-            return {"path": 0, "label": 1}, 2, rows
+def _check_cells(file: Path, table: _Table, line: int, cells: list[str], rules: int) -> None:
+    for index, cell in enumerate(cells):
+        used = index in table.columns.values()
+        if "\n" in cell and (used or (rules > 1 and _holds_rows(table, cell))):
+            raise InputError(
+                f"{file}, line {line} opens a quote that takes in a line break, and the rows after "
+                "it. Close the quote, or remove it."
+            )
+    if any(cells[len(table.header) :]):
+        raise InputError(
+            f"{file}, line {line} has more cells than the header. Put quotes around a name "
+            "that contains the separator."
+        )
+    if empty := [name for name, at in table.columns.items() if not any(cells[at : at + 1])]:
+        raise InputError(f"{file}, line {line} has no {empty[0]}. Fill it in, or remove the row.")
+
+
+def _holds_rows(table: _Table, cell: str) -> bool:
+    """A note may have several lines. One of them that reads as a row shows a stray quote."""
+    path, width = table.columns["path"], len(table.header)
+    named = any(cell.lower().endswith(EXTENSIONS) for _, cells in table.rows[:9] for cell in cells)
+    for text in cell.split("\n")[1:]:
+        parts = [part.strip(' "') for part in text.split(table.separator)]
+        name = "".join(parts[path : path + 1])
+        if name.lower().endswith(EXTENSIONS) if named else len(parts) == width and " " not in name:
+            return True
+    return False
+
+
+def _splits(file: Path, table: _Table, rules: int) -> list[str]:
+    if "split" not in table.columns:
+        unused = {
+            h: table.column(n)
+            for n, h in enumerate(table.header)
+            if n not in table.columns.values()
+        }
+        return (rules > 1 and other_split_column(file, unused)) or [UNSPLIT] * len(table.rows)
+    cells = table.column(table.columns["split"])
+    for (line, _), cell in zip(table.rows, cells, strict=True):
+        if cell.lower() not in SPLIT_NAMES:
+            raise InputError(f"{file}, line {line}: split {cell!r} must be train, val or test.")
+    return [SPLIT_NAMES[cell.lower()] for cell in cells]
+
+
+def _find_header(file: Path, text: str) -> _Table:
+    """A title may stand above it."""
+    readings = {separator: _rows(file, text, separator) for separator in ",;\t"}
+    for known in (_COLUMNS, _COLUMNS | {"path": _COLUMNS["path"] + _IDS}):
+        for separator, rows in readings.items():
+            for index, (_, cells) in enumerate(rows[:20]):
+                headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+                found = {name: [h for h in names if h in headers] for name, names in known.items()}
+                columns = {name: headers.index(hits[0]) for name, hits in found.items() if hits}
+                if (
+                    known is not _COLUMNS
+                    and len(cells) == 2
+                    and columns == {"path": 0}
+                    and cells[1]
+                ):
+                    columns["label"] = 1  # As in id,breed.
+                if {"path", "label"} <= columns.keys():
+                    below = [row for row in rows[index + 1 :] if row[1] != cells]
+                    return _Table(columns, cells, below, separator)
+        for separator, rows in readings.items():  # With no header, two columns can mean one thing.
+            if rows and len(rows[0][1]) == 2 and rows[0][1][0].lower().endswith(EXTENSIONS):
+                return _Table({"path": 0, "label": 1}, ["path", "label"], rows, separator)
     raise InputError(
         f"{file} has no header row that names a file column and a label column. Start it with "
         "path,label (and add a split column for train, val and test, if you have them)."
@@ -84,8 +140,11 @@ def _find_header(file: Path, text: str) -> tuple[dict[str, int], int, Rows]:
 
 def _rows(file: Path, text: str, separator: str) -> Rows:
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    rows, line = [], 1
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        for cells in reader:
+            rows.append((line, [cell.strip() for cell in cells]))
+            line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{file}, line {reader.line_num}: {error}. Check its quotes.") from error
+        raise InputError(f"{file}, line {line}: {error}. Check its quotes.") from error
     return [(line, cells) for line, cells in rows if any(cells)]

@@ -14,8 +14,8 @@ from PIL import Image
 
 from vit_jax.cache import Arrays, cached_arrays, digest, file_stamp
 from vit_jax.data.images.examples import SPLIT_NAMES, Examples, Source
-from vit_jax.data.images.pictures import read_picture
-from vit_jax.data.images.tfds_download import download, import_tfds
+from vit_jax.data.images.pictures import Reading, read_picture
+from vit_jax.data.images.tfds_download import download, import_tfds, picture_and_label
 from vit_jax.messages import InputError, progress_bar
 
 _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")
@@ -69,17 +69,7 @@ class _Reader:
     @functools.cached_property
     def keys(self) -> tuple[str, str]:
         """The names of the picture and of its label."""
-        info, kinds = self.builder.info, import_tfds().features
-        keys = info.supervised_keys or ("image", "label")
-        found = [
-            info.features[key] for key in keys if isinstance(key, str) and key in info.features
-        ]
-        if len(found) != 2 or not all(map(isinstance, found, (kinds.Image, kinds.ClassLabel))):
-            raise InputError(
-                f"tfds:{info.name} has the features {', '.join(info.features)}. "
-                "Choose a dataset with one picture and one class label for each example."
-            )
-        return keys[0], keys[1]
+        return picture_and_label(self.builder.info)
 
     def labels(self) -> Arrays:
         label = self.keys[1]
@@ -90,10 +80,10 @@ class _Reader:
             arrays[split] = np.array(values, np.int32)
         return arrays
 
-    def picture(self, name: str) -> Image.Image:
+    def picture(self, name: str, reading: Reading) -> Image.Image:
         split, _, row = name.rpartition("/")
         encoded = self._features(split, int(row))[self.keys[0]].bytes_list.value[0]
-        return read_picture(io.BytesIO(encoded))
+        return read_picture(io.BytesIO(encoded), reading)
 
     def _features(self, split: str, row: int) -> Any:
         from tensorflow_datasets.proto import tf_example_pb2

@@ -6,8 +6,12 @@ import shutil
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from vit_jax.messages import InputError, progress_bar, say
+import filelock
+import jax
+
+from vit_jax.messages import InputError, cannot_write, progress_bar, say
 from vit_jax.tensorflow import import_tensorflow
 
 STALL_SECONDS = 60.0
@@ -22,6 +26,19 @@ def import_tfds() -> Any:
     return tfds
 
 
+def picture_and_label(info: Any) -> tuple[str, str]:
+    """The names of those two features. Some datasets name a third, such as the file's name."""
+    kinds, named = import_tfds().features, tuple(info.supervised_keys or ("image", "label"))[:2]
+    features = dict(info.features.items()) if hasattr(info.features, "items") else {}
+    found = [features.get(key) if isinstance(key, str) else None for key in named]
+    if len(found) != 2 or not all(map(isinstance, found, (kinds.Image, kinds.ClassLabel))):
+        raise InputError(
+            f"tfds:{info.name} has the features {', '.join(features)}. "
+            "Choose a dataset with one picture and one class label for each example."
+        )
+    return named[0], named[1]
+
+
 def download(name: str, data_dir: Path, archive: str) -> Path:
     """Returns the prepared dataset's folder. `archive` is the user's own file or URL, if any."""
     tfds = import_tfds()
@@ -33,12 +50,41 @@ def download(name: str, data_dir: Path, archive: str) -> Path:
             f"tfds:{name} is not in {data_dir}, and TFDS does not offer it "
             f"({str(error).splitlines()[0]}). Check the name, and TFDS_DATA_DIR."
         ) from error
+    picture_and_label(builder.info)
     if builder.is_prepared():
         return Path(builder.data_dir)
+    try:
+        lock = filelock.FileLock(data_dir / "downloads" / f"{builder.name}.lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            say(f"Waiting for another process, which is getting tfds:{name}.")
+            lock.acquire()
+    except OSError as error:
+        raise cannot_write(data_dir, error, "TFDS_DATA_DIR") from error
+    try:
+        if not builder.is_prepared():
+            _prepare(builder, name, data_dir / "downloads" / "manual", archive)
+    finally:
+        lock.release()
+    return Path(builder.data_dir)
 
-    import_tensorflow()
-    manual = data_dir / "downloads" / "manual"
+
+def _files_of(builder: Any) -> dict[str, Any]:
+    """TFDS lists the files of all of a dataset's configs. The builder asks only for its own."""
     files = {url: info for url, info in (builder.url_infos or {}).items() if info.filename}
+    manager = mock.Mock()
+    manager.download.side_effect = manager.download_and_extract.side_effect = StopIteration
+    with contextlib.suppress(Exception):
+        builder._split_generators(manager)
+    calls = [call.args for call in manager.mock_calls if call[0].startswith("download")]
+    asked = {getattr(leaf, "url", leaf) for leaf in jax.tree.leaves(calls)}
+    return {url: info for url, info in files.items() if url in asked} or files
+
+
+def _prepare(builder: Any, name: str, manual: Path, archive: str) -> None:
+    import_tensorflow()
+    tfds, files = import_tfds(), _files_of(builder)
     if archive and len(files) != 1:
         raise InputError(f"data.archive names one file, but {name} has more. Put them in {manual}.")
     ways_round = (
@@ -63,7 +109,6 @@ def download(name: str, data_dir: Path, archive: str) -> Path:
         raise InputError(
             f"Could not get tfds:{name}: {error}\nRunning again continues from here. {ways_round}"
         ) from error
-    return Path(builder.data_dir)
 
 
 def _fetch(origin: str, target: Path, size: int, sha256: str) -> None:

@@ -1,7 +1,8 @@
 """Sentence pairs: `SPLIT.LANGUAGE` files whose lines are translations of each other."""
 
 import dataclasses
-import glob
+import re
+import unicodedata
 from pathlib import Path
 from typing import Self
 
@@ -12,7 +13,8 @@ from vit_jax.cache import digest
 from vit_jax.data.images.examples import DEFAULT_VAL_FRACTION, SPLIT_NAMES, hold_out, sample
 from vit_jax.data.text.tokenizer import Tokenizer, tidy
 from vit_jax.data.text.toy_corpus import toy_corpus
-from vit_jax.data.text_files import read_text, split_lines
+from vit_jax.data.text_files import read_lines
+from vit_jax.files import local_path
 from vit_jax.messages import InputError, listed, say
 
 
@@ -46,7 +48,7 @@ class EncodedPairs:
         return f"{len(self.text)} pairs, fingerprint {content[:16]}"
 
 
-def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
+def open_parallel(source: str, languages: tuple[str, str], rules: int = 2) -> dict[str, Pairs]:
     if source == "toy":
         return {
             split: Pairs(
@@ -54,28 +56,35 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
             )
             for split, (sources, targets) in toy_corpus().items()
         }
-    folder = Path(source).expanduser()
+    folder = local_path(source, "A data source")
     splits: dict[str, Pairs] = {}
     for stem, split in SPLIT_NAMES.items():
         files = [folder / f"{stem}.{language}" for language in languages]
-        if source and any(file.exists() for file in files):
-            splits.setdefault(split, _read_pair(*files))
+        if source and split not in splits and any(file.exists() for file in files):
+            splits[split] = _read_pair(files[0], files[1], rules)
     if not splits:
         raise InputError(
             f"There is no parallel text at {source!r}. Give --config.data.source a folder with "
             f"train.{languages[0]} and train.{languages[1]} (and val.*, test.*). For other "
             "languages, set data.source_language and data.target_language. Unzip any .gz files."
         )
-    for file in sorted(folder.glob(f"[!.]*.{glob.escape(languages[0])}")):
-        if file.name.removesuffix(f".{languages[0]}") not in SPLIT_NAMES:
-            say(f"Warning: leaving out {file}: it is not named train, val or test.")
+    used = {file for pairs in splits.values() for file in pairs.files}
+    tagged = re.compile(rf"(?i)(?!\.)(.*[._-])?({'|'.join(map(re.escape, languages))})([._-].*)?")
+    if left := [
+        f for f in sorted(folder.iterdir()) if tagged.fullmatch(f.name) and str(f) not in used
+    ]:
+        say(
+            f"Warning: leaving out these. Only unzipped files named like train.{languages[0]}, "
+            f"val.{languages[0]} and test.{languages[0]} are read:{listed(left)}"
+        )
     return splits
 
 
-def _read_pair(source: Path, target: Path) -> Pairs:
-    sources, targets = (
-        [tidy(line) for line in split_lines(read_text(file))] for file in (source, target)
-    )
+def _read_pair(source: Path, target: Path, rules: int) -> Pairs:
+    def clean(line: str) -> str:
+        return unicodedata.normalize("NFC", tidy(line)) if rules > 1 else tidy(line)
+
+    sources, targets = (list(map(clean, read_lines(file, rules))) for file in (source, target))
     count = min(len(sources), len(targets))
     if any(sources[count:] + targets[count:]):  # Blank lines at the end shift nothing.
         raise InputError(
@@ -93,9 +102,9 @@ def _read_pair(source: Path, target: Path) -> Pairs:
     return pairs.take([row for row in range(count) if sources[row] and targets[row]])
 
 
-def experiment_pairs(data: ConfigDict) -> dict[str, Pairs]:
+def experiment_pairs(data: ConfigDict, rules: int = 2) -> dict[str, Pairs]:
     """`train`, and whichever of `val` and `test` exist, as the config's `data` section asks."""
-    found = open_parallel(data.source, (data.source_language, data.target_language))
+    found = open_parallel(data.source, (data.source_language, data.target_language), rules)
     splits = {name: pairs for name, pairs in found.items() if data.score_test or name != "test"}
     if not splits.get("train"):
         raise InputError(f"{data.source} has no sentence pairs in train.{data.source_language}.")
@@ -110,6 +119,18 @@ def experiment_pairs(data: ConfigDict) -> dict[str, Pairs]:
         for name, pairs in splits.items()
         if pairs
     }
+
+
+def warn_of_leaks(splits: dict[str, Pairs]) -> None:
+    """A sentence that was trained on makes a held-out score too good."""
+    trained = set(splits["train"].sources)
+    for name in splits.keys() - {"train"}:
+        held = zip(splits[name].lines, splits[name].sources, strict=True)
+        if seen := [f"line {line}: {text[:80]}" for line, text in held if text in trained]:
+            say(
+                f"Warning: {len(seen):,} sentence(s) are in both train and {name}, which flatters "
+                f"the score. In {splits[name].files[0]}:{listed(seen, 5)}"
+            )
 
 
 def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> EncodedPairs:

@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import functools
 import io
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -28,7 +29,9 @@ class Tokenizer:
     max_length: int  # Tokens in a sentence, with its <eos>.
 
     @classmethod
-    def learn(cls, sentences: Iterable[str], vocab_size: int, max_length: int) -> Self:
+    def learn(
+        cls, sentences: Iterable[str], vocab_size: int, max_length: int, rules: int = 2
+    ) -> Self:
         """The vocabulary is smaller than `vocab_size` if the text runs out of pieces."""
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -38,6 +41,8 @@ class Tokenizer:
                 vocab_size=vocab_size,
                 hard_vocab_limit=False,
                 character_coverage=1.0,
+                # The library's default rewrites m² as m2, which no model could then write.
+                normalization_rule_name="identity" if rules > 1 else "nmt_nfkc",
                 max_sentencepiece_length=_MAX_PIECE_CHARACTERS,
                 pad_id=PAD,
                 unk_id=UNKNOWN,
@@ -67,7 +72,8 @@ class Tokenizer:
         sentence = tidy(sentence)
         if len(sentence) > self.max_length * _MAX_PIECE_CHARACTERS:
             return None
-        tokens = self._processor.encode(sentence.encode(errors="replace"), add_eos=True)
+        text = unicodedata.normalize("NFC", sentence).encode(errors="replace")
+        tokens = self._processor.encode(text, add_eos=True)
         return tokens if len(tokens) <= self.max_length else None
 
     def decode(self, tokens: Sequence[int]) -> str:
