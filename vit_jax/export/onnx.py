@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from vit_jax.inference.classifier import Classifier, logits_of, task_of
-from vit_jax.messages import InputError, RunError
+from vit_jax.messages import InputError, RunError, cause_of
 
 ONNX_TOLERANCE = 1e-4
 OPSET = 23
@@ -22,12 +22,14 @@ def write_onnx(model: Any, file: Path) -> str:
     if not isinstance(model, Classifier):
         raise InputError("ONNX export is for image models. Use --format=safetensors.")
     try:
+        import flax.nnx  # noqa: F401  (jax2onnx needs it, and it fails with some versions of JAX.)
         import jax2onnx
         import onnx
         import onnxruntime
     except ImportError as error:
         raise InputError(
-            "ONNX needs an extra. Run: pip install 'jax2onnx>=0.17' onnxruntime"
+            f"ONNX needs an extra ({cause_of(error)}). Run: pip install 'jax2onnx>=0.17' "
+            "onnxruntime 'jax<0.12.2'"
         ) from error
 
     variables, size = jax.tree.map(jax.numpy.asarray, model.variables), model.preprocessing.size
@@ -41,14 +43,15 @@ def write_onnx(model: Any, file: Path) -> str:
         return task.finish(outputs) if model.class_names else outputs
 
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
-    with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
-        graph = jax2onnx.to_onnx(
-            forward,
-            [("batch", *size, 3)],
-            input_names=["pixels"],
-            output_names=[output],
-            opset=OPSET,
-        )
+    names: dict[str, Any] = {"input_names": ["pixels"], "output_names": [output]}
+    try:
+        with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
+            graph = jax2onnx.to_onnx(forward, [("batch", *size, 3)], opset=OPSET, **names)
+    except Exception as error:  # Such as an operation of the user's that ONNX lacks.
+        raise RunError(
+            f"jax2onnx could not convert this model ({type(error).__name__}: {cause_of(error)}). "
+            "Use --format=safetensors."
+        ) from error
     del graph.graph.value_info[:]  # Optional notes of inner shapes, some of them wrong.
     described = {
         "input": "float32 [batch, rows, columns, 3], RGB from 0 to 255. The graph normalises it.",
