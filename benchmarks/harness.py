@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import math
 import os
 import platform
 import re
@@ -115,25 +114,6 @@ def noise_folder(root: Path, count: int, side: int) -> Path:
         pixels = random.integers(256, size=(side, side, 3), dtype=np.uint8)
         Image.fromarray(pixels).save(folder / f"{index}.jpg")
     return root
-
-
-def product_flops(jaxpr: Any, scope: str = "") -> int:
-    """Of the matrix products and convolutions in a jaxpr, or of those under a name scope."""
-    total = 0
-    for equation in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        name, params = equation.primitive.name, equation.params
-        inside = scope in str(equation.source_info.name_stack)
-        shapes = [variable.aval.shape for variable in equation.invars]
-        if name == "dot_general" and inside:
-            summed = math.prod(shapes[0][axis] for axis in params["dimension_numbers"][0][0])
-            total += 2 * equation.outvars[0].aval.size * summed
-        elif name == "conv_general_dilated" and inside:
-            outputs = shapes[1][params["dimension_numbers"].rhs_spec[0]]
-            total += 2 * equation.outvars[0].aval.size * math.prod(shapes[1]) // outputs
-        for inner in params.values():
-            if hasattr(inner, "eqns") or hasattr(inner, "jaxpr"):
-                total += product_flops(inner, "" if inside else scope) * params.get("length", 1)
-    return total
 
 
 def cpu_info() -> str:

@@ -16,6 +16,7 @@ from vit_jax import load_config
 from vit_jax.building.combinations import scratch_image_size
 from vit_jax.building.models import build_image_model
 from vit_jax.config import resolve, stored_config
+from vit_jax.jobs.flops import product_flops
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
@@ -33,9 +34,9 @@ def cost_of(config: Any) -> Cost:
     image = jax.ShapeDtypeStruct((1, *scratch_image_size(config), 3), "float32")
     variables = jax.eval_shape(lambda x: module.init(jax.random.key(0), x, train=False), image)
     forward = jax.make_jaxpr(lambda v, x: module.apply(v, x, train=False))(variables, image)
-    flops = harness.product_flops(forward)
+    flops = product_flops(forward)
     parameters = sum(x.size for x in jax.tree.leaves(variables["params"]))
-    return Cost(parameters, 3 * flops, harness.product_flops(forward, "block_") / flops)
+    return Cost(parameters, 3 * flops, product_flops(forward, "block_") / flops)
 
 
 def table() -> None:

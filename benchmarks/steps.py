@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks import harness
 from vit_jax import experiment, load_config
 from vit_jax.fast.forms import FORMS
+from vit_jax.jobs.flops import product_flops
 from vit_jax.runtime import startup
 from vit_jax.training.trainer import Trainer
 
@@ -85,7 +86,7 @@ def flops_per_image(trainer: Trainer) -> float:
     batch = job.sample_batch() | {"real": np.ones(2, bool)}
     with trainer.placement.layers.applied():
         forward = jax.make_jaxpr(lambda v: job.forward(v, None, batch, jax.random.key(0)))
-        return 3 * harness.product_flops(forward(trainer.shapes.variables())) / 2
+        return 3 * product_flops(forward(trainer.shapes.variables())) / 2
 
 
 def techniques() -> None:

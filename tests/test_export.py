@@ -1,3 +1,4 @@
+import functools
 import json
 
 import numpy as np
@@ -8,7 +9,8 @@ from tests.support import assert_equal, random_variables
 from vit_jax.export import export
 from vit_jax.inference import Classifier
 from vit_jax.messages import InputError
-from vit_jax.models import ConvStem, ResNet, ViT, specs
+from vit_jax.models import ConvStem, EncoderBlock, ModernViT, ResNet, ViT, specs
+from vit_jax.models.swiglu import SwiGlu
 from vit_jax.workdir.metadata import Metadata
 
 
@@ -29,6 +31,7 @@ def test_a_safetensors_folder_loads_and_is_checked(trained, tmp_path, cli):
             vit_jax.load(tmp_path / "out")
 
 
+GATED = functools.partial(EncoderBlock, mlp_cls=SwiGlu)
 VIT = ViT(3, patch_size=2, width=8, depth=2, num_heads=2)
 
 
@@ -40,8 +43,11 @@ VIT = ViT(3, patch_size=2, width=8, depth=2, num_heads=2)
         VIT.clone(num_classes=0, pool="cls+mean", layer_scale=True),
         VIT.clone(pool="mean", stem=ConvStem((4,), (1,), "group", 2), activation="gelu_tanh"),
         ResNet(3, ConvStem((4, 8), (1, 2), whiten_stride=1)),
+        ModernViT(3, 2, 8, 1, 2, positions="relative", registers=2, qk_norm=True, block_cls=GATED),
+        ModernViT(3, 2, 8, 1, 2, positions="rope", pool="attention", patch_dropout=0.5),
+        ModernViT(3, 2, 8, 1, 2, positions="sincos"),
     ],
-    ids=["distilled", "headless", "hybrid", "resnet"],
+    ids=["distilled", "headless", "hybrid", "resnet", "relative", "rope", "sincos"],
 )
 def test_onnx_runtime_gives_our_outputs(module, tmp_path):
     from flax.traverse_util import flatten_dict

@@ -33,12 +33,21 @@ def arguments(function):
 
 
 def test_the_functions():
-    assert vit_jax.__all__ == ["InputError", "RunError", "load", "load_config", "models", "train"]
+    assert vit_jax.__all__ == [
+        "InputError",
+        "RunError",
+        "compare",
+        "load",
+        "load_config",
+        "models",
+        "sweep",
+        "train",
+    ]
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == "model module code allow_changed_code"
     assert arguments(vit_jax.load_config) == "name overrides"
-    assert arguments(vit_jax.train) == "config workdir module code allow_changed_code"
+    assert arguments(vit_jax.train) == "config workdir module code allow_changed_code extend"
     assert arguments(train_step) == (
         "state batch loss_inputs run_key task optimizer passes ema_decay axis_name"
     )

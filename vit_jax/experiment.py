@@ -1,6 +1,8 @@
 """From a config to a finished run."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,20 +15,22 @@ from vit_jax import own_code
 from vit_jax.building.combinations import check_combinations
 from vit_jax.building.jobs import build_job
 from vit_jax.building.plans import build_plan
-from vit_jax.building.resuming import completed
+from vit_jax.building.resuming import completed, extended
 from vit_jax.building.settling import own_references, settled
+from vit_jax.config.defaults import flatten
 from vit_jax.inference.witness import Trust, Witness
-from vit_jax.messages import RunError, cause_of, say
+from vit_jax.messages import InputError, RunError, cause_of, say
 from vit_jax.parallel import hosts
 from vit_jax.parallel.placement import explain_out_of_memory
 from vit_jax.runtime import startup
 from vit_jax.training.loop import fit
-from vit_jax.training.progress import Stopwatch
+from vit_jax.training.progress import Diverged, Stopwatch
 from vit_jax.training.recorder import Recorder
+from vit_jax.training.selection import Selection
 from vit_jax.training.trainer import Trainer
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
-from vit_jax.workdir.metadata import Metadata, read_json
+from vit_jax.workdir.metadata import Metadata, read_json, write_json
 
 
 def train(
@@ -36,15 +40,19 @@ def train(
     module: nn.Module | None = None,
     code: str | Path | Sequence[str | Path] = (),
     allow_changed_code: bool = False,
+    extend: bool = False,
 ) -> dict[str, Any]:
     """Trains, resumes, or finds the run finished, and returns the content of `results.json`.
 
     `config` may be a packaged config's name or a file's path. `module` takes the place of the
     config's model: any Flax module whose `__call__(images, *, train)` gives a logit for each class.
-    `code` are the files that `init_from` or `teacher` needs, as for `load`.
+    `code` are the files that `init_from` or `teacher` needs, as for `load`. `extend` lets
+    `train.epochs` be more than the stored run's.
     """
     wall, folder = Stopwatch(), runs.as_workdir(workdir)
-    return prepare(config, module, Trust.of(code, allow_changed_code), folder).run(folder, wall)
+    return prepare(config, module, Trust.of(code, allow_changed_code), folder).run(
+        folder, wall, extend=extend
+    )
 
 
 def prepare(
@@ -70,10 +78,22 @@ class Experiment(Trainer):
         self.config, self.trust = config, Trust((*trust.files, *named), trust.changed_code)
         job = build_job(config, module, self.trust)
         super().__init__(job, build_plan(config, job.sampler.steps_per_epoch))
+        if (self.plan.keep_best or self.plan.patience) and "val" not in job.splits:
+            raise InputError(
+                "train.keep_best and train.patience choose by a val split, and never by test. This "
+                "data has none: hold one out, with --config.data.val_fraction=0.1."
+            )
+        self._flops = functools.cache(lambda n: job.training_flops(self.shapes.variables(), n))
         optimizer = [own_code.find(own[key]) for key in own.keys() & {"optimizer.name"}]
         self.witness = Witness(job.module, job.metadata, getattr(job, "task", None), *optimizer)
         if self.witness.code.own or config.optimizer.name.startswith("optax:"):
             self.rehearse()
+
+    def become(self, config: ConfigDict) -> None:
+        """Turns into the run of a settled config that differs only in what `follow` allows."""
+        self.config = config
+        self.job.metadata = dataclasses.replace(self.job.metadata, config=flatten(config))
+        self.follow(build_plan(config, self.steps_per_epoch))
 
     def describe(self) -> str:
         job, devices = self.job, len(self.placement.mesh.local_devices)
@@ -85,53 +105,77 @@ class Experiment(Trainer):
             f"Steps:   {self.total_steps:,} ({self.steps_per_epoch:,} an epoch)"
         )
 
-    def complete(self, stored: Metadata) -> Metadata:
-        return completed(stored, self.job.metadata, self.trust.files)
+    def _completer(self, extend: bool, step: int = 0) -> runs.Completer:
+        def complete(stored: Metadata) -> Metadata:
+            today = completed(stored, self.job.metadata, self.trust.files)
+            return extended(today, self.plan.epochs, step) if extend else today
 
-    def check(self, workdir: Path) -> None:
+        return complete
+
+    def check(self, workdir: Path, *, extend: bool = False) -> None:
         """Refuses a workdir that holds another run, or this one from other code."""
-        runs.check_reusable(workdir, self.job.metadata, self.complete)
+        if extend and not Checkpoints(workdir).steps():
+            raise InputError(f"{workdir} holds no run to extend. Leave out --extend.")
+        runs.check_reusable(workdir, self.job.metadata, self._completer(extend))
         if saved := Checkpoints(workdir).newest_intact_model():
             weights, witness = saved
             self.witness.require(witness, weights, workdir, self.trust, resuming=True)
 
-    def run(self, workdir: Path, wall: Stopwatch) -> dict[str, Any]:
+    def run(
+        self, workdir: Path, wall: Stopwatch, *, extend: bool = False, brief: bool = False
+    ) -> dict[str, Any]:
         def claim() -> None:
-            self.check(workdir)
-            stack.enter_context(runs.claim(workdir, self.job.metadata, self.complete))
+            self.check(workdir, extend=extend)
+            stack.enter_context(runs.claim(workdir, self.job.metadata, self._completer(extend)))
 
         try:
             with contextlib.ExitStack() as stack, explain_out_of_memory():
                 hosts.on_primary(claim)
-                return self._run_claimed(Recorder(workdir, self.witness.of), wall)
+                try:
+                    return self._run_claimed(
+                        Recorder(workdir, self.witness.of, brief), wall, extend
+                    )
+                except Diverged as error:
+                    if hosts.is_primary():
+                        write_json(workdir / runs.DIVERGED_FILE, {"error": str(error)})
+                    raise
         except OSError as error:
             raise RunError(
                 f"Could not write to {workdir}: {cause_of(error)}. Fix that, and run the same "
                 "command to resume."
             ) from error
 
-    def _run_claimed(self, recorder: Recorder, wall: Stopwatch) -> dict[str, Any]:
+    def _run_claimed(self, recorder: Recorder, wall: Stopwatch, extend: bool) -> dict[str, Any]:
         stored, progress = recorder.restore(self.shapes)
         workdir, results_file = recorder.workdir, recorder.workdir / runs.RESULTS_FILE
-        unfinished = progress.step < self.total_steps
+        unfinished = self.total_steps not in (progress.step, progress.gave_up_on)
         if not unfinished and hosts.on_primary(results_file.exists):
             say(f"The run in {workdir} is finished. For a new one, choose another --workdir.")
             return hosts.on_primary(lambda: read_json(results_file))
         if hosts.is_primary():
-            results_file.unlink(missing_ok=True)  # It described a last step that proved damaged.
-            say(self.describe() + f"\nResuming from step {progress.step:,}." * bool(stored))
+            for outdated in (results_file, workdir / runs.DIVERGED_FILE):
+                outdated.unlink(missing_ok=True)
+            if not recorder.brief:
+                say(self.describe() + f"\nResuming from step {progress.step:,}." * bool(stored))
         if unfinished:
-            code = self.witness.code
-            hosts.on_primary(lambda: runs.note_code(workdir, self.complete, code, progress.step))
+            complete, code = self._completer(extend, progress.step), self.witness.code
+            hosts.on_primary(lambda: runs.note_code(workdir, complete, code, progress.step))
+            if progress.gave_up_on:  # It has been extended since.
+                progress.gave_up_on = progress.waited = 0
 
+        best = recorder.restore_model(self.shapes) if stored and self.plan.keep_best else None
+        selection = Selection(self, progress, best)
         with recorder.writing(tensorboard=self.plan.tensorboard):
             state = jax.block_until_ready(self.start(stored))
             del stored
-            if unfinished:
-                fit(self, recorder, state, progress, wall)
-            else:  # It was killed between its last checkpoint and its results.
+            if unfinished:  # Otherwise it was killed between its last checkpoint and its results.
+                state = fit(self, recorder, state, selection, wall)
+            if recorder.brief or not unfinished:
                 recorder.draw()
-        results = {"step": progress.step, "parameters": self.parameters} | progress.scores
+        results = {"step": progress.step, "parameters": self.parameters} | selection.results(state)
+        if extensions := hosts.on_primary(lambda: Metadata.read(workdir).extensions):
+            results["extended_from_epochs"] = extensions[0]["from_epochs"]
+        results["tflop"] = self._flops(progress.examples) / 1e12
         results["images_per_second"] = progress.examples / progress.training_seconds
         results["seconds"] = progress.seconds + wall.lap()
         recorder.finish(results)

@@ -1,6 +1,5 @@
 """The user's own files, named as `FILE.py:Name`. They run only when the user names them."""
 
-import ast
 import contextlib
 import difflib
 import inspect
@@ -18,6 +17,11 @@ from vit_jax.cache import digest
 from vit_jax.messages import InputError, RunError
 
 PACKAGE = Path(__file__).resolve().parent
+
+# Parsing the whole package would add a second to every start. Strings are matched to be kept.
+_STRING = rb"""(?P<quote>\"{3}|'{3}|["'])(?:\\.|[^\\])*?(?P=quote)"""
+_REMARKS = re.compile(rb"(?P<text>" + _STRING + rb")|#[^\n]*", re.S)
+_DOCSTRINGS = re.compile(rb'(\A|:[ \t]*\n)\s*"""(?:(?!""").)*"""(?=[ \t]*(?:\n|\Z))', re.S)
 
 _modules: dict[Path, tuple[bytes, types.ModuleType]] = {}
 _files: dict[Path, dict[Path, bytes]] = {}  # Each file and the neighbours that it imports, as run.
@@ -79,16 +83,10 @@ def files_behind(things: Iterable[Any]) -> dict[str, bytes]:
 
 
 def meaning_of(source: bytes) -> str:
-    """A digest that comments, docstrings and layout do not change."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(body := getattr(node, "body", None), list):
-            body[:] = [
-                n
-                for n in body
-                if not (isinstance(n, ast.Expr) and isinstance(n.value, ast.Constant))
-            ]
-    return digest(ast.unparse(tree))[:16]
+    """A hash that comments, docstrings, blank lines and line endings do not change."""
+    code = _REMARKS.sub(lambda found: found["text"] or b"", source.replace(b"\r\n", b"\n"))
+    lines = _DOCSTRINGS.sub(rb"\1", code).splitlines()
+    return digest([line.rstrip() for line in lines if line.strip()])[:16]
 
 
 @contextlib.contextmanager

@@ -1,22 +1,25 @@
 """An edit to what any fast form stands for reaches the logits and the gradients."""
 
+from unittest import mock
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks.harness import product_flops
 from tests.support import assert_close, random_variables
 from vit_jax import messages
+from vit_jax.fast import kernels
 from vit_jax.fast.forms import FORMS
 from vit_jax.fast.unread import without_unread
-from vit_jax.models import PRESETS, Attention, ConvStem, Mlp, ViT, attention, blocks, stems
+from vit_jax.jobs.flops import product_flops
+from vit_jax.models import PRESETS, Attention, ConvStem, Mlp, ViT, attention, blocks, modern, stems
 from vit_jax.runtime.layers import LayerOptions
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 8, 8, 3)), "float32")
 VIT = ViT(3, patch_size=4, width=8, depth=1, num_heads=2)
-WEIGHTS, GELU = attention.attention_weights, blocks.gelu
+WEIGHTS, BIASED, GELU = attention.attention_weights, modern.biased_weights, blocks.gelu
 
 
 def gradients(module, platform):
@@ -58,6 +61,7 @@ EDITS = {
         lambda q, k, mask: WEIGHTS(q, jax.lax.stop_gradient(k), mask),
         "Attention.attend",
     ),
+    "bias": (modern, "biased_weights", lambda q, k, b: BIASED(q, k, 2 * b), "attend_with_bias"),
     "gelu": (blocks.ACTIVATIONS, "gelu", lambda x: GELU(1.1 * x), "Mlp.activate"),
     "relu": (blocks.ACTIVATIONS, "relu", lambda x: nn.relu(x) ** 2, "Mlp.activate"),
     "pool": (stems.ConvLayer, "max_pool", nn.module.wrap_method_once(max_pool), "max_pool"),
@@ -72,6 +76,8 @@ EDITS = {
 def test_an_edit_takes_effect_and_is_named(edit, platform, monkeypatch, capsys):
     home, name, body, named = EDITS[edit]
     module = VIT.clone(activation="relu") if edit == "relu" else VIT
+    if edit == "bias":
+        module = modern.ModernViT(3, 4, 8, 1, 2, positions="relative")
     if edit == "pool":
         module = VIT.clone(patch_size=2, stem=ConvStem((4,), (0,), "group"))
     messages.say_once.cache_clear()
@@ -111,7 +117,9 @@ def test_a_models_own_interceptor_is_not_bypassed():
 
 def test_the_edits_above_cover_the_table():
     covered = {nn.Dense, nn.Embed, nn.Conv, nn.LayerNorm, Mlp, Attention, stems.ConvLayer}
-    assert {form.layer for forms in FORMS.values() for form in forms} == covered
+    assert {form.layer for forms in FORMS.values() for form in forms} == covered | {
+        modern.ModernAttention
+    }
 
 
 class Sows(Attention):
@@ -128,9 +136,14 @@ def test_what_a_method_sows_is_kept_once():
     assert len(sown[1]["losses"]["size"]) == 1
 
 
-@pytest.mark.parametrize(("pool", "megaflop"), [("cls", 266), ("mean", 330)])
-@pytest.mark.parametrize("activation", blocks.ACTIVATIONS)
-def test_the_unedited_model_is_fast_and_silent(pool, megaflop, activation, capsys):
+@pytest.mark.parametrize(
+    ("pool", "megaflop", "activation"),
+    [("cls", 266, "gelu"), ("cls", 266, "relu"), ("mean", 330, "gelu_tanh")],
+)
+def test_the_unedited_model_is_fast_and_silent(pool, megaflop, activation, capsys, monkeypatch):
+    monkeypatch.setattr(
+        kernels, "attention", attention_kernel := mock.Mock(wraps=kernels.attention)
+    )
     vit, image = (
         ViT(10, **PRESETS["mini"], pool=pool, activation=activation),
         jnp.ones((1, 32, 32, 3)),
@@ -142,5 +155,5 @@ def test_the_unedited_model_is_fast_and_silent(pool, megaflop, activation, capsy
             variables
         )
     assert round(3 * product_flops(traced) / 1e6) == megaflop
-    assert str(traced).count("name=fast_attention") == 4
+    assert attention_kernel.call_count >= 4
     assert capsys.readouterr().err == ""

@@ -13,7 +13,7 @@ from tests.support import assert_close, random_variables
 from vit_jax.fast import convolutions, formulas, kernels
 from vit_jax.fast.forms import FORMS, fused_attention, platform_of
 from vit_jax.fast.unread import without_unread
-from vit_jax.models import Attention, ResNet, Transformer, ViT
+from vit_jax.models import Attention, ModernViT, ResNet, Transformer, ViT
 from vit_jax.models.stems import ConvStem
 from vit_jax.runtime.layers import LayerOptions
 
@@ -71,10 +71,21 @@ def logits_and_gradients(module, variables, options, dtype="float32"):
         (VIT.clone(dropout=0.2, drop_path=0.3), "matmul patches standardize gelu"),
         (VIT.clone(distill_token=True, layer_scale=True, drop_path=0.3), "attention"),
         (ResNet(5, ConvStem((4, 6), (1, 0), whiten_stride=1)), "conv_3x3 max_pool"),
+        (ModernViT(5, 8, 16, 1, 2, positions="relative", qk_norm=True, registers=1), "attention"),
+        (ModernViT(5, 8, 16, 1, 2, positions="relative", patch_dropout=0.4), "attention"),
         (Unusual(), "windows standardize"),
         (PostNorm(), "matmul standardize attention stored"),
     ],
-    ids=["vit", "dropout", "two tokens", "resnet", "unusual", "post-norm"],
+    ids=[
+        "vit",
+        "dropout",
+        "two tokens",
+        "resnet",
+        "relative",
+        "dropped patches",
+        "unusual",
+        "post-norm",
+    ],
 )
 def test_cpu_forms_match_the_plain_model(module, used, monkeypatch):
     jax.clear_caches()  # A kernel that was traced before would not be called again.

@@ -16,6 +16,10 @@ def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
         problems += [
             f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
         ]
+    if (
+        selecting := changed(config, "train.keep_best", "train.patience")
+    ) and not config.train.eval_every_epochs:
+        problems += [f"{', '.join(selecting)} needs train.eval_every_epochs=1 or more."]
     if not config.runtime.coordinator and (
         unused := changed(
             config, "runtime.num_processes", "runtime.process_id", "runtime.listen_on"
@@ -32,6 +36,20 @@ def scratch_image_size(config: ConfigDict) -> tuple[int, int]:
 
 def model_dimensions(config: ConfigDict) -> dict[str, int]:
     return {name: config.model[name] or size for name, size in PRESETS[config.model.size].items()}
+
+
+def modern_keys(config: ConfigDict) -> list[str]:
+    """Those that ask for a part of `ModernViT`."""
+    keys = keys_of(config.task)
+    fields = ("model.positions", "model.registers", "model.qk_norm", "model.patch_dropout")
+    chosen = [f"{k}={config[k]}" for k in fields if config[k] != keys[k].default]
+    return chosen + ["model.pool=attention"] * (config.model.pool == "attention")
+
+
+def placed_keys(model: ConfigDict) -> list[str]:
+    """Those whose part sits inside attention."""
+    positions = [f"model.positions={model.positions}"] * (model.positions in ("relative", "rope"))
+    return positions + ["model.qk_norm=True"] * model.qk_norm
 
 
 def changed(config: ConfigDict, *prefixes: str) -> list[str]:
@@ -78,7 +96,14 @@ def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "the config file sets them, use --config=finetune."
         )
     if config.transfer.method == "linear_probe":
-        noise = ("augment.rand", "augment.erase", "augment.mix", "augment.cut", "model.drop")
+        noise = (
+            "augment.crop_area",
+            "augment.rand",
+            "augment.erase",
+            "augment.mix",
+            "augment.cut",
+            "model.drop",
+        )
         unused = changed(config, "teacher", "transfer.layer_decay", "transfer.freeze", *noise)
         if unused or config.augment.crop_padding or config.augment.flip != "none":
             yield (
@@ -118,6 +143,12 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
             + "."
         )
     yield from _head_problems(size["width"], size["num_heads"])
+    if config.model.positions == "rope" and size["width"] % (4 * size["num_heads"]):
+        yield "model.positions=rope needs a model.width that is a multiple of 4 x model.num_heads."
+    if config.model.attention != "standard" and (placed := placed_keys(config.model)):
+        yield f"{', '.join(placed)} is part of our attention. Leave out it or model.attention."
+    if config.model.mlp == "swiglu" and config.model.activation != "gelu":
+        yield "model.mlp=swiglu has an activation of its own. Leave out model.activation."
     if round(size["width"] * config.model.mlp_ratio) < 1:
         yield f"model.mlp_ratio={config.model.mlp_ratio} leaves the MLP no units. Raise it."
     if config.model.whiten and stem.channels:

@@ -106,6 +106,7 @@ def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Jo
         flatten(config),
         inputs,
         task_attributes=attributes_of(task) if own else {},
+        objective={"score": task.main_score, "maximize": task.maximize},
     )
     return job
 
@@ -187,4 +188,6 @@ def _taught(task: Task, teacher: Classifier, config: ConfigDict) -> Distillation
         found: Any = teacher.module.apply(variables | {"params": params}, images, train=False)
         return found[:, order]
 
-    return Distillation(**vars(task), **config.distill.to_dict(), teacher=logits)
+    return Distillation(
+        **vars(task), **config.distill.to_dict(), teacher=jax.named_scope("teacher")(logits)
+    )

@@ -8,17 +8,26 @@ import flax.linen as nn
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
-from vit_jax.building.combinations import model_dimensions
+from vit_jax.building.combinations import model_dimensions, modern_keys, placed_keys
 from vit_jax.config.own_keys import own_fields
 from vit_jax.messages import InputError
-from vit_jax.models import Attention, ConvStem, EncoderBlock, Mlp, ResNet, ViT, specs
+from vit_jax.models import Attention, ConvStem, EncoderBlock, Mlp, ModernViT, ResNet, ViT, specs
+from vit_jax.models.swiglu import SwiGlu
 
 
 def build_image_model(config: ConfigDict, num_classes: int) -> nn.Module:
     model = config.model
     if model.name == "resnet":
         return ResNet(num_classes, _stem(config))
-    cls = ViT if model.name == "vit" else own_code.find(model.name)
+    modern = modern_keys(config) if "size" in model else []
+    cls = own_code.find(model.name) if model.name != "vit" else ModernViT if modern else ViT
+    # A ViT of the user's own may have a field of the same name, and then means its own by it.
+    its_own = tuple(f"model.{name}=" for name in specs.fields_of(cls) if name != "pool")
+    modern = [key for key in modern if not key.startswith(its_own)]
+    if modern and not issubclass(cls, ModernViT):
+        raise InputError(
+            f"For {', '.join(modern)}, {model.name} must subclass vit_jax.models.ModernViT."
+        )
     if "num_classes" not in specs.fields_of(cls):
         raise InputError(f"{model.name} needs a field num_classes: int, for its number of outputs.")
     fields = {name: model[name] for name in specs.fields_of(cls) if name in model}
@@ -37,13 +46,16 @@ def _stem(config: ConfigDict) -> ConvStem:
 
 
 def _block(model: ConfigDict, default: Any) -> dict[str, Any]:
-    inner = {}
+    inner: dict[str, Any] = {}
     if model.attention != "standard":
         inner["attention_cls"] = _part(model, "attention", Attention, "width, num_heads, dropout")
-    if model.mlp != "standard":
+    if model.mlp == "swiglu":
+        inner["mlp_cls"] = SwiGlu
+    elif model.mlp != "standard":
         inner["mlp_cls"] = _part(model, "mlp", Mlp, "hidden, activation, dropout")
     if model.block != "standard":
         given = "num_heads, mlp_ratio, activation, norm_eps, dropout=, drop_path=, layer_scale="
+        given += ", attention_cls=" * bool(placed_keys(model))
         return {"block_cls": _part(model, "block", EncoderBlock, given, **inner)}
     return {"block_cls": functools.partial(default, **inner)} if inner else {}
 

@@ -13,6 +13,15 @@ from vit_jax.models import specs
 from vit_jax.workdir.metadata import Metadata
 
 
+def extended(stored: Metadata, epochs: int, step: int) -> Metadata:
+    """The run with more epochs, and a record that it was not planned so from the start."""
+    if (before := stored.config["train.epochs"]) >= epochs:
+        return stored
+    note = {"at_step": step, "from_epochs": before, "to_epochs": epochs}
+    config = stored.config | {"train.epochs": epochs}
+    return dataclasses.replace(stored, config=config, extensions=[*stored.extensions, note])
+
+
 def completed(stored: Metadata, today: Metadata, files: Iterable[str | Path]) -> Metadata:
     """A key or a field that is newer than the run gets its default, which is what the run had."""
     keys = keys_for(today.config)

@@ -82,6 +82,7 @@ class Pretrained(Start):
         same_head = metadata.class_names == class_names and self.options.method == "finetune"
         same_head &= getattr(source, "pool", None) == getattr(self.module, "pool", None)
         if same_head and not self.options.new_head:
+            self.is_classifier = True
             say("Keeping the head of init_from, which has the same classes as the data.")
         else:
             say(f"Giving init_from a new head, with {len(class_names)} output(s).")
@@ -98,8 +99,8 @@ class Pretrained(Start):
         if not isinstance(source, ViT):
             return source
         pool = source.pool if model.pool == "auto" else model.pool
-        if ("cls" in pool) != ("cls" in source.pool):
-            fits = "cls or cls+mean" if "cls" in source.pool else "mean"
+        if pool.removesuffix("+mean") != source.pool.removesuffix("+mean"):
+            fits = "cls or cls+mean" if "cls" in source.pool else source.pool
             raise InputError(f"model.pool={pool} does not fit the tokens of init_from. Use {fits}.")
         options = {name: model[name] for name in ("dropout", "drop_path", "skip_unread")}
         return source.clone(pool=pool, **options)
@@ -141,7 +142,7 @@ class Pretrained(Start):
 
     def rate_scale(self, name: str) -> float:
         """Early layers hold general features, which need the least change. 0 freezes."""
-        if name.startswith((*HEADS, "params/norm/")):
+        if name.startswith((*HEADS, "params/norm/", "params/attention_pool/")):
             return 1.0
         block = re.match(r"params/block_(\d+)/", name)
         layer = int(block[1]) + 1 if block else 0  # Patches, positions and a stem are layer 0.

@@ -40,7 +40,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
                 f"Unknown command {command!r}.{close} The commands are {', '.join(commands)}. "
                 "To train, give only --config=NAME --workdir=DIR."
             )
-        arguments = commands[command].parse_intermixed_args(argv[1:])
+        flags, overrides = _split_overrides(argv[1:]) if command == "sweep" else (argv[1:], {})
+        arguments = commands[command].parse_intermixed_args(flags)
     else:
         command = "train"
         flags, overrides = _split_overrides(argv)
@@ -48,7 +49,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         arguments, unknown = parser.parse_known_args(flags)
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}. {_KEYS}")
-        arguments.overrides, arguments.started = overrides, started
+    arguments.overrides, arguments.started = overrides, started
     arguments.run = importlib.import_module(f"vit_jax.cli.{command}").run
     return arguments
 
@@ -84,6 +85,7 @@ def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     add("--config", required=True, metavar="NAME", help="a config below, or a config file's path")
     add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
     add("--dry-run", action="store_true", help="check everything, and print every config key")
+    add("--extend", action="store_true", help="carry the run on, to a larger train.epochs")
     _add_trust(parser)
     add("--version", action="version", version=f"annotated-vit {__version__}")
     return parser
@@ -113,6 +115,31 @@ def _commands(program: str) -> dict[str, _Parser]:
         _add_trust(commands[name])
         return commands[name]
 
+    add = command(
+        "sweep", "Trains every combination of some values, and compares them.", model=False
+    ).add_argument
+    add("--config", required=True, metavar="NAME", help="as for training, with --config.KEY=VALUE")
+    add("--workdir", required=True, metavar="DIR", help="gets a workdir for each trial")
+    add(
+        "--vary",
+        action="append",
+        default=[],
+        metavar="KEY=V1,V2",
+        help="the first values are the baseline. May be repeated",
+    )
+    add("--seeds", type=_count, default=3, metavar="N", help="for each combination (default: 3)")
+    add("--shard", default="1/1", metavar="I/N", help="run only this share of the trials")
+    add("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help="run them as Slurm jobs")
+    add("--json", action="store_true", help="print a JSON line for each group")
+
+    commands["compare"] = _Parser(
+        prog=f"{program} compare", description="Says which runs are better, with intervals."
+    )
+    add = commands["compare"].add_argument
+    add("folders", metavar="DIR", nargs="+", help="workdirs or sweeps. The first is the baseline")
+    add("--metric", metavar="NAME", help="default: the task's main score on val, or else on test")
+    add("--json", action="store_true", help="print a JSON line for each group")
+
     add = command("evaluate", "Scores a model on labelled data.").add_argument
     add("--data", metavar="SOURCE", help="default: the data that the model was trained with")
     add("--split", metavar="NAME", help="default: test, or else val")
@@ -136,7 +163,7 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--label", metavar="NAME", help="also draw the evidence for this class")
 
     add = command("report", "Writes one HTML page about runs.", model=False).add_argument
-    add("workdirs", metavar="WORKDIR", nargs="+")
+    add("workdirs", metavar="DIR", nargs="+", help="workdirs or sweeps")
     add("--out", required=True, metavar="FILE.html")
 
     add = command(

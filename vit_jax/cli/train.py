@@ -22,12 +22,12 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = runs.as_workdir(arguments.workdir) if arguments.workdir else None
     prepared = experiment.prepare(config, None, trust_in(arguments), workdir)
     if workdir and not arguments.dry_run:
-        results = prepared.run(workdir, Stopwatch(arguments.started))
+        results = prepared.run(workdir, Stopwatch(arguments.started), extend=arguments.extend)
         if hosts.is_primary():
             print(json.dumps(results, indent=2))
         return
     if workdir:
-        prepared.check(workdir)
+        prepared.check(workdir, extend=arguments.extend)
     for name, value in flatten(prepared.config).items():
         print(f"{name} = {value!r}")
     print(f"\n{prepared.describe()}")

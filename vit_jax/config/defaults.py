@@ -83,6 +83,8 @@ COMMON = {
     "train.log_every": at_least(1, 50),  # Steps.
     "train.checkpoint_every": at_least(1, 500),  # Steps.
     "train.eval_every_epochs": at_least(0, 1),  # The last step is always evaluated.
+    "train.keep_best": Key(False),  # The MODEL is the best one by `val`, and not the last one.
+    "train.patience": at_least(0, 0),  # Stop after N evaluations with no better `val`. 0: never.
     "optimizer.name": Key("adamw", _is_optimizer, "adamw, muon, sgd, optax:NAME or FILE.py:name"),
     "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
     "optimizer.muon_learning_rate": positive(0.02),
@@ -131,7 +133,11 @@ CLASSIFICATION = {
     "model.name": or_own("vit", "resnet"),  # The fields of your own classes become `model.*` keys.
     "model.block": or_own("standard"),
     "model.attention": or_own("standard"),
-    "model.mlp": or_own("standard"),
+    "model.mlp": or_own("standard", "swiglu"),
+    "model.positions": one_of("learned", "sincos", "relative", "rope", "none"),
+    "model.registers": between(0, 1024, 0),
+    "model.qk_norm": Key(False),
+    "model.patch_dropout": fraction(0.0),  # The share of patches that training leaves out.
     "model.size": one_of("mini", "Ti", "S", "B", "L"),
     "model.patch_size": at_least(0, 0),  # For these four, 0 takes the value of `model.size`.
     "model.width": at_least(0, 0),
@@ -140,7 +146,9 @@ CLASSIFICATION = {
     "model.mlp_ratio": positive(4.0),
     "model.activation": one_of("gelu", "gelu_tanh", "relu"),
     "model.head": one_of("linear", "mlp"),
-    "model.pool": one_of("auto", "cls", "mean", "cls+mean"),  # auto: as init_from does, or cls.
+    "model.pool": one_of(
+        "auto", "cls", "mean", "cls+mean", "attention"
+    ),  # auto: init_from's, or cls.
     "model.dropout": fraction(0.0),
     "model.drop_path": fraction(0.0),
     "model.distill_token": Key(False),
@@ -155,6 +163,8 @@ CLASSIFICATION = {
     "init.branches": one_of("random", "zero"),
     "init.convolutions": one_of("random", "identity"),
     "augment.crop_padding": at_least(0, 4),  # The random crop shifts by up to this many pixels.
+    # Below 1, a random part with at least this share of the area is enlarged to the whole size.
+    "augment.crop_area": between(0.01, 1, 1.0),
     "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
     "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
     "augment.randaugment_magnitude": between(0, 10, 9.0),

@@ -28,7 +28,9 @@ def keys_for(values: Mapping[str, Any]) -> dict[str, Key]:
     if "model.name" in named:
         cls = _module_class("model.name", named.pop("model.name"))
         if issubclass(cls, models.ViT):
-            keys |= _field_keys(cls, models.ViT)
+            keys |= _field_keys(
+                cls, models.ModernViT if issubclass(cls, models.ModernViT) else models.ViT
+            )
         else:
             unused = {k for k in keys if k.startswith(ARCHITECTURE)} - {"model.name"}
             return {k: key for k, key in keys.items() if k not in unused} | _field_keys(cls)

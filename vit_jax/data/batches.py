@@ -40,6 +40,11 @@ class Sampler:
         self.smallest_batch = len(labels) // self.steps_per_epoch
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
 
+    def with_seed(self, seed: int) -> "Sampler":
+        return Sampler(
+            self.labels, self.largest_batch, seed, self.repeats, self.balance, self.group
+        )
+
     def rows(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
         rows = self._epoch(epoch)[index]

@@ -18,6 +18,7 @@ from vit_jax.fast import convolutions, formulas, guard, kernels
 from vit_jax.fast.unread import kernel_for_each
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import Mlp
+from vit_jax.models.modern import ModernAttention
 from vit_jax.models.stems import ConvLayer
 
 
@@ -128,6 +129,11 @@ def fast_attention(query: Array, key: Array, value: Array, mask: Array | None = 
     return kernels.attention(query, key, value, mask)
 
 
+@kernel_for_each("biased query")
+def fast_biased_attention(query: Array, key: Array, value: Array, bias: Array) -> Array:
+    return kernels.attention(query, key, value, None, bias)
+
+
 @kernel_for_each("query")
 def fused_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
     """cuDNN's flash attention, which never stores the weights. It takes only 16-bit inputs."""
@@ -174,6 +180,13 @@ FORMS: dict[str | None, list[Form]] = {
         _activation("gelu", fast_gelu, formulas.gelu),
         _activation("relu", fast_relu, nn.relu),
         _attention(fast_attention),
+        dataclasses.replace(
+            _attention(fast_biased_attention),
+            layer=ModernAttention,
+            method="attend_with_bias",
+            formula=formulas.biased_attention,
+            stands_for="softmax(Q K^T / sqrt(head_dim) + B) V",
+        ),
         Form(ConvLayer, "max_pool", lambda _, x: fast_max_pool(x), formulas.max_pool, "2x2 maxima"),
     ],
     "gpu": [_attention(fused_attention)],

@@ -19,6 +19,12 @@ def attention(query: Array, key: Array, value: Array, mask: Array | None, **_: b
     return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
 
 
+def biased_attention(query: Array, key: Array, value: Array, bias: Array, **_: bool) -> Array:
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
+    weights = jax.nn.softmax(scores.astype(jnp.float32) + bias, axis=-1)
+    return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value)
+
+
 def gelu(x: Array) -> Array:
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 

@@ -15,7 +15,11 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 
 def computes(
-    layer: nn.Module, method: str, formula: Callable[..., Any], args: Any, kwargs: Any
+    layer: nn.Module,
+    method: Callable[..., Any],
+    formula: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
 ) -> bool:
     """The method runs on a twin, so that what it stores or draws leaves the real layer alone."""
     real: Any = layer.scope
@@ -26,7 +30,7 @@ def computes(
     object.__setattr__(twin, "parent", layer.parent)
 
     def live(*args: Any) -> Any:
-        output = getattr(twin, method)(*args, **kwargs)
+        output = nn.module.wrap_method_once(method)(twin, *args, **kwargs)
         return output, [x for x in jax.tree.leaves(scope.variables()) if id(x) not in known]
 
     try:

@@ -83,41 +83,48 @@ def _gelu_backward(x: Array, grad: Array) -> tuple[Array]:
 gelu.defvjp(lambda x: (formulas.gelu(x), x), _gelu_backward)
 
 
-def attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+def attention(
+    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None = None
+) -> Array:
     """`Attention.attend` without dropout, with the heads moved next to the batch."""
     dtype = value.dtype
     query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in (query, key, value))
-    return (
-        _attention(query * query.shape[-1] ** -0.5, key, value, mask).swapaxes(1, 2).astype(dtype)
-    )
+    bias = bias if bias is None else bias.astype(jnp.float32)
+    output = _attention(query * query.shape[-1] ** -0.5, key, value, mask, bias)
+    return output.swapaxes(1, 2).astype(dtype)
 
 
 def _attention_forward(
-    query: Array, key: Array, value: Array, mask: Array | None
+    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
 ) -> tuple[Array, tuple[Array | None, ...]]:
-    scores = query @ key.mT
+    scores = query @ key.mT if bias is None else query @ key.mT + bias
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)
     # The softmax's division moves to the output, which is smaller than the weights.
     exps = jnp.exp(scores - scores.max(-1, keepdims=True))
     inverse_sum = 1 / exps.sum(-1, keepdims=True)
     output = (exps @ value) * inverse_sum
-    return output, (query, key, value, mask, exps, inverse_sum, output)
+    return output, (query, key, value, mask, bias, exps, inverse_sum, output)
 
 
 @jax.custom_vjp
-def _attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-    return _attention_forward(query, key, value, mask)[0]
+def _attention(
+    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
+) -> Array:
+    return _attention_forward(query, key, value, mask, bias)[0]
 
 
 def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
-    query, key, value, mask, exps, inverse_sum, output = saved
+    query, key, value, mask, bias, exps, inverse_sum, output = saved
     grad = grad * inverse_sum
     score_grad = exps * (grad @ value.mT - (grad * output).sum(-1, keepdims=True))
     if mask is not None:
         score_grad = jnp.where(mask, score_grad, 0)
     key_grad = (optimization_barrier(query.mT) @ score_grad).mT
-    return score_grad @ key, key_grad, (optimization_barrier(grad.mT) @ exps).mT, None
+    value_grad, bias_grad = (optimization_barrier(grad.mT) @ exps).mT, None
+    if bias is not None:
+        bias_grad = score_grad.sum(0, keepdims=True) if len(bias) == 1 else score_grad
+    return score_grad @ key, key_grad, value_grad, None, bias_grad
 
 
 _attention.defvjp(_attention_forward, _attention_backward)

@@ -21,7 +21,9 @@ class Swapper:
         if method is not context.orig_method:  # A fast form would bypass the interceptors within.
             return self._from_within(method, args, kwargs)
         for form in self.forms:
-            usable = context.method_name == form.method and self._may_use(form, layer, args, kwargs)
+            usable = context.method_name == form.method and self._may_use(
+                form, context, args, kwargs
+            )
             if usable and (output := form.fast(layer, *args, **kwargs)) is not None:
                 return output
         return method(*args, **kwargs)
@@ -37,7 +39,8 @@ class Swapper:
         finally:
             self.innermost = False
 
-    def _may_use(self, form: Form, layer: nn.Module, args: Any, kwargs: Any) -> bool:
+    def _may_use(self, form: Form, context: Any, args: Any, kwargs: Any) -> bool:
+        layer, live = context.module, context.orig_method.func  # Under `super()`, the parent's.
         if self.busy or not isinstance(layer, form.layer) or layer.is_initializing():
             return False
         if not form.formula:
@@ -46,12 +49,13 @@ class Swapper:
             return False
         self.busy = True  # The guard's own trace comes through this interceptor too.
         try:
-            same = guard.computes(layer, form.method, form.formula, args, kwargs)
+            same = guard.computes(layer, live, form.formula, args, kwargs)
         finally:
             self.busy = False
-        if not same:
+        ours = live.__module__.startswith("vit_jax.") and live.__module__ != form.layer.__module__
+        if not same and not ours:  # Our own subclasses add their part, and then call the parent.
             say_once(
-                f"Note: {type(layer).__name__}.{form.method} runs as it reads, without its fast "
+                f"Note: {type(layer).__name__}.{form.method} runs as it reads, and not as a fast "
                 f"form, because it no longer computes just {form.stands_for}."
             )
         return same

@@ -28,7 +28,7 @@ _KERNELS: dict[str, tuple[Callable[..., Any], str]] = {}
 
 
 def kernel_for_each(unit: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """Declares that a kernel treats each "row" or "query" of its first argument alone.
+    """Declares that a kernel treats each "row", "query" or "biased query" alone.
 
     Under `jit` it is one operation in a trace, known by its name. It is called again with that
     operation's arrays, so an argument that may be None must come last and have a default.
@@ -81,8 +81,11 @@ def _passing_axes(step: Any) -> list[Axes]:
             found.append(in_order(batch) | in_order(free := others(shape, summed, batch), place))
             place += len(free)
     elif kernel := _kernel(step):
-        units = {"row": range(len(first) - 1), "query": [1] * (len(shapes) == 3)}  # No mask.
-        found = [{axis: axis for axis in units[kernel[1]]}]
+        found = {
+            "row": [in_order(range(len(first) - 1))],
+            "query": [{1: 1}] * (len(shapes) == 3),  # A fourth array would be a mask.
+            "biased query": [{1: 1}, {}, {}, {2: 1}],
+        }[kernel[1]]
     found += [{}] * (len(shapes) - len(found))
     return [
         {axis: to for axis, to in axes.items() if shape[axis] == out[to]}

@@ -30,6 +30,7 @@ class Start(abc.ABC):
     module: nn.Module
     geometry: Preprocessing  # Enough to read the pictures. `inputs_for` adds the normalisation.
     fingerprints: dict[str, str]
+    is_classifier = False  # Whether it can do the task before any training.
 
     @abc.abstractmethod
     def inputs_for(self, train: Split) -> tuple[Any, Preprocessing]:
@@ -61,7 +62,7 @@ class ImageJob(Job):
         self.cpu_micro_batch = cpu_micro_batch(self.module, self.preprocessing.size)
         self.streamed, self.loading_seconds = train.streamed, train.seconds
         self.paired = bool(augmentation.mixup_alpha or augmentation.cutmix_alpha)
-        self.whole_batch = task.whole_batch
+        self.whole_batch, self.starts_trained = task.whole_batch, start.is_classifier
 
         sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
         rows, columns = self.preprocessing.size
@@ -117,6 +118,9 @@ class ImageJob(Job):
                 )
         each = {key: jnp.broadcast_to(x, real.shape).astype("float32") for key, x in values.items()}
         return {key: Average.from_model_output(value, real) for key, value in each.items()}
+
+    def training_flops(self, variables: Variables, examples: int) -> float:
+        return 3 * self.forward_flops(variables, self.sample_batch()) * examples
 
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
         scores: dict[str, float] = {}

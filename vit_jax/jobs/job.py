@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict
 
 from vit_jax.data.batches import Sampler
 from vit_jax.fast.unread import without_unread
+from vit_jax.jobs.flops import product_flops
 from vit_jax.messages import InputError
 from vit_jax.parallel.placement import Placement
 from vit_jax.workdir.metadata import Metadata
@@ -42,12 +43,14 @@ class Job(abc.ABC):
     options: JobOptions
     sampler: Sampler
     metadata: Metadata
+    splits: dict[str, Any]
     description: str  # Of the data, for people.
     cpu_micro_batch: int
     unit = "images"
     streamed = False  # Whether `read` is slow enough to need threads.
     paired = False  # Whether neighbours in a batch must be on one device.
     whole_batch = False  # Whether `metrics` must be given the outputs of every pass and device.
+    starts_trained = False  # Whether the first weights are worth a score.
     loading_seconds = 0.0  # Spent on the training examples before the first step.
 
     # Arrays reach compiled code as arguments. As constants they would be compiled into it.
@@ -114,6 +117,23 @@ class Job(abc.ABC):
         """The batch's metrics, and the collections that the forward pass updated."""
         outputs, losses, updated = self.forward(variables, inputs, batch, key)
         return self.with_losses(self.metrics(outputs, batch), losses, batch), updated
+
+    def forward_flops(self, variables: Variables, batch: Batch) -> float:
+        """For one example, with every token that the model keeps, and without a teacher."""
+
+        def forward(variables: Variables, inputs: Any, batch: Batch) -> Any:
+            def call(model: Any) -> Any:
+                return self.call(model, inputs, batch)
+
+            return self.module.apply(variables, method=call, rngs=jax.random.key(0), mutable=True)
+
+        traced = jax.make_jaxpr(forward)(variables, self.loss_inputs, batch)
+        rows = len(jax.tree.leaves(batch)[0])
+        return (product_flops(traced) - product_flops(traced, "teacher")) / rows
+
+    @abc.abstractmethod
+    def training_flops(self, variables: Variables, examples: int) -> float:
+        """A backward pass counts as two forward passes."""
 
     def with_losses(self, metrics: Metrics, losses: dict[str, jax.Array], batch: Batch) -> Metrics:
         """Each sown loss is logged, and its mean is added to the mean that is minimised."""

@@ -2,6 +2,7 @@
 
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
+from vit_jax.models.modern import ModernViT
 from vit_jax.models.released import accept_old_arguments
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.stems import ConvStem
@@ -14,6 +15,7 @@ __all__ = [
     "ConvStem",
     "EncoderBlock",
     "Mlp",
+    "ModernViT",
     "ResNet",
     "Transformer",
     "ViT",

@@ -5,8 +5,7 @@ Both sit on residual branches, so a block only has to learn a correction to its 
     pre-norm  (the ViT, Dosovitskiy et al. 2021, eq. 2 and 3):    x + f(LayerNorm(x))
     post-norm ("Add & Norm", Vaswani et al. 2017, section 3.1):   LayerNorm(x + f(x))
 
-Pre-norm leaves a path from input to output that nothing rescales, which makes deep stacks much
-easier to train.
+Pre-norm leaves a path from input to output that nothing rescales, so deep stacks train easily.
 """
 
 from collections.abc import Callable

@@ -1,10 +1,10 @@
-"""Arguments that programs may still pass, and that say nothing about what a model computes.
+"""The care of `ViT`'s arguments, which says nothing about what a model computes.
 
-They once asked for a shortcut in the last block. `fast/unread.py` now finds it by itself.
+`keep`, `read` and `skip_unread` asked for a shortcut that `fast/unread.py` finds by itself.
 """
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -30,6 +30,13 @@ class ReleasedViT(nn.Module):
     stem: Any = None
     whiten: Any = None
     skip_unread: bool = True  # False has training and inference compute even what nothing reads.
+    choices: ClassVar[dict[str, tuple[str, ...]]] = {}
+
+    def __post_init__(self) -> None:
+        for name, allowed in self.choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name}={getattr(self, name)!r} must be {' or '.join(allowed)}.")
+        super().__post_init__()
 
 
 def accept_old_arguments(block: Any, vit: Any) -> None:

@@ -10,15 +10,18 @@ import flax.linen as nn
 
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
+from vit_jax.models.modern import ModernViT
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.stems import ConvStem
+from vit_jax.models.swiglu import SwiGlu
 from vit_jax.models.transformer import Transformer
 from vit_jax.models.vit import ViT
 
 Spec = dict[str, Any]
 
 _MODULES: dict[str, type[nn.Module]] = {
-    cls.__name__: cls for cls in (ViT, ResNet, ConvStem, Transformer, EncoderBlock, Attention, Mlp)
+    cls.__name__: cls
+    for cls in (ViT, ModernViT, ResNet, ConvStem, Transformer, EncoderBlock, Attention, Mlp, SwiGlu)
 }
 CUSTOM = "custom"
 

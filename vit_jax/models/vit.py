@@ -6,7 +6,7 @@ The shapes in the comments are Mini-ViT's: 32x32 pictures, 4x4 patches, width 12
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earlier releases.
+class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older arguments.
     """Maps normalised pictures to class logits. The defaults are ViT-Base's, made for 224 px."""
 
     num_classes: int = 1000  # With 0 there is no head, and the output is the features.
@@ -48,6 +48,7 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
     stem: ConvStem | None = None  # Convolutions before the patches make it a hybrid.
     whiten: bool = False  # Decorrelate each patch's pixels before projecting them.
     block_cls: Callable[..., nn.Module] = EncoderBlock  # Or a block of your own.
+    choices: ClassVar = {"head": ("linear", "mlp"), "pool": ("cls", "mean", "cls+mean")}
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
@@ -56,10 +57,13 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
 
     @nn.compact
     def embed(self, images: Images, *, train: bool) -> Tokens:
-        """Equation 1: the learned tokens, then a token for each patch, all with their positions."""
+        """Equation 1: the learned tokens, then a token for each patch, with their positions."""
         x = self.embed_patches(images, train=train)  # [batch, 64, 128]
         learned = [self.param(n, nn.initializers.zeros, (1, 1, self.width)) for n in self.learned]
-        x = jnp.concatenate([*(jnp.tile(t, (x.shape[0], 1, 1)) for t in learned), x], axis=1)
+        learned = [jnp.tile(token, (x.shape[0], 1, 1)) for token in learned]
+        return self.add_positions(jnp.concatenate([*learned, x], axis=1), images)
+
+    def add_positions(self, x: Tokens, images: Images) -> Tokens:
         # Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
         # A learned vector for each place is all that tells the model where a patch came from.
         return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
@@ -82,11 +86,10 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
             x = WhitenPatches(self.patch_size, name="whiten")(x)
         patch = (self.patch_size, self.patch_size)
         x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(x)
-        batch, rows, columns, width = x.shape
-        return x.reshape(batch, rows * columns, width)  # [batch, 8, 8, 128] -> [batch, 64, 128]
+        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)  # 8x8 places -> 64 tokens
 
     @nn.compact
-    def encode(self, x: Tokens, *, train: bool) -> Tokens:
+    def encode(self, x: Tokens, *, train: bool, **block_fields: Any) -> Tokens:
         """Equations 2 and 3, on any tokens. Pre-norm blocks leave their sum to one last norm."""
         for index in range(self.depth):
             x = self.block_cls(
@@ -98,6 +101,7 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
                 drop_path=self.drop_path * index / max(self.depth - 1, 1),
                 layer_scale=self.layer_scale,
                 name=f"block_{index}",
+                **block_fields,
             )(x, train=train)
         return nn.LayerNorm(self.norm_eps, name="norm")(x)
 
@@ -105,9 +109,7 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
     def readout(self, x: Tokens, *, train: bool) -> Float[Array, "batch outputs"]:
         """Equation 4: one vector for the picture, and from it a logit for each class."""
         self.sow("outputs", "tokens", x)
-        pooled = [x[:, 0]] if "cls" in self.pool else []
-        pooled += [x[:, len(self.learned) :].mean(axis=1)] if "mean" in self.pool else []
-        self.sow("outputs", "features", features := jnp.concatenate(pooled, -1))  # [batch, 128]
+        self.sow("outputs", "features", features := self.pooled(x, train=train))  # [batch, 128]
         if not self.num_classes:
             return features
         if self.head == "mlp":
@@ -121,9 +123,6 @@ class ViT(ReleasedViT):  # An nn.Module that also accepts the arguments of earli
         self.sow("outputs", "heads", (logits, other))
         return (logits + other) / 2
 
-    def __post_init__(self) -> None:
-        if self.head not in ("linear", "mlp"):
-            raise ValueError(f"head={self.head!r} must be linear or mlp.")
-        if self.pool not in ("cls", "mean", "cls+mean"):
-            raise ValueError(f"pool={self.pool!r} must be cls, mean or cls+mean.")
-        super().__post_init__()
+    def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
+        parts = {"cls": x[:, 0], "mean": x[:, len(self.learned) :].mean(axis=1)}
+        return jnp.concatenate([parts[name] for name in self.pool.split("+")], axis=-1)

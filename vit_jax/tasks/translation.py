@@ -10,8 +10,6 @@ import numpy as np
 
 from vit_jax.models.special_tokens import SOS
 
-MAIN_SCORE = "bleu"
-
 
 def shifted(targets: jax.Array) -> jax.Array:
     """The decoder's input: <sos>, then each token that it should already have written."""

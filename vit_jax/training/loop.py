@@ -10,22 +10,31 @@ from vit_jax.parallel import hosts
 from vit_jax.training import interrupts
 from vit_jax.training.progress import Progress, Stopwatch, take_means
 from vit_jax.training.recorder import Recorder
+from vit_jax.training.selection import Selection
 from vit_jax.training.state import TrainState
 from vit_jax.training.trainer import Trainer
 
 
 def fit(
-    trainer: Trainer, recorder: Recorder, state: TrainState, progress: Progress, wall: Stopwatch
-) -> None:
+    trainer: Trainer,
+    recorder: Recorder,
+    state: TrainState,
+    selection: Selection,
+    wall: Stopwatch,
+) -> TrainState:
     """Trains from `progress.step` to the end, and keeps `progress` up to date."""
+    progress = selection.progress
     job, every, total = trainer.job, trainer.plan, trainer.total_steps
     steps = range(progress.step, total)
     trainer.compiled_step(state, next(trainer.batches(steps[:1])))
     trainer.take_compile_seconds()
+    selection.score_the_start(state)
     recorder.wait_until_ready()
 
     quiet = not hosts.is_primary()
-    bar = progress_bar(total=total, initial=steps.start, unit=" steps", disable=quiet)
+    bar = progress_bar(
+        total=total, initial=steps.start, unit=" steps", disable=quiet, leave=not recorder.brief
+    )
     running: list[Metrics] = []
     training = Stopwatch()
     progress.training_seconds += job.loading_seconds
@@ -54,23 +63,28 @@ def fit(
                 progress.scores |= take_means(progress.this_epoch)
             scores = _evaluate(trainer, state, last=step == total) if scores_due else {}
             progress.scores |= scores
+            if scores_due:
+                selection.consider(state, scores)
             training.lap()
             progress.seconds += wall.lap()
             if log_due:
                 line = _line(trainer, progress) | scores
                 recorder.log(line)
                 bar.set_postfix_str(f"loss {line['train_loss']:.3f}", refresh=False)
-            if save_due:
-                recorder.save(state, progress)
-            if scores_due and not quiet:
+            if save_due or selection.gave_up:
+                recorder.save(state, progress, selection.best)
+            if scores_due and not quiet and not recorder.brief:
                 say(f"Epoch {epoch}/{every.epochs}: {_headline(progress.scores)}")
                 recorder.draw()
+            if selection.gave_up:
+                break
             if stop and step < total:
                 raise interrupts.Interrupted(
                     f"Stopped, and saved step {step} of {total}. Run the same command to resume.",
                     stop,
                 )
     progress.training_seconds += training.lap()
+    return state
 
 
 def _divides(period: int, count: int) -> bool:

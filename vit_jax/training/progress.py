@@ -22,6 +22,10 @@ class Progress:
     since_log: Sums = dataclasses.field(default_factory=dict)
     this_epoch: Sums = dataclasses.field(default_factory=dict)
     scores: dict[str, float] = dataclasses.field(default_factory=dict)  # The latest.
+    start: dict[str, float] = dataclasses.field(default_factory=dict)  # Of a trained first model.
+    best: dict[str, Any] = dataclasses.field(default_factory=dict)  # Its step, and its `val` score.
+    waited: int = 0  # Evaluations since then.
+    gave_up_on: int = 0  # The planned number of steps, if patience ran out before it.
 
     def add(self, metrics: Metrics, examples: int) -> None:
         """Counts one step. This waits for the devices to finish it."""
@@ -44,8 +48,12 @@ def take_means(sums: Sums) -> dict[str, float]:
     return means
 
 
-def diverged(what: str) -> RunError:
-    return RunError(
+class Diverged(RunError):
+    pass
+
+
+def diverged(what: str) -> Diverged:
+    return Diverged(
         f"{what}: training has diverged. The checkpoints from before are untouched. Start again in "
         "another --workdir with a lower optimizer.learning_rate, more optimizer.warmup_epochs, or "
         "optimizer.clip_norm=1."

@@ -24,8 +24,13 @@ from vit_jax.workdir.metadata import Weights, write_json
 
 
 class Recorder:
-    def __init__(self, workdir: Path, witness: Callable[[Weights], dict[str, Any]]) -> None:
-        self.workdir, self.checkpoints, self.witness = workdir, Checkpoints(workdir), witness
+    """A `brief` one, as in a sweep, leaves the curves and the scores for the end."""
+
+    def __init__(
+        self, workdir: Path, witness: Callable[[Weights], dict[str, Any]], brief: bool = False
+    ) -> None:
+        self.workdir, self.checkpoints = workdir, Checkpoints(workdir)
+        self.witness, self.brief = witness, brief
         self._tensorboard: _TensorBoard | None = None
 
     def restore(self, shapes: TrainState) -> tuple[Weights | None, Progress]:
@@ -45,6 +50,13 @@ class Recorder:
             return None, progress
         blank = {name: np.zeros(x.shape, x.dtype) for name, x in shapes.named_arrays().items()}
         return hosts.from_primary(stored or blank), progress
+
+    def restore_model(self, shapes: TrainState) -> Weights:
+        """The `model` of the checkpoint that `restore` found."""
+        blank = {name: np.zeros(x.shape, x.dtype) for name, x in shapes.weights().items()}
+        return hosts.from_primary(
+            self.checkpoints.newest_model()[0] if hosts.is_primary() else blank
+        )
 
     @contextlib.contextmanager
     def writing(self, *, tensorboard: bool) -> Iterator[None]:
@@ -71,11 +83,11 @@ class Recorder:
             draw_curves({"": lines}).savefig(drawn := io.BytesIO(), format="png")
             write_whole(self.workdir / runs.CURVES_FILE, drawn.getvalue())
 
-    def save(self, state: TrainState, progress: Progress) -> None:
+    def save(self, state: TrainState, progress: Progress, best: Weights | None = None) -> None:
         arrays = {name: hosts.to_host(array) for name, array in state.named_arrays().items()}
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise diverged(f"The weights are not finite at step {progress.step}")
-        model = {name: hosts.to_host(array) for name, array in state.weights().items()}
+        model = best or {name: hosts.to_host(array) for name, array in state.weights().items()}
         record = dataclasses.asdict(progress)
         hosts.on_primary(
             lambda: self.checkpoints.save(progress.step, model, arrays, record, self.witness(model))

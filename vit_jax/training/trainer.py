@@ -34,6 +34,8 @@ class Plan:
     log_every: int
     checkpoint_every: int
     eval_every_epochs: int
+    keep_best: bool
+    patience: int
     tensorboard: bool
     runtime: Runtime
     optimizer: Maker
@@ -46,11 +48,9 @@ class Trainer:
 
     def __init__(self, job: Job, plan: Plan) -> None:
         self.job = self.task = job  # `train_step` calls it the task.
-        self.plan, self.seed = plan, np.uint32(plan.seed)
+        self.follow(plan)
         self.steps_per_epoch = job.sampler.steps_per_epoch
         self.total_steps = plan.epochs * self.steps_per_epoch
-        self.optimizer = self._optimizer({})
-        self._rates = {name: np.float32(getattr(plan.settings, name)) for name in TRACED}
 
         def create(seed: jax.Array, inputs: Any) -> TrainState:
             variables = job.init(jax.random.split(jax.random.key(seed))[0], inputs)
@@ -70,6 +70,14 @@ class Trainer:
         self.places = self.placement.local_places(largest, self.passes, job.paired)
         self._loss_inputs, self._compile_seconds = job.loss_inputs, 0.0
         self._compiled: dict[Any, Any] = {}
+        self._first_state: Any = None
+
+    def follow(self, plan: Plan) -> None:
+        """Another plan may differ in its seed and its `TRACED` rates, and needs no compiling."""
+        self.plan, self.seed = plan, np.uint32(plan.seed)
+        self.job.sampler = self.job.sampler.with_seed(plan.seed)
+        self.optimizer = self._optimizer({})
+        self._rates = {name: np.float32(getattr(plan.settings, name)) for name in TRACED}
 
     def _optimizer(self, rates: dict[str, Any]) -> Any:
         settings = dataclasses.replace(self.plan.settings, **rates)
@@ -94,11 +102,13 @@ class Trainer:
 
     def start(self, stored: Weights | None = None) -> TrainState:
         """A new state, or the stored one, on the devices."""
-        self.job.prepare(self.placement)
-        self._loss_inputs = self.placement.put_weights(self.job.loss_inputs)
+        if not self._first_state:
+            self.job.prepare(self.placement)
+            self._loss_inputs = self.placement.put_weights(self.job.loss_inputs)
+            self._first_state = jax.jit(self._create, out_shardings=self.shardings)
         if stored is not None:
             return self.placement.put_weights(jax.tree.map(np.asarray, self.shapes.filled(stored)))
-        return jax.jit(self._create, out_shardings=self.shardings)(self.seed, self.job.init_inputs)
+        return self._first_state(self.seed, self.job.init_inputs)
 
     def batches(self, steps: range) -> Iterator[Batch]:
         """This host reads only its own rows."""

@@ -1,12 +1,10 @@
 """One self-contained HTML page about one run or several."""
 
 import base64
-import collections
 import contextlib
 import dataclasses
 import io
 import os
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +15,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from vit_jax.comparison.groups import Comparison, compare_trials
+from vit_jax.comparison.table import cells
+from vit_jax.comparison.trials import Trial, find_trials
 from vit_jax.config import stored_config, typed
 from vit_jax.data.images.augment import Augmentation
 from vit_jax.data.images.examples import sample
@@ -28,11 +29,13 @@ from vit_jax.messages import InputError, as_text, say
 from vit_jax.models import ViT
 from vit_jax.viz import model_plots
 from vit_jax.viz.attention import NoAttention
+from vit_jax.viz.comparisons import against
 from vit_jax.viz.curves import draw_curves, metric_names
 from vit_jax.viz.drawing import caption, plain_text
 from vit_jax.workdir import runs
-from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
+from vit_jax.workdir.metadata import Metadata
 
+MAX_PLOTS = 8
 MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 pictures of 224x224.
 
 
@@ -43,23 +46,33 @@ class Run:
     metadata: Metadata
     lines: list[dict[str, Any]]
     results: dict[str, Any]  # Of an unfinished run, the latest that was logged.
-    finished: bool
+    state: str  # Empty if it has finished.
     parts: dict[str, Any] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
 
 
 def render_report(workdirs: Sequence[str], trust: Trust) -> str:
-    folders = list(dict.fromkeys(Path(os.path.abspath(runs.as_workdir(w))) for w in workdirs))
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    found = [_read_run(folder, str(folder.relative_to(shared))) for folder in folders]
+    trials = find_trials(workdirs)
+    shared = os.path.commonpath([trial.folder.parent for trial in trials])
+    comparison, notes = _compared(trials)
+    # Of a sweep, the first seed of each group is drawn, and only the best group's is looked into.
+    named = {os.path.abspath(runs.as_workdir(name)) for name in workdirs}
+    rows = comparison.rows if comparison else [{"workdirs": [str(t.folder)]} for t in trials]
+    drawn = named | {row["workdirs"][0] for row in rows}
+    opened = named | {(comparison.best if comparison else rows[0])["workdirs"][0]}
+    found = [
+        _read_run(t, str(t.folder.relative_to(shared))) for t in trials if str(t.folder) in drawn
+    ]
     with plain_text():
         for run in found:
-            if not run.metadata.reads_text:
+            if not run.metadata.reads_text and str(run.folder) in opened:
                 _look_inside(run, trust)
             for reason in run.left_out:
                 say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
         curves = {by: _uri(draw_curves(lines, by)) for by in ("step", "seconds")}
+        varied = list(comparison.rows[0]["settings"])[:MAX_PLOTS] if comparison else []
+        plots = {key: _uri(against(comparison, key)) for key in varied if comparison}
     configs = [run.metadata.config for run in found]
     metrics = metric_names(run.results for run in found)
     names = [f"{split}_{name}" for name in metrics for split in ("train", "val", "test")]
@@ -74,38 +87,25 @@ def render_report(workdirs: Sequence[str], trust: Trust) -> str:
         scores=scores,
         score=as_text,
         differing=[key for key in keys if any(c.get(key) != configs[0].get(key) for c in configs)],
-        seed_groups=_over_seeds(found, scores),
+        comparison=cells(comparison) if comparison else None,
+        notes=notes,
+        plots=plots,
     )
 
 
-def _read_run(folder: Path, name: str) -> Run:
-    if not (folder / METADATA_FILE).is_file():
-        raise InputError(f"{folder} holds no run. Name the --workdir of a training run.")
-    lines, finished = runs.read_metrics(folder), (folder / runs.RESULTS_FILE).is_file()
+def _compared(trials: list[Trial]) -> tuple[Comparison | None, list[str]]:
+    try:
+        comparison = compare_trials(trials) if len(trials) > 1 else None
+    except InputError as error:
+        return None, [f"The runs are not compared. {error}"]
+    return comparison, comparison.notes if comparison else []
+
+
+def _read_run(trial: Trial, name: str) -> Run:
+    lines = runs.read_metrics(trial.folder)
     latest = {name: value for line in lines for name, value in line.items()}
-    results = read_json(folder / runs.RESULTS_FILE) if finished else latest
-    return Run(name, folder, Metadata.read(folder), lines, results, finished)
-
-
-def _over_seeds(found: list[Run], scores: list[str]) -> list[dict[str, Any]]:
-    """The mean and standard deviation of finished runs that differ in nothing but their seed."""
-    groups: dict[str, dict[int, Run]] = collections.defaultdict(dict)
-    for run in filter(lambda run: run.finished, found):
-        config = run.metadata.config
-        recipe = {k: v for k, v in config.items() if k != "seed" and not k.startswith("runtime.")}
-        groups[repr((recipe, [entry["source"] for entry in run.metadata.code]))][config["seed"]] = (
-            run
-        )
-    summaries = []
-    for group in (list(group.values()) for group in groups.values() if len(group) > 1):
-        values = {
-            n: [run.results[n] for run in group]
-            for n in scores
-            if all(n in run.results for run in group)
-        }
-        spreads = {n: (statistics.mean(v), statistics.stdev(v)) for n, v in values.items()}
-        summaries.append({"names": [run.name for run in group], "scores": spreads})
-    return summaries
+    state = "" if trial.results else "diverged" if trial.diverged else "unfinished"
+    return Run(name, trial.folder, trial.metadata, lines, trial.results or latest, state)
 
 
 def _look_inside(run: Run, trust: Trust) -> None:

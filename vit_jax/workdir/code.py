@@ -8,19 +8,15 @@ from typing import Any
 
 from vit_jax.cache import digest
 from vit_jax.files import write_whole
-from vit_jax.own_code import PACKAGE
+from vit_jax.own_code import PACKAGE, meaning_of
 
 CODE_FOLDER = "code"
 DIFF_FILE = "uncommitted.diff"
 
 
-def _hash(source: bytes) -> str:
-    return digest(source.replace(b"\r\n", b"\n"))[:16]  # Git on Windows changes line endings.
-
-
 # Read on import, since the files may be edited while a run of the old ones goes on.
 _PACKAGE_FILES = {
-    f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": _hash(file.read_bytes())
+    f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": meaning_of(file.read_bytes())
     for file in sorted(PACKAGE.rglob("[!.]*.py"))
     if file.parent != PACKAGE / "configs"
 }
@@ -32,7 +28,7 @@ class Code:
 
     @property
     def files(self) -> dict[str, str]:
-        return _PACKAGE_FILES | {name: _hash(source) for name, source in self.own.items()}
+        return _PACKAGE_FILES | {name: meaning_of(source) for name, source in self.own.items()}
 
     @property
     def source(self) -> str:

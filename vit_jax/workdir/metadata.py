@@ -38,11 +38,19 @@ class Metadata:
     versions: dict[str, str] = dataclasses.field(default_factory=_versions)
     task_attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
     code: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Each that trained it.
+    extensions: list[dict[str, int]] = dataclasses.field(default_factory=list)  # By --extend.
+    objective: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `main_score`.
     witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # `inference/witness.py`.
 
     @property
     def reads_text(self) -> bool:
         return self.task == "translation"
+
+    @property
+    def main_score(self) -> tuple[str, bool]:
+        """The score by which runs are compared, and whether more of it is better."""
+        usual = "bleu" if self.reads_text else "accuracy"
+        return self.objective.get("score", usual), self.objective.get("maximize", True)
 
     def to_json(self) -> dict[str, Any]:
         """As it is after a trip through the file, where tuples become lists."""
@@ -81,7 +89,7 @@ class Metadata:
             )
         if not is_intact(fields):
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
-        names = {field.name for field in dataclasses.fields(cls)}  # Format 1 lacks the last three.
+        names = {field.name for field in dataclasses.fields(cls)}  # Format 1 lacks some.
         return cls(**{name: fields[name] for name in names & fields.keys()})
 
 

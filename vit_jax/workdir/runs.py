@@ -20,6 +20,7 @@ from vit_jax.workdir.metadata import METADATA_FILE, Metadata
 
 METRICS_FILE = "metrics.jsonl"
 RESULTS_FILE = "results.json"
+DIVERGED_FILE = "diverged.json"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
 
@@ -87,9 +88,12 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
     if not changes and old["model"] != new["model"]:
         changes.append(f"model: {old['model']} -> {new['model']}")
     if changes:
+        longer = old["config"]["train.epochs"] < new["config"]["train.epochs"] and len(changes) == 1
         raise InputError(
             f"{workdir} holds a different run, and was left as it is. What differs "
             f"(stored -> now):{listed(changes)}\nUndo that to resume, or choose another --workdir."
+            + " To carry it on to more epochs, add --extend."
+            * longer
         )
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from vit_jax.data.images.randaugment import Pixels, randaugment
+from vit_jax.data.images.resized_crop import enlarged, random_part
 
 Batch = Float[Array, "batch rows columns 3"]
 Targets = Float[Array, "batch ..."]
@@ -28,6 +29,7 @@ class Augmentation:
     mixup_alpha: float
     cutmix_alpha: float
     fill: str
+    crop_area: float = 1.0
 
     def __call__(
         self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]
@@ -42,6 +44,9 @@ class Augmentation:
 
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
         crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
+        if self.crop_area < 1:
+            box = random_part(jax.random.fold_in(crop_key, 1), image.shape, self.crop_area)
+            image = enlarged(image, box)
         if self.crop_padding:
             image = random_crop(crop_key, image, self.crop_padding, self.fill == "mirror_grey")
         if self.flip != "none":

@@ -1,0 +1,45 @@
+"""The `sweep` command."""
+
+import argparse
+import re
+from typing import Any
+
+from vit_jax.cli.compare import show
+from vit_jax.cli.models import trust_in
+from vit_jax.messages import InputError
+from vit_jax.studies.planning import plan_trials
+from vit_jax.studies.sweep import run_sweep
+from vit_jax.workdir import runs
+
+
+def run(arguments: argparse.Namespace) -> None:
+    vary: dict[str, list[str]] = {}
+    for text in arguments.vary:
+        key, equals, values = text.removeprefix("config.").partition("=")
+        if not equals:
+            raise InputError(f"--vary={text} needs values. Write --vary=KEY=V1,V2.")
+        vary.setdefault(key, []).extend(_split(values))
+    if not (shard := re.fullmatch(r"(\d+)/(\d+)", arguments.shard)):
+        raise InputError(f"--shard={arguments.shard} must be I/N, as in 1/4.")
+    slurm = (
+        None
+        if arguments.slurm is None
+        else dict(map(_option, filter(None, _split(arguments.slurm))))
+    )
+
+    folder, part = runs.as_workdir(arguments.workdir), (int(shard[1]), int(shard[2]))
+    trials = plan_trials(arguments.config, arguments.overrides, vary, arguments.seeds, folder)
+    if comparison := run_sweep(trials, folder, list(vary), part, slurm, trust_in(arguments)):
+        show(comparison, arguments.json)
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that are not within brackets, so that (32,64) is one value."""
+    return [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)]
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError(f"--slurm takes NAME=VALUE pairs, as in timeout_min=600, and not {text}.")
+    return name, int(value) if value.isdecimal() else value

@@ -1,0 +1,71 @@
+"""A sweep's trials as a Slurm job array, through submitit."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vit_jax.config.defaults import flatten, nest
+from vit_jax.experiment import prepare
+from vit_jax.inference.witness import Trust
+from vit_jax.messages import InputError, RunError, cause_of, listed, progress_bar, say
+from vit_jax.studies.planning import Planned
+from vit_jax.studies.sweep import run_trial
+from vit_jax.training.interrupts import Interrupted
+
+try:
+    import submitit
+except ImportError as error:
+    raise InputError("--slurm needs an extra. Run: pip install submitit") from error
+
+MOST_REQUEUES = 100
+
+
+class _Job(submitit.helpers.Checkpointable):
+    """When it is pre-empted or out of time, submitit queues the same call, and the run resumes."""
+
+    def __call__(self, values: dict[str, Any], folder: Path, trust: Trust) -> str:
+        trial = Planned(nest(values), folder)
+        experiment = prepare(trial.config, None, trust)
+        while True:
+            try:
+                return run_trial(trial, experiment)
+            except Interrupted:  # Slurm's SIGTERM has it save. To exit now would forgo the requeue.
+                continue
+
+
+def submit(
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], trust: Trust
+) -> list[Any]:
+    """`options` are submitit's parameters. With `cluster=local`, the jobs are processes here."""
+    parameters: dict[str, Any] = {"timeout_min": 60} | dict(options)
+    cluster = parameters.pop("cluster", "slurm")
+    try:
+        executor = submitit.AutoExecutor(
+            folder / ".slurm", cluster, slurm_max_num_timeout=MOST_REQUEUES
+        )
+        executor.update_parameters(**parameters)
+    except (RuntimeError, ValueError, NameError, AssertionError) as error:
+        raise InputError(f"--slurm: {error}") from error
+    try:
+        with executor.batch():
+            return [executor.submit(_Job(), flatten(t.config), t.folder, trust) for t in trials]
+    except submitit.core.utils.FailedJobError as error:
+        raise RunError(f"Slurm refused the jobs: {cause_of(error)}") from error
+
+
+def run_on_slurm(
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], trust: Trust
+) -> None:
+    if not trials:
+        return
+    jobs = submit(trials, folder, options, trust)
+    say(f"Submitted {len(jobs)} job(s). They go on if you stop waiting: then use compare later.")
+    finishing = submitit.helpers.as_completed(jobs, poll_frequency=2)
+    failed = [
+        job for job in progress_bar(finishing, total=len(jobs), unit=" trials") if job.exception()
+    ]
+    if failed:
+        raise RunError(
+            f"{len(failed)} trial(s) failed. Run the same command to resume them. Their logs are:"
+            f"{listed(job.paths.stderr for job in failed)}"
+        )
