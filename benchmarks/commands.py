@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import statistics
+import subprocess
 import tempfile
 import time
 from collections import defaultdict
@@ -132,5 +133,31 @@ def decoding() -> None:
     )
 
 
+def sweep() -> None:
+    """Ten `quickstart` trials as one sweep, and as ten commands, with warm caches.
+
+    python -m benchmarks.commands sweep
+    """
+    rates = (0.001, 0.002)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["ANNOTATED_VIT_CACHE"] = f"{scratch}/cache"
+        harness.train("quickstart", {"data.score_test": False})
+        vary = f"--vary=optimizer.learning_rate={','.join(map(str, rates))}"
+        flags = ["--config=quickstart", f"--workdir={scratch}/sweep", vary, "--seeds=5"]
+        trials = [
+            {"data.score_test": False, "optimizer.learning_rate": rate, "seed": seed}
+            for rate in rates
+            for seed in range(5)
+        ]
+        apart = sum(harness.train("quickstart", trial).seconds for trial in trials[:5])
+        started = time.perf_counter()
+        subprocess.run([*harness.MAIN, "sweep", *flags], check=True, capture_output=True)
+        together = time.perf_counter() - started
+        apart += sum(harness.train("quickstart", trial).seconds for trial in trials[5:])
+    print(harness.machine(), end="\n\n")
+    row = [f"{apart:.0f} s", f"{together:.0f} s", f"{together / apart:.2f}"]
+    harness.print_table(["ten commands", "one sweep", "ratio"], [row])
+
+
 if __name__ == "__main__":
-    harness.choose(sprint, probe, streaming, decoding)
+    harness.choose(sprint, probe, streaming, decoding, sweep)
