@@ -15,7 +15,10 @@ import vit_jax
 from tests.support import ROOT, TINY, assert_close, ctrl_c_at, logged, tiny_config, tiny_flags
 from vit_jax import experiment
 from vit_jax.config.defaults import flatten
+from vit_jax.inference.own_modules import attributes_of, stored_task
 from vit_jax.messages import InputError
+from vit_jax.tasks import Classification
+from vit_jax.workdir.metadata import Metadata
 
 TEMPERATURE, MIXER, REGRESSION = (
     ROOT / "examples" / f"{name}.py" for name in ("temperature", "mixer", "regression")
@@ -187,6 +190,8 @@ def descent(learning_rate):
         ("model.name", "class X(nn.Module):\n  num_classes: int", "model.depth is not a field"),
         ("optimizer.name", "def X(rate): pass", "must take learning_rate"),
         ("optimizer.name", "def X(learning_rate): pass", "must return an optax transformation"),
+        ("optimizer.name", "X = optax.polyak_sgd", "must take learning_rate"),
+        ("optimizer.name", "X = optax.lbfgs", "must need only gradients"),
         ("task", "class X(Task): pass", "must define loss, study, targets"),
         ("task", "class X(Classification):\n  def loss(self, x): pass", r"needs loss\(self, out"),
         (
@@ -221,7 +226,21 @@ class X(nn.Module):
     with pytest.raises(InputError, match=r"model\.hidden has no default"):
         vit_jax.load_config("mini_vit", keys)
     config = vit_jax.load_config("mini_vit", keys | {"model.hidden": "3", "model.limit": "7"})
+    assert vit_jax.config.resolve(config, {"model.sizes": "2"}).model.sizes == (2,)
     fields = {"hidden": 3, "rate": 0.5, "dropout": 0.5, "sizes": (1, 2.5), "limit": 7}
     assert config.model.to_dict() == {"name": f"{file}:X"} | fields
     config.model.dropout = 0.0
     assert flatten(vit_jax.config.resolve(config))["model.dropout"] == 0
+
+
+def test_what_a_task_keeps_comes_back_as_it_was():
+    kept = {"by_number": {1: ("a", [2.5]), (0, 1): None}, "array": np.int8([[1, 2]])}
+    stored = json.loads(json.dumps(attributes_of(Classification(**kept))))
+    metadata = Metadata("classification", {}, {}, [], task_attributes=stored)
+    assert repr(vars(stored_task(metadata, (), "it"))) == repr(kept | {"names": []})
+
+
+def test_a_default_that_the_model_overrides_gets_a_warning(colours, tmp_path, capsys):
+    file = own(tmp_path, 'class X(Mlp):\n  activation: str = "relu"')
+    experiment.prepare(tiny_config(colours, {"model.mlp": f"{file}:X"}))
+    assert "with activation='gelu', so its default of 'relu' is not used" in capsys.readouterr().err

@@ -14,7 +14,7 @@ from ml_collections import ConfigDict
 from vit_jax import own_code
 from vit_jax.building.combinations import check_combinations
 from vit_jax.building.jobs import build_job
-from vit_jax.building.plans import build_plan
+from vit_jax.building.plans import build_plan, require_plain_updates
 from vit_jax.building.resuming import completed, extended
 from vit_jax.building.settling import own_references, settled
 from vit_jax.config.defaults import flatten
@@ -24,6 +24,7 @@ from vit_jax.parallel import hosts
 from vit_jax.parallel.placement import explain_out_of_memory
 from vit_jax.runtime import startup
 from vit_jax.training.loop import fit
+from vit_jax.training.optimizer import OPTIMIZERS
 from vit_jax.training.progress import Diverged, Stopwatch
 from vit_jax.training.recorder import Recorder
 from vit_jax.training.selection import Selection
@@ -86,7 +87,9 @@ class Experiment(Trainer):
         self._flops = functools.cache(lambda n: job.training_flops(self.shapes.variables(), n))
         optimizer = [own_code.find(own[key]) for key in own.keys() & {"optimizer.name"}]
         self.witness = Witness(job.module, job.metadata, getattr(job, "task", None), *optimizer)
-        if self.witness.code.own or config.optimizer.name.startswith("optax:"):
+        if config.optimizer.name not in OPTIMIZERS:
+            require_plain_updates(config.optimizer.name, self.optimizer, self.shapes)
+        if self.witness.code.own:
             self.rehearse()
 
     def become(self, config: ConfigDict) -> None:

@@ -45,10 +45,14 @@ def find(reference: str) -> Any:
     return names[name]
 
 
-def find_among(files: Iterable[str | Path], stored: str, model: object) -> Any:
+def find_among(files: Iterable[str | Path], stored: str, model: object, hashes: set[str]) -> Any:
     """What a stored `FILE.py:Name` stands for, in the files given. They may have been renamed."""
     file, _, name = stored.rpartition(":")
-    paths = sorted((Path(f).expanduser().resolve() for f in files), key=lambda p: p.name != file)
+
+    def doubt(path: Path) -> tuple[bool, bool]:
+        return not path.is_file() or meaning_of(path.read_bytes()) not in hashes, path.name != file
+
+    paths = sorted((Path(each).expanduser().resolve() for each in files), key=doubt)
     for path in paths:
         if path.name == file or hasattr(_run(path), name):
             return find(f"{path}:{name}")

@@ -228,6 +228,7 @@ def test_ctrl_c_is_never_lost(lost_in, tmp_path):
     script = f"""
 import signal, sys, time
 from vit_jax import cli
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell ignores it.
 class Dying:
     def __del__(self): signal.raise_signal(signal.SIGINT)
 def run(_):

@@ -189,10 +189,12 @@ COLOUR = np.dstack([RAMP, RAMP, RAMP])
         (deep_png(RAMP * 65535, sBIT=b"\x0a"), 0),
         (deep_png(COLOUR * 1023), 10),
         (deep_png(COLOUR * 4095, sBIT=b"\x0c" * 3), 0),
+        (b"P6 16 4 65535\n" + np.rint(COLOUR * 4095).astype(">u2").tobytes(), 12),
+        (tiff(RAMP * 4095, 16, {341: 4095}), 0),
         (b"P5 16 4 1023\n" + np.rint(RAMP * 1023).astype(">u2").tobytes(), 10),
         (encoded(Image.fromarray(np.rint(RAMP * 255).astype(np.uint8)), "PNG"), 10),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_deep_ramp_goes_from_black_to_white(data, bit_depth):
     np.testing.assert_allclose(read(data, bit_depth=bit_depth), COLOUR * 255, atol=1)

@@ -54,7 +54,12 @@ def test_split_names_as_people_write_them_and_a_class_missing_from_one(tmp_path,
 
 @pytest.mark.parametrize(
     "names",
-    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test"), ("xrayTrain", "xrayTest")],
+    [
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test"),
+        ("xrayTrain", "xrayTest"),
+        ("train_clean", "test_noisy"),
+    ],
 )
 def test_splits_with_longer_names(tmp_path, names):
     write_colours(tmp_path / names[0], 2)

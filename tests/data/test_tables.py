@@ -60,7 +60,7 @@ def test_a_column_that_may_be_a_split_gets_a_warning(tmp_path, capsys):
 
 
 def test_labels_that_look_like_slips_are_named(capsys):
-    warn_of_slips(["#N/A", "-1", "1", "Cat", "NA", "cat", "dog"])
+    warn_of_slips(["#N/A", "-1", "1", "Cat", "cat", "dog", "none"])
     assert re.findall(r"\n  (.*)", capsys.readouterr().err) == ["'Cat' and 'cat'", "#N/A"]
 
 
@@ -84,6 +84,8 @@ def test_a_split_column(tmp_path, header, train, val):
         ("path,label\n1.png,tabby, cat\n", "line 2 has more cells"),
         ("path,label\n1.png,a\n1.png,b\n", "'a' on line 2 and 'b' on line 3"),
         ('path,label\n1.png,"a\n2.png,b\n', "line break"),
+        ('id,label,note\n0,a\n1,b,"dim\n2,a\n3,b\n', "line 3 opens a quote"),
+        ("id,partition\n1,train\n2,test\n", "no header row"),
         ("number,breed\n1,a\n", "no header row"),
         ('path,label,note\n1.png,a,"dim\n2.png,b,ok\n', "line 2 opens a quote"),
         ('note,path,label\n"dim,1.png,a\nok,2.png,b\n5",3.png,b', "line 2 opens a quote"),

@@ -115,6 +115,21 @@ def test_a_models_own_interceptor_is_not_bypassed():
     assert_close(gradients(Intercepts(), "cpu"), gradients(Intercepts(), None))
 
 
+class Transforms(nn.Module):
+    """Under these, a fast form keeps its name and becomes another function."""
+
+    @nn.compact
+    def __call__(self, x, *, train):
+        experts = nn.vmap(nn.Dense, {"params": 0}, {"params": True}, in_axes=None, axis_size=2)
+        x = experts(3, name="experts")(x.reshape(2, -1, 3)).sum(axis=0)
+        slopes = nn.grad(lambda layer, x: layer(x).var(), nn.Dense(3), x)[0]
+        return (x + slopes)[:, 0]
+
+
+def test_vmap_and_grad_within_a_model():
+    assert_close(gradients(Transforms(), "cpu"), gradients(Transforms(), None))
+
+
 def test_the_edits_above_cover_the_table():
     covered = {nn.Dense, nn.Embed, nn.Conv, nn.LayerNorm, Mlp, Attention, stems.ConvLayer}
     assert {form.layer for forms in FORMS.values() for form in forms} == covered | {

@@ -9,9 +9,20 @@ from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.building.combinations import model_dimensions, modern_keys, placed_keys
+from vit_jax.config import default_config
 from vit_jax.config.own_keys import own_fields
-from vit_jax.messages import InputError
-from vit_jax.models import Attention, ConvStem, EncoderBlock, Mlp, ModernViT, ResNet, ViT, specs
+from vit_jax.messages import InputError, say
+from vit_jax.models import (
+    PRESETS,
+    Attention,
+    ConvStem,
+    EncoderBlock,
+    Mlp,
+    ModernViT,
+    ResNet,
+    ViT,
+    specs,
+)
 from vit_jax.models.swiglu import SwiGlu
 
 
@@ -35,8 +46,20 @@ def build_image_model(config: ConfigDict, num_classes: int) -> nn.Module:
         fields |= model_dimensions(config) | {"pool": model.pool.replace("auto", "cls")}
         fields |= {"stem": _stem(config)} if config.stem.channels else {}
         fields |= _block(model, specs.fields_of(cls)["block_cls"].default)
+    _warn_of_edited_defaults(fields if issubclass(cls, ViT) else {})
     with own_code.blamed():
         return cls(num_classes=num_classes, **fields)
+
+
+def _warn_of_edited_defaults(fields: dict[str, Any]) -> None:
+    """The config sets these fields, so an edit to their defaults would be lost in silence."""
+    usual = default_config().model.to_dict() | {"pool": "cls"} | PRESETS["B"]
+    for name, field in specs.fields_of(ModernViT).items():
+        if name in usual and name in fields and field.default not in (usual[name], fields[name]):
+            say(
+                f"Warning: the config's model.{name} gives {fields[name]!r}, and goes before the "
+                f"ViT's default of {field.default!r}. Add --config.model.{name}={field.default}."
+            )
 
 
 def _stem(config: ConfigDict) -> ConvStem:

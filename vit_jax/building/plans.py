@@ -4,14 +4,17 @@ import difflib
 import inspect
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.config import default_config, typed
-from vit_jax.messages import InputError, say
+from vit_jax.messages import InputError, cause_of, say_once
 from vit_jax.parallel.placement import Runtime
 from vit_jax.training.optimizer import OPTIMIZERS, Maker, Settings, from_function, schedule
+from vit_jax.training.state import TrainState
 from vit_jax.training.trainer import Plan
 
 
@@ -41,9 +44,17 @@ def _named(options: ConfigDict, settings: Settings) -> Maker:
             options[key] != (0 if key == "weight_decay" else unset[key])
             and not accepted.keys() & arguments
         ):
-            say(f"Note: {name} takes no {arguments[0]}, so optimizer.{key} has no effect.")
+            say_once(f"Note: {name} takes no {arguments[0]}, so optimizer.{key} has no effect.")
         if key == "weight_decay" or options[key] != unset[key]:
             fixed |= dict.fromkeys(arguments, options[key])
+        for own in (accepted[a] for a in arguments if a in accepted and a not in fixed):
+            if own.default is own.empty:
+                fixed[own.name] = options[key]
+            elif own.default != options[key]:
+                say_once(
+                    f"Note: {name} keeps its own {own.name}={own.default}, since optimizer.{key} "
+                    f"is at our default of {options[key]}. Any other value would replace it."
+                )
     make = from_function(function, fixed)
     try:
         with own_code.blamed():
@@ -52,9 +63,24 @@ def _named(options: ConfigDict, settings: Settings) -> Maker:
         raise InputError(
             f"optimizer.name={name} must take learning_rate, and need no other argument ({error})."
         ) from error
-    if not isinstance(made, optax.GradientTransformation):
+    if not (hasattr(made, "init") and hasattr(made, "update")):
         raise InputError(f"{name} must return an optax transformation. It gave {type(made)}.")
     return make
+
+
+def require_plain_updates(name: str, optimizer: Any, shapes: TrainState) -> None:
+    """Some of optax's also want the loss, a function of it, or a state that cannot be stored."""
+    try:
+        with own_code.blamed():
+            jax.eval_shape(optimizer.update, shapes.params, shapes.opt_state, shapes.params)
+        if any(
+            jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(shapes.opt_state)
+        ):
+            raise TypeError("its state holds a random key")
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"optimizer.name={name} must need only gradients and parameters: {cause_of(error)}"
+        ) from error
 
 
 def _from_optax(name: str) -> Any:

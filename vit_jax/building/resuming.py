@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -29,9 +28,7 @@ def completed(stored: Metadata, today: Metadata, files: Iterable[str | Path]) ->
     config = {name: x for name, x in defaults.items() if x is not REQUIRED} | stored.config
     model = stored.model
     if model["module"] == today.model["module"] == specs.CUSTOM:
-        old, new = (re.findall(r"[\w.-]+", each["description"]) for each in (model, today.model))
-        rest = iter(new)
-        model = today.model if all(word in rest for word in old) else model
+        model = today.model if specs.same_description(model, today.model) else model
     else:
         with contextlib.suppress(InputError):  # Then it is another model, and is reported as one.
             model = spec_of(stored_module(stored, files, "the stored run"))

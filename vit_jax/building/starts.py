@@ -17,7 +17,7 @@ from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.data.images.splits import Split
 from vit_jax.inference.heads import HEADS
 from vit_jax.inference.loader import load_classifier
-from vit_jax.inference.own_modules import STORED, check_outputs, traced
+from vit_jax.inference.own_modules import STORED, check_outputs, traced, warn_of_extra_positions
 from vit_jax.inference.witness import Trust
 from vit_jax.jobs.images import Start
 from vit_jax.jobs.job import Variables
@@ -48,6 +48,7 @@ class FromScratch(Start):
             if not (isinstance(self.module, ViT) and "positions" in params):
                 return {}
             grid = specs.patch_grid(self.module, preprocessing.size)
+            warn_of_extra_positions(self.module, params["positions"].shape[1], grid)
             return initialization.sincos_positions(params, grid)
 
         for name, start in (
@@ -97,7 +98,10 @@ class Pretrained(Start):
                 "Set it lower: 0 trains everything."
             )
         if not isinstance(source, ViT):
-            return source
+            asked = {name: model[name] for name in ("dropout", "drop_path") if model[name]}
+            if lacking := [f"model.{name}" for name in asked if not hasattr(source, name)]:
+                say(f"Warning: the model of init_from has no use for {', '.join(lacking)}.")
+            return source.clone(**{name: x for name, x in asked.items() if hasattr(source, name)})
         pool = source.pool if model.pool == "auto" else model.pool
         if pool.removesuffix("+mean") != source.pool.removesuffix("+mean"):
             fits = "cls or cls+mean" if "cls" in source.pool else source.pool
@@ -111,8 +115,10 @@ class Pretrained(Start):
         self.module = self.module.clone(num_classes=num_classes, **linear)
         images = jax.ShapeDtypeStruct((1, *self.geometry.size, 3), "float32")
         head = flatten_dict(traced(self.module, images)[1], sep="/")
-        if num_classes and not any(name.startswith("params/head/") for name in head):
-            raise InputError('To be given a new head, the model must name its last layer "head".')
+        if num_classes and "params/head/kernel" not in head:
+            raise InputError(
+                'To be given a new head, the model must end in an nn.Dense named "head".'
+            )
         self.weights = {name: x for name, x in self.weights.items() if not name.startswith(HEADS)}
         self.weights |= {
             n: np.zeros(x.shape, x.dtype) for n, x in head.items() if n.startswith(HEADS)

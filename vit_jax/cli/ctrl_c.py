@@ -22,10 +22,13 @@ def insistent() -> Iterator[None]:
         return
     pressed, done, hook = threading.Event(), threading.Event(), sys.unraisablehook
 
+    # A real signal also ends a wait. Windows has only the imitation.
+    send: Any = getattr(signal, "pthread_kill", lambda *_: _thread.interrupt_main())
+
     def repeat() -> None:
         while not done.wait(0.1):
             if signal.getsignal(signal.SIGINT) is handle:
-                _thread.interrupt_main()
+                send(threading.main_thread().ident, signal.SIGINT)
 
     repeater = threading.Thread(target=repeat, daemon=True)
 
@@ -39,8 +42,12 @@ def insistent() -> Iterator[None]:
         if not done.is_set() and not isinstance(sys.exception(), KeyboardInterrupt):
             raise KeyboardInterrupt
 
+    def quiet(unraisable: Any) -> None:
+        if unraisable.exc_type is not KeyboardInterrupt:
+            hook(unraisable)
+
     signal.signal(signal.SIGINT, handle)
-    sys.unraisablehook = lambda e: None if e.exc_type is KeyboardInterrupt else hook(e)
+    sys.unraisablehook = quiet
     try:
         yield
     except Exception:
@@ -51,7 +58,8 @@ def insistent() -> Iterator[None]:
         if repeater.is_alive():
             repeater.join()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        sys.unraisablehook = hook
+        if sys.unraisablehook is quiet:  # After a failed save, another must stay.
+            sys.unraisablehook = hook
     if pressed.is_set():
         raise KeyboardInterrupt
 

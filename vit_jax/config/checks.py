@@ -22,6 +22,7 @@ _TYPES = {
     float: "a number",
     str: "text",
     tuple: "whole numbers",
+    list: "values with commas between them",
     object: "a number, text, None or a tuple of those",
 }
 
@@ -91,6 +92,9 @@ def _checked(name: str, key: Key, given: Any) -> Any:
 
 
 def _convert(value: Any, kind: type) -> Any:
+    if kind is list:  # A user's tuple, of anything.
+        items = _convert(value, object)
+        return items if isinstance(items, tuple | None) else (items,)
     if kind is object:
         if isinstance(value, str) and not re.fullmatch(r"(?!None$|True$|False$)[^\W\d].*", value):
             value = ast.literal_eval(value)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,10 @@ def keys_for(values: Mapping[str, Any]) -> dict[str, Key]:
         added = _field_keys(_module_class(name, reference), base, part=True)
         if taken := sorted(added.keys() & ours):
             raise InputError(f"{reference} has a field that is the ViT's {taken[0]}. Rename it.")
+        if clash := [k for k in added if k in keys and keys[k].default != added[k].default]:
+            raise InputError(
+                f"Two of your parts have a {clash[0]}, with different defaults. Rename one."
+            )
         keys |= added
     return keys
 
@@ -92,6 +97,8 @@ def _field_keys(cls: type, base: type | None = None, part: bool = False) -> dict
 
 def _key(default: Any, hint: Any) -> Key:
     kind = hint if hint in _SIMPLE else type(default) if isinstance(default, _SIMPLE) else object
+    if isinstance(default, tuple) or re.match(r"(?i)[\w.]*(tuple|sequence|list)", str(hint)):
+        return Key(default, kind=list)
     convert = kind is float and isinstance(default, int)
     return Key(float(default) if convert else default, kind=kind if default is not None else object)
 

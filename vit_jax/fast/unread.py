@@ -6,6 +6,7 @@ to learn how much of each array is read, and then runs them on that much. It ass
 the model: an operation that it does not know gets its whole inputs, as does all that feeds it.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -94,7 +95,20 @@ def _passing_axes(step: Any) -> list[Axes]:
 
 
 def _kernel(step: Any) -> tuple[Callable[..., Any], str] | None:
-    return _KERNELS.get(step.params["name"]) if step.primitive.name == "jit" else None
+    kernel = _KERNELS.get(step.params["name"]) if step.primitive.name == "jit" else None
+    return kernel if kernel and _is_unchanged(kernel[0], step.params["jaxpr"]) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _is_unchanged(kernel: Callable[..., Any], traced: Any) -> bool:
+    """`vmap` and `grad` within a model make another function of a kernel, and keep its name."""
+    inputs = [
+        jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in traced.in_avals
+    ]
+    try:
+        return str(jax.make_jaxpr(kernel)(*inputs).jaxpr) == str(traced.jaxpr)
+    except (TypeError, ValueError, IndexError):
+        return False
 
 
 def _is_opened(step: Any, wanted: list[Box | None]) -> bool:

@@ -1,6 +1,7 @@
 """The one loader: from whatever a MODEL names to a model that is ready to use."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,13 @@ import flax.linen as nn
 from vit_jax.config import default_config
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier, task_of
-from vit_jax.inference.own_modules import spec_of, stored_module, stored_task, weight_differences
+from vit_jax.inference.own_modules import (
+    spec_of,
+    stored_module,
+    stored_task,
+    warn_of_extra_positions,
+    weight_differences,
+)
 from vit_jax.inference.witness import Trust, Witness
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
 from vit_jax.models import ViT, specs
@@ -67,9 +74,16 @@ def open_model(
     module = stored_module(metadata, trust.files, model) if module is None else module
     loaded = Classifier(module, weights, metadata, task)
     # A caller who passes another module than the one that was trained means it to differ.
-    if not given or spec_of(_with_module(loaded, module).module) == metadata.model:
+    if not given or _is_stored(_with_module(loaded, module).module, metadata):
         Witness(module, metadata, task).require(metadata.witness, weights, model, trust)
     return _at_size(loaded, size) if size else loaded
+
+
+def _is_stored(module: nn.Module, metadata: Metadata) -> bool:
+    spec = json.loads(json.dumps(spec_of(module)))
+    if specs.CUSTOM in (spec["module"], metadata.model["module"]):
+        return specs.same_description(metadata.model, spec)
+    return all(spec.get(name) == value for name, value in metadata.model.items())
 
 
 def _with_module(loaded: Classifier, module: nn.Module) -> Classifier:
@@ -116,6 +130,7 @@ def _at_size(model: Classifier, size: Size, grid: Size | None = None) -> Classif
             )
         if old != new and "params/positions" in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
+            warn_of_extra_positions(module, weights["params/positions"].shape[1], old)
             resized = resize_positions(weights["params/positions"], old, new)
             weights = weights | {"params/positions": resized}
     preprocessing = model.metadata.preprocessing | {"size": size}

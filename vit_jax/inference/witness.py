@@ -11,6 +11,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
@@ -66,12 +67,23 @@ class Witness:
             if self.task:
                 inputs = (Preprocessing.from_json(self.metadata.preprocessing).normalize(*inputs),)
             with jax.default_matmul_precision("highest"):
-                raw, sown = self.module.apply(variables, *inputs, train=False, mutable="outputs")
+                raw, sown = self.module.apply(
+                    variables, *inputs, train=False, mutable=["outputs", "losses"]
+                )
                 found = {"outputs": raw, "features": sown.get("outputs", {}).get("features")}
+                found["training: losses"] = (
+                    [sum(map(jnp.sum, leaves))]
+                    if (leaves := jax.tree.leaves(sown.get("losses")))
+                    else None
+                )
+                if self.code.own:  # Random draws may differ between versions of JAX.
+                    options: Any = {"train": True, "rngs": jax.random.key(0), "mutable": True}
+                    drawn, _ = self.module.apply(variables, *inputs, **options)
+                    found[f"training: outputs in JAX {jax.__version__}"] = drawn
                 found["finished"] = self.task.finish(raw) if self.task else None
-            leaves = {name: jax.tree.leaves(tree) for name, tree in found.items()}
+            arrays = {name: jax.tree.leaves(tree) for name, tree in found.items()}
             return {
-                name: x[0].ravel()[:: -(-x[0].size // MOST_KEPT)] for name, x in leaves.items() if x
+                name: x[0].ravel()[:: -(-x[0].size // MOST_KEPT)] for name, x in arrays.items() if x
             }
 
         return jax.jit(outputs)
@@ -129,6 +141,8 @@ class Witness:
     def _problem(self, stored: dict[str, Any], weights: Weights, resuming: bool) -> str | None:
         now = self.of(weights)["outputs"]
         for name in now.keys() & stored["outputs"].keys():
+            if name.startswith("training") and not resuming:
+                continue
             old, new = np.array(stored["outputs"][name]), np.array(now[name])
             gap = np.abs(old - new).max() if old.shape == new.shape else np.inf
             if gap > TOLERANCE * max(1, np.abs(old).max()):

@@ -101,7 +101,8 @@ class Job(abc.ABC):
             outputs, sown = self.module.apply(
                 variables | {"params": in_precision(variables["params"], self.options.precision)},
                 method=lambda model: self.call(model, inputs, batch),
-                rngs={"dropout": key},
+                # Flax draws from "params" for any stream that it is not given.
+                rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
                 mutable=["batch_stats", "outputs", "losses"],
             )
             updated = {name: sown[name] for name in sown if name == "batch_stats"}
@@ -153,7 +154,7 @@ def _for_each_example(sown: Any, examples: int) -> dict[str, jax.Array]:
             if value.shape not in ((), (examples,)):
                 raise InputError(
                     f"The sown {name} has the shape {value.shape}. Sow one number, or one for each "
-                    f"of the {examples} examples."
+                    f"of the {examples} examples. What nn.scan or nn.vmap stacks, sum first."
                 )
             losses[name] = losses.get(name, jnp.zeros(examples)) + value.astype(jnp.float32)
     return losses

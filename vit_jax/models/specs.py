@@ -73,6 +73,13 @@ def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _:
         return {"module": CUSTOM, "description": description.replace("# attributes ", "")}
 
 
+def same_description(stored: Spec, today: Spec) -> bool:
+    """Of two modules that are only described. Today's may have fields that came later."""
+    old, new = (re.findall(r"[\w.-]+", each.get("description", "")) for each in (stored, today))
+    rest = iter(new)
+    return bool(old) and all(word in rest for word in old)
+
+
 def from_spec(spec: Spec, find: Callable[[str], Any] = _MODULES.__getitem__) -> nn.Module:
     """A field that the spec lacks gets its default. `find` is the reverse of `name_of`."""
 

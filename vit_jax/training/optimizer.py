@@ -62,7 +62,8 @@ class Settings:
     def _is_plain_matrix(self, name: str, x: Any) -> bool:
         """A matrix that a layer made with `self.param`, and not with a Dense or a Conv."""
         table = re.search("embed|pos|token|table|bias|scale|register", name.rpartition("/")[2])
-        return self.rules > 1 and x.ndim > 1 and min(x.shape[0], x.shape[-1]) > 1 and not table
+        shape: Any = getattr(x, "shape", ())  # In a partition, the others' parameters are blanks.
+        return self.rules > 1 and len(shape) > 1 and min(shape[0], shape[-1]) > 1 and not table
 
 
 Maker = Callable[[Settings, Rate], optax.GradientTransformation]
@@ -99,7 +100,8 @@ def from_function(function: Callable[..., Any], fixed: dict[str, Any]) -> Maker:
     def make(s: Settings, share: Rate) -> optax.GradientTransformation:
         offered = fixed | {"mask": s.decayed, "weight_decay_mask": s.decayed}
         arguments = {name: value for name, value in offered.items() if name in accepted}
-        return function(learning_rate=_times(s.learning_rate, share), **arguments)
+        made = function(learning_rate=_times(s.learning_rate, share), **arguments)
+        return made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
 
     return make
 

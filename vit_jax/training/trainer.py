@@ -1,6 +1,7 @@
 """A job on its devices: where the state and the batches go, and the step compiled for them."""
 
 import dataclasses
+import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from vit_jax.data.batches import read_batches
 from vit_jax.jobs.job import Batch, Job, Metrics
+from vit_jax.messages import say
 from vit_jax.parallel.placement import AXIS, Placement, Runtime
 from vit_jax.runtime import compile_cache
 from vit_jax.training.optimizer import Maker, Rate, Settings, build_optimizer
@@ -174,7 +176,16 @@ class Trainer:
         return jitted.trace(state, batch, self._loss_inputs, (self.seed, self._rates))
 
     def _compile(self, state: TrainState, batch: Batch) -> Any:
-        compiled = self.traced_step(state, batch).lower().compile()
+        try:
+            traced = self.traced_step(state, batch)
+        except (NotImplementedError, TypeError) as error:
+            if not self.placement.layers.fast_on or not re.search("custom_(lin|vjp)", str(error)):
+                raise
+            say("Note: the model runs as it reads: the fast forms have no forward derivative.")
+            plain = dataclasses.replace(self.placement.layers, fast_on=None)
+            self.placement = dataclasses.replace(self.placement, layers=plain)
+            traced = self.traced_step(state, batch)
+        compiled = traced.lower().compile()
         compile_cache.seal()
         if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator reports that it is full. On a CPU the system just kills the process.

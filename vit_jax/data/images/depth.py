@@ -23,13 +23,22 @@ class Meaning:
 
 def declared(image: Any, stream: BinaryIO | None, bit_depth: int) -> Meaning:
     """Call it before the picture is decoded. The user's `bit_depth` goes before the file's word."""
+    if (
+        image.format == "PPM"
+        and (tiles := getattr(image, "tile", None))
+        and tiles[0].args == ("RGB", 65535)
+    ):
+        if bit_depth > 8:  # Pillow scales 16-bit colour by the white that it is told.
+            image.tile = [tiles[0]._replace(args=("RGB", 2**bit_depth - 1))]
+        return Meaning(True)
     if not (image.mode.startswith(("I", "F")) or ";16" in _raw_mode(image)):
         return Meaning()
     if image.format == "TIFF":
         tags, names = image.tag_v2, ExifTags.Base
         bits, signed = (_first(tags.get(n, 1)) for n in (names.BitsPerSample, names.SampleFormat))
         bits -= signed == 2
-        if most := _first(tags.get(names.MaxSampleValue, 0)):
+        most = _first(tags.get(names.MaxSampleValue) or tags.get(names.SMaxSampleValue, 0))
+        if most > 255:
             bits = min(bits, int(most).bit_length())
         inverted = tags.get(names.PhotometricInterpretation) == 0
         return Meaning(True, bit_depth or bits * (bits < 16), inverted)

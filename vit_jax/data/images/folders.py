@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vit_jax.data.images.examples import SPLIT_NAMES, UNSPLIT, Source
 from vit_jax.data.images.finding import PassedOver, find_pictures, is_folder, is_picture, visible
-from vit_jax.data.images.split_names import splits_among
+from vit_jax.data.images.split_names import split_and_rest, splits_among
 from vit_jax.messages import InputError, listed, say
 
 
@@ -17,6 +17,15 @@ def open_folder(root: Path, rules: int = 2) -> Source:
     }
     if rules > 1:
         split_of = splits_among([entry.name for entry in folders])
+        if len(split_of) < len(folders) and _hold_the_same_folders(folders):
+            guessed = {entry.name: split_and_rest(entry.name)[0] or "" for entry in folders}
+            if all(guessed.values()) and len(set(guessed.values())) > 1:
+                split_of = guessed
+            elif not split_of:
+                say(
+                    f"Warning: each folder in {root} holds the same folders, and is taken as a "
+                    "class. If they are splits, name them train, val and test."
+                )
     named = [entry for entry in folders if entry.name in split_of]
     # "train" may also be a class, beside "car" and "bus". Then it holds pictures, not folders.
     with_classes = [
@@ -59,6 +68,13 @@ def open_folder(root: Path, rules: int = 2) -> Source:
             "train/CLASS/picture.jpg with val/ or test/ beside train/."
         )
     return Source.of_files(splits)
+
+
+def _hold_the_same_folders(folders: list[os.DirEntry[str]]) -> bool:
+    inner = [
+        {entry.name for entry in visible(folder.path) if is_folder(entry)} for folder in folders[:5]
+    ]
+    return len(inner) > 1 and len(set.intersection(*inner)) > 1
 
 
 def _labelled(folder: str, rules: int) -> list[tuple[str, str]]:

@@ -7,12 +7,17 @@ import unicodedata
 from vit_jax.messages import listed, say
 
 _JOINERS = "\u200c\u200d"  # Within a word, these are part of Persian and Indic spelling.
-_NO_LABEL = re.compile(r"(?i)#[A-Z/0]+[!?]?|#NV|n/a|<na>|nan|null|\?+|-+")
+_BLANKS = "\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0"  # Letters and marks with no shape.
+_NO_LABEL = re.compile(r"(?i)#[A-Z/0]+[!?]?|#NV|n/a|<na>|nan|null|\?+|-+|(?-i:NA|None)")
 
 
 def tidy_label(label: str) -> str:
     """Without what cannot be seen, which copying from a web page or a word processor brings."""
-    seen = "".join(c for c in label if unicodedata.category(c) != "Cf" or c in _JOINERS)
+    seen = "".join(
+        c
+        for c in label
+        if unicodedata.category(c) not in ("Cf", "Cc") or c in _JOINERS or c.isspace()
+    )
     return unicodedata.normalize("NFC", " ".join(seen.split()).strip(f"{_JOINERS} "))
 
 
@@ -20,7 +25,7 @@ def warn_of_slips(class_names: list[str]) -> None:
     """They stay classes of their own, since `A` and `a` may well be meant."""
     alike = collections.defaultdict(list)
     for name in class_names:
-        bare = re.sub(rf"[\s_{_JOINERS}]|(?<=\w)-", "", tidy_label(name))
+        bare = re.sub(rf"[\s_{_JOINERS}{_BLANKS}]|(?<=\w)-", "", tidy_label(name))
         alike[re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", bare).casefold())].append(
             name
         )

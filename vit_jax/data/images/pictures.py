@@ -92,7 +92,7 @@ def to_rgb(
     if image.mode.startswith(("I", "F")) or low:
         image, peak = _in_8_bits(image, low and _upright(low), meaning or depth.Meaning())
     elif meaning and meaning.deep:
-        peak = (np.asarray(image)[..., :3].max() + 1) / 256
+        peak = (int(np.asarray(image)[..., :3].max()) + 1) / 256
     image = _opaque(in_srgb(image, profile) if profile else image)
     image.info = {} if peak is None else {"peak": float(peak)}
     return image

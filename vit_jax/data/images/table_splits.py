@@ -8,7 +8,9 @@ from vit_jax.messages import say
 
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True)
 _FLAGS |= dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
-_SUSPECT = re.compile(r".*(split|partition|fold(?!er)|holdout).*|phase|stage|usage")
+_SUSPECT = re.compile(
+    r".*(split|partition|fold(?!er)|holdout|(?<![a-z])(train|test|valid)).*|phase|stage|usage"
+)
 
 
 def other_split_column(file: Path, columns: dict[str, list[str]]) -> list[str] | None:

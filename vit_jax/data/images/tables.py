@@ -32,8 +32,8 @@ class _Table:
     rows: Rows
     separator: str
 
-    def column(self, index: int) -> list[str]:
-        return [cells[index] if index < len(cells) else "" for _, cells in self.rows]
+    def column(self, index: int, most: int | None = None) -> list[str]:
+        return [cells[index] if index < len(cells) else "" for _, cells in self.rows[:most]]
 
 
 def open_table(file: Path, rules: int = 2) -> Source:
@@ -85,12 +85,15 @@ def _check_cells(file: Path, table: _Table, line: int, cells: list[str], rules: 
 
 def _holds_rows(table: _Table, cell: str) -> bool:
     """A note may have several lines. One of them that reads as a row shows a stray quote."""
-    path, width = table.columns["path"], len(table.header)
+    path, label, width = table.columns["path"], table.columns["label"], len(table.header)
+    labels = set(table.column(label, 100)) - {""}
     named = any(cell.lower().endswith(EXTENSIONS) for _, cells in table.rows[:9] for cell in cells)
     for text in cell.split("\n")[1:]:
         parts = [part.strip(' "') for part in text.split(table.separator)]
         name = "".join(parts[path : path + 1])
-        if name.lower().endswith(EXTENSIONS) if named else len(parts) == width and " " not in name:
+        labelled = "".join(parts[label : label + 1]) in labels
+        fits = " " not in name and (labelled or len(parts) == width)
+        if name.lower().endswith(EXTENSIONS) if named else fits:
             return True
     return False
 
@@ -125,7 +128,9 @@ def _find_header(file: Path, text: str) -> _Table:
                     and columns == {"path": 0}
                     and cells[1]
                 ):
-                    columns["label"] = 1  # As in id,breed.
+                    seconds = {"".join(row[1:2]).lower() for _, row in rows[index + 1 :]}
+                    if not seconds <= SPLIT_NAMES.keys():
+                        columns["label"] = 1  # As in id,breed.
                 if {"path", "label"} <= columns.keys():
                     below = [row for row in rows[index + 1 :] if row[1] != cells]
                     return _Table(columns, cells, below, separator)
