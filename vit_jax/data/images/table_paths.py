@@ -26,6 +26,7 @@ def found_by_id(table: Path, names: list[str], splits: list[str]) -> list[str]:
 
     def fitting(name: str, split: str) -> list[str]:
         *folders, last = name.replace("\\", "/").split("/")
+        last = last if last in pictures else last.removesuffix(".0")  # As pandas may write an id.
         tail = "".join(f"{os.sep}{folder}" for folder in folders if folder != ".")
         found = [path for path in pictures.get(last, ()) if os.path.dirname(path).endswith(tail)]
         # Ids often start again in each split. The row's split, or the table's name, says which.
