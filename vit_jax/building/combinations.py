@@ -16,9 +16,8 @@ def check_combinations(config: ConfigDict, *, own_module: bool) -> None:
         problems += [
             f"train.accumulate={config.train.accumulate} must be at most train.batch_size."
         ]
-    if (
-        selecting := changed(config, "train.keep_best", "train.patience")
-    ) and not config.train.eval_every_epochs:
+    selecting = changed(config, "train.patience")
+    if selecting and not config.train.eval_every_epochs:
         problems += [f"{', '.join(selecting)} needs train.eval_every_epochs=1 or more."]
     if not config.runtime.coordinator and (
         unused := changed(
