@@ -24,7 +24,7 @@ class Mixer(nn.Module):
     def __call__(self, images: Array, *, train: bool) -> Array:
         patch = (self.patch_size, self.patch_size)
         x = nn.Conv(self.width, patch, strides=patch, name="patches")(images)
-        x = x.reshape(len(x), -1, self.width)  # [batch, patches, width]
+        x = x.reshape(x.shape[0], -1, self.width)  # [batch, patches, width]
         for index in range(self.depth):
             # Turned on its side, the same kind of MLP works across the patches.
             y = nn.LayerNorm(name=f"token_norm_{index}")(x).swapaxes(1, 2)

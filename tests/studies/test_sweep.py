@@ -1,7 +1,9 @@
 import json
+import signal
 import time
 from unittest import mock
 
+import psutil
 import pytest
 
 import vit_jax
@@ -81,9 +83,11 @@ def test_a_pre_empted_slurm_job_is_queued_again_and_resumes(colours, tmp_path, m
     while not (trial.folder / "checkpoints/5").exists():
         assert not job.done()
         time.sleep(0.02)
-    job._interrupt()
+    family = psutil.Process(int(job.job_id)).children(recursive=True)
+    (task,) = [each for each in family if "submitit.core._submit" in each.cmdline()]
+    task.send_signal(signal.SIGUSR2)  # As Slurm does before it takes the node away.
     assert job.result() == "val accuracy 100.00%"
-    assert "requeue" in (job.stdout() + job.stderr()).lower()
+    assert job.stdout().count("Starting with") == 2
 
     (group,) = vit_jax.sweep(config, tmp_path, seeds=2, slurm={"cluster": "local"})
     assert (group["runs"], group["mean"]) == (2, 1)

@@ -29,7 +29,7 @@ def write_onnx(model: Any, file: Path) -> str:
     except ImportError as error:
         raise InputError(
             f"ONNX needs an extra ({cause_of(error)}). Run: pip install 'jax2onnx>=0.17' "
-            "onnxruntime 'jax<0.12.2'"
+            "onnxruntime 'jax<0.12'"
         ) from error
 
     variables, size = jax.tree.map(jax.numpy.asarray, model.variables), model.preprocessing.size
