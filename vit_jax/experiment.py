@@ -166,6 +166,10 @@ class Experiment(Trainer):
             if progress.gave_up_on:  # It has been extended since.
                 progress.gave_up_on = progress.waited = 0
 
+        extensions = hosts.on_primary(lambda: Metadata.read(workdir).extensions)
+        first_plan = extensions[0]["from_epochs"] if extensions else self.plan.epochs
+        self.job.planned_steps = first_plan * self.steps_per_epoch
+
         best = recorder.restore_model(self.shapes) if stored and self.plan.keep_best else None
         selection = Selection(self, progress, best)
         with recorder.writing(tensorboard=self.plan.tensorboard):
@@ -176,9 +180,9 @@ class Experiment(Trainer):
             if recorder.brief or not unfinished:
                 recorder.draw()
         results = {"step": progress.step, "parameters": self.parameters} | selection.results(state)
-        if extensions := hosts.on_primary(lambda: Metadata.read(workdir).extensions):
-            results["extended_from_epochs"] = extensions[0]["from_epochs"]
-        results["tflop"] = self._flops(progress.examples) / 1e12
+        if extensions:
+            results["extended_from_epochs"] = first_plan
+        results["tflop"] = self._flops(progress.step) / 1e12
         results["images_per_second"] = progress.examples / progress.training_seconds
         results["seconds"] = progress.seconds + wall.lap()
         recorder.finish(results)

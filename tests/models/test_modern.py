@@ -72,11 +72,11 @@ def attend(layer, x, context, places=None, rope=False):
 
 def by_numpy(p, image, positions):
     places = list(itertools.product(range(2), range(10)))
-    x = dense(
-        p["patches"],
-        np.float64([image[2 * r : 2 * r + 2, 2 * c : 2 * c + 2].ravel() for r, c in places]),
-    )
-    if positions == "sincos":
+    side = len(p["patches"]["kernel"])
+    image = np.pad(image, [((side - 2) // 2,) * 2] * 2 + [(0, 0)], "edge")
+    patches = [image[2 * r : 2 * r + side, 2 * c : 2 * c + side].ravel() for r, c in places]
+    x = dense(p["patches"], np.float64(patches))
+    if "sincos" in positions:
         angles = np.array(places)[:, :, None] * 10.0 ** -(np.arange(4) / 4)
         x = x + np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(20, 16)
     if "cls_token" in p:
@@ -103,6 +103,7 @@ def by_numpy(p, image, positions):
         {"positions": "sincos", "pool": "attention", "registers": 2},
         {"positions": "none", "pool": "mean", "registers": 2, "patch_dropout": 0.5},
         {"registers": 2},
+        {"positions": "sincos+relative", "patch_overlap": 1},
     ],
     ids=str,
 )
@@ -148,6 +149,7 @@ def test_patch_dropout_keeps_the_learned_tokens_and_each_patchs_place():
 def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
     keys = {"model.positions": "relative", "model.registers": 2, "model.qk_norm": True}
     keys |= {"model.mlp": "swiglu", "model.pool": "attention", "model.patch_dropout": 0.3}
+    keys |= {"model.patch_overlap": 1}
     job = experiment.prepare(tiny_config(colours, keys)).job
     metadata = Metadata(**job.metadata.to_json())
     module = loader.stored_module(metadata, (), "it")
@@ -165,8 +167,29 @@ def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
         ({"model.positions": "rope", "model.width": 12}, "rope needs a model.width"),
         ({"model.mlp": "swiglu", "model.activation": "relu"}, "Leave out model.activation"),
         ({"model.registers": 1, "model.name": "resnet", "stem.channels": 4}, "is for a ViT"),
+        ({"train.image_sizes": (4, 8)}, "needs positions that fit any size"),
+        ({"train.image_sizes": (16,), "model.positions": "none"}, "up to data.image_size"),
     ],
 )
 def test_parts_that_do_not_combine_are_refused_by_name(colours, keys, message):
     with pytest.raises(InputError, match=message):
         experiment.prepare(tiny_config(colours, keys))
+
+
+def test_a_growing_resolution_trains_on_small_pictures_first_and_costs_less(colours):
+    def run(*sizes):
+        keys = {"model.positions": "sincos", "train.image_sizes": sizes, "train.epochs": 2}
+        return experiment.prepare(tiny_config(colours, keys))
+
+    def flops(run, steps):
+        return run.job.training_flops(run.shapes.variables(), steps)
+
+    def size_at(step):
+        batch = growing.job.read(np.arange(2), step) | {"place": np.arange(2), "real": np.ones(2)}
+        return jax.eval_shape(growing.job.augment, jax.random.key(0), batch)["pixels"].shape[1:3]
+
+    growing, small, full = run(4, 8), run(4), run()
+    half = growing.steps_per_epoch
+    assert [size_at(step) for step in (0, half - 1, half, 9 * half)] == [(4, 4)] * 2 + [(8, 8)] * 2
+    assert flops(growing, half) == flops(small, half) < flops(full, half) / 2
+    assert flops(growing, 2 * half) == flops(small, half) + flops(full, half)

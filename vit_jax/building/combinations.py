@@ -40,14 +40,17 @@ def model_dimensions(config: ConfigDict) -> dict[str, int]:
 def modern_keys(config: ConfigDict) -> list[str]:
     """Those that ask for a part of `ModernViT`."""
     keys = keys_of(config.task)
-    fields = ("model.positions", "model.registers", "model.qk_norm", "model.patch_dropout")
+    parts = ("positions", "registers", "qk_norm", "patch_dropout", "patch_overlap")
+    fields = [f"model.{part}" for part in parts]
     chosen = [f"{k}={config[k]}" for k in fields if config[k] != keys[k].default]
     return chosen + ["model.pool=attention"] * (config.model.pool == "attention")
 
 
 def placed_keys(model: ConfigDict) -> list[str]:
     """Those whose part sits inside attention."""
-    positions = [f"model.positions={model.positions}"] * (model.positions in ("relative", "rope"))
+    positions = [f"model.positions={model.positions}"] * model.positions.endswith(
+        ("relative", "rope")
+    )
     return positions + ["model.qk_norm=True"] * model.qk_norm
 
 
@@ -102,6 +105,7 @@ def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "augment.mix",
             "augment.cut",
             "model.drop",
+            "train.image_sizes",
         )
         unused = changed(config, "teacher", "transfer.layer_decay", "transfer.freeze", *noise)
         if unused or config.augment.crop_padding or config.augment.flip != "none":

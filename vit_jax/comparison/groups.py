@@ -1,6 +1,7 @@
 """Runs that differ only in their seed are a group. Each group is compared with the first."""
 
 import dataclasses
+import math
 import re
 import statistics
 from collections.abc import Iterable, Iterator
@@ -9,6 +10,7 @@ from typing import Any
 
 from vit_jax.comparison.trials import Trial, find_trials
 from vit_jax.comparison.welch import verdict, welch_interval
+from vit_jax.config.defaults import CLASSIFICATION, COMMON, Key
 from vit_jax.messages import InputError, listed, say
 from vit_jax.workdir import runs
 
@@ -184,7 +186,9 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
         tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
         enough = len(tried) >= (2 if isinstance(value, float) else 3)
         if enough and value and value in (min(tried), max(tried)):
-            yield (
-                f"The best {key}, {value}, is at the edge of the range that was tried. Try a "
-                f"{'larger' if value == max(tried) else 'smaller'} one."
-            )
+            larger, limits = value == max(tried), (COMMON | CLASSIFICATION).get(key, Key(0))
+            if limits.accepts(math.nextafter(value, math.inf if larger else -math.inf)):
+                yield (
+                    f"The best {key}, {value}, is at the edge of the range that was tried. Try a "
+                    f"{'larger' if larger else 'smaller'} one."
+                )

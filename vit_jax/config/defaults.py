@@ -123,6 +123,8 @@ CLASSIFICATION = {
     "distill.temperature": positive(3.0),  # For soft distillation.
     # One side, or rows x columns.
     "data.image_size": Key((), _is_size, "a size such as 32 or 32x48"),  # None: init_from's, or 32.
+    # Train at these heights, each for an equal part of the run: 24,32,32. None: data.image_size.
+    "train.image_sizes": counts(1),
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
     # How many bits of a 16-bit file hold the picture. 0: as init_from has it, or as files declare.
     "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
@@ -134,10 +136,11 @@ CLASSIFICATION = {
     "model.block": or_own("standard"),
     "model.attention": or_own("standard"),
     "model.mlp": or_own("standard", "swiglu"),
-    "model.positions": one_of("learned", "sincos", "relative", "rope", "none"),
+    "model.positions": one_of("learned", "sincos", "relative", "rope", "none", "sincos+relative"),
     "model.registers": between(0, 1024, 0),
     "model.qk_norm": Key(False),
     "model.patch_dropout": fraction(0.0),  # The share of patches that training leaves out.
+    "model.patch_overlap": between(0, 64, 0),  # How far each patch reaches past its edges.
     "model.size": one_of("mini", "Ti", "S", "B", "L"),
     "model.patch_size": at_least(0, 0),  # For these four, 0 takes the value of `model.size`.
     "model.width": at_least(0, 0),

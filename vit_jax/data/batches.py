@@ -51,6 +51,10 @@ class Sampler:
         # Repeated augmentation (Hoffer et al. 2020): fewer pictures, each in several versions.
         return np.resize(rows[: math.ceil(len(rows) / self.repeats)], len(rows))
 
+    def examples_in(self, steps: int) -> int:
+        epochs, rest = divmod(steps, self.steps_per_epoch)
+        return epochs * len(self.labels) + sum(map(len, self._epoch(epochs)[:rest]))
+
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
         random, count = epoch_random(self.seed, epoch), len(self.labels)
         if self.balance:

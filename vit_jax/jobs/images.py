@@ -1,6 +1,7 @@
 """Any task on pictures: it reads and augments them, and runs the model on the held-out ones."""
 
 import abc
+import bisect
 from typing import Any
 
 import flax.linen as nn
@@ -15,6 +16,7 @@ from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.data.images.splits import ImageData, Split
 from vit_jax.inference.image_runner import forward_of
 from vit_jax.inference.scoring import score
+from vit_jax.jobs.growing import first_steps, resized, training_sizes
 from vit_jax.jobs.job import Batch, Job, JobOptions, Metrics, Variables, in_precision
 from vit_jax.messages import InputError, listed
 from vit_jax.parallel.micro_batch import cpu_micro_batch
@@ -60,6 +62,7 @@ class ImageJob(Job):
             train.labels, options.batch_size, options.seed, options.repeats, options.balance_classes
         )
         self.cpu_micro_batch = cpu_micro_batch(self.module, self.preprocessing.size)
+        self.sizes = training_sizes(options.image_sizes, self.preprocessing.size, self.module)
         self.streamed, self.loading_seconds = train.streamed, train.seconds
         self.paired = bool(augmentation.mixup_alpha or augmentation.cutmix_alpha)
         self.whole_batch, self.starts_trained = task.whole_batch, start.is_classifier
@@ -85,18 +88,23 @@ class ImageJob(Job):
 
     def read(self, rows: np.ndarray, step: int) -> Batch:
         train, epoch = self.splits["train"], step // self.sampler.steps_per_epoch
-        return {
+        batch = {
             "pixels": train.pixels(rows),
             "labels": train.labels[rows],
             "targets": self.targets(train.labels[rows]),
             "visits": (rows + epoch).astype(np.int32),
         }
+        size = self.sizes[bisect.bisect(first_steps(len(self.sizes), self.planned_steps), step) - 1]
+        if size != self.preprocessing.size:  # The step is compiled for each shape of its inputs.
+            batch["canvas"] = np.zeros((len(rows), *size), bool)
+        return batch
 
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
         keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, batch["place"])
         pixels, targets = self.augmentation(
             keys, batch["pixels"], batch["targets"], batch["visits"]
         )
+        pixels = resized(pixels, batch["canvas"].shape[1:]) if "canvas" in batch else pixels
         return {"pixels": pixels, "targets": targets, "real": batch["real"]}
 
     def call(self, model: Any, inputs: Any, batch: Batch) -> Any:
@@ -119,8 +127,15 @@ class ImageJob(Job):
         each = {key: jnp.broadcast_to(x, real.shape).astype("float32") for key, x in values.items()}
         return {key: Average.from_model_output(value, real) for key, value in each.items()}
 
-    def training_flops(self, variables: Variables, examples: int) -> float:
-        return 3 * self.forward_flops(variables, self.sample_batch()) * examples
+    def training_flops(self, variables: Variables, steps: int) -> float:
+        def cost(size: tuple[int, int]) -> float:
+            pixels = np.zeros((2, *size, 3), np.uint8)
+            return 3 * self.forward_flops(variables, self.sample_batch() | {"pixels": pixels})
+
+        costs = {size: cost(size) for size in set(self.sizes)}
+        bounds = [*first_steps(len(self.sizes), self.planned_steps), steps]
+        seen = np.diff([self.sampler.examples_in(min(bound, steps)) for bound in bounds])
+        return sum(costs[size] * int(count) for size, count in zip(self.sizes, seen, strict=True))
 
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
         scores: dict[str, float] = {}

@@ -36,6 +36,7 @@ class JobOptions:
     repeats: int = 1
     balance_classes: bool = False
     skip_unread: bool = False
+    image_sizes: tuple[int, ...] = ()
 
 
 class Job(abc.ABC):
@@ -51,6 +52,7 @@ class Job(abc.ABC):
     paired = False  # Whether neighbours in a batch must be on one device.
     whole_batch = False  # Whether `metrics` must be given the outputs of every pass and device.
     starts_trained = False  # Whether the first weights are worth a score.
+    planned_steps = 1  # The run's length as it was first planned, for what changes over a run.
     loading_seconds = 0.0  # Spent on the training examples before the first step.
 
     # Arrays reach compiled code as arguments. As constants they would be compiled into it.
@@ -133,8 +135,8 @@ class Job(abc.ABC):
         return (product_flops(traced) - product_flops(traced, "teacher")) / rows
 
     @abc.abstractmethod
-    def training_flops(self, variables: Variables, examples: int) -> float:
-        """A backward pass counts as two forward passes."""
+    def training_flops(self, variables: Variables, steps: int) -> float:
+        """Of the first so many steps. A backward pass counts as two forward passes."""
 
     def with_losses(self, metrics: Metrics, losses: dict[str, jax.Array], batch: Batch) -> Metrics:
         """Each sown loss is logged, and its mean is added to the mean that is minimised."""

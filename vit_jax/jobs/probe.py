@@ -95,10 +95,10 @@ class ProbeJob(ImageJob):
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
         return batch
 
-    def training_flops(self, variables: Variables, examples: int) -> float:
+    def training_flops(self, variables: Variables, steps: int) -> float:
         head = 2 * variables["params"]["head"]["kernel"].size
         once = self.forward_flops(variables, self.sample_batch()) - head
-        return once * len(self.splits["train"]) + 3 * head * examples
+        return once * len(self.splits["train"]) + 3 * head * self.sampler.examples_in(steps)
 
     def _blank(self, features: jax.Array) -> jax.Array:
         return jnp.zeros((len(features), *self.preprocessing.size, 3))

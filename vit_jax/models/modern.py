@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from vit_jax.models.attention import Attention, Keys, Mask, Queries
 from vit_jax.models.attention_pool import AttentionPool
 from vit_jax.models.blocks import Tokens
+from vit_jax.models.overlap import with_margins
 from vit_jax.models.patch_dropout import kept_tokens
 from vit_jax.models.places import Places, grid_places
 from vit_jax.models.positions import grid_sinusoids
@@ -21,6 +22,7 @@ from vit_jax.models.qk_norm import QKNorm
 from vit_jax.models.registers import Registers
 from vit_jax.models.relative import Bias, RelativeBias, biased_weights
 from vit_jax.models.rope import rotated
+from vit_jax.models.stems import WhitenPatches
 from vit_jax.models.vit import Images, ViT
 
 
@@ -40,7 +42,7 @@ class ModernAttention(Attention):
             query, key = self.norm(query, key)
         if self.positions == "rope":
             query, key = rotated(query, self.places), rotated(key, self.places)
-        if self.positions != "relative":
+        if "relative" not in self.positions:
             return super().attend(query, key, value, mask, train=train)
         bias = self.relative(self.places)
         bias = bias if mask is None else jnp.where(mask, bias, -1e30)
@@ -60,9 +62,10 @@ class ModernViT(ViT):
     registers: int = 0
     qk_norm: bool = False
     patch_dropout: float = 0.0
+    patch_overlap: int = 0
     choices: ClassVar = ViT.choices | {
         "pool": (*ViT.choices["pool"], "attention"),
-        "positions": ("learned", "sincos", "relative", "rope", "none"),
+        "positions": ("learned", "sincos", "relative", "rope", "none", "sincos+relative"),
     }
 
     @nn.compact
@@ -84,8 +87,19 @@ class ModernViT(ViT):
         x = super().embed(images, train=train)
         return Registers(self.registers, name="register_tokens")(x) if self.registers else x
 
+    @nn.compact
+    def embed_patches(self, images: Images, *, train: bool) -> Tokens:
+        if not self.patch_overlap:
+            return super().embed_patches(images, train=train)
+        x = self.stem(images, train=train) if self.stem else images
+        x = with_margins(x, self.patch_size, self.patch_overlap)
+        patch = (self.patch_size + 2 * self.patch_overlap,) * 2
+        x = WhitenPatches(patch[0], name="whiten")(x) if self.whiten else x
+        x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(x)
+        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)
+
     def add_positions(self, x: Tokens, images: Images) -> Tokens:
-        if self.positions == "sincos":
+        if "sincos" in self.positions:
             table = grid_sinusoids(*self.grid(images), self.width)
             return x + jnp.pad(table, ((len(self.learned), 0), (0, 0)))[None].astype(x.dtype)
         return super().add_positions(x, images) if self.positions == "learned" else x
@@ -95,12 +109,13 @@ class ModernViT(ViT):
         self, x: Tokens, *, train: bool, places: Places | None = None, **block_fields: Any
     ) -> Tokens:
         """Without `places`, the tokens must be all those of a square picture."""
-        if places is None and self.positions in ("relative", "rope"):
+        in_attention = self.positions.endswith(("relative", "rope"))
+        if places is None and in_attention:
             side = math.isqrt(patches := x.shape[1] - len(self.learned) - self.registers)
             if side**2 != patches:
                 raise ValueError(f"With positions={self.positions}, give these tokens' places.")
             places = grid_places(side, side, len(self.learned), self.registers)
-        if self.qk_norm or self.positions in ("relative", "rope"):
+        if self.qk_norm or in_attention:
             options: Any = {"positions": self.positions, "qk_norm": self.qk_norm, "places": places}
             block_fields["attention_cls"] = functools.partial(ModernAttention, **options)
         return super().encode(x, train=train, **block_fields)

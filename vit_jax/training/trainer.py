@@ -52,7 +52,7 @@ class Trainer:
         self.job = self.task = job  # `train_step` calls it the task.
         self.follow(plan)
         self.steps_per_epoch = job.sampler.steps_per_epoch
-        self.total_steps = plan.epochs * self.steps_per_epoch
+        self.total_steps = job.planned_steps = plan.epochs * self.steps_per_epoch
 
         def create(seed: jax.Array, inputs: Any) -> TrainState:
             variables = job.init(jax.random.split(jax.random.key(seed))[0], inputs)
