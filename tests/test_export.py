@@ -45,7 +45,7 @@ VIT = ViT(3, patch_size=2, width=8, depth=2, num_heads=2)
         ResNet(3, ConvStem((4, 8), (1, 2), whiten_stride=1)),
         ModernViT(3, 2, 8, 1, 2, positions="relative", registers=2, qk_norm=True, block_cls=GATED),
         ModernViT(3, 2, 8, 1, 2, positions="rope", pool="attention", patch_dropout=0.5),
-        ModernViT(3, 2, 8, 1, 2, positions="sincos"),
+        ModernViT(3, 2, 8, 1, 2, positions="sincos", patch_overlap=1, whiten=True),
     ],
     ids=["distilled", "headless", "hybrid", "resnet", "relative", "rope", "sincos"],
 )
