@@ -15,5 +15,5 @@ def with_margins(
     for axis in (1, 2):
         starts = jnp.arange(0, x.shape[axis], patch_size)
         pixels = starts[:, None] + jnp.arange(-margin, patch_size + margin)[None]
-        x = jnp.take(x, pixels.ravel(), axis, mode="clip")  # Past the edge, it repeats the edge.
+        x = jnp.take(x, pixels.ravel(), axis=axis, mode="clip")  # Past the edge, it repeats it.
     return x
