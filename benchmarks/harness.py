@@ -75,9 +75,11 @@ def train_here(config: Any) -> dict[str, Any]:
 
 def scored_pixels(model: Any, count: int) -> np.ndarray:
     """The first pictures of the split that the model's run was scored on."""
-    from vit_jax.inference.classifier import find_examples
+    from vit_jax.inference.classifier import runner_of, task_of
+    from vit_jax.inference.evaluation import Subject
 
-    _, examples, _ = find_examples(model, None, None)
+    split, found = Subject(runner_of(model), task_of(model), model.metadata).find("", None)
+    examples = found.splits[split]
     pictures = (examples.read(name) for name in examples.names[:count])
     return np.stack([model.preprocessing.fit(picture) for picture in pictures])
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy.spatial import distance
 
 import vit_jax
 from benchmarks import harness, speed
@@ -21,6 +22,11 @@ from vit_jax.inference.classifier import logits_of
 from vit_jax.tasks.classification import softmax
 
 VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
+TOWERS = (
+    "google/siglip-base-patch16-224",
+    "facebook/dinov2-with-registers-small",
+    "facebook/vit-mae-base",
+)
 PEER = harness.ROOT / "benchmarks" / "transformers_peer.py"
 
 
@@ -88,8 +94,34 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
     return [[f"`{name}`", what, f"{np.abs(gap).max():.1e}"] for what, gap in found.items()]
 
 
-def our_rate() -> float:
+def towers() -> None:
+    """SigLIP, DINOv2 with registers and MAE beside the transformers library, from the same files.
 
+    python -m benchmarks.pretrained towers PICTURES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
+    """
+    parser = harness.parser_with_peer(towers.__doc__)
+    parser.add_argument("pictures")
+    args, rows = parser.parse_args(), []
+    for name in TOWERS:
+        with tempfile.TemporaryDirectory() as scratch:
+            harness.run(args.peer_python, PEER, "features", name, args.pictures, f"{scratch}/x.npz")
+            expected = dict(np.load(f"{scratch}/x.npz"))
+        model, files = vit_jax.load(f"hf:{name}"), expected["files"].tolist()
+        ours = np.float64(model.embed(files)[:, : expected["features"].shape[1]])
+        row = [
+            f"`{name}`",
+            f"{max(map(distance.cosine, ours, np.float64(expected['features']))):.1e}",
+            "",
+        ]
+        if labels := list(expected.get("labels", [])):
+            found = model.predict(files, len(labels), labels=labels)
+            chances = [[x.probabilities[x.labels.index(label)] for label in labels] for x in found]
+            row[-1] = f"{np.abs(chances - expected['probabilities']).max():.1e}"
+        rows.append(row)
+    harness.print_table(["model", "1 - cosine of the features", "probabilities"], rows)
+
+
+def our_rate() -> float:
     model, seconds = vit_jax.load(f"hf:{VIT_B}"), []
     pixels = np.random.default_rng(0).integers(256, size=(16, 224, 224, 3), dtype=np.uint8)
     for _ in range(4):
@@ -126,4 +158,4 @@ def onnx() -> None:
 
 
 if __name__ == "__main__":
-    harness.choose(library, onnx)
+    harness.choose(library, towers, onnx)

@@ -1,6 +1,7 @@
 """A hub model in the transformers library, for `pretrained.py` to compare with.
 
 transformers_peer.py outputs NAME PICTURES_FOLDER OUT.npz
+transformers_peer.py features NAME PICTURES_FOLDER OUT.npz
 transformers_peer.py speed NAME
 """
 
@@ -25,6 +26,20 @@ def images_per_second(model: torch.nn.Module, batch: int) -> float:
     return batch / statistics.median(seconds[1:])
 
 
+def features(model: torch.nn.Module, name: str, inputs: torch.Tensor, files: list[str]) -> dict:
+    """With a text tower, also the probability of each file's name for each picture."""
+    if not hasattr(model, "text_model"):
+        model.config.mask_ratio = 0.0  # For MAE.
+        return {"features": model(inputs).last_hidden_state[:, 0]}
+    labels = [Path(file).stem.replace("_", " ") for file in files]
+    sentences = [f"This is a photo of {label}." for label in labels]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(sentences, padding="max_length", return_tensors="pt").input_ids
+    found = model(input_ids=tokens, pixel_values=inputs)
+    chances = found.logits_per_image.sigmoid()
+    return {"features": found.image_embeds, "labels": labels, "probabilities": chances}
+
+
 def main() -> None:
     job, name, *paths = sys.argv[1:]
     torch.set_grad_enabled(False)
@@ -39,7 +54,10 @@ def main() -> None:
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
         pictures = [Image.open(file).convert("RGB") for file in files]
         inputs = processor(pictures, return_tensors="pt").pixel_values
-        outputs = {"outputs": model(inputs)[0], "exact": model.double()(inputs.double())[0]}
+        if job == "features":
+            outputs = features(model, name, inputs, files)
+        else:
+            outputs = {"outputs": model(inputs)[0], "exact": model.double()(inputs.double())[0]}
         np.savez(paths[1], files=files, inputs=inputs.permute(0, 2, 3, 1), **outputs)
     print(json.dumps(result))
 

@@ -69,10 +69,13 @@ def test_an_edited_loss_stops_a_rerun_but_not_a_load(cli, colours, tmp_path):
 
 
 def test_features_are_computed_again_after_an_edit(workdir, colours, monkeypatch):
+    def ones(runner, pick, pictures, title):
+        return jnp.ones((len(pictures), 1))
+
     def computed():
         keys = {"init_from": workdir, "data.source": colours, "data.image_size": ""}
         trainer = experiment.prepare(vit_jax.load_config("linear_probe", keys))
-        with mock.patch.object(ImageRunner, "head_inputs", return_value=jnp.ones(1)) as compute:
+        with mock.patch.object(ImageRunner, "run", autospec=True, side_effect=ones) as compute:
             trainer.job.prepare(trainer.placement)
         return compute.called
 

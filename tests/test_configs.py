@@ -8,6 +8,7 @@ from vit_jax import experiment
 from vit_jax.config import default_config
 
 RECIPES = ["mini_vit", "mini_vit_tuned", "sprint", "hybrid", "resnet", "distill", "deit"]
+RECIPES += ["modern_vit", "modern_hybrid"]
 SIZES = ["Ti", "S", "B", "L"]
 STEPS = 30
 
@@ -20,7 +21,7 @@ def test_it_overfits_one_batch(name, colours, trained):
         config.model.size, config.optimizer.learning_rate = name, 1e-4
     if config.model.distill_token:
         config.teacher = str(trained)
-    config.augment = default_config().augment
+    config.augment, config.train.image_sizes = default_config().augment, ()
     config.data.source, config.data.train_limit, config.data.image_size = str(colours), 6, 16
     config.train.epochs, config.train.accumulate, config.runtime.devices = STEPS, 1, 1
 

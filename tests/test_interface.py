@@ -36,13 +36,17 @@ def test_the_functions():
     assert vit_jax.__all__ == [
         "InputError",
         "RunError",
+        "audit",
         "compare",
         "load",
         "load_config",
         "models",
+        "search",
         "sweep",
         "train",
     ]
+    assert arguments(vit_jax.audit) == "source model"
+    assert arguments(vit_jax.search) == "model folder like text top_k"
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == "model module code allow_changed_code"
@@ -60,7 +64,7 @@ def test_the_functions():
             "export",
             "class_names preprocessing",
             {
-                "predict": "images top_k",
+                "predict": "images top_k labels prompt",
                 "embed": "images",
                 "evaluate": "source split top_k skip_unreadable",
             },

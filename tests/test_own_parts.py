@@ -83,7 +83,8 @@ def test_regression_from_a_table_through_every_command(cli, tmp_path):
     keys = {"task": f"{REGRESSION}:Regression", "train.epochs": 20, "augment.crop_padding": 0}
     keys |= {"train.eval_every_epochs": 0, "train.checkpoint_every": 500, "loss.delta": 2}
     results = json.loads(cli(*tiny_flags(table, run := tmp_path / "run", keys))[1])
-    assert (results["val_examples"], results["val_r2"] > 0.9) == (4, True)
+    assert results["val_r2"] > 0.9
+    assert 1 < results["val_examples"] < 10  # About a tenth, and not one for each label.
     assert "train_mean_error" in logged(run)[0]
 
     code = f"--code={REGRESSION}"

@@ -1,8 +1,9 @@
 """An annotated Vision Transformer in JAX and Flax.
 
 `load` opens a trained model, `train` runs an experiment, `load_config` reads a config for it,
-`sweep` and `compare` say whether a change helped, and `models` holds the plain Flax modules. Each
-is imported on first use, so that importing this package neither starts JAX nor changes it.
+`sweep` and `compare` say whether a change helped, `audit` and `search` look through pictures, and
+`models` holds the plain Flax modules. Each is imported on first use, so that importing this package
+neither starts JAX nor changes it.
 """
 
 import importlib
@@ -12,16 +13,20 @@ if TYPE_CHECKING:
     from vit_jax import models
     from vit_jax.comparison.groups import compare
     from vit_jax.config import load_config
+    from vit_jax.curation.audit import audit
+    from vit_jax.curation.search import search
     from vit_jax.experiment import train
     from vit_jax.inference import load
     from vit_jax.messages import InputError, RunError
     from vit_jax.studies.sweep import sweep
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "compare", "load", "load_config", "models", "sweep", "train"]
+__all__ = ["InputError", "RunError", "audit", "compare", "load", "load_config", "models"]
+__all__ += ["search", "sweep", "train"]
 
 _HOMES = {"load": "inference", "load_config": "config", "train": "experiment"}
 _HOMES |= {"compare": "comparison.groups", "sweep": "studies.sweep"}
+_HOMES |= {"audit": "curation.audit", "search": "curation.search"}
 _HOMES |= {"InputError": "messages", "RunError": "messages"}
 
 

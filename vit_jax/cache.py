@@ -6,6 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -13,6 +14,7 @@ import platformdirs
 Arrays = dict[str, np.ndarray]
 
 MAX_ARRAY_BYTES = 5 * 2**30
+MAX_ROW_BYTES = 2**28  # Past this, an entry keeps only the rows that were last asked for.
 
 
 def cache_folder(name: str) -> Path:
@@ -46,18 +48,39 @@ def file_stamp(path: str | Path) -> tuple[int, ...]:
 
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
-    """Calls `compute` once for each key, which must cover everything that the result depends on.
+    """Calls `compute` once for each key, which must cover everything that the result depends on."""
+    if (arrays := recall(key)) is None:
+        remember(key, arrays := compute())
+    return arrays
 
-    A damaged entry is computed again. The zip format's own CRC is not enough for that: it goes
-    unchecked when the damage is to an array's shape.
-    """
+
+def cached_rows(key: str, ids: np.ndarray, compute: Callable[[np.ndarray], Any]) -> np.ndarray:
+    """A row for each id. `compute` is given the places in `ids` of those that are new."""
+    stored = recall(key) or {}
+    unique, first = np.unique(ids, return_index=True)
+    if len(new := np.sort(first[~np.isin(unique, stored.get("ids", ids[:0]))])):
+        fresh = {"ids": ids[new], "rows": np.asarray(compute(new))}
+        stored = {name: np.concatenate([x, stored.get(name, x[:0])]) for name, x in fresh.items()}
+        room = np.arange(len(stored["ids"])) < MAX_ROW_BYTES // stored["rows"][:1].nbytes
+        stored = {name: x[room | np.isin(stored["ids"], ids)] for name, x in stored.items()}
+        remember(key, stored)
+    order = np.argsort(stored["ids"])
+    return stored["rows"][order[np.searchsorted(stored["ids"], ids, sorter=order)]]
+
+
+def recall(key: str) -> Arrays | None:
+    """None if it is damaged. The zip format's own CRC misses damage to an array's shape."""
     path = cache_folder("arrays") / f"{key}.npz"
     with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
         arrays = dict(stored)
         if arrays.pop("checksum") == checksum(arrays):
             path.touch()
             return arrays
-    arrays = compute()
+    return None
+
+
+def remember(key: str, arrays: Arrays) -> None:
+    path = cache_folder("arrays") / f"{key}.npz"
     with contextlib.suppress(OSError):  # A full or read-only cache only costs time.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -66,7 +89,6 @@ def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
             )
             Path(scratch, path.name).replace(path)
         trim(list(path.parent.glob("*.npz")), MAX_ARRAY_BYTES)
-    return arrays
 
 
 def trim(files: list[Path], max_bytes: int) -> None:

@@ -31,6 +31,7 @@ from vit_jax.training.selection import Selection
 from vit_jax.training.trainer import Trainer
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.exported import FAMILIARITY_FILE
 from vit_jax.workdir.metadata import Metadata, read_json, write_json
 
 
@@ -156,7 +157,11 @@ class Experiment(Trainer):
             say(f"The run in {workdir} is finished. For a new one, choose another --workdir.")
             return hosts.on_primary(lambda: read_json(results_file))
         if hosts.is_primary():
-            for outdated in (results_file, workdir / runs.DIVERGED_FILE):
+            for outdated in (
+                results_file,
+                workdir / runs.DIVERGED_FILE,
+                workdir / FAMILIARITY_FILE,
+            ):
                 outdated.unlink(missing_ok=True)
             if not recorder.brief:
                 say(self.describe() + f"\nResuming from step {progress.step:,}." * bool(stored))
@@ -180,10 +185,11 @@ class Experiment(Trainer):
             if recorder.brief or not unfinished:
                 recorder.draw()
         results = {"step": progress.step, "parameters": self.parameters} | selection.results(state)
+        companions = self.job.companions(selection.model(state))
         if extensions:
             results["extended_from_epochs"] = first_plan
         results["tflop"] = self._flops(progress.step) / 1e12
         results["images_per_second"] = progress.examples / progress.training_seconds
         results["seconds"] = progress.seconds + wall.lap()
-        recorder.finish(results)
+        recorder.finish(results, companions)
         return results

@@ -71,7 +71,7 @@ def printable(text: str) -> str:
 
 def is_share(score: str) -> bool:
     """Such a score is stored as a fraction, and shown as a percentage."""
-    return "accuracy" in score or "exact_match" in score
+    return any(word in score for word in ("accuracy", "exact_match", "share", "average_precision"))
 
 
 def as_text(score: str, value: float) -> str:

@@ -9,9 +9,9 @@ from PIL import Image
 from tests.support import tiny_config, write_colours
 from vit_jax import experiment
 from vit_jax.data.batches import Sampler
+from vit_jax.data.images.choosing import experiment_splits
 from vit_jax.data.images.examples import hold_out
 from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.data.images.sources import experiment_splits
 from vit_jax.data.images.splits import read_splits, warn_of_leaks
 from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError
@@ -25,11 +25,13 @@ def counts(source):
     return {name: np.bincount(split.labels).tolist() for name, split in source.splits.items()}
 
 
-def test_a_folder_of_classes_gives_a_stratified_tenth_to_val(tmp_path):
-    write_colours(tmp_path, 30, classes=["blue"])
-    write_colours(tmp_path, 10, classes=["red"])
+def test_a_folder_of_classes_gives_about_a_tenth_to_val(tmp_path):
+    write_colours(tmp_path, 300, classes=["blue"])
+    write_colours(tmp_path, 3, classes=["red"])
     source = splits_of(tmp_path)
-    assert counts(source) == {"train": [27, 9], "val": [3, 1]}
+    blue, red = counts(source)["val"]
+    assert (20 <= blue <= 40, red in (1, 2)) == (True, True)
+    assert counts(source)["train"] == [300 - blue, 3 - red]
     assert not set(source.splits["train"].names) & set(source.splits["val"].names)
 
 
@@ -113,9 +115,9 @@ def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):
 
 
 def test_limits_take_a_seeded_sample_of_every_class(colours):
-    limits = {"data.train_limit": 6, "data.eval_limit": 3, "data.val_fraction": 0.2}
+    limits = {"data.train_limit": 6, "data.eval_limit": 3}
     source = splits_of(colours, limits)
-    assert counts(source) == {"train": [2, 2, 2], "val": [1, 1, 1], "test": [1, 1, 1]}
+    assert counts(source) == {"train": [2, 2, 2], "test": [1, 1, 1]}
     assert splits_of(colours, limits).splits["train"].names == source.splits["train"].names
     other = splits_of(colours, limits | {"data.split_seed": 1})
     assert other.splits["train"].names != source.splits["train"].names

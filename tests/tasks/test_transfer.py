@@ -34,7 +34,7 @@ def body(weights):
 def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, trained, tmp_path):
     data = write_colours(tmp_path / "data", 10, classes=["blue", "red"])
     results = vit_jax.train(config("linear_probe", data, workdir), tmp_path / "a")
-    with mock.patch.object(ImageRunner, "__init__", side_effect=AssertionError):
+    with mock.patch.object(ImageRunner, "run", side_effect=AssertionError):
         vit_jax.train(config("linear_probe", data, workdir, {"seed": 1}), tmp_path / "b")
     shutil.rmtree(workdir)
     model = vit_jax.load(tmp_path / "a")
@@ -43,7 +43,7 @@ def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, traine
     assert results["val_accuracy"] == 1
     assert model.evaluate()["loss"] == pytest.approx(results["val_loss"], rel=1e-3)
 
-    shutil.copy(data / "red/0.png", data / "blue/new.png")  # Now `val` would be drawn anew.
+    write_colours(data / "red/more", 40, seed=1, classes=["red"])  # Some of these are held out.
     with pytest.raises(InputError, match="has changed since training"):
         model.evaluate()
 
@@ -88,7 +88,8 @@ def test_going_on_from_a_probe_warns_of_what_spoils_the_comparison(workdir, tmp_
     assert warnings(padded) == ""
     assert warnings({}) == "Warning: init_from had data.resize=pad, and this run has crop."
     (data / "red/0.png").rename(data / "blue/moved.png")
-    assert "pictures that init_from was trained on" in warnings(padded)
+    assert warnings(padded) == ""  # The held-out pictures are still the same.
+    assert "pictures that init_from was trained on" in warnings(padded | {"data.split_seed": 1})
 
 
 def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):

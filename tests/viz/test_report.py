@@ -1,10 +1,12 @@
 import dataclasses
+import html
 import json
 import re
 import shutil
 
 import numpy as np
 
+import vit_jax
 from vit_jax.viz.model_plots import confusion_matrix
 from vit_jax.workdir.metadata import Metadata
 
@@ -55,3 +57,19 @@ def test_of_many_classes_the_matrix_names_the_most_confused():
     assert len(names) == 30
     assert names[-4:] == ["500", "700", "900", "999"]
     assert axes.images[0].get_array()[-2, -3] == 0.5
+
+
+def test_other_data_shows_its_mistakes_by_name_with_the_surest_first(
+    cli, trained, colours, tmp_path
+):
+    data = shutil.copytree(colours / "test", tmp_path / "data")
+    (data / "red/0.png").rename(data / "blue/<i>.png")
+    (data / "green/1.png").rename(data / "red/lost.png")
+    assert cli("report", trained, f"--data={data}", f"--out={tmp_path}/r.html")[0] == 0
+    page = (tmp_path / "r.html").read_text(encoding="utf-8")
+    wrong = sorted(
+        (data / "blue/<i>.png", data / "red/lost.png"),
+        key=lambda file: -vit_jax.load(trained).predict(file).probabilities[0],
+    )
+    assert re.findall("<small>(.*?)</small>", page) == [html.escape(str(file)) for file in wrong]
+    assert 'alt="Reliability"' in page

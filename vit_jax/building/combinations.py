@@ -74,6 +74,8 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "augment.mixup_alpha and augment.cutmix_alpha need two different pictures in a batch. "
             f"Raise train.batch_size to {2 * augment.repeats} or more."
         )
+    if config.data.val_fraction and not config.data.hold_out:
+        yield "data.hold_out=false holds nothing out. Leave out it or data.val_fraction."
     if augment.crop_padding >= min(config.data.image_size or (32,)):
         yield f"augment.crop_padding={augment.crop_padding} must be less than data.image_size."
     if not config.teacher and (unused := changed(config, "distill.", "model.distill_token")):
@@ -100,6 +102,8 @@ def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
     if config.transfer.method == "linear_probe":
         noise = (
             "augment.crop_area",
+            "augment.colour",
+            "augment.grey",
             "augment.rand",
             "augment.erase",
             "augment.mix",

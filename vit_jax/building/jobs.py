@@ -10,20 +10,23 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
+from vit_jax.building.combinations import changed
 from vit_jax.building.starts import FromScratch, Pretrained
 from vit_jax.cache import checksum, digest
 from vit_jax.config import typed
 from vit_jax.config.defaults import flatten
 from vit_jax.data.images.augment import Augmentation
+from vit_jax.data.images.choosing import experiment_splits
 from vit_jax.data.images.examples import Source
-from vit_jax.data.images.sources import experiment_splits
 from vit_jax.data.images.splits import ImageData, read_splits, warn_of_leaks
 from vit_jax.inference.classifier import Classifier, require_head, task_of
 from vit_jax.inference.loader import load_classifier
 from vit_jax.inference.own_modules import attributes_of, spec_of
 from vit_jax.inference.witness import Trust
+from vit_jax.jobs.few_labels import FewLabelsJob
 from vit_jax.jobs.images import ImageJob
 from vit_jax.jobs.job import Job, JobOptions, in_precision
+from vit_jax.jobs.pretraining import PretrainingJob
 from vit_jax.jobs.probe import ProbeJob
 from vit_jax.messages import InputError, listed, say
 from vit_jax.models import Transformer
@@ -63,7 +66,7 @@ def _text_job(config: ConfigDict) -> Job:
 
 def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Job:
     task = _task(config)
-    source = experiment_splits(config.data, task.categorical, config.rules)
+    source = experiment_splits(config.data, task.categorical, config.rules, task.labels)
     _study(task, source)
     teacher = load_classifier(config.teacher, trust, "teacher") if config.teacher else None
     pretrained = Pretrained(config, task.names, trust) if config.init_from else None
@@ -76,7 +79,8 @@ def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Jo
 
     probe = config.transfer.method == "linear_probe"
     skip = config.runtime.fast_layers and getattr(start.module, "skip_unread", True)
-    job = (ProbeJob if probe else ImageJob)(
+    partly = FewLabelsJob if task.labels == "optional" else ImageJob
+    job = (ProbeJob if probe else partly if task.names else PretrainingJob)(
         _taught(task, teacher, config) if teacher else task,
         ImageData(source.class_names, splits),
         start,
@@ -92,7 +96,7 @@ def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Jo
     )
     inputs = {f"{name} data": split.fingerprint() for name, split in splits.items()}
     inputs |= start.fingerprints
-    if not task.categorical:
+    if task.names and not task.categorical:
         inputs["labels"] = digest(source.class_names)[:16]
     if teacher:
         job.loss_inputs = teacher.variables
@@ -105,7 +109,7 @@ def _image_job(config: ConfigDict, module: nn.Module | None, trust: Trust) -> Jo
         task.names,
         flatten(config),
         inputs,
-        task_attributes=attributes_of(task) if own else {},
+        task_attributes=attributes_of(task) if own or "loss" in config else {},
         objective={"score": task.main_score, "maximize": task.maximize},
     )
     return job
@@ -117,16 +121,7 @@ def _task(config: ConfigDict) -> Task:
         raise InputError(
             f"task={config.task} must define {', '.join(sorted(cls.__abstractmethods__))}."
         )
-    for name in (
-        "study",
-        "targets",
-        "forward",
-        "loss",
-        "scores",
-        "details",
-        "finish",
-        "predictions",
-    ):
+    for name in (n for n, x in vars(Task).items() if inspect.isfunction(x) and n[0] != "_"):
         wanted = inspect.signature(getattr(Task, name)).parameters
         try:
             inspect.signature(getattr(cls(), name)).bind(*list(wanted)[1:])
@@ -139,6 +134,11 @@ def _task(config: ConfigDict) -> Task:
         say("Note: your task has no use for the config's train.label_smoothing.")
     if config.data.balance_classes and not cls.categorical:
         raise InputError("data.balance_classes needs a task whose labels are classes.")
+    if cls.labels != "optional" and config.data.unlabelled:
+        raise InputError("data.unlabelled is for --config=semi_supervised, simclr or mae.")
+    mixing = ("augment.mixup", "augment.cutmix", "data.balance", "transfer.method")
+    if cls.labels == "optional" and (unfit := changed(config, *mixing)):
+        raise InputError(f"{', '.join(unfit)} needs a label for every picture. Leave it out.")
     return cls(**settings)
 
 
@@ -148,7 +148,7 @@ def _study(task: Task, source: Source) -> None:
     if task.categorical:
         task.names = texts
     with own_code.blamed():
-        task.study([texts[label] for label in source.splits["train"].labels])
+        task.study([texts[label] for label in source.splits["train"].labelled().labels])
         if not isinstance(getattr(task, "names", None), list | tuple):
             raise InputError(
                 f"{name}.study must set self.names, a list with a name for each output."

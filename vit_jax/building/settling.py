@@ -18,6 +18,8 @@ from vit_jax.models import ResNet, ViT
 def settled(config: ConfigDict | str | Path, module: nn.Module | None) -> ConfigDict:
     config = load_config(config) if isinstance(config, str | Path) else resolve(config)
     values = flatten(config) | {"data.source": absolute_source(config.data.source)}
+    if values.get("data.unlabelled"):
+        values["data.unlabelled"] = absolute_source(config.data.unlabelled, "data.unlabelled")
     for key, reference in own_references(config).items():
         file, _, name = reference.rpartition(":")
         values[key] = f"{Path(file).expanduser().absolute()}:{name}"

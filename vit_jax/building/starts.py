@@ -65,6 +65,8 @@ class FromScratch(Start):
 
 
 class Pretrained(Start):
+    is_pretrained = True
+
     def __init__(self, config: ConfigDict, class_names: list[str], trust: Trust) -> None:
         self.options = config.transfer
         model = load_classifier(config.init_from, trust, "init_from", config.data.image_size)
@@ -82,7 +84,10 @@ class Pretrained(Start):
         self.module = self._with_options(source, config)
         same_head = metadata.class_names == class_names and self.options.method == "finetune"
         same_head &= getattr(source, "pool", None) == getattr(self.module, "pool", None)
-        if same_head and not self.options.new_head:
+        if not class_names:
+            self.is_classifier = True  # Its features are scored, and need no head.
+            self._replace_head(0)
+        elif same_head and not self.options.new_head:
             self.is_classifier = True
             say("Keeping the head of init_from, which has the same classes as the data.")
         else:
@@ -148,7 +153,7 @@ class Pretrained(Start):
 
     def rate_scale(self, name: str) -> float:
         """Early layers hold general features, which need the least change. 0 freezes."""
-        if name.startswith((*HEADS, "params/norm/", "params/attention_pool/")):
+        if name.startswith((*HEADS, "params/norm/", "params/attention_pool/", "params/project/")):
             return 1.0
         block = re.match(r"params/block_(\d+)/", name)
         layer = int(block[1]) + 1 if block else 0  # Patches, positions and a stem are layer 0.

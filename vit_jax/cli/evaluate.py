@@ -22,10 +22,13 @@ def run(arguments: argparse.Namespace) -> None:
     scores = model.evaluate(arguments.data, arguments.split, **options)
     if arguments.json:
         print(json.dumps(scores))
-    elif {"accuracy", "loss", "per_class"} <= scores.keys():
+    elif {"accuracy", "accuracy_interval", "per_class"} <= scores.keys():
         _print_classification(scores)
     elif images:
         print(f"{scores['split']}: {_numbers(scores)}, {scores['examples']:,} examples")
+        if {"mean_average_precision", "per_class"} <= scores.keys():
+            _print_classes(scores)
+            _print_mistakes(scores, "Worst mistakes: the surest wrong yes or no")
     else:
         print(
             "{split}: BLEU {bleu:.2f} (lower-cased: {bleu_lowercase:.2f}), chrF {chrf:.2f}, exact "
@@ -39,19 +42,19 @@ def _numbers(scores: dict[str, Any]) -> str:
 
 
 def _print_classification(scores: dict[str, Any]) -> None:
-    usual = ("accuracy", "top_k_accuracy", "loss")
+    usual = ("accuracy", "top_k_accuracy", "knn_accuracy")
     others = _numbers({name: value for name, value in scores.items() if name not in usual})
     print(
         f"{scores['split']}: accuracy {scores['accuracy']:.2%}, "
         f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
-        f"loss {scores['loss']:.4f}, {others}{', ' * bool(others)}{scores['examples']:,} examples\n"
+        f"{others}{', ' * bool(others)}{scores['examples']:,} examples"
     )
-    names = [printable(name) for name in scores["per_class"]]
-    print("precision  recall      F1  examples  class")
-    for name, row in zip(names, scores["per_class"].values(), strict=True):
-        shares = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
-        print(f"{shares} {row['examples']:9,}  {name}")
+    print("The accuracy's 95% interval is {:.2%} to {:.2%}.".format(*scores["accuracy_interval"]))
+    if "voters" in scores:
+        print(f"With no head, each picture's nearest among {scores['voters']:,} others vote on it.")
+    _print_classes(scores)
 
+    names = [printable(name) for name in scores["per_class"]]
     if len(names) <= MAX_MATRIX_CLASSES:
         width = len(str(max(map(max, scores["confusion"])))) + 2
         print("\nConfusion: a row for each true class, a column for each predicted one")
@@ -60,9 +63,21 @@ def _print_classification(scores: dict[str, Any]) -> None:
             print("".join(f"{count:{width}}" for count in row) + f"  | {number}: {name}")
     else:
         print("\nThe confusion matrix is too wide to print. It is in the output of --json.")
+    _print_mistakes(scores, "Worst mistakes: the true class got the least probability")
 
+
+def _print_classes(scores: dict[str, Any]) -> None:
+    ranked = "mean_average_precision" in scores
+    print("\nprecision  recall      F1" + "      AP" * ranked + "  examples  class")
+    for name, row in scores["per_class"].items():
+        shares = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
+        shares += f" {row['average_precision']:7.1%}" if ranked else ""
+        print(f"{shares} {row['examples']:9,}  {printable(name)}")
+
+
+def _print_mistakes(scores: dict[str, Any], title: str) -> None:
     if scores["worst_mistakes"]:
-        print("\nWorst mistakes: the true class got the least probability")
+        print(f"\n{title}")
     for wrong in scores["worst_mistakes"][:10]:
-        guess = f"{wrong['predicted']} ({wrong['probability']:.1%})"
-        print(printable(f"  {wrong['path']}: {wrong['label']}, taken for {guess}"))
+        guess = f"{wrong['predicted'] or 'no tag'} ({wrong['probability']:.1%})"
+        print(printable(f"  {wrong['path']}: {wrong['label'] or 'no tag'}, taken for {guess}"))

@@ -1,17 +1,22 @@
 """The `export` command."""
 
 import argparse
+from pathlib import Path
 
 from vit_jax.cli.models import named_model
 from vit_jax.export import export
+from vit_jax.export.card import card_path
 from vit_jax.files import local_path
 from vit_jax.messages import say
 from vit_jax.workdir.exported import WEIGHTS_FILE
+from vit_jax.workdir.metadata import read_json
 
 
 def run(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out, "--out")
-    checked = export(named_model(arguments), arguments.format, out)
-    if out.is_dir() and out.suffix.lower() in (".safetensors", ".onnx"):
+    model, results = named_model(arguments), Path(arguments.model).expanduser() / "results.json"
+    checked = export(model, arguments.format, out, read_json(results) if results.is_file() else {})
+    say(f"Its card, with a snippet that runs it, is {card_path(arguments.format, out)}.")
+    if arguments.format == "safetensors" and out.suffix.lower() in (".safetensors", ".onnx"):
         say(f"Note: {arguments.out} is a folder. The weights are its {WEIGHTS_FILE}.")
     print(f"Wrote {arguments.out}, and {checked}.")

@@ -1,5 +1,7 @@
 """The file that --out names."""
 
+from collections.abc import Callable
+
 from vit_jax.files import local_path, write_whole
 from vit_jax.messages import InputError, cannot_write
 
@@ -11,11 +13,11 @@ def check_suffix(out: str, *suffixes: str) -> str:
     return suffix
 
 
-def write_output(out: str, content: bytes) -> None:
+def write_output(out: str, content: bytes, tell: Callable[[str], None] = print) -> None:
     path = local_path(out, "--out")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_whole(path, content)
     except OSError as error:
         raise cannot_write(out, error, "--out") from error
-    print(f"Wrote {out}")
+    tell(f"Wrote {out}")

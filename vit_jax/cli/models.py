@@ -3,7 +3,8 @@
 import argparse
 from typing import Any
 
-from vit_jax.inference.loader import open_model
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.loader import load_classifier, open_model
 from vit_jax.inference.witness import Trust
 
 
@@ -13,3 +14,7 @@ def trust_in(arguments: argparse.Namespace) -> Trust:
 
 def named_model(arguments: argparse.Namespace) -> Any:
     return open_model(arguments.model, trust_in(arguments))
+
+
+def named_classifier(arguments: argparse.Namespace, purpose: str) -> Classifier:
+    return load_classifier(arguments.model, trust_in(arguments), purpose)

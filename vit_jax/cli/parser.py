@@ -151,9 +151,30 @@ def _commands(program: str) -> dict[str, _Parser]:
     predict = command("predict", "Names the class of each picture.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="pictures, folders or both")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
+    named = "classes to choose from, for a model that reads text, such as SigLIP"
+    predict.add_argument("--labels", metavar="cat,dog", help=named)
+    predict.add_argument("--prompt", metavar="TEXT", help='default: "This is a photo of {}."')
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+
+    add = command("embed", "Writes the features of pictures to a file.").add_argument
+    add("paths", metavar="PATH", nargs="+", help="pictures, folders or both")
+    add("--out", required=True, metavar="FILE.npz", help="gets `paths` and `features`")
+
+    search = command("search", "Finds the pictures that are like one, or like a sentence.")
+    search.add_argument("folder", metavar="FOLDER")
+    query = search.add_mutually_exclusive_group(required=True)
+    query.add_argument("--like", metavar="IMAGE")
+    query.add_argument("--text", metavar="WORDS", help="for a model that reads text")
+    search.add_argument("--top-k", type=_count, default=10, metavar="K", help="default: 10")
+    search.add_argument("--json", action="store_true", help="print a JSON line for each picture")
+
+    add = command("audit", "Lists wrong labels, copies and strangers.", model=False).add_argument
+    add("source", metavar="SOURCE", help="a folder or a table of pictures")
+    add("--model", metavar="MODEL", help="whose features judge them (default: DINOv2-S)")
+    add("--json", action="store_true", help="print a JSON line for each finding")
+    add("--out", metavar="FILE.html", help="also write a page with the pictures")
 
     add = command("explain", "Draws what a model attends to in a picture.").add_argument
     add("image", metavar="IMAGE", help="a picture or, for a translation model, a sentence")
@@ -164,12 +185,13 @@ def _commands(program: str) -> dict[str, _Parser]:
 
     add = command("report", "Writes one HTML page about runs.", model=False).add_argument
     add("workdirs", metavar="DIR", nargs="+", help="workdirs or sweeps")
+    add("--data", metavar="SOURCE", help="show the mistakes on this, and not on the run's own")
     add("--out", required=True, metavar="FILE.html")
 
     add = command(
         "export", "Writes a model as files for other programs, and checks them."
     ).add_argument
-    add("--format", required=True, choices=("safetensors", "onnx"))
+    add("--format", required=True, choices=("safetensors", "onnx", "transformers"))
     add("--out", required=True, metavar="PATH", help="a new folder, or for ONNX a new file")
 
     add = command("translate", "Translates sentences.").add_argument

@@ -4,7 +4,6 @@ import argparse
 import csv
 import itertools
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -12,19 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cli.models import trust_in
-from vit_jax.data.images.finding import PassedOver, find_pictures
-from vit_jax.data.images.pictures import Reading, UnreadablePicture, read_picture
+from vit_jax.cli.models import named_classifier
+from vit_jax.data.batches import on_all_cores
+from vit_jax.data.images.named import named_pictures
+from vit_jax.data.images.pictures import UnreadablePicture
 from vit_jax.inference.classifier import (
     Classifier,
+    familiarity_of,
     names_classes,
     predict_pixels,
     predictions_from,
     require_head,
+    with_names,
 )
-from vit_jax.inference.inputs import fitted_picture
-from vit_jax.inference.loader import load_classifier
-from vit_jax.messages import listed, printable, say
+from vit_jax.inference.inputs import fitted_file
+from vit_jax.inference.zero_shot import PROMPT
+from vit_jax.messages import InputError, printable, say
+from vit_jax.tasks.multi_label import THRESHOLD
 
 CHUNK = 256  # Pictures read before their results are printed.
 # Spreadsheets in many countries also start a new cell at a semicolon.
@@ -33,26 +36,43 @@ _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 
 def run(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
-    model = load_classifier(arguments.model, trust_in(arguments), "predict")
+    model = named_classifier(arguments, "predict")
+    if arguments.labels is not None:
+        model = with_names(model, arguments.labels, arguments.prompt or PROMPT)
+    elif arguments.prompt:
+        raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
     require_head(model)
+    top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
     table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
     if arguments.csv:  # The header must not wait for a picture that can be read.
         blank = np.zeros((1, len(model.class_names)), np.float32)
-        columns = list(_columns(predictions_from(model, blank, arguments.top_k)[0]))
-        table.writerow(map(_cell, ["path", *columns, "error"]))
+        columns = [
+            "path",
+            *["labels"] * tagged,
+            *_columns(predictions_from(model, blank, top_k)[0]),
+        ]
+        columns += ["error", *["familiarity", "familiar"] * bool(familiarity_of(model))]
+        table.writerow(map(_cell, columns))
 
     status = 0
-    for path, error, found in _results(model, arguments.paths, arguments.top_k):
+    ranks = len(model.class_names) if tagged and arguments.csv else top_k
+    for path, error, found in _results(model, arguments.paths, ranks):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
         if arguments.json:
             print(json.dumps({"path": path} | (found or {"error": error})))
         elif arguments.csv:
-            cells = _columns(found)
-            table.writerow(map(_cell, [path, *(cells.get(name, "") for name in columns), error]))
+            cells = found | _columns(found) | {"path": path, "error": error}
+            if tagged and found:
+                pairs = zip(found["labels"], found["probabilities"], strict=True)
+                cells["labels"] = ";".join(tag for tag, chance in pairs if chance >= THRESHOLD)
+            table.writerow(_cell(cells.get(name, "")) for name in columns)
         elif names_classes(found):
-            print(printable(path))
+            print(
+                printable(path)
+                + "  (unfamiliar: perhaps none of these)" * (not found.get("familiar", True))
+            )
             for label, chance in zip(found["labels"], found["probabilities"], strict=True):
                 print(f"  {chance:6.1%}  {printable(label)}")
         elif found:
@@ -86,32 +106,17 @@ def _results(
     model: Classifier, paths: list[str], top_k: int
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each path, with why it could not be read or else its prediction."""
-    found = _files(paths)
-    while results := list(itertools.islice(found, CHUNK)):
-        pixels = []
-        for result in results:
-            try:
-                if "error" not in result:
-                    picture = read_picture(result["path"], Reading(model.preprocessing.bit_depth))
-                    pixels.append(fitted_picture(picture, model.preprocessing))
-            except UnreadablePicture as error:
-                result["error"] = str(error)
-        predictions = iter(predict_pixels(model, np.array(pixels), top_k))
-        for result in results:
-            why = result.get("error", "")
-            yield result["path"], why, {} if why else next(predictions)
 
+    def read(named: tuple[str, str]) -> np.ndarray | str:
+        try:
+            return named[1] or fitted_file(named[0], model.preprocessing)
+        except UnreadablePicture as error:
+            return str(error)
 
-def _files(paths: list[str]) -> Iterator[dict[str, Any]]:
-    for path in paths:
-        left = PassedOver()
-        files = list(find_pictures(path, passed_over=left)) if os.path.isdir(path) else [path]
-        if left.files:
-            say(
-                f"Passed over {len(left.files):,} file(s) without a picture's extension. To read "
-                f"one all the same, name it:{listed(left.files, 5)}"
-            )
-        if not files and not left.folders:
-            left.folders[path] = "this folder has no pictures"
-        yield from ({"path": file} for file in files)
-        yield from ({"path": folder, "error": why} for folder, why in left.folders.items())
+    found = named_pictures(paths)
+    while chunk := list(itertools.islice(found, CHUNK)):
+        results = list(on_all_cores(read, chunk))
+        pixels = np.array([x for x in results if not isinstance(x, str)])
+        predictions = iter(predict_pixels(model, pixels, top_k))
+        for (path, _), result in zip(chunk, results, strict=True):
+            yield (path, result, {}) if isinstance(result, str) else (path, "", next(predictions))

@@ -9,5 +9,5 @@ from vit_jax.viz.report import render_report
 
 def run(arguments: argparse.Namespace) -> None:
     check_suffix(arguments.out, "html", "htm")
-    page = render_report(arguments.workdirs, trust_in(arguments))
+    page = render_report(arguments.workdirs, trust_in(arguments), arguments.data or "")
     write_output(arguments.out, page.encode(errors="backslashreplace"))

@@ -129,6 +129,9 @@ CLASSIFICATION = {
     # How many bits of a 16-bit file hold the picture. 0: as init_from has it, or as files declare.
     "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
+    "data.hold_out": Key(True),  # False trains on all of a source that has no splits: no score.
+    "data.labelled": at_least(0, 0),  # Keep this many labels, balanced by class. 0: all.
+    "data.unlabelled": Key(""),  # A SOURCE of further pictures, for a task that needs no labels.
     "data.skip_unreadable": Key(False),
     "data.balance_classes": Key(False),  # Draw each class equally often.
     "runtime.stream": one_of("auto", "always", "never"),  # auto: past 1 GiB of pixels.
@@ -169,6 +172,8 @@ CLASSIFICATION = {
     # Below 1, a random part with at least this share of the area is enlarged to the whole size.
     "augment.crop_area": between(0.01, 1, 1.0),
     "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
+    "augment.colour_jitter": between(0, 1, 0.0),  # Of brightness, contrast, saturation and hue.
+    "augment.greyscale": between(0, 1, 0.0),  # The chance that a picture loses its colours.
     "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
     "augment.randaugment_magnitude": between(0, 10, 9.0),
     "augment.erase_probability": between(0, 1, 0.0),
@@ -199,10 +204,20 @@ TASKS = {"classification": CLASSIFICATION, "translation": TRANSLATION}
 
 
 def keys_of(task: str) -> dict[str, Key]:
-    """A task of the user's own is one on pictures. `own_keys.py` adds its settings."""
-    if task not in TASKS and not is_reference(task):
-        raise InputError(f"task={task!r} is unknown. Use {', '.join(TASKS)} or FILE.py:Name.")
-    return {"task": one_of(task)} | COMMON | TASKS.get(task, CLASSIFICATION)
+    """Other tasks are on pictures, and add their settings. For the user's, `own_keys.py` does."""
+    keys = {"task": one_of(task)} | COMMON | TASKS.get(task, CLASSIFICATION)
+    if task in TASKS or is_reference(task):
+        return keys
+    from vit_jax.tasks import IMAGE_TASKS
+
+    if task not in IMAGE_TASKS:
+        known = ", ".join({**IMAGE_TASKS, **TASKS})
+        raise InputError(f"task={task!r} is unknown. Use {known} or FILE.py:Name.")
+    cls = IMAGE_TASKS[task]
+    return keys | {
+        f"loss.{name}": between(*cls.limits[name], x) if name in cls.limits else Key(x)
+        for name, x in cls.settings().items()
+    }
 
 
 def nest(values: dict[str, Any]) -> ConfigDict:

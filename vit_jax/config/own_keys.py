@@ -55,22 +55,13 @@ def own_fields(cls: type, model: Mapping[str, Any], base: type | None = None) ->
     return {name: model[name] for name in names}
 
 
-def task_settings(cls: type) -> dict[str, Any]:
-    """A task's annotated attributes that have a simple default, other than those of `Task`."""
-    from vit_jax.tasks import Task
-
-    names = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
-    new = [n for n in names if n not in inspect.get_annotations(Task) and n != "label_smoothing"]
-    return {name: getattr(cls, name) for name in new if isinstance(getattr(cls, name, 0j), _SIMPLE)}
-
-
 def _task_keys(cls: Any) -> dict[str, Key]:
     from vit_jax.tasks import Task
 
     if not (isinstance(cls, type) and issubclass(cls, Task)):
         raise InputError(f"task={own_code.name_of(cls)} must be a subclass of vit_jax.tasks.Task.")
     hints = _hints(cls)
-    return {f"loss.{name}": _key(x, hints.get(name)) for name, x in task_settings(cls).items()}
+    return {f"loss.{name}": _key(x, hints.get(name)) for name, x in cls.settings().items()}
 
 
 def _module_class(key: str, reference: str) -> type:

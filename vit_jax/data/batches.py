@@ -5,8 +5,10 @@ So a run resumes exactly with no iterator to save, and every host knows every ot
 
 import functools
 import math
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -79,3 +81,11 @@ def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> I
     threads = min(joblib.cpu_count(), 16)
     options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
     return iter(grain.MapDataset.source(steps).map(read).to_iter_dataset(options))
+
+
+def on_all_cores(function: Callable[[Any], T], items: Sequence[Any] | np.ndarray) -> Iterator[T]:
+    """`map`, a few items ahead on threads. Pillow decodes without the interpreter's lock."""
+    threads = min(os.cpu_count() or 1, 16)
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(items), 8 * threads):
+            yield from pool.map(function, items[start : start + 8 * threads])

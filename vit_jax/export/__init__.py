@@ -6,23 +6,29 @@ from typing import Any
 
 import safetensors
 
+from vit_jax.export.card import card_of, card_path
 from vit_jax.export.folder import write_folder
 from vit_jax.export.onnx import write_onnx
+from vit_jax.export.transformers import write_transformers
 from vit_jax.messages import InputError, cannot_write
 
-FORMATS = {"safetensors": write_folder, "onnx": write_onnx}
+FORMATS = {"safetensors": write_folder, "onnx": write_onnx, "transformers": write_transformers}
 
 
-def export(model: Any, form: str, out: Path) -> str:
-    """Returns what the check found."""
-    if out.exists():
-        raise InputError(f"{out} exists already. Delete it, or choose another --out.")
+def export(model: Any, form: str, out: Path, results: dict[str, Any] | None = None) -> str:
+    """Returns what the check found. `results` are the run's, for the card."""
+    for path in (out, card_path(form, out)):
+        if path.exists():
+            raise InputError(f"{path} exists already. Delete it, or choose another --out.")
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=out.parent) as scratch:
             draft = Path(scratch, out.name)
+            card = card_of(model, form, out.name, results or {})
             checked = FORMATS[form](model, draft)
-            draft.rename(out)
+            card_path(form, draft).write_text(card, encoding="utf-8", errors="backslashreplace")
+            for written in Path(scratch).iterdir():
+                written.rename(out.parent / written.name)
     except (OSError, safetensors.SafetensorError) as error:
         raise cannot_write(out, error, "--out") from error
     return checked

@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from vit_jax.data.images.pictures import BACKGROUND
+from vit_jax.export.card import onnx_snippet
 from vit_jax.inference.classifier import Classifier, logits_of, task_of
 from vit_jax.messages import InputError, RunError, cause_of
 
@@ -53,10 +55,13 @@ def write_onnx(model: Any, file: Path) -> str:
             "Use --format=safetensors."
         ) from error
     del graph.graph.value_info[:]  # Optional notes of inner shapes, some of them wrong.
+    fitting = dataclasses.asdict(model.preprocessing)
+    del fitting["mean"], fitting["std"]  # Whoever saw them would apply them a second time.
     described = {
         "input": "float32 [batch, rows, columns, 3], RGB from 0 to 255. The graph normalises it.",
         "class_names": json.dumps(model.class_names),
-        "preprocessing": json.dumps(dataclasses.asdict(model.preprocessing)),
+        "preprocessing": json.dumps(fitting | {"exif_transpose": True, "background": BACKGROUND}),
+        "snippet": onnx_snippet(model, file.name),
     }
     onnx.helper.set_model_props(graph, described)
     onnx.save(graph, file)

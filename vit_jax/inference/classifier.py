@@ -5,8 +5,8 @@ The class is public. The functions below it are for the rest of this package.
 
 import dataclasses
 import functools
-import json
 import types
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,18 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
-from vit_jax.config import stored_config
-from vit_jax.data.images import sources
-from vit_jax.data.images.examples import UNSPLIT, Examples
 from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.data.images.splits import Split, read_splits
-from vit_jax.inference.image_runner import ImageRunner, Pixels
+from vit_jax.inference import evaluation, zero_shot
+from vit_jax.inference.familiarity import Familiarity
+from vit_jax.inference.image_runner import (
+    ImageRunner,
+    Pixels,
+    outputs_and_head_inputs,
+    the_features,
+    the_outputs,
+)
 from vit_jax.inference.inputs import FittedImages, as_batch
-from vit_jax.inference.scoring import score
+from vit_jax.inference.scoring import as_plain
 from vit_jax.messages import InputError
 from vit_jax.tasks import Classification, Task
 from vit_jax.workdir.metadata import Metadata, Weights
@@ -32,6 +36,12 @@ from vit_jax.workdir.metadata import Metadata, Weights
 class Prediction:
     labels: list[str]  # Best first.
     probabilities: list[float]
+
+
+@dataclasses.dataclass(frozen=True)
+class FamiliarPrediction(Prediction):
+    familiarity: float
+    familiar: bool
 
 
 class Classifier:
@@ -48,21 +58,34 @@ class Classifier:
         self.module, self.weights, self.metadata = module, weights, metadata
         self.class_names = metadata.class_names
         self.preprocessing = Preprocessing.from_json(metadata.preprocessing)
+        self._familiarity: Familiarity | None = None
+        self._sentences: Any = None  # A text tower.
+        self._named = functools.lru_cache(maxsize=1)(self._with_names)
 
     @property
     def variables(self) -> dict[str, Any]:
         """For `module.apply(variables, preprocessing.normalize(pixels), train=False)`."""
         return unflatten_dict(self.weights, sep="/")
 
-    def predict(self, images: Any, top_k: int = 5) -> Any:
+    def predict(
+        self,
+        images: Any,
+        top_k: int = 5,
+        *,
+        labels: Sequence[str] | str | None = None,
+        prompt: str = zero_shot.PROMPT,
+    ) -> Any:
         """The `top_k` most probable classes, for one image or as a list for several.
 
-        With a task of the user's own, the attributes are what its `predictions` gives.
+        A model with a text tower chooses among any `labels`. With a task of the user's own, the
+        attributes are what its `predictions` gives.
         """
+        model = self if labels is None else with_names(self, labels, prompt)
         batch, single = as_batch(images)
+        kind = FamiliarPrediction if model._familiarity else Prediction
         predictions = [
-            Prediction(**found) if names_classes(found) else types.SimpleNamespace(**found)
-            for found in predict_pixels(self, FittedImages(batch, self.preprocessing), top_k)
+            kind(**found) if names_classes(found) else types.SimpleNamespace(**found)
+            for found in predict_pixels(model, FittedImages(batch, self.preprocessing), top_k)
         ]
         return predictions[0] if single else predictions
 
@@ -71,7 +94,7 @@ class Classifier:
         batch, single = as_batch(images)
         if not batch:
             raise InputError("embed needs at least one image.")
-        features = self._runner.features(FittedImages(batch, self.preprocessing))
+        features = self._runner.run(the_features, FittedImages(batch, self.preprocessing))
         return features[0] if single else features
 
     def evaluate(
@@ -83,15 +106,13 @@ class Classifier:
         skip_unreadable: bool = False,
     ) -> dict[str, Any]:
         """Scores a split of a SOURCE. By default, the test or val split that training scored."""
-        if self._task.categorical:
-            require_head(self)
-        name, examples, texts = find_examples(self, str(source or ""), split)
-        skip = skip_unreadable or (not source and self.metadata.config["data.skip_unreadable"])
-        options: dict[str, Any] = {"skip_unreadable": skip, "skip_flag": "--skip-unreadable"}
-        data = read_splits({name: examples}, self.preprocessing, **options)[name]
-        if not source:
-            self.metadata.require_same_data(name, data.fingerprint())
-        return {"split": name} | assess(self, data, texts, top_k)
+        subject = evaluation.Subject(self._runner, self._task, self.metadata)
+        return subject.evaluate(str(source or ""), split, top_k, skip_unreadable)
+
+    def _with_names(self, labels: tuple[str, ...], prompt: str) -> "Classifier":
+        module, weights, task = zero_shot.build(self._runner, self._sentences, labels, prompt)
+        metadata = dataclasses.replace(self.metadata, class_names=task.names)
+        return Classifier(module, weights, metadata, task)
 
     @functools.cached_property
     def _runner(self) -> ImageRunner:
@@ -99,19 +120,50 @@ class Classifier:
         return ImageRunner(self.module, self.weights, self.preprocessing, fast)
 
 
+def runner_of(model: Classifier) -> ImageRunner:
+    return model._runner
+
+
 def logits_of(model: Classifier, pixels: Pixels) -> np.ndarray:
-    return model._runner.logits(pixels)
+    return model._runner.run(the_outputs, pixels)
 
 
 def task_of(model: Classifier) -> Task:
     return model._task
 
 
+def familiarity_of(model: Classifier) -> Familiarity | None:
+    return model._familiarity
+
+
+def sentences_of(model: Classifier, purpose: str) -> Any:
+    if model._sentences is None:
+        raise InputError(
+            f"{purpose} needs a model that also reads text, such as {zero_shot.SUGGESTED}. A run "
+            "or an export that was made from one has only its picture tower."
+        )
+    return model._sentences
+
+
+def with_names(model: Classifier, labels: Sequence[str] | str, prompt: str) -> Classifier:
+    sentences_of(model, "Classifying by name")
+    return model._named(zero_shot.checked_names(labels), prompt)
+
+
 def predict_pixels(model: Classifier, pixels: Pixels, top_k: int) -> list[dict[str, Any]]:
     require_head(model)
     if top_k < 1:
         raise InputError(f"top_k={top_k} is not valid. It must be 1 or more.")
-    return predictions_from(model, logits_of(model, pixels), top_k) if len(pixels) else []
+    if not len(pixels):
+        return []
+    if not model._familiarity:
+        return predictions_from(model, logits_of(model, pixels), top_k)
+    both = model._runner.run(outputs_and_head_inputs, pixels)
+    outputs, features = np.split(both, [len(model.class_names)], axis=1)
+    pairs = zip(
+        predictions_from(model, outputs, top_k), model._familiarity.of(features), strict=True
+    )
+    return [found | familiar for found, familiar in pairs]
 
 
 def predictions_from(model: Classifier, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
@@ -120,48 +172,14 @@ def predictions_from(model: Classifier, outputs: np.ndarray, top_k: int) -> list
 
 
 def names_classes(prediction: dict[str, Any]) -> bool:
-    return prediction.keys() == {"labels", "probabilities"}
-
-
-def as_plain(tree: Any) -> Any:
-    """With lists and Python's numbers in place of arrays, as JSON takes them."""
-    return json.loads(json.dumps(tree, default=lambda array: array.tolist()))
-
-
-def assess(model: Classifier, data: Split, texts: list[str], top_k: int = 5) -> dict[str, Any]:
-    """The task's scores and details. `texts` are the labels that the split's numbers stand for."""
-    task, outputs = model._task, model._runner.logits(data, "Evaluating")
-    with own_code.blamed():
-        targets = np.asarray(task.targets([texts[label] for label in data.labels]))
-        details = task.details(outputs, targets, data.examples.names, top_k)
-    return score(task, outputs, targets) | as_plain(details)
+    return prediction.keys() - {"familiarity", "familiar"} == {"labels", "probabilities"}
 
 
 def require_head(model: Classifier) -> None:
     if not model.class_names:
         raise InputError(
-            "This model has no classification head, so it knows no classes. Train one first: "
-            "--config=linear_probe --config.init_from=MODEL --config.data.source=FOLDER"
+            "This model has no classification head, so it knows no classes. "
+            + "Name some, with predict --labels=cat,dog. Or: " * (model._sentences is not None)
+            + "Train one first: --config=linear_probe --config.init_from=MODEL "
+            "--config.data.source=FOLDER"
         )
-
-
-def find_examples(
-    model: Classifier, source: str | None, split: str | None
-) -> tuple[str, Examples, list[str]]:
-    """A split's name, its examples, and the texts that their labels index."""
-    categorical = model._task.categorical
-    if source:
-        found = sources.open_source(source)
-    elif model.metadata.config:
-        config = stored_config(model.metadata.config_for(split))
-        found = sources.experiment_splits(config.data, categorical, config.rules)
-    else:
-        raise InputError("This model was not trained here, so name the data with --data=SOURCE.")
-    name = split or next((n for n in ("test", "val", UNSPLIT) if n in found.splits), "train")
-    if name not in found.splits:
-        raise InputError(f"There is no split {name!r}. Choose from {', '.join(found.splits)}.")
-    texts, what = (
-        model.class_names if categorical else found.class_names,
-        f"The data ({source or name})",
-    )
-    return name, sources.relabel(found.splits[name], found.class_names, texts, what), texts

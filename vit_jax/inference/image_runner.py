@@ -1,5 +1,6 @@
 """An image model's forward pass over pixels that already have its size, on every device."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,26 +24,12 @@ Pixels = Split | FittedImages | np.ndarray  # The last is uint8 [images, rows, c
 Pick = Callable[[Any, dict[str, Any], list[jax.Array]], jax.Array]
 
 
-def forward_of(
-    module: nn.Module,
-    preprocessing: Preprocessing,
-    placement: Placement,
-    pick: Pick = lambda outputs, sown, head_inputs: outputs,
-) -> Forward:
-    def function(variables: Any, pixels: jax.Array) -> jax.Array:
-        def compute() -> jax.Array:
-            with at_the_head() as head_inputs:
-                images = preprocessing.normalize(pixels)
-                outputs, sown = module.apply(variables, images, train=False, mutable="outputs")
-            return pick(outputs, sown.get("outputs", {}), head_inputs)
-
-        skip = placement.layers.fast_on and getattr(module, "skip_unread", True)
-        return without_unread(compute) if skip else compute()
-
-    return Forward(function, placement)
+def the_outputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+    """A model with no head gives its features."""
+    return outputs
 
 
-def _features(_: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+def the_features(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
     if not (found := sown.get("features") or head_inputs):
         raise InputError(
             'For embed, name the last layer "head", or self.sow("outputs", "features", x).'
@@ -50,31 +37,58 @@ def _features(_: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax
     return found[0]
 
 
+def the_head_inputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+    return head_inputs[0] if head_inputs else sown.get("features", [outputs])[0]
+
+
+def outputs_and_head_inputs(*found: Any) -> jax.Array:
+    return jax.numpy.concatenate([the_outputs(*found), the_head_inputs(*found)], axis=-1)
+
+
+def picked(
+    module: nn.Module, preprocessing: Preprocessing, pick: Pick
+) -> Callable[[Any, jax.Array], jax.Array]:
+    def function(variables: Any, pixels: jax.Array) -> jax.Array:
+        with at_the_head() as head_inputs:
+            images = preprocessing.normalize(pixels)
+            outputs, sown = module.apply(variables, images, train=False, mutable="outputs")
+        return pick(outputs, sown.get("outputs", {}), head_inputs)
+
+    return function
+
+
+def forward_of(
+    module: nn.Module, preprocessing: Preprocessing, placement: Placement, pick: Pick = the_outputs
+) -> Forward:
+    plain = picked(module, preprocessing, pick)
+    if placement.layers.fast_on and getattr(module, "skip_unread", True):
+        return Forward(lambda *inputs: without_unread(lambda: plain(*inputs)), placement)
+    return Forward(plain, placement)
+
+
+def run_over(forward: Forward, variables: Any, pixels: Pixels, title: str | None) -> np.ndarray:
+    if isinstance(pixels, Split):
+        return forward(variables, pixels.pixels, len(pixels), streamed=pixels.streamed, title=title)
+    return forward(variables, pixels.__getitem__, len(pixels), title=title)
+
+
 class ImageRunner:
+    """Nothing goes to the devices until it is first run."""
+
     def __init__(
         self, module: nn.Module, weights: Weights, preprocessing: Preprocessing, fast: bool = True
     ) -> None:
+        self.module, self.weights, self.preprocessing = module, weights, preprocessing
         size = sum(array.nbytes for array in weights.values())
         micro_batch = cpu_micro_batch(module, preprocessing.size)
-        placement = Placement.choose(Runtime(fast_layers=fast), micro_batch, size)
-        self._placed = placement.put_weights(unflatten_dict(weights, sep="/"))
-        model = module, preprocessing, placement
-        self._logits, self._features = forward_of(*model), forward_of(*model, _features)
-        self._head_inputs = forward_of(*model, lambda outputs, sown, head_inputs: head_inputs[0])
+        self._placement = Placement.choose(Runtime(fast_layers=fast), micro_batch, size)
+        self._forward = functools.cache(
+            functools.partial(forward_of, module, preprocessing, self._placement)
+        )
 
-    def logits(self, pixels: Pixels, title: str | None = None) -> np.ndarray:
-        """A model with no head gives its features."""
-        return self._run(self._logits, pixels, title)
+    @functools.cached_property
+    def _placed(self) -> Any:
+        return self._placement.put_weights(unflatten_dict(self.weights, sep="/"))
 
-    def features(self, pixels: Pixels, title: str | None = None) -> np.ndarray:
-        return self._run(self._features, pixels, title)
-
-    def head_inputs(self, pixels: Pixels, title: str | None = None) -> np.ndarray:
-        return self._run(self._head_inputs, pixels, title)
-
-    def _run(self, forward: Forward, pixels: Pixels, title: str | None) -> np.ndarray:
-        if isinstance(pixels, Split):
-            return forward(
-                self._placed, pixels.pixels, len(pixels), streamed=pixels.streamed, title=title
-            )
-        return forward(self._placed, pixels.__getitem__, len(pixels), title=title)
+    def run(self, pick: Pick, pixels: Pixels, title: str | None = None) -> np.ndarray:
+        return run_over(self._forward(pick), self._placed, pixels, title)

@@ -51,6 +51,10 @@ def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
     return fitted_picture(_as_picture(image, Reading(preprocessing.bit_depth)), preprocessing)
 
 
+def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
+    return fitted_picture(read_picture(path, Reading(preprocessing.bit_depth)), preprocessing)
+
+
 def fitted_picture(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
     if "peak" in picture.info and not preprocessing.bit_depth:
         # Rounded up to whole bits, so that a folder of such pictures gets few warnings.

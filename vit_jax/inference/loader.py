@@ -11,6 +11,7 @@ import flax.linen as nn
 from vit_jax.config import default_config
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier, task_of
+from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.own_modules import (
     spec_of,
     stored_module,
@@ -24,7 +25,7 @@ from vit_jax.models import ViT, specs
 from vit_jax.pretrained.importing import is_foreign, malformed_as_input_error, read_foreign
 from vit_jax.pretrained.resizing import resize_positions
 from vit_jax.runtime import startup
-from vit_jax.workdir.exported import WEIGHTS_FILE, read_exported
+from vit_jax.workdir.exported import FAMILIARITY_FILE, WEIGHTS_FILE, read_arrays, with_data
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, Weights
 
 Size = tuple[int, int]
@@ -62,6 +63,7 @@ def open_model(
         loaded = _imported(str(model), size)
         return loaded if module is None else _with_module(loaded, module)
     metadata, weights = read_stored(model)
+    metadata = with_data(metadata)
     if metadata.reads_text:
         from vit_jax.inference.translator import Translator
 
@@ -76,7 +78,11 @@ def open_model(
     # A caller who passes another module than the one that was trained means it to differ.
     if not given or _is_stored(_with_module(loaded, module).module, metadata):
         Witness(module, metadata, task).require(metadata.witness, weights, model, trust)
-    return _at_size(loaded, size) if size else loaded
+    if size:
+        return _at_size(loaded, size)
+    if (file := local_path(model, "A MODEL") / FAMILIARITY_FILE).is_file():
+        loaded._familiarity = Familiarity(**read_arrays(file))
+    return loaded
 
 
 def _is_stored(module: nn.Module, metadata: Metadata) -> bool:
@@ -99,7 +105,9 @@ def _imported(model: str, size: Size | None) -> Classifier:
     preprocessing = dataclasses.asdict(foreign.preprocessing)
     metadata = Metadata(foreign.task, spec_of(foreign.module), preprocessing, foreign.class_names)
     loaded = Classifier(foreign.module, weights, metadata, stored_task(metadata, (), model))
-    return _at_size(loaded, size or foreign.preprocessing.size, foreign.grid)
+    loaded = _at_size(loaded, size or foreign.preprocessing.size, foreign.grid, foreign.antialias)
+    loaded._sentences = foreign.text
+    return loaded
 
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
@@ -108,7 +116,7 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
     if (path / METADATA_FILE).is_file():
         metadata = Metadata.read(path)
         if (path / WEIGHTS_FILE).exists():
-            return metadata, read_exported(path)
+            return metadata, read_arrays(path / WEIGHTS_FILE)
         from vit_jax.workdir.checkpoints import Checkpoints
 
         weights, witness = Checkpoints(path).newest_model()
@@ -117,7 +125,9 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
     raise InputError(f"{model} {cause}. A MODEL is {MODEL_KINDS}.")
 
 
-def _at_size(model: Classifier, size: Size, grid: Size | None = None) -> Classifier:
+def _at_size(
+    model: Classifier, size: Size, grid: Size | None = None, antialias: bool = False
+) -> Classifier:
     """`grid` is what the positions were learned for, if that is not the model's own size."""
     module, weights = model.module, model.weights
     if isinstance(module, ViT):
@@ -131,7 +141,7 @@ def _at_size(model: Classifier, size: Size, grid: Size | None = None) -> Classif
         if old != new and "params/positions" in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
             warn_of_extra_positions(module, weights["params/positions"].shape[1], old)
-            resized = resize_positions(weights["params/positions"], old, new)
+            resized = resize_positions(weights["params/positions"], old, new, antialias)
             weights = weights | {"params/positions": resized}
     preprocessing = model.metadata.preprocessing | {"size": size}
     metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)

@@ -1,6 +1,8 @@
 """A task's scores on a split, for training and for the `evaluate` command alike."""
 
+import json
 import math
+from typing import Any
 
 import numpy as np
 
@@ -19,3 +21,8 @@ def score(task: Task, outputs: np.ndarray, targets: np.ndarray) -> dict[str, flo
         raise InputError(f"{type(task).__name__}.scores must return a dict of numbers.") from None
     kept = {name: x for name, x in scores.items() if math.isfinite(x) or name == "loss"}
     return kept | {"examples": len(targets)}
+
+
+def as_plain(tree: Any) -> Any:
+    """With lists and Python's numbers in place of arrays, as JSON takes them."""
+    return json.loads(json.dumps(tree, default=lambda array: array.tolist()))

@@ -12,16 +12,21 @@ from clu.metrics import Average
 
 from vit_jax.data.batches import Sampler
 from vit_jax.data.images.augment import Augmentation
+from vit_jax.data.images.examples import NO_LABEL, sample
 from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.data.images.splits import ImageData, Split
-from vit_jax.inference.image_runner import forward_of
+from vit_jax.inference.familiarity import MOST_REMEMBERED, Familiarity
+from vit_jax.inference.image_runner import forward_of, run_over, the_head_inputs
 from vit_jax.inference.scoring import score
+from vit_jax.inference.training_pass import TrainingPass
 from vit_jax.jobs.growing import first_steps, resized, training_sizes
-from vit_jax.jobs.job import Batch, Job, JobOptions, Metrics, Variables, in_precision
+from vit_jax.jobs.job import TRAINING_ONLY, Batch, Job, JobOptions, Metrics, Variables
 from vit_jax.messages import InputError, listed
 from vit_jax.parallel.micro_batch import cpu_micro_batch
 from vit_jax.parallel.placement import Placement
 from vit_jax.tasks import Task
+from vit_jax.workdir.exported import FAMILIARITY_FILE
+from vit_jax.workdir.metadata import Weights
 
 MOST_CLASSES_SHOWN = 30
 
@@ -32,6 +37,7 @@ class Start(abc.ABC):
     module: nn.Module
     geometry: Preprocessing  # Enough to read the pictures. `inputs_for` adds the normalisation.
     fingerprints: dict[str, str]
+    is_pretrained = False
     is_classifier = False  # Whether it can do the task before any training.
 
     @abc.abstractmethod
@@ -55,9 +61,13 @@ class ImageJob(Job):
         options: JobOptions,
     ) -> None:
         self.task, self.data, self.start, self.options = task, data, start, options
-        self.module, self.splits, self.augmentation = start.module, data.splits, augmentation
+        self.module, self.splits = start.module, data.splits
         train = data.splits["train"]
         self.init_inputs, self.preprocessing = start.inputs_for(train)
+        helper = task.helper(self.module, self.preprocessing.size)
+        self.passing = TrainingPass(
+            task, helper, augmentation, self.preprocessing, options.precision
+        )
         self.sampler = Sampler(
             train.labels, options.batch_size, options.seed, options.repeats, options.balance_classes
         )
@@ -71,20 +81,35 @@ class ImageJob(Job):
         rows, columns = self.preprocessing.size
         kind = "classes" if task.categorical else "output(s)"
         self.description = f"{sizes} images of {rows}x{columns}" + ", streamed" * self.streamed
-        self.description += f", {len(task.names)} {kind}: "
-        self.description += listed(task.names, MOST_CLASSES_SHOWN).replace("\n  ", ", ")[2:]
+        if hidden := int((train.labels == NO_LABEL).sum()):
+            self.description += f", {len(train) - hidden:,} of the first with labels"
+        if task.names:
+            self.description += f", {len(task.names)} {kind}: "
+            self.description += listed(task.names, MOST_CLASSES_SHOWN).replace("\n  ", ", ")[2:]
 
     def init(self, key: jax.Array, inputs: Any) -> Variables:
-        return self.start.init(key, inputs, self.preprocessing)
+        variables = self.start.init(key, inputs, self.preprocessing)
+        if self.passing.helper is None:
+            return variables
+        views = self._sample_views(self.preprocessing.size)
+        return self.passing.with_helper(jax.random.fold_in(key, 1), self.module, variables, views)
+
+    def _sample_views(self, size: tuple[int, int]) -> Batch:
+        rest = {"place": np.arange(2), "real": np.ones(2, bool), "canvas": np.zeros((2, *size))}
+        return self.augment(
+            jax.random.key(0), jax.tree.map(jnp.asarray, self.sample_batch() | rest)
+        )
 
     def rate_scale(self, name: str) -> float:
-        return self.start.rate_scale(name)
+        return 1.0 if name.startswith(TRAINING_ONLY) else self.start.rate_scale(name)
 
     def prepare(self, placement: Placement) -> None:
         self._outputs = forward_of(self.module, self.preprocessing, placement)
+        self._head_inputs = forward_of(self.module, self.preprocessing, placement, the_head_inputs)
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
-        return np.asarray(self.task.targets([self.data.class_names[label] for label in labels]))
+        texts = ["" if label == NO_LABEL else self.data.class_names[label] for label in labels]
+        return np.asarray(self.task.targets(texts))
 
     def read(self, rows: np.ndarray, step: int) -> Batch:
         train, epoch = self.splits["train"], step // self.sampler.steps_per_epoch
@@ -100,16 +125,14 @@ class ImageJob(Job):
         return batch
 
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
-        keys = jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, batch["place"])
-        pixels, targets = self.augmentation(
-            keys, batch["pixels"], batch["targets"], batch["visits"]
-        )
-        pixels = resized(pixels, batch["canvas"].shape[1:]) if "canvas" in batch else pixels
-        return {"pixels": pixels, "targets": targets, "real": batch["real"]}
+        views = self.passing.views(key, batch) | {"real": batch["real"]}
+        for name in views:
+            if name.endswith("pixels") and "canvas" in batch:
+                views[name] = resized(views[name], batch["canvas"].shape[1:])
+        return views
 
     def call(self, model: Any, inputs: Any, batch: Batch) -> Any:
-        images = in_precision(self.preprocessing.normalize(batch["pixels"]), self.options.precision)
-        return self.task.forward(model, batch | {"images": images, "loss_inputs": inputs})
+        return self.task.forward(model, self.passing.inputs(model, batch) | {"loss_inputs": inputs})
 
     def metrics(self, outputs: Any, batch: Batch) -> Metrics:
         real, name = batch["real"], type(self.task).__name__
@@ -129,8 +152,9 @@ class ImageJob(Job):
 
     def training_flops(self, variables: Variables, steps: int) -> float:
         def cost(size: tuple[int, int]) -> float:
-            pixels = np.zeros((2, *size, 3), np.uint8)
-            return 3 * self.forward_flops(variables, self.sample_batch() | {"pixels": pixels})
+            return 3 * self.forward_flops(
+                variables, jax.eval_shape(lambda: self._sample_views(size))
+            )
 
         costs = {size: cost(size) for size in set(self.sizes)}
         bounds = [*first_steps(len(self.sizes), self.planned_steps), steps]
@@ -146,7 +170,21 @@ class ImageJob(Job):
         return scores
 
     def outputs(self, variables: Variables, name: str) -> np.ndarray:
-        split, title = self.splits[name], f"Evaluating {name}"
-        return self._outputs(
-            variables, split.pixels, len(split), streamed=split.streamed, title=title
-        )
+        return run_over(self._outputs, variables, self.splits[name], f"Evaluating {name}")
+
+    def companions(self, variables: Variables) -> dict[str, Weights]:
+        if not (self.start.is_pretrained and self.task.names):
+            return {}
+        labels = self.splits["train"].labels
+        known = np.flatnonzero(labels != NO_LABEL)
+        rows = known[sample(labels[known] * self.task.categorical, MOST_REMEMBERED, seed=0)]
+        trained = self.features_of(variables, "train", rows)
+        held_out = trained[:0]
+        if "val" in self.splits:
+            rows = sample(np.zeros(len(self.splits["val"]), int), MOST_REMEMBERED, seed=0)
+            held_out = self.features_of(variables, "val", rows)
+        return {FAMILIARITY_FILE: vars(Familiarity.fit(trained, held_out))}
+
+    def features_of(self, variables: Variables, name: str, rows: np.ndarray) -> np.ndarray:
+        split = self.splits[name].take(rows)
+        return run_over(self._head_inputs, variables, split, f"Features of {name}")

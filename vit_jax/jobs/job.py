@@ -14,15 +14,17 @@ from flax.traverse_util import flatten_dict
 
 from vit_jax.data.batches import Sampler
 from vit_jax.fast.unread import without_unread
+from vit_jax.inference.training_pass import HELPER
 from vit_jax.jobs.flops import product_flops
 from vit_jax.messages import InputError
 from vit_jax.parallel.placement import Placement
-from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.metadata import Metadata, Weights
 
 # Arrays with a row for each example. The loop adds "place", the row's number in the whole batch,
 # and "real", which is False for the copies that pad a batch to fit the devices.
 Batch = dict[str, Any]
 Variables = dict[str, Any]  # Nested, as Flax takes them.
+TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
 Metrics = dict[str, Average]  # Sums and counts. The mean of "loss" is what is minimised.
 
 
@@ -94,6 +96,10 @@ class Job(abc.ABC):
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
         """Scores named SPLIT_SCORE, and SPLIT_examples. `last` is True at the run's end."""
 
+    def companions(self, variables: Variables) -> dict[str, Weights]:
+        """Arrays that go with the finished model, by their file's name."""
+        return {}
+
     def forward(
         self, variables: Variables, inputs: Any, batch: Batch, key: jax.Array
     ) -> tuple[Any, dict[str, jax.Array], Variables]:
@@ -122,7 +128,10 @@ class Job(abc.ABC):
         return self.with_losses(self.metrics(outputs, batch), losses, batch), updated
 
     def forward_flops(self, variables: Variables, batch: Batch) -> float:
-        """For one example, with every token that the model keeps, and without a teacher."""
+        """For one example, with every token that the model keeps, and without a teacher.
+
+        A pass with no gradient counts a third, since the total is later taken three times.
+        """
 
         def forward(variables: Variables, inputs: Any, batch: Batch) -> Any:
             def call(model: Any) -> Any:
@@ -132,7 +141,8 @@ class Job(abc.ABC):
 
         traced = jax.make_jaxpr(forward)(variables, self.loss_inputs, batch)
         rows = len(jax.tree.leaves(batch)[0])
-        return (product_flops(traced) - product_flops(traced, "teacher")) / rows
+        spared = product_flops(traced, "teacher") + product_flops(traced, "no_gradient") * 2 / 3
+        return (product_flops(traced) - spared) / rows
 
     @abc.abstractmethod
     def training_flops(self, variables: Variables, steps: int) -> float:

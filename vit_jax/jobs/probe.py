@@ -4,9 +4,7 @@ The model is still called whole, with the stored features put in at its head. So
 in it takes effect, and what comes before the head, which nothing then reads, is never computed.
 """
 
-import dataclasses
 import functools
-import re
 import time
 from typing import Any
 
@@ -16,10 +14,9 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from vit_jax.cache import Arrays, cached_arrays, checksum, digest
-from vit_jax.data.images.splits import DECODER, Split
-from vit_jax.inference.heads import HEADS, at_the_head
-from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.features import cached_features
+from vit_jax.inference.heads import at_the_head
+from vit_jax.inference.image_runner import ImageRunner, the_head_inputs
 from vit_jax.jobs.images import ImageJob
 from vit_jax.jobs.job import Batch, Variables
 from vit_jax.messages import InputError
@@ -33,14 +30,12 @@ class ProbeJob(ImageJob):
         super().__init__(*args)
         self.weights = self.init_inputs
         self.streamed, self.cpu_micro_batch = False, self.sampler.largest_batch
-        self._backbone = self._describe_backbone()
+        self._require_separable()
 
     def rate_scale(self, name: str) -> float:
         return float(name.startswith("params/head/"))
 
-    def _describe_backbone(self) -> str:
-        """A digest of the operations that lead to the head, which any edit to them changes."""
-
+    def _require_separable(self) -> None:
         def outputs(variables: Variables, pixels: jax.Array, features: Any = None) -> Any:
             with at_the_head(features) as seen:
                 images = self.preprocessing.normalize(pixels)
@@ -48,41 +43,22 @@ class ProbeJob(ImageJob):
 
         variables = unflatten_dict(self.weights, sep="/")
         pixels = jax.ShapeDtypeStruct((1, *self.preprocessing.size, 3), "uint8")
-        whole, (_, self._feature) = jax.make_jaxpr(outputs, return_shape=True)(variables, pixels)
+        _, self._feature = jax.eval_shape(outputs, variables, pixels)
         fed = jax.make_jaxpr(outputs)(variables, pixels, self._feature)
         if dce_jaxpr(fed.jaxpr, [True, False])[1][-2]:
             raise InputError(
                 "A linear probe needs a model whose outputs follow from what its head reads, and "
                 "this one's do not. Use --config=finetune."
             )
-        operations = re.sub(r" at 0x\w+", "", str(dce_jaxpr(whole.jaxpr, [False, True])[0]))
-        return digest(operations, *map(np.asarray, whole.consts))
 
     def prepare(self, placement: Placement) -> None:
-        weights = {name: x for name, x in self.weights.items() if not name.startswith(HEADS)}
-        fitting = DECODER, dataclasses.astuple(self.preprocessing)
-        model = digest(checksum(weights), self._backbone, fitting)
-
-        @functools.cache
-        def backbone() -> ImageRunner:
-            """Cached features need no weights on the devices."""
-            fast = placement.layers.fast_on is not None
-            return ImageRunner(self.module, self.weights, self.preprocessing, fast)
-
-        def features(name: str, split: Split) -> np.ndarray:
-            key = digest("features", model, split.hashes, jax.default_backend())
-
-            def compute() -> Arrays:
-                return {"features": backbone().head_inputs(split, f"Features of {name}")}
-
-            # Hosts compute together, so none may skip it because its own cache is warm.
-            found = compute() if jax.process_count() > 1 else cached_arrays(key, compute)
-            return found["features"]
-
-        started = time.perf_counter()
-        self.features = {"train": features("train", self.splits["train"])}
-        self.loading_seconds += time.perf_counter() - started
-        self.features |= {n: features(n, split) for n, split in self.splits.items() if n != "train"}
+        fast = placement.layers.fast_on is not None
+        backbone = ImageRunner(self.module, self.weights, self.preprocessing, fast)
+        features, self.features = cached_features(backbone, the_head_inputs), {}
+        for name, split in self.splits.items():
+            started = time.perf_counter()
+            self.features[name] = features(split, f"Features of {name}")
+            self.loading_seconds += (time.perf_counter() - started) * (name == "train")
 
     def read(self, rows: np.ndarray, step: int) -> Batch:
         targets = self.targets(self.splits["train"].labels[rows])
@@ -121,3 +97,6 @@ class ProbeJob(ImageJob):
 
     def outputs(self, variables: Variables, name: str) -> np.ndarray:
         return np.asarray(self._from_features(variables, self.features[name]))
+
+    def features_of(self, variables: Variables, name: str, rows: np.ndarray) -> np.ndarray:
+        return self.features[name][rows]

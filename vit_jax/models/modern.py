@@ -71,12 +71,15 @@ class ModernViT(ViT):
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
         x, (rows, columns) = self.embed(images, train=train), self.grid(images)
-        places = grid_places(rows, columns, len(self.learned), self.registers)
+        places = self.places(rows, columns)
         if train and self.patch_dropout:
             counts = len(x), len(self.learned), rows * columns, self.registers
             kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
             x, places = jnp.take_along_axis(x, kept[..., None], axis=1), places[0, kept]
         return self.readout(self.encode(x, train=train, places=places), train=train)
+
+    def places(self, rows: int, columns: int) -> Places:
+        return grid_places(rows, columns, len(self.learned), self.registers)
 
     def grid(self, images: Images) -> tuple[int, int]:
         stride = self.patch_size * (self.stem.stride if self.stem else 1)
@@ -114,7 +117,7 @@ class ModernViT(ViT):
             side = math.isqrt(patches := x.shape[1] - len(self.learned) - self.registers)
             if side**2 != patches:
                 raise ValueError(f"With positions={self.positions}, give these tokens' places.")
-            places = grid_places(side, side, len(self.learned), self.registers)
+            places = self.places(side, side)
         if self.qk_norm or in_attention:
             options: Any = {"positions": self.positions, "qk_norm": self.qk_norm, "places": places}
             block_fields["attention_cls"] = functools.partial(ModernAttention, **options)

@@ -1,10 +1,10 @@
 """Where each token is in the picture, for the kinds of position that act inside attention."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Real
 
 # A row and a column, counted in patches. A token that stands for no patch is at (-1, -1).
-Places = Int[Array, "#batch tokens 2"]
+Places = Real[Array, "#batch tokens 2"]
 
 
 def grid_places(rows: int, columns: int, before: int, after: int) -> Places:

@@ -20,4 +20,4 @@ class ResNet(nn.Module):
     def __call__(self, images: Maps, *, train: bool) -> Float[Array, "batch classes"]:
         features = self.stem(images, train=train).mean(axis=(1, 2))
         self.sow("outputs", "features", features)
-        return nn.Dense(self.num_classes, name="head")(features)
+        return nn.Dense(self.num_classes, name="head")(features) if self.num_classes else features

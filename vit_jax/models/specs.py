@@ -10,6 +10,8 @@ import flax.linen as nn
 
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
+from vit_jax.models.clip import ClipViT, QuickMlp
+from vit_jax.models.dinov3 import Dinov3ViT
 from vit_jax.models.modern import ModernViT
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.stems import ConvStem
@@ -21,7 +23,10 @@ Spec = dict[str, Any]
 
 _MODULES: dict[str, type[nn.Module]] = {
     cls.__name__: cls
-    for cls in (ViT, ModernViT, ResNet, ConvStem, Transformer, EncoderBlock, Attention, Mlp, SwiGlu)
+    for cls in (
+        *(ViT, ModernViT, ClipViT, Dinov3ViT, ResNet, ConvStem, Transformer),
+        *(EncoderBlock, Attention, Mlp, SwiGlu, QuickMlp),
+    )
 }
 CUSTOM = "custom"
 

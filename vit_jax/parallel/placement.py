@@ -109,12 +109,14 @@ def into_passes(batch: Any, passes: int) -> Any:
 
     That way a pass holds the same examples however many devices share the batch.
     """
-    return jax.tree.map(lambda x: x.reshape(-1, passes, *x.shape[1:]).swapaxes(0, 1), batch)
+    return jax.tree.map(
+        lambda x: x.reshape(len(x) // passes, passes, *x.shape[1:]).swapaxes(0, 1), batch
+    )
 
 
 def out_of_passes(batch: Any) -> Any:
     """The reverse of `into_passes`."""
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), batch)
+    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 0, 2), batch)
 
 
 OUT_OF_MEMORY = """Out of device memory ({cause}). To need less, in order of cost:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ class Foreign:
     class_names: list[str]
     problem: str | None = None  # The transformers library's `problem_type`.
     spare: str = "(?!)"  # A pattern for the tensors that have no part in the model's answers.
+    absent: str = "(?!)"  # A pattern for the biases that this family never has.
+    antialias: bool = False  # Whether its library smooths the positions as it shrinks them.
+    text: Any = None  # Its `Sentences`, if it has a text tower.
 
     @property
     def task(self) -> str:
@@ -39,42 +43,47 @@ class Foreign:
 
     def weights(self, origin: str) -> Weights:
         """Exactly the model's parameters. Those that are missing or unused are listed."""
-        if self.module.depth > len(self.tensors):  # Building such a model could take for ever.
-            raise InputError(
-                f"{origin} does not have the {self.module.depth:,} blocks that its config names."
-            )
         rows, columns = (side * self.module.patch_size for side in self.grid)
         images = jax.ShapeDtypeStruct((1, rows, columns, 3), "float32")
-        shapes = jax.eval_shape(
-            lambda x: self.module.init(jax.random.key(0), x, train=False), images
-        )
-        wanted = flatten_dict(shapes["params"], sep="/")
-
-        missing = sorted(wanted.keys() - self.tensors.keys())
-        # A model that was built without these biases computes the same as one with zeros.
-        optional = re.compile(r".*attn/(query|key|value)/bias")
-        wrong = [f"{name}: missing" for name in missing if not optional.fullmatch(name)]
-        wrong += [
-            f"{name}: {self.tensors[name].shape}, where {x.shape} is needed"
-            for name, x in wanted.items()
-            if name in self.tensors and self.tensors[name].shape != x.shape
-        ]
-        if wrong:
-            raise InputError(f"The weights of {origin} do not fit its config:{listed(wrong, 1000)}")
-        if missing:
-            say(f"Missing from {origin}, and set to zero:{listed(missing, 1000)}")
-        unused = sorted(self.tensors.keys() - wanted.keys())
-        if needed := [name for name in unused if not re.match(self.spare, name)]:
-            what = f"its answers depend on layers that our ViT lacks ({', '.join(needed[:5])})"
-            raise unsupported(origin, what)
-        if unused:
-            say(f"Unused in {origin}:{listed(unused, 1000)}")
-        zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
-        return {f"params/{name}": (self.tensors | zeros)[name] for name in wanted}
+        init = functools.partial(self.module.init, train=False)
+        wanted = shapes_of(init, self.module.depth, self.tensors, origin, images)
+        return matched(wanted, self.tensors, origin, self.spare, self.absent)
 
 
-def read_safetensors(folder: Path) -> Weights:
-    """`model.safetensors`, or the shards that its index names."""
+def shapes_of(init: Any, depth: int, tensors: Weights, origin: str, *inputs: Any) -> dict[str, Any]:
+    if depth > len(tensors):  # Building such a model could take for ever.
+        raise InputError(f"{origin} does not have the {depth:,} blocks that its config names.")
+    return flatten_dict(jax.eval_shape(init, jax.random.key(0), *inputs)["params"], sep="/")
+
+
+def matched(
+    wanted: dict[str, Any], tensors: Weights, origin: str, spare: str, absent: str
+) -> Weights:
+    missing = sorted(wanted.keys() - tensors.keys())
+    # A model that was built without these biases computes the same as one with zeros.
+    optional = re.compile(rf".*attn/(query|key|value)/bias|{absent}")
+    wrong = [f"{name}: missing" for name in missing if not optional.fullmatch(name)]
+    wrong += [
+        f"{name}: {tensors[name].shape}, where {x.shape} is needed"
+        for name, x in wanted.items()
+        if name in tensors and tensors[name].shape != x.shape
+    ]
+    if wrong:
+        raise InputError(f"The weights of {origin} do not fit its config:{listed(wrong, 1000)}")
+    if unexpected := [name for name in missing if not re.fullmatch(absent, name)]:
+        say(f"Missing from {origin}, and set to zero:{listed(unexpected, 1000)}")
+    unused = sorted(tensors.keys() - wanted.keys())
+    if needed := [name for name in unused if not re.match(spare, name)]:
+        what = f"its answers depend on layers that our ViT lacks ({', '.join(needed[:5])})"
+        raise unsupported(origin, what)
+    if unused:
+        say(f"Unused in {origin}:{listed(unused, 1000)}")
+    zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
+    return {f"params/{name}": (tensors | zeros)[name] for name in wanted}
+
+
+def read_safetensors(folder: Path, wanted: str = "") -> Weights:
+    """From `model.safetensors` or its shards, the tensors whose names start with this pattern."""
     names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
     if index.is_file():
         names = sorted(set(read_json(index)["weight_map"].values()))
@@ -86,7 +95,8 @@ def read_safetensors(folder: Path) -> Weights:
             raise InputError(f"{index} names {name!r}, which is not a file in its own folder.")
         try:
             with safetensors.safe_open(folder / name, "numpy") as file:
-                tensors |= {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+                keys = filter(re.compile(wanted).match, file.keys())
+                tensors |= {key: file.get_tensor(key) for key in keys}
         except (safetensors.SafetensorError, OSError) as error:
             raise InputError(
                 f"{folder / name} is cut short or damaged ({error}). Download or copy it again."
@@ -143,6 +153,7 @@ def numbered_classes(count: int, origin: str) -> list[str]:
 
 def unsupported(origin: str, what: str) -> InputError:
     return InputError(
-        f"{origin} is not supported: {what}. The importers read ViT, DeiT and DINOv2 in the "
-        "Hugging Face layout, ViT and DeiT in timm's, and Google's ViT .npz files."
+        f"{origin} is not supported: {what}. The importers read ViT, DeiT, MAE, DINOv2, DINOv3, "
+        "CLIP and SigLIP in the Hugging Face layout, ViT and DeiT in timm's, "
+        "and Google's ViT .npz files."
     )

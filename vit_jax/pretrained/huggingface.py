@@ -1,14 +1,13 @@
-"""ViT, DeiT and DINOv2 as the transformers library saves them."""
+"""ViT, DeiT, MAE's encoder, and DINOv2 with or without registers, as transformers saves them."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.messages import say
-from vit_jax.models import ViT
+from vit_jax.models import ModernViT, ViT
+from vit_jax.pretrained import processor
 from vit_jax.pretrained.foreign import (
     Foreign,
     distinct,
@@ -17,13 +16,13 @@ from vit_jax.pretrained.foreign import (
     square,
     unsupported,
 )
-from vit_jax.workdir.metadata import read_json
 
-_BODY = r"(?:vit\.|deit\.|dinov2\.)?"
+_BODY = r"(?:vit\.|deit\.|dinov2\.|dinov2_with_registers\.)?"
 _BLOCK = _BODY + r"encoder\.layer\.(\d+)\."
 _NAMES = {
     _BODY + r"embeddings\.cls_token": "cls_token",
     _BODY + r"embeddings\.distillation_token": "distill_token",
+    _BODY + r"embeddings\.register_tokens": "register_tokens/tokens",
     _BODY + r"embeddings\.position_embeddings": "positions",
     _BODY + r"embeddings\.patch_embeddings\.projection": "patches",
     _BLOCK + r"(?:layernorm_before|norm1)": r"block_\1/attn_norm",
@@ -39,8 +38,9 @@ _NAMES = {
     "distillation_classifier": "distill_head",
 }
 _SPARE = _BODY + r"(pooler\.|embeddings\.(mask_token|position_ids)|decoder\.)"
-OPTIONAL_FILES = ("preprocessor_config.json",)
-_ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(
+KINDS = ("vit", "deit", "vit_mae", "dinov2", "dinov2_with_registers")
+OPTIONAL_FILES = processor.FILES
+ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
 )
 # What the library takes for a key that a file leaves out.
@@ -60,9 +60,9 @@ _CONFIG_DEFAULTS: dict[str, Any] = {
 
 def check(config: dict[str, Any], origin: str) -> None:
     config = _CONFIG_DEFAULTS | config
-    if config.get("model_type") not in ("vit", "deit", "dinov2"):
+    if config.get("model_type") not in KINDS:
         raise unsupported(origin, f"its architecture is {config.get('model_type')!r}")
-    if config["hidden_act"] not in _ACTIVATIONS or config["use_swiglu_ffn"]:
+    if config["hidden_act"] not in ACTIVATIONS or config["use_swiglu_ffn"]:
         activation = "SwiGLU" if config["use_swiglu_ffn"] else config["hidden_act"]
         raise unsupported(origin, f"its activation is {activation}")
     if config["num_channels"] != 3:
@@ -71,9 +71,9 @@ def check(config: dict[str, Any], origin: str) -> None:
 
 def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     kind = config["model_type"]
-    dino = kind == "dinov2"
+    dino = kind.startswith("dinov2")
     config = _CONFIG_DEFAULTS | {"layer_norm_eps": 1e-6 if dino else 1e-12} | config
-    tensors = renamed(read_safetensors(folder), _NAMES)
+    tensors = renamed(read_safetensors(folder, r"(?!decoder\.)" * (kind == "vit_mae")), _NAMES)
     classes = len(tensors.get("head/bias", ()))
     if kind == "deit" and classes and "distill_head/bias" not in tensors:
         # It has the token and one head. Ours averages two heads: twice that one, and zero.
@@ -81,54 +81,29 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
             tensors[f"distill_head/{part}"] = np.zeros_like(tensors[f"head/{part}"])
             tensors[f"head/{part}"] = 2 * tensors[f"head/{part}"]
     width = config["hidden_size"]
-    module = ViT(
+    registers = config.get("num_register_tokens", 4) * (kind == "dinov2_with_registers")
+    if not registers:
+        tensors = {name: x for name, x in tensors.items() if x.size}
+    module = (functools.partial(ModernViT, registers=registers) if registers else ViT)(
         num_classes=classes,
-        patch_size=square(config.get("patch_size", 14 if dino else 16), origin),
+        patch_size=square(config.get("patch_size", 14 if kind == "dinov2" else 16), origin),
         width=width,
         depth=config["num_hidden_layers"],
         num_heads=config["num_attention_heads"],
         mlp_ratio=float(config["mlp_ratio"]) if dino else config["intermediate_size"] / width,
         pool="cls+mean" if dino else "cls",
-        activation=_ACTIVATIONS[config["hidden_act"]],
+        activation=ACTIVATIONS[config["hidden_act"]],
         norm_eps=config["layer_norm_eps"],
         layer_scale=dino,
         distill_token=kind == "deit",
     )
-    rows, columns = _sides(config["image_size"])
+    rows, columns = processor.sides(config["image_size"])
     grid = (rows // module.patch_size, columns // module.patch_size)
     # Not label2id, which has no room for two classes of one name.
     names = [config["id2label"].get(str(number), f"LABEL_{number}") for number in range(classes)]
-    preprocessing = _preprocessing(folder, (rows, columns), origin)
+    preprocessing = processor.read_preprocessing(folder, (rows, columns), origin)
     problem = config.get("problem_type")
-    return Foreign(module, tensors, grid, preprocessing, distinct(names), problem, _SPARE)
-
-
-def _preprocessing(folder: Path, size: tuple[int, int], origin: str) -> Preprocessing:
-    file = folder / "preprocessor_config.json"
-    if not file.is_file():
-        say(f"Warning: {origin} has no {file.name}. Assuming ViT's: squashed, and from -1 to 1.")
-    options = read_json(file) if file.is_file() else {}
-    resized: Any = options.get("size") or size
-    by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
-    resized = _sides(resized["shortest_edge"] if by_short_side else resized)
-    cropped = options.get("do_center_crop", "crop_size" in options)
-    size = _sides(options["crop_size"]) if cropped else resized
-
-    # Their (pixels * factor - mean) / std is our (pixels / 255 - mean / gain) / (std / gain).
-    gain = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
-    mean, std = options.get("image_mean", 0.5), options.get("image_std", 0.5)
-    mean, std = (mean, std) if options.get("do_normalize", True) else (0.0, 1.0)
-    return Preprocessing(
-        size,
-        resize="crop" if by_short_side else "squash",
-        crop_fraction=min(size[0] / resized[0], 1.0),
-        interpolation=Image.Resampling(options.get("resample", 2)).name.lower(),
-        mean=tuple((np.broadcast_to(mean, 3) / gain).tolist()),
-        std=tuple((np.broadcast_to(std, 3) / gain).tolist()),
+    smooth = kind == "dinov2_with_registers"
+    return Foreign(
+        module, tensors, grid, preprocessing, distinct(names), problem, _SPARE, antialias=smooth
     )
-
-
-def _sides(size: Any) -> tuple[int, int]:
-    if isinstance(size, dict):
-        return size["height"], size["width"]
-    return (size, size) if isinstance(size, int) else (size[0], size[1])

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.messages import InputError
-from vit_jax.pretrained import google, huggingface, timm
+from vit_jax.pretrained import dinov3, google, huggingface, timm, two_towers
 from vit_jax.pretrained.foreign import Foreign
 from vit_jax.workdir.metadata import read_json
+
+FAMILIES = {kind: family for family in (huggingface, dinov3, two_towers) for kind in family.KINDS}
 
 
 def is_foreign(model: str) -> bool:
@@ -27,7 +29,11 @@ def read_foreign(model: str) -> Foreign:
         if path.is_file():
             return google.read(path)
         config = _without_nulls(read_json(path / "config.json"))
-        layout = timm if "architecture" in config else huggingface
+        layout = (
+            timm
+            if "architecture" in config
+            else FAMILIES.get(config.get("model_type", ""), huggingface)
+        )
         layout.check(config, model)
         if name != model:
             hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.tasks.task import Task
+from vit_jax.tasks.trust import accuracy_interval, calibration
 
 MISTAKES_KEPT = 24
 
@@ -46,6 +47,15 @@ class Classification(Task):
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int
     ) -> dict[str, Any]:
         return where_it_fails(outputs, targets.argmax(-1), self.names, paths, top_k)
+
+    def mistakes(
+        self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        """All of them, with the one that the model was surest of first."""
+        chances, labels = softmax(outputs.astype(float)), targets.argmax(-1)
+        wrong = np.flatnonzero(chances.argmax(-1) != labels)
+        surest = wrong[np.argsort(-chances[wrong].max(-1), kind="stable")]
+        return [_mistake(paths[row], labels[row], chances[row], self.names) for row in surest]
 
     def finish(self, outputs: Any) -> Any:
         return softmax(outputs) if isinstance(outputs, np.ndarray) else jax.nn.softmax(outputs)
@@ -105,12 +115,13 @@ def where_it_fails(
         "per_class": per_class,
         "confusion": confusion.tolist(),  # [true, guessed], in the order of `per_class`.
         "worst_mistakes": [
-            {
-                "path": names[row],
-                "label": class_names[labels[row]],
-                "predicted": class_names[guesses[row]],
-                "probability": float(probabilities[row, guesses[row]]),
-            }
-            for row in worst
+            _mistake(names[row], labels[row], probabilities[row], class_names)
+            for row in worst.tolist()
         ],
-    }
+        "accuracy_interval": accuracy_interval(labels == guesses),
+    } | calibration(probabilities.max(axis=1), labels == guesses)
+
+
+def _mistake(path: str, label: int, chances: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
+    guess = {"predicted": names[int(chances.argmax())], "probability": float(chances.max())}
+    return {"path": path, "label": names[label]} | guess

@@ -6,41 +6,79 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax.messages import InputError
-from vit_jax.tasks.classification import Classification
+from vit_jax.messages import InputError, listed, say_once
+from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
+
+THRESHOLD = 0.5  # The probability from which a picture is said to have a tag.
 
 
 class MultiLabel(Classification):
-    main_score, categorical = "mean_average_precision", False
+    main_score, categorical, labels = "mean_average_precision", False, "tags"
 
     def study(self, labels: list[str]) -> None:
         self.names = sorted({tag for label in labels for tag in _tags(label)})
+        if not self.names:
+            raise InputError("No training picture has a tag. Write them as cat;indoor.")
 
     def targets(self, labels: list[str]) -> np.ndarray:
         tags = list(map(_tags, labels))
         if unknown := set().union(*tags) - set(self.names):
-            raise InputError(f"The model does not know the tags {', '.join(sorted(unknown))}.")
+            say_once(f"Warning: the model has no output for these tags:{listed(sorted(unknown))}")
         return np.array([[name in each for name in self.names] for each in tags], np.float32)
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        return {"loss": (jax.nn.softplus(outputs) - targets * outputs).mean(axis=-1)}
+        smoothed = targets + self.label_smoothing * (0.5 - targets)
+        return {"loss": (jax.nn.softplus(outputs) - smoothed * outputs).mean(axis=-1)}
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """The mean is over the tags that some picture has."""
-        from sklearn.metrics import average_precision_score
-
-        present = np.flatnonzero(targets.any(axis=0))
-        precisions = [average_precision_score(targets[:, n], outputs[:, n]) for n in present]
+        precisions = _average_precisions(outputs, targets)[targets.any(axis=0)]
         loss = (np.logaddexp(0, outputs) - targets * outputs).mean()
-        return {"mean_average_precision": float(np.mean(precisions)), "loss": float(loss)}
+        mean = precisions.mean() if len(precisions) else 0.0
+        return {"mean_average_precision": float(mean), "loss": float(loss)}
 
     def details(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int
     ) -> dict[str, Any]:
-        return {}
+        from sklearn.metrics import precision_recall_fscore_support
+
+        said, per_tag = np.asarray(self.finish(outputs)) >= THRESHOLD, {}
+        for n, precision in enumerate(_average_precisions(outputs, targets)):
+            found = precision_recall_fscore_support(
+                targets[:, n] > 0, said[:, n], average="binary", zero_division=0
+            )
+            per_tag[self.names[n]] = dict(zip(("precision", "recall", "f1"), found, strict=False))
+            per_tag[self.names[n]] |= {"average_precision": precision}
+            per_tag[self.names[n]] |= {"examples": int(targets[:, n].sum())}
+        worst = self.mistakes(outputs, targets, paths)[:MISTAKES_KEPT]
+        return {"per_class": per_tag, "worst_mistakes": worst}
+
+    def mistakes(
+        self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str]
+    ) -> list[dict[str, Any]]:
+        """A mistake's probability is that of the picture's surest wrong yes or no."""
+        chances, names = np.asarray(self.finish(outputs)), np.array(self.names)
+        said, sure = chances >= THRESHOLD, np.abs(chances - targets).max(axis=-1)
+        return [
+            {
+                "path": paths[row],
+                "label": ";".join(names[targets[row] > 0]),
+                "predicted": ";".join(names[said[row]]),
+                "probability": float(sure[row]),
+            }
+            for row in np.argsort(-sure, kind="stable")
+            if (said[row] != (targets[row] > 0)).any()
+        ]
 
     def finish(self, outputs: Any) -> Any:
         return jax.nn.sigmoid(outputs)
+
+
+def _average_precisions(outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    from sklearn.metrics import average_precision_score
+
+    pairs = zip(targets.T, np.nan_to_num(outputs).T, strict=True)
+    return np.array([average_precision_score(y, x) if y.any() else 0.0 for y, x in pairs])
 
 
 def _tags(label: str) -> set[str]:

@@ -1,11 +1,16 @@
 """An objective on pictures: its targets, its loss, its scores and its predictions."""
 
 import abc
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
+import flax.linen as nn
 import jax
 import numpy as np
+
+# The config's augmentation, of pixels and their targets. Each view's number draws other changes.
+Augment = Callable[[jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]
 
 
 class Task(abc.ABC):
@@ -19,13 +24,21 @@ class Task(abc.ABC):
     main_score: str = "loss"  # The one of `scores` by which runs are compared,
     maximize: bool = False  # and whether more of it is better.
     categorical: bool = False  # Whether the labels are classes, which splits keep in proportion.
-    whole_batch: bool = (
-        False  # Whether `loss` must see the batch at once, as a contrastive one does.
-    )
+    # "required"; "optional", where pictures without one are trained on too; or "tags", as `a;b`.
+    labels: str = "required"
+    whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare pictures.
+    limits: ClassVar[dict[str, tuple[float, float]]] = {}  # Of the settings of a built-in task.
     finished: str = "outputs"  # What `finish` gives. It names the output of an ONNX file.
 
     def __init__(self, **attributes: Any) -> None:
         vars(self).update(attributes)
+
+    @classmethod
+    def settings(cls) -> dict[str, Any]:
+        """The attributes that are `loss` keys, with their defaults."""
+        names = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
+        new = [n for n in names if n not in (*inspect.get_annotations(Task), "label_smoothing")]
+        return {n: x for n in new if isinstance(x := getattr(cls, n, None), int | float | str)}
 
     @abc.abstractmethod
     def study(self, labels: list[str]) -> None:
@@ -35,10 +48,20 @@ class Task(abc.ABC):
     def targets(self, labels: list[str]) -> np.ndarray:
         """The labels as numbers, with a row for each."""
 
+    def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module | None:
+        """Layers that only training needs, such as a decoder. They are no part of the MODEL."""
+        return None
+
+    def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
+        """What `forward` gets of a batch, which has `pixels`, `targets` and a random key each."""
+        pixels, targets = augment(batch["pixels"], batch["targets"], 0)
+        return {"pixels": pixels, "targets": targets}
+
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
         """The training pass, as arrays with a row for each picture. `model` has its weights.
 
-        `batch` has the augmented `pixels`, from 0 to 255, and the normalised `images`.
+        `batch` has the `views`, and the `helper` with its weights. Beside any `...pixels`, which
+        go from 0 to 255, it has the normalised `...images`.
         """
         return model(batch["images"], train=True)
 
@@ -56,6 +79,10 @@ class Task(abc.ABC):
     ) -> dict[str, Any]:
         """What the `evaluate` command gives beside the scores."""
         return {}
+
+    def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
+        """For the report: normalised images by title. `outputs` are given if there is a helper."""
+        return {"Training pictures, as augmented": batch["images"]}
 
     def finish(self, outputs: Any) -> Any:
         """From the model's outputs to what a user wants. Exports trace it, so use `jax.numpy`."""

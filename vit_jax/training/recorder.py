@@ -20,6 +20,7 @@ from vit_jax.training.state import TrainState
 from vit_jax.viz.curves import draw_curves
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.exported import write_arrays
 from vit_jax.workdir.metadata import Weights, write_json
 
 
@@ -93,8 +94,10 @@ class Recorder:
             lambda: self.checkpoints.save(progress.step, model, arrays, record, self.witness(model))
         )
 
-    def finish(self, results: dict[str, Any]) -> None:
+    def finish(self, results: dict[str, Any], companions: dict[str, Weights]) -> None:
         if hosts.is_primary():
+            for name, arrays in companions.items():
+                write_arrays(self.workdir / name, arrays)
             write_json(self.workdir / runs.RESULTS_FILE, results)
 
 

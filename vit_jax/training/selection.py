@@ -46,14 +46,18 @@ class Selection:
     def gave_up(self) -> bool:
         return self.progress.gave_up_on == self.trainer.total_steps
 
+    def model(self, state: TrainState) -> dict[str, Any]:
+        """The variables that are the MODEL, on the devices."""
+        best = self.best and self.trainer.placement.put_weights(self.best)
+        return unflatten_dict(best or state.weights(), sep="/")
+
     def results(self, state: TrainState) -> dict[str, Any]:
         """The scores of the weights that are the model."""
         progress, scores = self.progress, dict(self.progress.scores)
         earlier = self.best is not None and progress.best["step"] != progress.step
         if earlier or self.gave_up:
-            weights = self.trainer.placement.put_weights(self.best) if earlier else state.weights()
             scores = {name: x for name, x in scores.items() if not (earlier and "_raw" in name)}
-            scores |= self.trainer.job.evaluate(unflatten_dict(weights, sep="/"), last=True)
+            scores |= self.trainer.job.evaluate(self.model(state), last=True)
         scores |= {"best_step": progress.best["step"]} if self.best is not None else {}
         scores |= {"stopped_early": True} if self.gave_up else {}
         scores |= {f"start_{n}": x for n, x in progress.start.items() if "_examples" not in n}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax.jobs.job import Job, Variables
+from vit_jax.jobs.job import TRAINING_ONLY, Job, Variables
 
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
 
@@ -40,10 +40,13 @@ class TrainState(flax.struct.PyTreeNode):
 
     def weights(self, *, averaged: bool = True) -> Flat:
         """The model as it is evaluated and stored: the moving average, if there is one."""
-        return self.frozen | self.params | self.batch_stats | (self.ema if averaged else {})
+        weights = flatten_dict(self.variables(averaged=averaged), sep="/")
+        return {name: x for name, x in weights.items() if not name.startswith(TRAINING_ONLY)}
 
     def variables(self, *, averaged: bool = True) -> Variables:
-        return unflatten_dict(self.weights(averaged=averaged), sep="/")
+        """With those that only training uses."""
+        flat = self.frozen | self.params | self.batch_stats | (self.ema if averaged else {})
+        return unflatten_dict(flat, sep="/")
 
     def filled(self, named: dict[str, Any]) -> Self:
         """A state of this shape, from what `named_arrays` gave."""

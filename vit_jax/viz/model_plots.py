@@ -86,3 +86,17 @@ def attention_distance(model: Classifier, pixels: np.ndarray) -> Figure:
     axes.set_ylim(0, 1.1 * distances.max() or None)
     axes.grid(alpha=0.3)
     return figure
+
+
+def reliability(scores: dict[str, Any]) -> Figure:
+    rows = scores["reliability"]
+    said, right, counts = (np.array([row[key] for row in rows]) for key in rows[0])
+    figure, axes = _figure(4.2, 4)
+    axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
+    axes.plot(said, right, color="C0")
+    axes.scatter(said, right, s=10 + 200 * counts / counts.max(), color="C0", clip_on=False)
+    axes.set(
+        xlabel="the model's probability", ylabel="share that is right", xlim=(0, 1), ylim=(0, 1)
+    )
+    axes.grid(alpha=0.3)
+    return figure

@@ -1,40 +1,37 @@
 """One self-contained HTML page about one run or several."""
 
-import base64
 import contextlib
 import dataclasses
-import io
 import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jinja2
 import numpy as np
-from matplotlib.figure import Figure
-from PIL import Image
 
 from vit_jax.comparison.groups import Comparison, compare_trials
 from vit_jax.comparison.table import cells
 from vit_jax.comparison.trials import Trial, find_trials
-from vit_jax.config import stored_config, typed
-from vit_jax.data.images.augment import Augmentation
 from vit_jax.data.images.examples import sample
-from vit_jax.data.images.splits import Split, read_splits
-from vit_jax.inference.classifier import Classifier, assess, find_examples, task_of
+from vit_jax.inference.classifier import Classifier, require_head, runner_of, task_of
+from vit_jax.inference.evaluation import Subject
 from vit_jax.inference.loader import open_model
 from vit_jax.inference.witness import Trust
 from vit_jax.messages import InputError, as_text, say
 from vit_jax.models import ViT
+from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 from vit_jax.viz import model_plots
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.comparisons import against
 from vit_jax.viz.curves import draw_curves, metric_names
 from vit_jax.viz.drawing import caption, plain_text
+from vit_jax.viz.pages import render, small, uri
+from vit_jax.viz.training_views import training_views
 from vit_jax.workdir import runs
 from vit_jax.workdir.metadata import Metadata
 
+SHOWN_PICTURES = 16
+MOST_MISTAKES = 500  # With --data.
 MAX_PLOTS = 8
 MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 pictures of 224x224.
 
@@ -51,7 +48,7 @@ class Run:
     left_out: list[str] = dataclasses.field(default_factory=list)
 
 
-def render_report(workdirs: Sequence[str], trust: Trust) -> str:
+def render_report(workdirs: Sequence[str], trust: Trust, source: str = "") -> str:
     trials = find_trials(workdirs)
     shared = os.path.commonpath([trial.folder.parent for trial in trials])
     comparison, notes = _compared(trials)
@@ -63,25 +60,25 @@ def render_report(workdirs: Sequence[str], trust: Trust) -> str:
     found = [
         _read_run(t, str(t.folder.relative_to(shared))) for t in trials if str(t.folder) in drawn
     ]
+    if source and all(run.metadata.reads_text for run in found):
+        raise InputError("--data shows the mistakes of image models. Leave it out.")
     with plain_text():
         for run in found:
             if not run.metadata.reads_text and str(run.folder) in opened:
-                _look_inside(run, trust)
+                _look_inside(run, trust, source)
             for reason in run.left_out:
                 say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
-        curves = {by: _uri(draw_curves(lines, by)) for by in ("step", "seconds")}
+        curves = {by: uri(draw_curves(lines, by)) for by in ("step", "seconds")}
         varied = list(comparison.rows[0]["settings"])[:MAX_PLOTS] if comparison else []
-        plots = {key: _uri(against(comparison, key)) for key in varied if comparison}
+        plots = {key: uri(against(comparison, key)) for key in varied if comparison}
     configs = [run.metadata.config for run in found]
     metrics = metric_names(run.results for run in found)
     names = [f"{split}_{name}" for name in metrics for split in ("train", "val", "test")]
     scores = [name for name in names if any(name in run.results for run in found)]
     keys = dict.fromkeys(key for config in configs for key in config)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("vit_jax.viz", "."), autoescape=True
-    )
-    return environment.get_template("report.html").render(
+    return render(
+        "report.html",
         runs=found,
         curves=curves,
         scores=scores,
@@ -108,64 +105,62 @@ def _read_run(trial: Trial, name: str) -> Run:
     return Run(name, trial.folder, trial.metadata, lines, trial.results or latest, state)
 
 
-def _look_inside(run: Run, trust: Trust) -> None:
+def _look_inside(run: Run, trust: Trust, source: str) -> None:
     try:
         model = open_model(run.folder, trust)
     except InputError as error:
+        if source:
+            raise
         return run.left_out.append(f"Everything that needs the model is left out: {error}")
     if isinstance(model.module, ViT):
         if "params/positions" in model.weights:
             with contextlib.suppress(NoAttention):
-                run.parts["positions"] = _uri(model_plots.position_similarity(model))
+                run.parts["positions"] = uri(model_plots.position_similarity(model))
         if not model.module.stem and "params/patches/kernel" in model.weights:
-            run.parts["filters"] = _uri(model_plots.patch_filters(model))
+            run.parts["filters"] = uri(model_plots.patch_filters(model))
+    subject = Subject(runner_of(model), task_of(model), model.metadata)
+    if source:
+        require_head(model)
+        _add_scores(run, subject, source)
     try:
-        _add_data_parts(run, model)
+        if model.class_names and not source and model.metadata.config.get("data.hold_out", True):
+            _add_scores(run, subject, "")
+        _add_pictures(run, model, subject)
     except InputError as error:
         run.left_out.append(f"Everything that needs the data is left out: {error}")
 
 
-def _read_sample(
-    model: Classifier, split: str | None, limit: int
-) -> tuple[str, Split, int, list[str]]:
-    name, examples, texts = find_examples(model, None, split)
-    chosen = {
-        name: examples.take(sample(examples.labels * task_of(model).categorical, limit, seed=0))
-    }
-    read = read_splits(chosen, model.preprocessing, skip_unreadable=True)[name]
-    return name, read, len(examples), texts
+def _add_scores(run: Run, subject: Subject, source: str) -> None:
+    name, found = subject.find(source, None)
+    task, examples = subject.task, found.splits[name]
+    pixels = int(np.prod(subject.runner.preprocessing.size))
+    limit = 0 if source else max(MAX_SCORED_PIXELS // pixels, len(task.names))
+    split = subject.read(
+        name, examples.take(sample(examples.labels * task.categorical, limit, 0)), True
+    )
+    if len(examples) <= limit:
+        run.metadata.require_same_data(name, split.fingerprint())
+    scores, outputs, targets = subject.assess(split, found.class_names, top_k=5)
+    if not isinstance(task, Classification) or "per_class" not in scores:
+        return
+    mistakes = task.mistakes(outputs, targets, split.examples.names)
+    for wrong in mistakes[: MOST_MISTAKES if source else MISTAKES_KEPT]:
+        wrong["picture"] = small(split.examples.read(wrong["path"]))
+    about = {"split": name, "source": source, "whole": len(examples), "mistakes": mistakes}
+    run.parts["scores"] = scores | about
+    if "confusion" in scores:
+        run.parts["confusion"] = uri(model_plots.confusion_matrix(scores))
+        run.parts["reliability"] = uri(model_plots.reliability(scores))
 
 
-def _add_data_parts(run: Run, model: Classifier) -> None:
-    limit = max(MAX_SCORED_PIXELS // int(np.prod(model.preprocessing.size)), len(model.class_names))
-    name, split, whole, texts = _read_sample(model, None, limit)
-    if whole <= limit:
-        model.metadata.require_same_data(name, split.fingerprint())
-    names, scores = split.examples.names, assess(model, split, texts)
-    if {"accuracy", "per_class"} <= scores.keys():
-        for wrong in scores["worst_mistakes"]:
-            wrong["picture"] = _uri(split.pixels(np.array([names.index(wrong["path"])]))[0])
-        run.parts["scores"] = scores | {"split": name, "whole": whole}
-        run.parts["confusion"] = _uri(model_plots.confusion_matrix(scores))
+def _add_pictures(run: Run, model: Classifier, subject: Subject) -> None:
+    _, found = subject.find("", "train")
+    train = found.splits["train"].labelled() if model.class_names else found.splits["train"]
+    groups = np.maximum(train.labels, 0) * subject.task.categorical
+    split = subject.read("train", train.take(sample(groups, SHOWN_PICTURES, seed=0)), True)
+    views = training_views(model, run.folder, split, found.class_names)
+    run.parts["views"] = {title: list(map(uri, pixels)) for title, pixels in views.items()}
     if isinstance(model.module, ViT):
         with contextlib.suppress(NoAttention):
             pixels = split.spread_sample(2**15)
-            run.parts["distance"] = _uri(model_plots.attention_distance(model, pixels))
-
-    train = _read_sample(model, "train", 16)[1]
-    order = np.random.default_rng(0).permutation(len(train))
-    augment = jax.jit(typed(Augmentation, stored_config(run.metadata.config).augment).__call__)
-    keys, targets = jax.random.split(jax.random.key(0), len(order)), np.zeros((len(order), 1))
-    augmented, _ = augment(keys, train.pixels(order), targets, order)
-    run.parts["batch"] = [
-        _uri(picture) for picture in np.rint(np.asarray(augmented)).astype(np.uint8)
-    ]
-
-
-def _uri(picture: Figure | np.ndarray) -> str:
-    file = io.BytesIO()
-    if isinstance(picture, Figure):
-        picture.savefig(file, format="png", metadata={"Software": None})
-    else:
-        Image.fromarray(picture).save(file, "png")
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+            run.parts["distance"] = uri(model_plots.attention_distance(model, pixels))

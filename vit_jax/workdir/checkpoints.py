@@ -104,6 +104,9 @@ class Checkpoints:
             f"{self.folder.parent} has no checkpoint yet. Wait for the run's first one, or train."
         )
 
+    def newest_state(self) -> Weights:
+        return self._restore(self.steps()[-1], "state")[0]["state"]
+
     def resume(self) -> tuple[Weights, dict[str, Any]] | None:
         """The state and progress of the newest intact step. Damaged ones are moved aside."""
         damaged: dict[int, DamagedCheckpoint] = {}

@@ -16,6 +16,8 @@ from vit_jax.messages import InputError
 FORMAT_VERSION = 2
 METADATA_FILE = "metadata.json"
 MAX_JSON_BYTES = 2**24
+# Where the inputs are may change. What they hold is compared by its fingerprint.
+LOCATIONS = ("data.source", "data.unlabelled", "data.archive", "teacher", "init_from")
 
 # Every variable of a model, by its collection and path: "params/block_0/attn/query/kernel".
 Weights = dict[str, np.ndarray]

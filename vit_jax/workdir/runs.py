@@ -16,16 +16,13 @@ from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import Code
 from vit_jax.workdir.exported import WEIGHTS_FILE
-from vit_jax.workdir.metadata import METADATA_FILE, Metadata
+from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, Metadata
 
 METRICS_FILE = "metrics.jsonl"
 RESULTS_FILE = "results.json"
 DIVERGED_FILE = "diverged.json"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
-
-# Where the inputs are may change. What they hold is compared by its fingerprint.
-_LOCATIONS = ("data.source", "data.archive", "teacher", "init_from")
 
 
 Completer = Callable[[Metadata], Metadata]  # Gives a stored run today's keys and fields.
@@ -43,8 +40,11 @@ def rules_of(workdir: Path) -> int | None:
 
 def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
-    checkpoints, source = Checkpoints(workdir), Path(metadata.config["data.source"])
-    in_source = source.is_absolute() and workdir.resolve().is_relative_to(source.resolve())
+    checkpoints = Checkpoints(workdir)
+    sources = [Path(metadata.config.get(key, "")) for key in ("data.source", "data.unlabelled")]
+    in_source = any(
+        x.is_absolute() and workdir.resolve().is_relative_to(x.resolve()) for x in sources
+    )
     if in_source and not metadata.reads_text:
         raise InputError(
             f"--workdir={workdir} is in the folder of pictures, where its files would be taken for "
@@ -99,7 +99,7 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
 
 def setting(key: str, value: Any) -> Any:
     """What of a config value decides a run's result. Files are known by what they hold."""
-    if key.startswith(("runtime.", *_LOCATIONS)):
+    if key.startswith(("runtime.", *LOCATIONS)):
         return None
     return value.rpartition(":")[2] if is_reference(value) else value
 

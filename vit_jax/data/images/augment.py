@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from vit_jax.data.images.colour import recoloured
 from vit_jax.data.images.randaugment import Pixels, randaugment
 from vit_jax.data.images.resized_crop import enlarged, random_part
 
@@ -30,6 +31,8 @@ class Augmentation:
     cutmix_alpha: float
     fill: str
     crop_area: float = 1.0
+    colour_jitter: float = 0.0
+    greyscale: float = 0.0
 
     def __call__(
         self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]
@@ -54,6 +57,9 @@ class Augmentation:
             flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
             image = jnp.where(flip, image[:, ::-1], image)
         image = image.astype(jnp.float32)
+        if self.colour_jitter or self.greyscale:
+            colour_key = jax.random.fold_in(ops_key, 1)
+            image = recoloured(colour_key, image, self.colour_jitter, self.greyscale)
         if self.randaugment_ops:
             image = randaugment(ops_key, image, self.randaugment_ops, self.randaugment_magnitude)
         if self.erase_probability:

@@ -16,13 +16,14 @@ SPLIT_NAMES = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be scored on.
+NO_LABEL = -1
 UNSPLIT = "all"  # The name of the only split of a source that has none.
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
     names: Sequence[str]  # A path, or a place in a dataset.
-    labels: np.ndarray  # Indices into the class names.
+    labels: np.ndarray  # Indices into the class names, or NO_LABEL.
     decode: Callable[[str, Reading], Image.Image] = read_picture
     stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.
     reading: Reading = AS_DECLARED
@@ -39,6 +40,24 @@ class Examples:
     def take(self, rows: np.ndarray) -> Self:
         names = [self.names[row] for row in rows]
         return dataclasses.replace(self, names=names, labels=self.labels[rows])
+
+    def labelled(self) -> Self:
+        return self.take(np.flatnonzero(self.labels != NO_LABEL))
+
+    def without_labels(self) -> Self:
+        return dataclasses.replace(self, labels=np.full(len(self), NO_LABEL, np.int32))
+
+
+def joined(parts: list[Examples]) -> Examples:
+    """Each picture is still read as its own source reads it."""
+    owners = {name: part for part in parts for name in part.names}
+    return Examples(
+        [name for part in parts for name in part.names],
+        np.concatenate([part.labels for part in parts]),
+        lambda name, reading: owners[name].decode(name, reading),
+        lambda name: owners[name].stamp(name),
+        parts[0].reading,
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ from vit_jax.data.images.split_names import split_and_rest, splits_among
 from vit_jax.messages import InputError, listed, say
 
 
-def open_folder(root: Path, rules: int = 2) -> Source:
+def open_folder(root: Path, rules: int = 2, *, loose: bool = False) -> Source:
+    """With `loose`, a picture that is in no class folder is kept, and has the class name ""."""
     folders = list(filter(is_folder, visible(root, rules)))
     split_of = {
         e.name: SPLIT_NAMES[e.name.lower()] for e in folders if e.name.lower() in SPLIT_NAMES
@@ -34,6 +35,8 @@ def open_folder(root: Path, rules: int = 2) -> Source:
         if any(map(is_folder, visible(entry.path, rules)))
         and (named == folders or not any(map(is_picture, visible(entry.path, rules))))
     ]
+    if loose and (named == folders or len(set(split_of.values())) > 1):
+        with_classes = named
     others = [e for e in folders if e not in named and any(find_pictures(e.path, rules=rules))]
     if rules > 1 and not with_classes and len(set(split_of.values())) > 1:
         tables = sorted(
@@ -57,15 +60,19 @@ def open_folder(root: Path, rules: int = 2) -> Source:
     if with_classes:
         for entry in folders:
             if entry in with_classes:
-                splits.setdefault(split_of[entry.name], []).extend(_labelled(entry.path, rules))
+                pairs = _labelled(entry.path, rules, loose)
+                splits.setdefault(split_of[entry.name], []).extend(pairs)
             else:
                 say(f"Warning: leaving out {entry.path}: it is not a split with class folders.")
     else:
-        splits[UNSPLIT] = _labelled(str(root), rules)
+        splits[UNSPLIT] = _labelled(str(root), rules, loose)
+    if loose and not any(splits.values()):
+        raise InputError(f"{root} has no pictures.")
     if not any(splits.values()):
         raise InputError(
             f"{root} has no pictures in class folders. Lay it out as CLASS/picture.jpg, or as "
-            "train/CLASS/picture.jpg with val/ or test/ beside train/."
+            "train/CLASS/picture.jpg with val/ or test/ beside train/. Pictures without labels "
+            "can be named by predict --labels, or learned from by --config=simclr."
         )
     return Source.of_files(splits)
 
@@ -77,11 +84,13 @@ def _hold_the_same_folders(folders: list[os.DirEntry[str]]) -> bool:
     return len(inner) > 1 and len(set.intersection(*inner)) > 1
 
 
-def _labelled(folder: str, rules: int) -> list[tuple[str, str]]:
+def _labelled(folder: str, rules: int, keep_loose: bool) -> list[tuple[str, str]]:
     entries, pairs, left = visible(folder, rules), [], PassedOver()
     inner = list(filter(is_folder, entries))
     if rules > 1 and [entry.name for entry in inner] == [os.path.basename(folder)]:
-        return _labelled(inner[0].path, rules)  # As unpacking an archive often leaves it.
+        return _labelled(
+            inner[0].path, rules, keep_loose
+        )  # As unpacking an archive often leaves it.
     for entry in inner:
         paths = list(find_pictures(entry.path, (os.path.realpath(folder),), left, rules))
         if left.folders:
@@ -90,7 +99,9 @@ def _labelled(folder: str, rules: int) -> list[tuple[str, str]]:
             say(f"Warning: leaving out {entry.path}: it has no pictures.")
         # macOS spells "é" in a file name as two characters, and other systems as one.
         pairs += [(path, unicodedata.normalize("NFC", entry.name)) for path in paths]
-    if pairs and (loose := sum(map(is_picture, entries))):
+    if keep_loose:
+        pairs += [(entry.path, "") for entry in entries if is_picture(entry)]
+    elif pairs and (loose := sum(map(is_picture, entries))):
         say(f"Warning: leaving out {loose} picture(s) in {folder} that are in no class folder.")
     if left.files:
         say(

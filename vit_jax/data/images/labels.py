@@ -31,5 +31,7 @@ def warn_of_slips(class_names: list[str]) -> None:
         )
     if groups := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
         say(f"Warning: these look alike, and are taken as different classes:{listed(groups, 10)}")
+    if several := [name for name in class_names if ";" in name]:
+        say(f"Warning: these are taken as classes. For tags, use multi_label:{listed(several, 5)}")
     if blanks := [name for name in class_names if _NO_LABEL.fullmatch(name)]:
         say(f"Warning: these look like a missing label, and are taken as classes:{listed(blanks)}")

@@ -55,6 +55,10 @@ class Split:
                 raise InputError(f"{name} can no longer be read: {error}. Put it back.") from error
         return pixels
 
+    def take(self, rows: np.ndarray) -> "Split":
+        array = None if self.array is None else self.array[rows]
+        return Split(self.examples.take(rows), self.preprocessing, self.hashes[rows], array, 0.0)
+
     def spread_sample(self, max_pixels: int = 2**20) -> np.ndarray:
         """Pictures from all over the split, for statistics. It does not depend on any seed."""
         rows, columns = self.preprocessing.size
@@ -69,6 +73,10 @@ class Split:
 class ImageData:
     class_names: list[str]  # Each different label, as text. The splits' labels index them.
     splits: dict[str, Split]
+
+
+def hash_of(content: bytes) -> int:
+    return int(hashlib.sha256(content).hexdigest()[:16], 16)
 
 
 def read_splits(
@@ -135,7 +143,7 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
             continue
         place = row - len(problems)
         peaks += [image.info["peak"]] if "peak" in image.info else []
-        hashes[place] = int(hashlib.sha256(image.tobytes()).hexdigest()[:16], 16)
+        hashes[place] = hash_of(image.tobytes())
         if geometry:
             pixels[place] = geometry.fit(image)
     count = len(examples) - len(problems)

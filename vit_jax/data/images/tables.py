@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import io
+import os
 import re
 import unicodedata
 from pathlib import Path
@@ -11,18 +12,25 @@ from vit_jax.data.images.examples import SPLIT_NAMES, UNSPLIT, Source
 from vit_jax.data.images.labels import tidy_label
 from vit_jax.data.images.pictures import EXTENSIONS
 from vit_jax.data.images.table_paths import as_written, found_by_id
+from vit_jax.data.images.table_predicted import as_typed, is_prediction
 from vit_jax.data.images.table_splits import other_split_column
+from vit_jax.data.images.table_tags import (
+    MARKS,
+    Rows,
+    tag_columns,
+    tags_by_picture,
+    tags_in_columns,
+)
 from vit_jax.data.text_files import read_text
 from vit_jax.messages import InputError
 
 # Headers, in lower case and without spaces or punctuation. The first that a table has is used.
 _COLUMNS = {
     "path": ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img"),
-    "label": ("label", "class", "classname", "category", "labels", "target"),
+    "label": ("label", "class", "classname", "category", "labels", "target", "tags", "label1"),
     "split": ("split", "subset", "set"),
 }
 _IDS = ("id", "imageid", "imgid", "idcode", "fileid", "photoid", "pictureid", "name")
-Rows = list[tuple[int, list[str]]]  # The lines on which they start, and their cells.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,37 +44,59 @@ class _Table:
         return [cells[index] if index < len(cells) else "" for _, cells in self.rows[:most]]
 
 
-def open_table(file: Path, rules: int = 2) -> Source:
-    """File names are relative to the table's folder. Labels stay text: 007 is not 7."""
-    table = _find_header(file, read_text(file))
+def open_table(file: Path, rules: int = 2, kind: str = "required") -> Source:
+    """File names are relative to the table's folder. Labels stay text: 007 is not 7.
+
+    `kind` is the task's `labels`. "optional" ones may be blank. So may "tags", and they add up.
+    """
+    table = _find_header(file, read_text(file), kind)
+    if predicted := is_prediction(table.header):
+        table = dataclasses.replace(table, rows=as_typed(file, table.header, table.rows))
+    if "label" not in table.columns:
+        labels = tags_in_columns(file, table.header, table.rows, table.columns, kind)
+        width, rows = len(table.header), zip(table.rows, labels, strict=True)
+        table = _Table(
+            table.columns | {"label": width},
+            [*table.header, "label"],
+            [(n, [*(x + [""] * width)[:width], label, *x[width:]]) for (n, x), label in rows],
+            table.separator,
+        )
     if not table.rows:
         raise InputError(f"{file} has a header and no rows. Add a row for each picture.")
     for line, cells in table.rows:
-        _check_cells(file, table, line, cells, rules)
+        _check_cells(file, table, line, cells, rules, kind)
     names, labels = (table.column(table.columns[name]) for name in ("path", "label"))
     labels = [tidy_label(x) if rules > 1 else unicodedata.normalize("NFC", x) for x in labels]
     splits = _splits(file, table, rules)
     paths = found_by_id(file, names, splits) if rules > 1 else [as_written(file, n) for n in names]
+    if predicted:  # Its names are relative to where `predict` ran.
+        here = zip(paths, map(os.path.abspath, names), strict=True)
+        paths = [path if os.path.isfile(path) or not os.path.isfile(x) else x for path, x in here]
+    if kind == "tags":
+        labels = tags_by_picture(paths, labels)
 
     found: dict[str, set[tuple[str, str]]] = {}
     labelled: dict[str, tuple[int, str]] = {}
     for (line, _), name, path, label, split in zip(
         table.rows, names, paths, labels, splits, strict=True
     ):
-        if not label:
+        if not label and kind == "required":
             raise InputError(f"{file}, line {line} has no label. Fill it in, or remove the row.")
         first_line, first_label = labelled.setdefault(path, (line, label))
         if first_label != label:
             raise InputError(
                 f"{file}: {name} is {first_label!r} on line {first_line} and {label!r} on "
-                f"line {line}. A picture has one class: remove one of the rows."
+                f"line {line}. A picture has one class: remove one of the rows, or use "
+                "--config=multi_label."
             )
         found.setdefault(split, set()).add((path, label))
     # In an order of their own, so that sorting the table changes no split and no result.
     return Source.of_files({split: sorted(pairs) for split, pairs in found.items()})
 
 
-def _check_cells(file: Path, table: _Table, line: int, cells: list[str], rules: int) -> None:
+def _check_cells(
+    file: Path, table: _Table, line: int, cells: list[str], rules: int, kind: str
+) -> None:
     for index, cell in enumerate(cells):
         used = index in table.columns.values()
         if "\n" in cell and (used or (rules > 1 and _holds_rows(table, cell))):
@@ -79,7 +109,10 @@ def _check_cells(file: Path, table: _Table, line: int, cells: list[str], rules: 
             f"{file}, line {line} has more cells than the header. Put quotes around a name "
             "that contains the separator."
         )
-    if empty := [name for name, at in table.columns.items() if not any(cells[at : at + 1])]:
+    needed = {
+        name: at for name, at in table.columns.items() if name != "label" or kind == "required"
+    }
+    if empty := [name for name, at in needed.items() if not any(cells[at : at + 1])]:
         raise InputError(f"{file}, line {line} has no {empty[0]}. Fill it in, or remove the row.")
 
 
@@ -113,9 +146,10 @@ def _splits(file: Path, table: _Table, rules: int) -> list[str]:
     return [SPLIT_NAMES[cell.lower()] for cell in cells]
 
 
-def _find_header(file: Path, text: str) -> _Table:
+def _find_header(file: Path, text: str, kind: str) -> _Table:
     """A title may stand above it."""
     readings = {separator: _rows(file, text, separator) for separator in ",;\t"}
+    unlabelled: list[_Table] = []
     for known in (_COLUMNS, _COLUMNS | {"path": _COLUMNS["path"] + _IDS}):
         for separator, rows in readings.items():
             for index, (_, cells) in enumerate(rows[:20]):
@@ -129,14 +163,22 @@ def _find_header(file: Path, text: str) -> _Table:
                     and cells[1]
                 ):
                     seconds = {"".join(row[1:2]).lower() for _, row in rows[index + 1 :]}
-                    if not seconds <= SPLIT_NAMES.keys():
+                    is_tag = kind == "tags" and seconds <= MARKS.keys()
+                    if not seconds <= SPLIT_NAMES.keys() and not is_tag:
                         columns["label"] = 1  # As in id,breed.
-                if {"path", "label"} <= columns.keys():
+                if "path" in columns:
                     below = [row for row in rows[index + 1 :] if row[1] != cells]
-                    return _Table(columns, cells, below, separator)
+                    if "label" in columns:
+                        return _Table(columns, cells, below, separator)
+                    unlabelled.append(_Table(columns, cells, below, separator))
         for separator, rows in readings.items():  # With no header, two columns can mean one thing.
             if rows and len(rows[0][1]) == 2 and rows[0][1][0].lower().endswith(EXTENSIONS):
                 return _Table({"path": 0, "label": 1}, ["path", "label"], rows, separator)
+    for table in unlabelled:
+        if kind == "optional" or len(tag_columns(table.header, table.rows, table.columns)) > (
+            kind != "tags"
+        ):
+            return table
     raise InputError(
         f"{file} has no header row that names a file column and a label column. Start it with "
         "path,label (and add a split column for train, val and test, if you have them)."

@@ -1,0 +1,96 @@
+"""How well the audit finds planted faults, and a probe knows what it never saw, on CIFAR-10."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import vit_jax
+from benchmarks import harness
+from vit_jax.data.images.examples import sample
+from vit_jax.data.images.sources import open_source
+
+
+def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
+    source, files = open_source("tfds:cifar10"), []
+    examples = source.splits[split]
+    for row in sample(examples.labels, count, seed):
+        files.append(folder / source.class_names[examples.labels[row]] / f"{row}.png")
+        files[-1].parent.mkdir(parents=True, exist_ok=True)
+        examples.read(examples.names[row]).save(files[-1])
+    return files
+
+
+def audit() -> None:
+    """The audit at its defaults, on 2,000 pictures with 160 changed labels and 100 copies.
+
+    python -m benchmarks.curation audit [--split=train] [--seed=0]
+
+    A copy has a side of 24 to 96 pixels, and a JPEG quality of 60 to 95.
+    """
+    parser = argparse.ArgumentParser(description=audit.__doc__)
+    parser.add_argument("--split", default="train")
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    random = np.random.default_rng(args.seed)
+    with tempfile.TemporaryDirectory() as scratch:
+        files = write_sample(args.split, 2000, args.seed, Path(scratch))
+        files, classes = random.permutation(files), sorted(Path(scratch).iterdir())
+        changed, pairs = {}, set()
+        for file in files[:160]:
+            other = random.choice([x for x in classes if x != file.parent])
+            changed[str(file.rename(other / file.name))] = file.parent.name
+        for file in files[160:260]:
+            picture = Image.open(file).resize([int(random.choice([24, 28, 48, 64, 96]))] * 2)
+            picture.save(copy := file.with_suffix(".jpg"), quality=int(random.integers(60, 96)))
+            pairs.add(frozenset(map(str, (file, copy))))
+        found = vit_jax.audit(scratch)
+    doubted = {x["path"]: x["suggestion"] for x in found if x["kind"] == "label"}
+    twins = {frozenset((x["path"], x["same_as"])) for x in found if x["kind"] == "duplicate"}
+    hits = doubted.keys() & changed.keys()
+    figures = {
+        "changed labels: precision": f"{len(hits) / len(doubted):.3f}",
+        "changed labels: recall": f"{len(hits) / len(changed):.3f}",
+        "of those found, with the right suggestion": sum(doubted[x] == changed[x] for x in hits),
+        "copies found, of 100": len(twins & pairs),
+        "other pairs called copies": len(twins - pairs),
+        "pictures called outliers": sum(x["kind"] == "outlier" for x in found),
+    }
+    harness.print_table(["", f"{args.split}, seed {args.seed}"], figures.items())
+
+
+def familiarity() -> None:
+    """`linear_probe` on 1,000 pictures of five classes, shown 2,000 of all ten.
+
+    python -m benchmarks.curation familiarity [--split=test] [--known=CLASS,CLASS,...]
+    """
+    parser = argparse.ArgumentParser(description=familiarity.__doc__)
+    parser.add_argument("--split", default="test")
+    parser.add_argument("--known", default="airplane,automobile,bird,cat,deer")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for file in write_sample("train", 2000, 0, Path(scratch, "all")):
+            if file.parent.name in args.known.split(","):
+                (folder := Path(scratch, "known", file.parent.name)).mkdir(
+                    parents=True, exist_ok=True
+                )
+                file.rename(folder / file.name)
+        harness.train("linear_probe", {"data.source": f"{scratch}/known"}, Path(scratch, "run"))
+        files = write_sample(args.split, 2000, 1, Path(scratch, "shown"))
+        found = vit_jax.load(Path(scratch, "run")).predict(files)
+    known = np.array([file.parent.name in args.known.split(",") for file in files])
+    accepted = np.array([x.familiar for x in found])
+    figures = {
+        "AUROC of the familiarity": roc_auc_score(known, [x.familiarity for x in found]),
+        "AUROC of the top probability": roc_auc_score(known, [x.probabilities[0] for x in found]),
+        "accepted, of the five classes": accepted[known].mean(),
+        "accepted, of the others": accepted[~known].mean(),
+    }
+    harness.print_table(["", args.split], [(name, f"{x:.3f}") for name, x in figures.items()])
+
+
+if __name__ == "__main__":
+    harness.choose(audit, familiarity)

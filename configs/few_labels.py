@@ -1,0 +1,22 @@
+"""The baseline for pretraining: a small hybrid that has 4,000 labels and nothing else.
+
+python main.py --config=few_labels --workdir=/tmp/few_labels
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("hybrid")
+    config.data.labelled = 4000
+    config.stem.channels = (24, 64, 128)  # At half the cost, it sees twice as many views.
+    config.stem.residual_layers = (0, 1, 0)
+    config.model.depth = 2
+    config.model.mlp_ratio = 2.0
+
+    config.augment.randaugment_ops = 2
+    config.train.epochs = 300
+    config.train.eval_every_epochs = 30
+    return config

@@ -1,0 +1,15 @@
+"""4,000 labels, and the model's own guesses for CIFAR-10's other pictures.
+
+python main.py --config=semi_supervised --workdir=/tmp/semi_supervised
+"""
+
+from ml_collections import ConfigDict
+
+from vit_jax.config import load_config
+
+
+def get_config() -> ConfigDict:
+    config = load_config("few_labels", {"task": "semi_supervised"})
+    config.train.epochs = 26  # Of all 50,000 pictures.
+    config.train.eval_every_epochs = 2
+    return config

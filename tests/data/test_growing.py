@@ -1,0 +1,63 @@
+"""A data set that grows keeps its held-out pictures."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import vit_jax
+from tests.support import tiny_config, write_colours
+from vit_jax.data.images.choosing import experiment_splits
+from vit_jax.data.images.sources import open_source
+from vit_jax.messages import InputError
+
+
+def sides(folder, **keys):
+    config = tiny_config(folder, keys)
+    splits = experiment_splits(config.data, True, config.rules).splits
+    return {name: {x.read(file).tobytes() for file in x.names} for name, x in splits.items()}
+
+
+def test_a_picture_stays_on_its_side_and_its_copies_join_it(tmp_path):
+    before = sides(write_colours(tmp_path, 60))
+    assert 9 <= len(before["val"]) <= 27
+    for index, file in enumerate(sorted((tmp_path / "red").iterdir())):
+        Image.open(file).save(tmp_path / f"red/copy of {index}.bmp")
+        file.rename(tmp_path / ("blue" if index % 2 else "red") / f"moved {index}.png")
+    shutil.move(write_colours(tmp_path / "new", 30, seed=9) / "green", tmp_path / "green/new")
+    shutil.rmtree(tmp_path / "new")
+    after = sides(tmp_path)
+    assert all(before[name] < after[name] for name in ("train", "val"))
+    assert not after["train"] & after["val"]
+
+
+def test_small_classes_are_on_both_sides(tmp_path):
+    splits = experiment_splits(tiny_config(write_colours(tmp_path, 2)).data, True, 2).splits
+    assert [sorted(split.labels) for split in splits.values()] == [[0, 1, 2]] * 2
+
+
+def test_a_run_can_train_on_every_picture(colours, tmp_path):
+    config = tiny_config(colours / "train", {"data.hold_out": False})
+    assert {k: len(x) for k, x in sides(colours / "train", **{"data.hold_out": False}).items()} == {
+        "train": 30
+    }
+    assert "val_accuracy" not in vit_jax.train(config, tmp_path)
+    with pytest.raises(InputError, match="trained on every picture"):
+        vit_jax.load(tmp_path).evaluate()
+
+
+def test_a_corrected_table_of_predictions_is_a_source(trained, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_colours(tmp_path / "=new", 1)
+    (tmp_path / "=new/broken.png").write_bytes(b"no")
+    rows = list(csv.reader(cli("predict", trained, "=new", "--csv")[1].splitlines()))
+    next(row for row in rows if "green" in row[0])[1] = "lime"
+    (tmp_path / "elsewhere").mkdir()
+    with open("elsewhere/labels.csv", "w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file, delimiter=";").writerows(rows)
+    source = open_source("elsewhere/labels.csv")
+    (found,) = source.splits.values()
+    assert [source.class_names[n] for n in found.labels] == ["blue", "lime", "red"]
+    assert list(map(Path, found.names)) == sorted(tmp_path.glob("=new/*/0.png"))

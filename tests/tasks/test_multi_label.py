@@ -1,0 +1,75 @@
+import csv
+import json
+
+import numpy as np
+import optax
+import pytest
+from sklearn import metrics
+
+import vit_jax
+from tests.support import assert_close, tiny_config
+from vit_jax.data.images.sources import open_source
+from vit_jax.messages import InputError
+from vit_jax.tasks.multi_label import MultiLabel
+
+TAGS = {"red": "warm;red", "green": "", "blue": "cold"}
+
+
+def test_loss_and_scores_are_those_of_optax_and_scikit_learn():
+    random, task = np.random.default_rng(0), MultiLabel(names=list("abcd"))
+    targets = np.float32(random.random((50, 4)) < 0.3)
+    logits = np.float32(np.round(random.normal(size=(50, 4)) + targets, 1))  # With ties.
+    expected = optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=1)
+    assert_close(task.loss(logits, targets)["loss"], expected)
+    mean = metrics.average_precision_score(targets, logits)
+    assert task.scores(logits, targets)["mean_average_precision"] == pytest.approx(mean)
+    found = task.details(logits, targets, list(map(str, range(50))), 5)["per_class"]
+    ours = [[x[key] for x in found.values()] for key in ("precision", "recall", "f1", "examples")]
+    assert_close(
+        np.array(ours), np.array(metrics.precision_recall_fscore_support(targets, logits >= 0))
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "path,labels\na.png,cat;indoor\nb.png,\nc.png,dog\n",
+        'path;tags\r\na.png;"indoor; cat;"\r\nb.png;\r\nc.png;dog\r\n',
+        "path,label\na.png,indoor\nb.png,\nc.png,dog\na.png,cat\n",
+        "path,indoor,cat,dog\na.png,1,1,0\nb.png,0,0,0\nc.png,0,0,1\n",
+        "File Name\tcat\tdog\tindoor\tnote\na.png\tTRUE\tFALSE\tx\tnew\nb.png\nc.png\t\t1.0\n",
+    ],
+)
+def test_every_way_to_write_tags_reads_alike(text, tmp_path):
+    (file := tmp_path / "tags.csv").write_text(text, encoding="utf-8", newline="")
+    source = open_source(str(file), labels="tags")
+    (examples,) = source.splits.values()
+    assert [source.class_names[n] for n in examples.labels] == ["cat;indoor", "", "dog"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "kind", "message"),
+    [("a.png,1,1", "required", "multi_label"), ("a.png,1,2", "tags", "line 2: dog must be 0 or 1")],
+)
+def test_odd_marks_are_refused(rows, kind, message, tmp_path):
+    text = f"path,cat,dog\n{rows}\nb.png,0,1\nc.png,1,0\n"
+    (file := tmp_path / "tags.csv").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=message):
+        open_source(str(file), labels=kind)
+
+
+def test_from_a_table_to_predictions_and_back(colours, tmp_path, cli):
+    rows = [f"{x},{TAGS[x.parent.name]},{x.parent.parent.name}" for x in colours.rglob("*.png")]
+    (table := tmp_path / "tags.csv").write_text("\n".join(["path,tags,split", *rows]), "utf-8")
+    config = tiny_config(table, {"task": "multi_label", "train.epochs": 12})
+    run = tmp_path / "run"
+    assert vit_jax.train(config, run)["test_mean_average_precision"] == 1
+    assert cli("export", run, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
+
+    out = cli("predict", tmp_path / "export", colours / "test", "--csv", "--top-k=1")[1]
+    said = [set(row["labels"].split(";")) for row in csv.DictReader(out.splitlines())]
+    assert said == [{"cold"}] * 4 + [{""}] * 4 + [{"red", "warm"}] * 4
+    table.write_text(out.replace("cold,cold", "cold;red,cold", 1), "utf-8")
+    scores = json.loads(cli("evaluate", run, f"--data={table}", "--json")[1])
+    assert scores["per_class"]["red"]["recall"] == 0.8
+    assert [wrong["label"] for wrong in scores["worst_mistakes"]] == ["cold;red"]

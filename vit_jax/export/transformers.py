@@ -1,0 +1,171 @@
+"""A classifier as a folder for the transformers library, as its ViT or its DINOv2."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+from PIL import Image
+
+from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.export.fixed_vit import fixed_vit
+from vit_jax.files import write_whole
+from vit_jax.inference.classifier import Classifier, logits_of, require_head
+from vit_jax.messages import InputError
+from vit_jax.models import ModernViT, ViT, specs
+from vit_jax.pretrained.importing import read_foreign
+from vit_jax.workdir.metadata import Weights, write_json
+
+_FREE = {"num_classes", "patch_size", "width", "depth", "num_heads", "mlp_ratio", "activation"}
+_FREE |= {"norm_eps", "dropout", "drop_path", "layer_scale", "whiten", "skip_unread", "pool"}
+_FREE |= {"registers", "patch_dropout"}
+_ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu"}
+_PROBLEMS = {"multi_label": "multi_label_classification"}
+_PROBLEMS |= dict.fromkeys(("classification", "semi_supervised"), "single_label_classification")
+# Ours, then the ViT's and DINOv2's.
+_NAMES = {
+    "cls_token": ("embeddings.cls_token",) * 2,
+    "register_tokens/tokens": ("embeddings.register_tokens",) * 2,
+    "positions": ("embeddings.position_embeddings",) * 2,
+    "patches": ("embeddings.patch_embeddings.projection",) * 2,
+    "norm": ("layernorm",) * 2,
+    "attn_norm": ("layernorm_before", "norm1"),
+    **{f"attn/{x}": (f"attention.attention.{x}",) * 2 for x in ("query", "key", "value")},
+    "attn/out": ("attention.output.dense",) * 2,
+    "attn_scale": ("", "layer_scale1.lambda1"),
+    "mlp_norm": ("layernorm_after", "norm2"),
+    "mlp/expand": ("intermediate.dense", "mlp.fc1"),
+    "mlp/project": ("output.dense", "mlp.fc2"),
+    "mlp_scale": ("", "layer_scale2.lambda1"),
+}
+
+
+def write_transformers(model: Any, folder: Path) -> str:
+    if not isinstance(model, Classifier):
+        raise _refusal("a translation model")
+    require_head(model)
+    vit: Any = model.module
+    registers = getattr(vit, "registers", 0)
+    dino = isinstance(vit, ViT) and bool(vit.layer_scale or registers or vit.pool == "cls+mean")
+    if obstacles := list(_obstacles(model, dino)):
+        raise _refusal(", ".join(obstacles))
+    kind = "dinov2_with_registers" if registers else "dinov2" if dino else "vit"
+    folder.mkdir()
+    tensors = dict(_renamed(_completed(model.weights, vit, dino), kind))
+    write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
+    write_json(folder / "config.json", _config(model, kind))
+    write_json(folder / "preprocessor_config.json", _processor(model.preprocessing))
+
+    read = read_foreign(str(folder))
+    pixels = np.random.default_rng(0).integers(
+        256, size=(2, *read.preprocessing.size, 3), dtype="u1"
+    )
+    with jax.default_matmul_precision("highest"):
+        ours = logits_of(model, pixels)
+    images = np.asarray(read.preprocessing.normalize(jax.numpy.asarray(pixels)))
+    theirs = fixed_vit(read.module, read.tensors, images)
+    if not (gap := np.abs(ours - theirs).max()) <= 1e-3 * max(1, np.abs(ours).max()):
+        raise _refusal(f"the edits to this model's code, which move its logits by {gap:.2g}")
+    return f"the library's equations give our logits from it to {gap:.1e}"
+
+
+def _refusal(what: str) -> InputError:
+    return InputError(f"transformers cannot express {what}. Use --format=onnx or safetensors.")
+
+
+def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
+    vit: Any = model.module
+    fit = model.preprocessing
+    if type(vit) not in (ViT, ModernViT):
+        yield f"a {type(vit).__name__}"
+        return
+    for name, field in specs.fields_of(vit).items():
+        if name not in _FREE and (value := getattr(vit, name)) != field.default:
+            yield {
+                "stem": "a convolutional stem",
+                "block_cls": "its own block, attention or MLP",
+            }.get(name, f"model.{name}={value}")
+    if "cls" not in vit.pool:
+        yield f"model.pool={vit.pool}"
+    if dino and (vit.mlp_ratio % 1 or fit.size[0] != fit.size[1]):
+        yield "a DINOv2 whose pictures are not square, or whose mlp_ratio is not whole"
+    if model.metadata.task not in _PROBLEMS:
+        yield f"task={model.metadata.task}"
+    if fit.resize == "pad" or (fit.resize == "crop" and fit.size[0] != fit.size[1]):
+        yield f"data.resize={fit.resize} to {fit.size[0]}x{fit.size[1]}"
+    if fit.bit_depth:
+        yield f"data.bit_depth={fit.bit_depth}"
+
+
+def _completed(weights: Weights, vit: ViT, dino: bool) -> Weights:
+    """Whitening is linear, and folds into the patches. What DINOv2 adds is made to do nothing."""
+    params = {n.removeprefix("params/"): x for n, x in weights.items() if n.startswith("params/")}
+    if vit.whiten:
+        kernel = params["patches/kernel"]
+        folded = weights["constants/whiten/matrix"] @ kernel.reshape(-1, vit.width)
+        params["patches/kernel"] = folded.reshape(kernel.shape)
+    if dino:
+        missing = 2 * vit.width - len(params["head/kernel"])
+        params["head/kernel"] = np.pad(params["head/kernel"], ((0, missing), (0, 0)))
+        scales = (f"block_{n}/{x}_scale" for n in range(vit.depth) for x in ("attn", "mlp"))
+        params = dict.fromkeys(scales, np.ones(vit.width, np.float32)) | params
+    return params
+
+
+def _renamed(params: Weights, kind: str) -> Iterator[tuple[str, np.ndarray]]:
+    if kind != "vit":
+        yield f"{kind}.embeddings.mask_token", np.zeros_like(params["cls_token"][0])
+    for name, array in params.items():
+        found: Any = re.fullmatch(r"(?:block_(\d+)/)?(.+?)(?:/(kernel|scale|bias))?", name)
+        block, layer, part = found.groups()
+        if layer != "head" and layer not in _NAMES:
+            raise _refusal(f"the parameter {name}")
+        inside = f"{kind}." + (f"encoder.layer.{block}." if block else "")
+        theirs = "classifier" if layer == "head" else inside + _NAMES[layer][kind != "vit"]
+        if part == "kernel":
+            array = array.transpose(-1, -2, *range(array.ndim - 2))
+        suffix = {"bias": ".bias", None: ""}.get(part, ".weight")
+        yield theirs + suffix, np.ascontiguousarray(array, np.float32)
+
+
+def _config(model: Classifier, kind: str) -> dict[str, Any]:
+    vit: Any = model.module
+    rows, columns = model.preprocessing.size
+    family = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}[
+        kind
+    ]
+    wide = {"intermediate_size": round(vit.width * vit.mlp_ratio)}
+    return {
+        "architectures": [f"{family}ForImageClassification"],
+        "model_type": kind,
+        "image_size": rows if rows == columns else [rows, columns],
+        "patch_size": vit.patch_size,
+        "hidden_size": vit.width,
+        "num_hidden_layers": vit.depth,
+        "num_attention_heads": vit.num_heads,
+        **(wide if kind == "vit" else {"mlp_ratio": int(vit.mlp_ratio)}),
+        **({"num_register_tokens": vit.registers} if "registers" in kind else {}),
+        "hidden_act": _ACTIVATIONS[vit.activation],
+        "layer_norm_eps": vit.norm_eps,
+        "problem_type": _PROBLEMS[model.metadata.task],
+        "id2label": {str(number): name for number, name in enumerate(model.class_names)},
+        "label2id": {name: number for number, name in enumerate(model.class_names)},
+    }
+
+
+def _processor(fit: Preprocessing) -> dict[str, Any]:
+    height, width = (int(side / fit.crop_fraction + 1e-6) for side in fit.size)
+    return {
+        "image_processor_type": "BitImageProcessor",  # The library's plainest one that can crop.
+        "size": {"shortest_edge": height}
+        if fit.resize == "crop"
+        else {"height": height, "width": width},
+        "resample": int(Image.Resampling[fit.interpolation.upper()]),
+        "do_center_crop": True,
+        "crop_size": {"height": fit.size[0], "width": fit.size[1]},
+        "image_mean": fit.mean,
+        "image_std": fit.std,
+    }

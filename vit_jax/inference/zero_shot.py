@@ -1,0 +1,48 @@
+"""From the names of classes to a classifier, by way of a text tower (`models/text_tower.py`)."""
+
+import collections
+import csv
+from collections.abc import Sequence
+from typing import Any
+
+import flax.linen as nn
+import numpy as np
+
+from vit_jax.data.images.labels import tidy_label
+from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.neighbours import unit
+from vit_jax.messages import InputError
+from vit_jax.models.text_tower import ZeroShot
+from vit_jax.tasks import IMAGE_TASKS, Task
+from vit_jax.workdir.metadata import Weights
+
+PROMPT = "This is a photo of {}."  # As in the transformers library. Captions are sentences.
+SUGGESTED = "hf:google/siglip-base-patch16-224"
+
+
+def checked_names(labels: Sequence[str] | str) -> tuple[str, ...]:
+    """As one text, they are separated by commas. Quotes keep a comma within a name."""
+    if isinstance(labels, str):
+        labels = [x for row in csv.reader(labels.splitlines(), skipinitialspace=True) for x in row]
+    names = tuple(filter(None, map(tidy_label, labels)))
+    if not names:
+        raise InputError("Give the names of the classes, as in --labels=cat,dog.")
+    if twice := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise InputError(f"The label {twice[0]!r} is given twice. Remove one.")
+    return names
+
+
+def build(
+    pictures: ImageRunner, sentences: Any, names: tuple[str, ...], prompt: str
+) -> tuple[nn.Module, Weights, Task]:
+    if "{}" not in prompt:
+        raise InputError(f"The prompt {prompt!r} needs a {{}}, where each label goes.")
+    if sentences.is_clip and len(names) < 2:
+        raise InputError("CLIP shares 100% among the labels, so it needs two or more.")
+    vectors = unit(sentences.embed([prompt.replace("{}", name) for name in names]))
+    scale, bias = sentences.scale_and_bias
+    weights = {name.replace("/", "/tower/", 1): x for name, x in pictures.weights.items()}
+    weights["params/head/kernel"] = np.ascontiguousarray(scale * vectors.T)
+    weights["params/head/bias"] = np.full(len(names), bias, np.float32)
+    task = IMAGE_TASKS["classification" if sentences.is_clip else "multi_label"](names=list(names))
+    return ZeroShot(pictures.module, len(names)), weights, task

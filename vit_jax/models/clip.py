@@ -1,0 +1,32 @@
+"""CLIP's picture tower (Radford et al. 2021, arXiv:2103.00020, section 2.4).
+
+It is the ViT with one more norm before the blocks, and a projection into the space that it shares
+with sentences (`text_tower.py`). SigLIP's needs no file: it is `ModernViT(pool="attention")`.
+"""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from vit_jax.models.blocks import Mlp, Tokens
+from vit_jax.models.vit import Images, ViT
+
+
+class QuickMlp(Mlp):
+    def activate(self, x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        """A sigmoid in place of GELU's normal distribution. OpenAI's weights were trained so."""
+        return x * nn.sigmoid(1.702 * x)
+
+
+class ClipViT(ViT):
+    projection: int = 512
+
+    @nn.compact
+    def embed(self, images: Images, *, train: bool) -> Tokens:
+        return nn.LayerNorm(self.norm_eps, name="first_norm")(super().embed(images, train=train))
+
+    @nn.compact
+    def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
+        pooled = super().pooled(x, train=train)  # The class token, and perhaps the patches' mean.
+        projected = nn.Dense(self.projection, use_bias=False, name="project")(x[:, 0])
+        return jnp.concatenate([projected, pooled[:, self.width :]], axis=-1)
