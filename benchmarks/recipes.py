@@ -45,7 +45,8 @@ def table() -> None:
         python -m benchmarks.recipes table CONFIG_OR_WORKDIR...
 
     FLOPs count the matrix products and convolutions of the plain model with every token, times
-    three for the backward pass, as published figures do. Muon and a teacher are not counted.
+    three for the backward pass, as published figures do. Muon and a teacher are not counted. A
+    config that has not been run is counted at its final resolution.
     """
     groups: dict[str, list[tuple[str, Any, dict[str, Any]]]] = defaultdict(list)
     for name in sys.argv[1:]:
@@ -55,11 +56,11 @@ def table() -> None:
         groups[str(resolve(config, {"seed": 0}))].append((Path(name).name, config, results))
     rows = []
     for runs in groups.values():
-        name, config, _ = runs[0]
+        name, config, first = runs[0]
         cost = cost_of(config)
         images = config.data.train_limit or TRAIN_IMAGES * (1 - config.data.val_fraction)
-        total = cost.flops_per_image * images * config.train.epochs
-        row = [name, f"{cost.parameters:,}", f"{total / 1e12:,.1f}", f"{cost.in_blocks:.0%}"]
+        tflop = first.get("tflop", cost.flops_per_image * images * config.train.epochs / 1e12)
+        row = [name, f"{cost.parameters:,}", f"{tflop:,.1f}", f"{cost.in_blocks:.0%}"]
         if scored := [results for *_, results in runs if "test_accuracy" in results]:
             row += [f"{statistics.mean(results['seconds'] for results in scored):,.0f} s"]
             row += [f"{statistics.mean(results['test_accuracy'] for results in scored):.2%}"]

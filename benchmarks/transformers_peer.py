@@ -5,6 +5,7 @@ transformers_peer.py features NAME PICTURES_FOLDER OUT.npz
 transformers_peer.py speed NAME
 """
 
+import io
 import json
 import statistics
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageCms
 
 
 def images_per_second(model: torch.nn.Module, batch: int) -> float:
@@ -24,6 +25,15 @@ def images_per_second(model: torch.nn.Module, batch: int) -> float:
         model(pixels)
         seconds.append(time.perf_counter() - started)
     return batch / statistics.median(seconds[1:])
+
+
+def in_srgb(file: str) -> Image.Image:
+    """We honour a picture's colour profile. The library leaves that to its caller."""
+    image = Image.open(file).convert("RGB")
+    own = image.info.get("icc_profile")
+    if not own or "sRGB" in ImageCms.getProfileDescription(io.BytesIO(own)):
+        return image
+    return ImageCms.profileToProfile(image, io.BytesIO(own), ImageCms.createProfile("sRGB"))
 
 
 def features(model: torch.nn.Module, name: str, inputs: torch.Tensor, files: list[str]) -> dict:
@@ -52,7 +62,7 @@ def main() -> None:
     else:
         files = sorted(str(file) for file in Path(paths[0]).rglob("*.[jp][pn]g"))
         processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
-        pictures = [Image.open(file).convert("RGB") for file in files]
+        pictures = list(map(in_srgb, files))
         inputs = processor(pictures, return_tensors="pt").pixel_values
         if job == "features":
             outputs = features(model, name, inputs, files)

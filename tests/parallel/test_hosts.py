@@ -2,12 +2,15 @@ import os
 import socket
 import subprocess
 
+import pytest
+
 import vit_jax
 from tests.support import MAIN, assert_close, ctrl_c_at, last_state, logged, tiny_config, tiny_flags
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1}
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_only_the_first_writes(colours, tmp_path):
     expected = vit_jax.train(tiny_config(colours, SGD), tmp_path / "alone")
     # The pair resumes a run, from a workdir that only the first of them can see.

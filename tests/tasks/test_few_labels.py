@@ -93,7 +93,7 @@ def test_a_stopped_and_streamed_run_ends_with_the_same_bits(task, colours, tmp_p
 def test_pretraining_starts_from_a_model_on_a_flat_folder(trained, colours, tmp_path):
     keys = {"task": "simclr", "init_from": str(trained), "data.image_size": 8, "train.epochs": 1}
     keys |= {"data.source": str(colours / "train/red"), "transfer.freeze_blocks": 0}
-    vit_jax.train(vit_jax.load_config("finetune", keys), tmp_path)
+    vit_jax.train(vit_jax.load_config("finetune", keys | {"augment.crop_padding": 1}), tmp_path)
     before, after = (vit_jax.load(run).weights for run in (trained, tmp_path))
     assert before.keys() - after.keys() == {"params/head/kernel", "params/head/bias"}
     assert 0 < max(np.abs(x - before[name]).max() for name, x in after.items()) < 0.01

@@ -12,7 +12,7 @@ from vit_jax.pretrained.foreign import Foreign, read_safetensors, renamed, squar
 from vit_jax.pretrained.huggingface import ACTIVATIONS
 
 KINDS = ("dinov3_vit",)
-OPTIONAL_FILES = processor.FILES
+OPTIONAL_FILES = (processor.FILES,)
 _BLOCK = r"(?:model\.)?layer\.(\d+)\."
 _NAMES = {
     r"embeddings\.cls_token": "cls_token",

@@ -19,11 +19,11 @@ def fetch_config(name: str) -> Path:
     return file
 
 
-def fetch_rest(name: str, config: Path, optional: tuple[str, ...]) -> None:
-    """Into the config's folder, from the same commit."""
+def fetch_rest(name: str, config: Path, optional: tuple[tuple[str, ...], ...]) -> None:
+    """Into the config's folder, from the same commit. Of each optional group, the first found."""
     commit = config.parent.name
-    for file in optional:
-        _fetch(name, file, commit)
+    for group in optional:
+        any(_fetch(name, file, commit) for file in group)
     if _fetch(name, "model.safetensors", commit):
         return
     if index := _fetch(name, "model.safetensors.index.json", commit):
@@ -43,8 +43,18 @@ def _fetch(name: str, file: str, revision: str | None = None) -> Path | None:
     if known is not None:
         return Path(known) if isinstance(known, str) else None
     with _explained(name), contextlib.suppress(errors.RemoteEntryNotFoundError):
-        return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        try:
+            return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
+        except Exception as error:
+            if not revision or _status(error) != 404:  # A mirror may not say what is missing.
+                raise
     return None
+
+
+def _status(error: Exception) -> int | None:
+    """The client reports some refusals as "check your connection", with the status behind it."""
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return next((each.status_code for each in responses if each is not None), None)
 
 
 @contextlib.contextmanager
@@ -54,10 +64,7 @@ def _explained(name: str) -> Iterator[None]:
     except errors.HFValidationError as error:
         raise InputError(f"hf:{name} is not valid. Write hf:OWNER/NAME.") from error
     except Exception as error:
-        # The client reports some refusals as "check your connection", with the status behind it.
-        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
-        status = next((r.status_code for r in responses if r is not None), None)
-        if status in (401, 403, 404):
+        if (status := _status(error)) in (401, 403, 404):
             raise InputError(
                 f"The hub has no model {name} that you may read (HTTP {status}). Check the name. "
                 "For a private or gated model, set HF_TOKEN."

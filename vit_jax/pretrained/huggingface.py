@@ -39,7 +39,7 @@ _NAMES = {
 }
 _SPARE = _BODY + r"(pooler\.|embeddings\.(mask_token|position_ids)|decoder\.)"
 KINDS = ("vit", "deit", "vit_mae", "dinov2", "dinov2_with_registers")
-OPTIONAL_FILES = processor.FILES
+OPTIONAL_FILES = (processor.FILES,)
 ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
 )

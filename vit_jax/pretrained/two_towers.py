@@ -27,7 +27,7 @@ from vit_jax.pretrained.huggingface import ACTIVATIONS
 from vit_jax.workdir.metadata import Weights
 
 KINDS = ("clip", "siglip")
-OPTIONAL_FILES = (*processor.FILES, *captions.FILES)
+OPTIONAL_FILES = (processor.FILES, captions.FILES)
 _TOWER = r"(?:vision|text)_model\."
 _BLOCK = _TOWER + r"encoder\.layers\.(\d+)\."
 _NAMES = {

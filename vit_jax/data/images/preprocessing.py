@@ -38,9 +38,10 @@ class Preprocessing:
             inner = [max(1, round(side * scale)) for side in image.size]
             return np.asarray(ImageOps.pad(image.resize(inner, method), (columns, rows)))
         # Whole-pixel sizes and offsets, rounded down, as in the libraries that weights come from.
-        scale = max(columns / image.width, rows / image.height)
-        cover = (columns, rows) if self.resize == "squash" else [n * scale for n in image.size]
-        width, height = (int(side / self.crop_fraction + 1e-6) for side in cover)
+        width, height = (int(side / self.crop_fraction + 1e-6) for side in (columns, rows))
+        if self.resize != "squash":
+            scale = max(width / image.width, height / image.height)
+            width, height = (int(side * scale + 1e-6) for side in image.size)
         left, top = (width - columns) // 2, (height - rows) // 2
         if max(width / columns, height / rows) <= MAX_OVERHANG:
             whole = image.resize((width, height), method)
