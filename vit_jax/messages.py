@@ -47,7 +47,7 @@ def say(message: str) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """For code that is traced several times."""
+    """For code that is traced or run several times."""
     say(message)
 
 

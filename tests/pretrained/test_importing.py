@@ -172,6 +172,23 @@ def test_a_refusal_by_the_hub_is_not_called_a_connection_problem(monkeypatch):
         vit_jax.load("hf:no/such")
 
 
+def test_a_mirror_may_lack_optional_files_and_only_one_of_a_kind_is_fetched(tmp_path, monkeypatch):
+    def download(name, file, revision):
+        asked.append(file)
+        if not (tmp_path / file).exists():
+            (error := OSError()).response = mock.Mock(status_code=404)
+            raise error
+        return tmp_path / file
+
+    asked = []
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    expected = vit_jax.load(save_hugging_face(tmp_path)).preprocessing
+    assert vit_jax.load("hf:some/model").preprocessing == expected
+    assert "processor_config.json" not in asked
+    (tmp_path / "preprocessor_config.json").rename(tmp_path / "processor_config.json")
+    assert vit_jax.load("hf:some/model").preprocessing == expected
+
+
 def test_googles_npz_and_its_head_of_zeros(tmp_path, cli):
     block, attn = "Transformer/encoderblock_0", "MultiHeadDotProductAttention_1"
     layers = {"patches": "embedding", "norm": "Transformer/encoder_norm", "head": "head"}

@@ -37,6 +37,7 @@ def test_loss_and_scores_are_those_of_optax_and_scikit_learn():
         'path;tags\r\na.png;"indoor; cat;"\r\nb.png;\r\nc.png;dog\r\n',
         "path,label\na.png,indoor\nb.png,\nc.png,dog\na.png,cat\n",
         "path,indoor,cat,dog\na.png,1,1,0\nb.png,0,0,0\nc.png,0,0,1\n",
+        "path;indoor;cat;dog\na.png;1,00;1.00E+00;0,0\nb.png;0;0.00E+00;0\nc.png;0;0.00E+00;1\n",
         "File Name\tcat\tdog\tindoor\tnote\na.png\tTRUE\tFALSE\tx\tnew\nb.png\nc.png\t\t1.0\n",
     ],
 )

@@ -38,7 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _numbers(scores: dict[str, Any]) -> str:
     shown = [name for name, value in scores.items() if isinstance(value, float)]
-    return ", ".join(printable(f"{name} {as_text(name, scores[name])}") for name in shown)
+    pairs = (f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown)
+    return ", ".join(map(printable, pairs))
 
 
 def _print_classification(scores: dict[str, Any]) -> None:

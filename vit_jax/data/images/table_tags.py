@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from vit_jax.data.images.labels import tidy_label
-from vit_jax.messages import InputError, listed, say
+from vit_jax.messages import InputError, listed, say_once
 
 Rows = list[tuple[int, list[str]]]  # The lines on which they start, and their cells.
 MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
@@ -14,7 +14,8 @@ _SPLIT_FLAG = re.compile(r"(?i)(is|in|for)[\W_]*(train|val|test).*|valid|test")
 
 
 def _cell(cells: list[str], index: int) -> str:
-    return "".join(cells[index : index + 1]).lower()
+    """A spreadsheet may write 1 as 1.00, 1,0 or 1.00E+00."""
+    return re.sub(r"^([01])([.,]0*)?(e[-+]?0+)?$", r"\1", "".join(cells[index : index + 1]).lower())
 
 
 def tag_columns(header: list[str], rows: Rows, used: dict[str, int]) -> list[int]:
@@ -34,7 +35,9 @@ def tags_in_columns(
     """Each row's label. For a task with one class for each picture, a row has one mark."""
     columns, labels = tag_columns(header, rows, used) if kind != "optional" else [], []
     if columns:
-        say(f"Taking the labels of {file} from the columns:{listed(header[n] for n in columns)}")
+        say_once(
+            f"Taking the labels of {file} from the columns:{listed(header[n] for n in columns)}"
+        )
     for line, cells in rows:
         if odd := [n for n in columns if _cell(cells, n) not in MARKS]:
             raise InputError(f"{file}, line {line}: {header[odd[0]]} must be 0 or 1.")

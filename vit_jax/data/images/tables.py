@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import io
 import os
-import re
 import unicodedata
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from vit_jax.data.images.examples import SPLIT_NAMES, UNSPLIT, Source
 from vit_jax.data.images.labels import tidy_label
 from vit_jax.data.images.pictures import EXTENSIONS
 from vit_jax.data.images.table_paths import as_written, found_by_id
-from vit_jax.data.images.table_predicted import as_typed, is_prediction
+from vit_jax.data.images.table_predicted import as_typed, is_prediction, plain_header
 from vit_jax.data.images.table_splits import other_split_column
 from vit_jax.data.images.table_tags import (
     MARKS,
@@ -153,7 +152,7 @@ def _find_header(file: Path, text: str, kind: str) -> _Table:
     for known in (_COLUMNS, _COLUMNS | {"path": _COLUMNS["path"] + _IDS}):
         for separator, rows in readings.items():
             for index, (_, cells) in enumerate(rows[:20]):
-                headers = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
+                headers = list(map(plain_header, cells))
                 found = {name: [h for h in names if h in headers] for name, names in known.items()}
                 columns = {name: headers.index(hits[0]) for name, hits in found.items() if hits}
                 if (
