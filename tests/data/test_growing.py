@@ -54,6 +54,7 @@ def test_a_corrected_table_of_predictions_is_a_source(trained, tmp_path, cli, mo
     (tmp_path / "=new/broken.png").write_bytes(b"no")
     rows = list(csv.reader(cli("predict", trained, "=new", "--csv")[1].splitlines()))
     next(row for row in rows if "green" in row[0])[1] = "lime"
+    rows[0] = [name.replace("_", " ").title() for name in rows[0]]
     (tmp_path / "elsewhere").mkdir()
     with open("elsewhere/labels.csv", "w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows(rows)
