@@ -98,7 +98,7 @@ def test_the_librarys_pipeline_gives_our_answer(name, photo, tmp_path, peer_pyth
     model = classifier(EXPRESSIBLE[name][0], **EXPRESSIBLE[name][1])
     export(model, "transformers", folder := tmp_path / "model")
     assert_same_answer(run_snippet(folder / "README.md", photo, python=peer_python), model, photo)
-    assert_close(*(each.embed(photo) for each in (vit_jax.load(folder), model)))
+    assert_close(*(each.predict(photo).probabilities for each in (vit_jax.load(folder), model)))
 
 
 @pytest.mark.parametrize(
