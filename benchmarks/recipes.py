@@ -1,6 +1,7 @@
 """The recipes' size, compute and scores, as a table and as a picture."""
 
 import dataclasses
+import itertools
 import re
 import statistics
 import sys
@@ -90,8 +91,9 @@ def figure() -> None:
     rows = ROW.findall((harness.ROOT / "docs" / "results.md").read_text(encoding="utf-8"))
     figure = Figure(figsize=(5.5, 3.6), layout="constrained")
     axes = figure.subplots()
-    for name, tflop, accuracy in rows:
-        axes.plot(float(tflop.replace(",", "")), float(accuracy), "o", label=name)
+    for (name, tflop, accuracy), mark in zip(rows, itertools.cycle("os^Dvx+p")):
+        point = float(tflop.replace(",", "")), float(accuracy)
+        axes.plot(*point, mark, label=name, fillstyle="none", markersize=8)  # Several coincide.
     axes.axhline(REFERENCE, color="grey", linestyle="--", label="the published reference")
     axes.set(xscale="log", xlabel="training compute (TFLOP)", ylabel="test accuracy (%)")
     axes.set_title("CIFAR-10 from scratch")

@@ -248,6 +248,7 @@ def test_streaming_gives_the_same_run_and_resumes_exactly(trained, colours, tmp_
     assert_equal(last_state(tmp_path), last_state(trained))
 
 
+@pytest.mark.slow
 def test_tensorboard_shows_one_curve_after_a_resume(colours, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray

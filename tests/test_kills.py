@@ -34,6 +34,7 @@ def stop_once_it_trains(command, workdir, number, delay):
         return run.returncode, messages
 
 
+@pytest.mark.slow
 def test_a_kill_a_failed_write_and_a_sigterm_lose_nothing(trained, colours, tmp_path, cli):
     flags = tiny_flags(colours, tmp_path, {"train.checkpoint_every": 1})
     assert stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGKILL, 0.05)[0] == -signal.SIGKILL

@@ -35,6 +35,7 @@ def test_the_device_count_follows_the_affinity_unless_overridden(devices, expect
     assert int(python(script)) == expected
 
 
+@pytest.mark.slow
 def test_compiled_code_is_reused_and_a_damaged_entry_is_replaced(tmp_path):
     script = START.format(before="", devices=1) + (
         "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)\n"

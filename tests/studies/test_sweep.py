@@ -22,6 +22,7 @@ def command(colours, folder, *more):
     return ["sweep", *flags, *more]
 
 
+@pytest.mark.slow
 def test_a_sweep_compiles_once_resumes_grows_and_survives_a_divergence(cli, colours, tmp_path):
     sweep, rates = tmp_path / "sweep", "--vary=optimizer.learning_rate=0.01,1e30"
     with ctrl_c_at(2):
