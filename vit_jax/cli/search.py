@@ -9,12 +9,8 @@ from vit_jax.messages import printable
 
 
 def run(arguments: argparse.Namespace) -> None:
-    model, options = named_classifier(arguments, "search"), {"top_k": arguments.top_k}
-    for found in search(
-        model, arguments.folder, like=arguments.like, text=arguments.text, **options
-    ):
-        print(
-            json.dumps(found)
-            if arguments.json
-            else f"{found['score']:6.3f}  {printable(found['path'])}"
-        )
+    model = named_classifier(arguments, "search")
+    like, text, top_k = arguments.like, arguments.text, arguments.top_k
+    for found in search(model, arguments.folder, like=like, text=text, top_k=top_k):
+        line = f"{found['score']:6.3f}  {printable(found['path'])}"
+        print(json.dumps(found) if arguments.json else line)

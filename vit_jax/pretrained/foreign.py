@@ -78,8 +78,8 @@ def matched(
         raise unsupported(origin, what)
     if unused:
         say(f"Unused in {origin}:{listed(unused, 1000)}")
-    zeros = {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
-    return {f"params/{name}": (tensors | zeros)[name] for name in wanted}
+    whole = tensors | {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
+    return {f"params/{name}": whole[name] for name in wanted}
 
 
 def read_safetensors(folder: Path, wanted: str = "") -> Weights:
