@@ -18,6 +18,6 @@ def get_config() -> ConfigDict:
     config.model.mlp_ratio = 2.0
 
     config.augment.randaugment_ops = 2
-    config.train.epochs = 300
-    config.train.eval_every_epochs = 30
+    config.train.epochs = 660
+    config.train.eval_every_epochs = 60
     return config
