@@ -10,6 +10,9 @@ from vit_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("few_labels", {"task": "semi_supervised"})
-    config.train.epochs = 24  # Of all the pictures, labelled or not.
+    config.train.epochs = 25  # Of all the pictures, labelled or not.
     config.train.eval_every_epochs = 2
+    config.train.ema_decay = 0.99  # The moving average makes the guesses.
+    config.loss.threshold = 0.7  # A short run can't wait until it is surer.
+    config.loss.weight = 2.0
     return config

@@ -1,5 +1,6 @@
 """Tasks that train on pictures without labels: mae, simclr and semi_supervised."""
 
+import itertools
 import json
 import shutil
 
@@ -166,6 +167,39 @@ def test_only_sure_guesses_count():
     outputs = np.zeros((2, 2)), logits, guessed, np.array([True, False]), np.zeros(2)
     loss = SemiSupervised(weight=3).loss(outputs, np.eye(2))["loss"]
     assert_close(loss, np.log(2) + np.array([-3 * np.log(0.2), 0]))
+
+
+@pytest.mark.parametrize(("decay", "sure_share"), [(0.9, 1), (0.0, 0)])
+def test_the_moving_average_guesses_if_there_is_one(decay, sure_share, colours):
+    keys = {"train.ema_decay": decay, "loss.threshold": 0.99}
+    trainer = experiment.prepare(config_of("semi_supervised", colours, keys))
+    state, (batch,) = trainer.start(), trainer.batches(range(1))
+    certain = np.float32([50, 0, 0])
+    ema = {name: x + certain if name == "params/head/bias" else x for name, x in state.ema.items()}
+    metrics = trainer.step(state.replace(ema=jax.tree.map(jax.numpy.copy, ema)), batch)[1]
+    assert metrics["sure_share"].compute() == sure_share
+
+
+def test_the_view_for_the_guess_is_only_shifted_and_flipped(colours):
+    keys = {"augment.crop_padding": 1, "augment.flip": "alternate", "augment.fill": "mirror_grey"}
+    keys |= {"augment.erase_probability": 1.0, "augment.colour_jitter": 0.5}
+    job = experiment.prepare(config_of("semi_supervised", colours, keys)).job
+    pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
+    batch = job.read(np.arange(12), 0) | {"unlabelled_pixels": pixels, "place": np.arange(12)}
+    views = jax.jit(job.passing.views)(jax.random.key(0), batch)
+
+    def moves(picture, view):
+        padded = np.pad(picture, ((1, 1), (1, 1), (0, 0)), "reflect")
+        return [
+            (top, left, way)
+            for top, left, way in itertools.product(range(3), range(3), (1, -1))
+            if np.array_equal(padded[top : top + 8, left : left + 8][:, ::way], view)
+        ]
+
+    found = [move for (move,) in map(moves, pixels, views["plain_pixels"])]
+    assert len(set(found)) > 4
+    assert {way for *_, way in found} == {1, -1}
+    assert not any(map(moves, pixels, views["changed_pixels"]))
 
 
 def test_hidden_labels_cannot_change_the_weights(colours, tmp_path):

@@ -29,8 +29,9 @@ class TrainingPass:
             each = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["place"])
             return jax.vmap(jax.random.fold_in, (0, None))(each, 2**30 + stream) if stream else each
 
-        def augment(pixels: jax.Array, targets: jax.Array, view: int) -> Any:
-            return self.augmentation(keys(view), pixels, targets, batch["visits"] + view)
+        def augment(pixels: jax.Array, targets: jax.Array, view: int, gently: bool = False) -> Any:
+            change = self.augmentation.gentle() if gently else self.augmentation
+            return change(keys(view), pixels, targets, batch["visits"] + view)
 
         return self.task.views(batch | {"keys": keys(-1)}, augment)
 

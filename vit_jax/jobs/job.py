@@ -54,6 +54,7 @@ class Job(abc.ABC):
     streamed = False  # Whether `read` is slow enough to need threads.
     paired = False  # Whether neighbours in a batch must be on one device.
     whole_batch = False  # Whether `metrics` must be given the outputs of every pass and device.
+    reads_average = False  # Whether the weights' moving average takes the place of `loss_inputs`.
     starts_trained = False  # Whether the first weights are worth a score.
     planned_steps = 1  # The run's length as it was first planned, for what changes over a run.
     loading_seconds = 0.0  # Spent on the training examples before the first step.

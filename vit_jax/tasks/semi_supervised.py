@@ -1,6 +1,6 @@
 """Few labels beside many pictures without: the model labels those itself.
 
-It guesses each one's class from the picture as it is, which is easy, and must then give the same
+It guesses each one's class from a barely changed view, which is easy, and must then give the same
 answer for a much changed view, which is not. Only guesses that it is sure of count (FixMatch: Sohn
 et al. 2020, arXiv:2001.07685). Blending such a picture with a labelled one is from MixMatch
 (Berthelot et al. 2019, arXiv:1905.02249).
@@ -31,14 +31,18 @@ class SemiSupervised(Classification):
     }
 
     def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
-        plain = batch["unlabelled_pixels"]
-        changed, _ = augment(plain, batch["targets"], 1)
+        changed, _ = augment(batch["unlabelled_pixels"], batch["targets"], 1)
+        # Another shift and flip in each epoch: the model learns the mean of its guesses for them.
+        plain, _ = augment(batch["unlabelled_pixels"], batch["targets"], 2, gently=True)
         more = {"plain_pixels": plain, "changed_pixels": changed, "keys": batch["keys"]}
         return super().views(batch, augment) | more
 
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
+        # With `train.ema_decay`, the moving average guesses. It is steadier than the model, whose
+        # weights are shaken by each step (Tarvainen and Valpola 2017, arXiv:1703.01780).
+        guesser = batch.get("average", model)
         with jax.named_scope("no_gradient"):
-            guess = jax.lax.stop_gradient(model(batch["plain_images"], train=False)).astype("f")
+            guess = jax.lax.stop_gradient(guesser(batch["plain_images"], train=False)).astype("f")
         sure = jax.nn.softmax(guess).max(axis=-1) >= self.threshold
 
         labelled, changed = batch["images"], batch["changed_images"]

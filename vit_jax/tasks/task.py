@@ -2,15 +2,20 @@
 
 import abc
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any, ClassVar, Protocol
 
 import flax.linen as nn
 import jax
 import numpy as np
 
-# The config's augmentation, of pixels and their targets. Each view's number draws other changes.
-Augment = Callable[[jax.Array, jax.Array, int], tuple[jax.Array, jax.Array]]
+
+class Augment(Protocol):
+    """The config's augmentation. Each `view` draws other changes. `gently`, it shifts and flips."""
+
+    def __call__(
+        self, pixels: jax.Array, targets: jax.Array, view: int, *, gently: bool = False
+    ) -> tuple[jax.Array, jax.Array]: ...
 
 
 class Task(abc.ABC):

@@ -36,6 +36,8 @@ def train_step(
         dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
     parts = into_passes(task.augment(augment_key, batch), passes)
     keys = jax.random.split(dropout_key, passes)
+    if state.ema and getattr(task, "reads_average", False):
+        loss_inputs = state.variables()
     gradients = whole_batch_gradients if getattr(task, "whole_batch", False) else _gradients
     grads, metrics, batch_stats = gradients(task, state, loss_inputs, parts, keys, axis_name)
     if axis_name:

@@ -45,6 +45,10 @@ class Augmentation:
             return jax.vmap(self.mix)(keys, images, targets, images[partner], targets[partner])
         return images, targets
 
+    def gentle(self) -> "Augmentation":
+        """Only the shifts and flips, which leave a picture as easy to name as it was."""
+        return Augmentation(self.crop_padding, self.flip, 0, 0.0, 0.0, 0.0, 0.0, self.fill)
+
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
         crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
         if self.crop_area < 1:
