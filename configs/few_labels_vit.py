@@ -14,6 +14,6 @@ def get_config() -> ConfigDict:
     config.model.whiten = True  # From scratch, it has mini_vit_tuned's first weights and rates.
     config.optimizer.muon_learning_rate = 0.01
     config.optimizer.learning_rate = 3e-3
-    config.train.epochs = 248  # About the compute of mae and few_labels_tune together.
-    config.train.eval_every_epochs = 31
+    config.train.epochs = 240  # The compute of mae and few_labels_tune together.
+    config.train.eval_every_epochs = 40
     return config
