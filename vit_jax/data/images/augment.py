@@ -47,7 +47,16 @@ class Augmentation:
 
     def gentle(self) -> "Augmentation":
         """Only the shifts and flips, which leave a picture as easy to name as it was."""
-        return Augmentation(self.crop_padding, self.flip, 0, 0.0, 0.0, 0.0, 0.0, self.fill)
+        return Augmentation(
+            crop_padding=self.crop_padding,
+            flip=self.flip,
+            fill=self.fill,
+            randaugment_ops=0,
+            randaugment_magnitude=0.0,
+            erase_probability=0.0,
+            mixup_alpha=0.0,
+            cutmix_alpha=0.0,
+        )
 
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
         crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
