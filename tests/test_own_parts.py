@@ -142,6 +142,29 @@ class Contrastive(Classification):
     assert (metrics["seen"].compute(), short["seen"].compute()) == (8, 7)
 
 
+@pytest.mark.parametrize("whole_batch", [False, True])
+def test_any_task_can_learn_from_the_moving_average(whole_batch, colours, tmp_path):
+    file = own(
+        tmp_path,
+        f"""
+class MeanTeacher(Classification):
+    whole_batch = {whole_batch}
+    def forward(self, model, batch):
+        return model(batch["images"], train=True) - batch["average"](batch["images"], train=False)
+    def loss(self, outputs, targets):
+        return {{"loss": (outputs**2).sum(-1)}}
+""",
+    )
+    keys = SGD | {"task": f"{file}:MeanTeacher", "train.ema_decay": 0.9, "runtime.devices": 2}
+    trainer = experiment.prepare(tiny_config(colours, keys))
+    state, (batch,) = trainer.start(), trainer.batches(range(1))
+    bias, gap = "params/head/bias", np.float32([1, 2, 0])
+    before = np.array(state.params[bias])
+    after, metrics = trainer.step(state.replace(ema=state.ema | {bias: before + gap}), batch)
+    assert metrics["loss"].compute() == pytest.approx(5, rel=1e-4)
+    assert_close(after.params[bias], before + 0.1 * 2 * gap, 1e-4)
+
+
 def test_sown_losses_are_added_and_logged_with_an_own_block_and_optimiser(colours, tmp_path):
     file = own(
         tmp_path,

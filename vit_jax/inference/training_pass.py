@@ -44,10 +44,11 @@ class TrainingPass:
 
     def inputs(self, model: Any, views: Batch) -> Batch:
         """What the task's `forward` takes. `model` has its weights, and the helper's among them."""
+        batch = {"average": model} | self.with_images(views)
         if self.helper is None:
-            return self.with_images(views)
+            return batch
         helper = self.helper.bind({"params": model.variables["params"][HELPER]})
-        return self.with_images(views) | {"helper": helper}
+        return batch | {"helper": helper}
 
     def with_helper(self, key: jax.Array, module: nn.Module, variables: Any, views: Batch) -> Any:
         """The model's variables, and first weights for the helper."""
@@ -55,8 +56,8 @@ class TrainingPass:
             return variables
 
         def run(helper: nn.Module) -> None:
-            batch = self.with_images(views) | {"helper": helper}
-            self.task.forward(module.bind(variables, rngs={"params": key}, mutable=True), batch)
+            model = module.bind(variables, rngs={"params": key}, mutable=True)
+            self.task.forward(model, self.with_images(views) | {"average": model, "helper": helper})
 
         params = self.helper.init(key, method=run)["params"]
         return variables | {"params": variables["params"] | {HELPER: params}}

@@ -1,24 +1,15 @@
 """A task with labels for only some pictures. An epoch shows each picture beside a labelled one."""
 
 import functools
-from typing import Any
 
 import numpy as np
 
 from vit_jax.data.images.examples import NO_LABEL
 from vit_jax.jobs.images import ImageJob
-from vit_jax.jobs.job import Batch, in_precision
+from vit_jax.jobs.job import Batch
 
 
 class FewLabelsJob(ImageJob):
-    reads_average = True
-
-    def call(self, model: Any, inputs: Any, batch: Batch) -> Any:
-        if inputs is not None:
-            params = in_precision(inputs["params"], self.options.precision)
-            batch = batch | {"average": self.module.bind(inputs | {"params": params})}
-        return super().call(model, None, batch)
-
     def read(self, rows: np.ndarray, step: int) -> Batch:
         train, epoch = self.splits["train"], step // self.sampler.steps_per_epoch
         labelled = np.flatnonzero(train.labels != NO_LABEL)

@@ -25,6 +25,7 @@ from vit_jax.workdir.metadata import Metadata, Weights
 Batch = dict[str, Any]
 Variables = dict[str, Any]  # Nested, as Flax takes them.
 TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
+AVERAGE = "training_average"  # In the step, this collection holds the variables' moving average.
 Metrics = dict[str, Average]  # Sums and counts. The mean of "loss" is what is minimised.
 
 
@@ -54,7 +55,6 @@ class Job(abc.ABC):
     streamed = False  # Whether `read` is slow enough to need threads.
     paired = False  # Whether neighbours in a batch must be on one device.
     whole_batch = False  # Whether `metrics` must be given the outputs of every pass and device.
-    reads_average = False  # Whether the weights' moving average takes the place of `loss_inputs`.
     starts_trained = False  # Whether the first weights are worth a score.
     planned_steps = 1  # The run's length as it was first planned, for what changes over a run.
     loading_seconds = 0.0  # Spent on the training examples before the first step.
@@ -107,10 +107,15 @@ class Job(abc.ABC):
     ) -> tuple[Any, dict[str, jax.Array], Variables]:
         """The outputs; each example's share of the losses that layers sow; the new statistics."""
 
+        def cast(tree: Variables) -> Variables:
+            return tree | {"params": in_precision(tree["params"], self.options.precision)}
+
         def compute() -> Any:
+            own = cast(variables)
+            more = {"average": self.module.bind(cast(own.pop(AVERAGE)))} if AVERAGE in own else {}
             outputs, sown = self.module.apply(
-                variables | {"params": in_precision(variables["params"], self.options.precision)},
-                method=lambda model: self.call(model, inputs, batch),
+                own,
+                method=lambda model: self.call(model, inputs, batch | more),
                 # Flax draws from "params" for any stream that it is not given.
                 rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
                 mutable=["batch_stats", "outputs", "losses"],

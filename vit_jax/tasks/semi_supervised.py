@@ -40,7 +40,7 @@ class SemiSupervised(Classification):
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
         # With `train.ema_decay`, the moving average guesses. It is steadier than the model, whose
         # weights are shaken by each step (Tarvainen and Valpola 2017, arXiv:1703.01780).
-        guesser = batch.get("average", model)
+        guesser = batch["average"]
         with jax.named_scope("no_gradient"):
             guess = jax.lax.stop_gradient(guesser(batch["plain_images"], train=False)).astype("f")
         sure = jax.nn.softmax(guess).max(axis=-1) >= self.threshold

@@ -66,7 +66,8 @@ class Task(abc.ABC):
         """The training pass, as arrays with a row for each picture. `model` has its weights.
 
         `batch` has the `views`, and the `helper` with its weights. Beside any `...pixels`, which
-        go from 0 to 255, it has the normalised `...images`.
+        go from 0 to 255, it has the normalised `...images`. Its `average` is the model with the
+        moving average of its weights, or without `train.ema_decay` the model itself.
         """
         return model(batch["images"], train=True)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax.jobs.job import TRAINING_ONLY, Job, Variables
+from vit_jax.jobs.job import AVERAGE, TRAINING_ONLY, Job, Variables
 
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
 
@@ -47,6 +47,11 @@ class TrainState(flax.struct.PyTreeNode):
         """With those that only training uses."""
         flat = self.frozen | self.params | self.batch_stats | (self.ema if averaged else {})
         return unflatten_dict(flat, sep="/")
+
+    def for_loss(self, params: Flat, batch_stats: Flat) -> Variables:
+        """The variables of a training pass. Any moving average is one more collection."""
+        variables = unflatten_dict(self.frozen | params | batch_stats, sep="/")
+        return variables | ({AVERAGE: self.variables()} if self.ema else {})
 
     def filled(self, named: dict[str, Any]) -> Self:
         """A state of this shape, from what `named_arrays` gave."""

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 
 from vit_jax.jobs.job import Batch, Job, Metrics
 from vit_jax.parallel.batch_norm import over_real_examples
@@ -36,8 +36,6 @@ def train_step(
         dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
     parts = into_passes(task.augment(augment_key, batch), passes)
     keys = jax.random.split(dropout_key, passes)
-    if state.ema and getattr(task, "reads_average", False):
-        loss_inputs = state.variables()
     gradients = whole_batch_gradients if getattr(task, "whole_batch", False) else _gradients
     grads, metrics, batch_stats = gradients(task, state, loss_inputs, parts, keys, axis_name)
     if axis_name:
@@ -62,7 +60,7 @@ def _gradients(
     """This device's summed gradients and metrics, and the new statistics, one pass at a time."""
 
     def summed_loss(params: Flat, stats: Flat, part: Batch, key: jax.Array) -> tuple[Any, Any]:
-        variables = unflatten_dict(state.frozen | params | stats, sep="/")
+        variables = state.for_loss(params, stats)
         with over_real_examples(part.get("real"), axis_name):
             metrics, updated = job.loss(variables, inputs, part, key)
         return metrics["loss"].total, (metrics, flatten_dict(updated, sep="/"))

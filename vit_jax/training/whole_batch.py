@@ -7,7 +7,7 @@ arXiv:2101.06983). So the memory is one pass's, at the price of one more forward
 from typing import Any
 
 import jax
-from flax.traverse_util import flatten_dict, unflatten_dict
+from flax.traverse_util import flatten_dict
 
 from vit_jax.jobs.job import Batch, Job, Metrics
 from vit_jax.parallel.batch_norm import over_real_examples
@@ -23,7 +23,7 @@ def whole_batch_gradients(
     def summed_loss(params: Flat) -> tuple[jax.Array, tuple[Metrics, Flat]]:
         def one_pass(stats: Flat, each: Any) -> tuple[Flat, Any]:
             part, key = each
-            variables = unflatten_dict(state.frozen | params | stats, sep="/")
+            variables = state.for_loss(params, stats)
             with over_real_examples(part["real"], axis_name):
                 outputs, losses, updated = job.forward(variables, inputs, part, key)
             labels = {name: part[name] for name in ("targets", "real")}
