@@ -17,7 +17,7 @@ from vit_jax import load_config
 from vit_jax.building.combinations import scratch_image_size
 from vit_jax.building.models import build_image_model
 from vit_jax.config import resolve, stored_config
-from vit_jax.jobs.flops import product_flops
+from vit_jax.jobs import flops
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
@@ -34,10 +34,19 @@ def cost_of(config: Any) -> Cost:
     module = build_image_model(config, CLASSES)
     image = jax.ShapeDtypeStruct((1, *scratch_image_size(config), 3), "float32")
     variables = jax.eval_shape(lambda x: module.init(jax.random.key(0), x, train=False), image)
-    forward = jax.make_jaxpr(lambda v, x: module.apply(v, x, train=False))(variables, image)
-    flops = product_flops(forward)
-    parameters = sum(x.size for x in jax.tree.leaves(variables["params"]))
-    return Cost(parameters, 3 * flops, product_flops(forward, "block_") / flops)
+
+    def count(module: Any) -> int:
+        def total(params: Any, rest: Any, x: Any) -> Any:
+            return module.apply(rest | {"params": params}, x, train=False).sum()
+
+        traced = jax.make_jaxpr(jax.value_and_grad(total))(variables["params"], variables, image)
+        return flops.product_flops(flops.needed(traced))
+
+    whole = count(module)
+    outside = count(module.clone(depth=0)) if hasattr(module, "depth") else whole
+    return Cost(
+        sum(x.size for x in jax.tree.leaves(variables["params"])), whole, 1 - outside / whole
+    )
 
 
 def table() -> None:
@@ -45,9 +54,8 @@ def table() -> None:
 
         python -m benchmarks.recipes table CONFIG_OR_WORKDIR...
 
-    FLOPs count the matrix products and convolutions of the plain model with every token, times
-    three for the backward pass, as published figures do. Muon and a teacher are not counted. A
-    config that has not been run is counted at its final resolution.
+    FLOPs are counted as in `results.json`. A config that has not been run is counted at its final
+    resolution, and without its teacher.
     """
     groups: dict[str, list[tuple[str, Any, dict[str, Any]]]] = defaultdict(list)
     for name in sys.argv[1:]:

@@ -1,5 +1,6 @@
 import os
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,6 +8,8 @@ from PIL import Image
 
 from vit_jax import cache
 from vit_jax.data.images import splits
+from vit_jax.data.images.content import content_hashes
+from vit_jax.data.images.examples import Examples
 from vit_jax.data.images.folders import open_folder
 from vit_jax.data.images.preprocessing import Preprocessing
 
@@ -61,3 +64,15 @@ def test_the_oldest_entries_go_first(tmp_path):
         os.utime(file, (100 - age, 100 - age))
     cache.trim(files, 9)
     assert [file.exists() for file in files] == [True, True, False]
+
+
+def test_twin_folders_with_equal_names_sizes_and_times_are_told_apart(tmp_path, monkeypatch):
+    found = []
+    frozen = mock.Mock(st_ino=0, st_size=1, st_mtime_ns=2, st_ctime_ns=3)
+    monkeypatch.setattr(cache, "os", mock.Mock(wraps=os, environ=os.environ, stat=lambda _: frozen))
+    for level in (1, 2):
+        (tmp_path / str(level)).mkdir()
+        monkeypatch.chdir(tmp_path / str(level))
+        Image.new("L", (8, 8), level).save("0.bmp")
+        found += content_hashes(Examples(["0.bmp"], np.zeros(1, int))).tolist()
+    assert found[0] != found[1]

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 from unittest import mock
 
+import flax.linen as nn
 import jax.numpy as jnp
 import pytest
+from flax.traverse_util import flatten_dict
 
 import vit_jax
 from tests import support
 from tests.support import ctrl_c_at, tiny_config, tiny_flags
 from vit_jax import experiment
 from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.witness import Trust, Witness
 from vit_jax.models import blocks
+from vit_jax.tasks import Classification
 from vit_jax.workdir import code
 from vit_jax.workdir.metadata import Metadata
 
@@ -114,3 +118,24 @@ def test_the_commit_and_the_diff_rebuild_the_checkout(tmp_path, monkeypatch):
     git("apply", f"run/code/{entry['source']}/uncommitted.diff")
     assert entry["commit"] == git("rev-parse", "HEAD").strip()
     assert [file.read_text() for file in package.glob("*.py")] == ["a = 2\n"] * 2
+
+
+@pytest.mark.parametrize("same_jax", [True, False])
+def test_bfloat16_layers_may_round_differently_but_may_not_change(workdir, same_jax):
+    class Half(nn.Module):
+        gain: float = 1.0
+
+        @nn.compact
+        def __call__(self, images, *, train):
+            return self.gain * nn.Dense(3, dtype="bfloat16")(images.mean(axis=(1, 2)))
+
+    variables = support.random_variables(Half(), jnp.ones((1, 8, 8, 3)), train=False)
+    weights, metadata = flatten_dict(variables, sep="/"), Metadata.read(workdir)
+    stored = Witness(Half(), metadata, Classification()).of(weights)
+    stored["outputs"]["outputs"] = [x * (1 + 2**-7) for x in stored["outputs"]["outputs"]]
+    if not same_jax:
+        stored["operations"] = {"0.0.1": "others"}
+    Witness(Half(), metadata, Classification()).require(stored, weights, "it", Trust())
+    edited = Witness(Half(1.03 if same_jax else 3.0), metadata, Classification())
+    with pytest.raises(vit_jax.InputError, match="code has changed"):
+        edited.require(stored, weights, "it", Trust())

@@ -38,13 +38,19 @@ def checksum(arrays: Arrays) -> str:
     return digest(*(part for name in sorted(arrays) for part in (name, np.asarray(arrays[name]))))
 
 
-def file_stamp(path: str | Path) -> tuple[int, ...]:
-    """Changes whenever the file does, even if its size and modification time are put back."""
+def file_stamp(path: str | Path) -> tuple[object, ...]:
+    """Tells a file from every other, and changes whenever it does, even if its times are reset."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):  # The second is for a name that no file can have.
         return ()
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return (
+        os.path.abspath(path),
+        status.st_ino,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+    )
 
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:

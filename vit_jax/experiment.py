@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -31,6 +30,7 @@ from vit_jax.training.selection import Selection
 from vit_jax.training.trainer import Trainer
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.code import training_files
 from vit_jax.workdir.exported import FAMILIARITY_FILE
 from vit_jax.workdir.metadata import Metadata, read_json, write_json
 
@@ -85,7 +85,6 @@ class Experiment(Trainer):
                 "train.keep_best and train.patience choose by a val split, and never by test. This "
                 "data has none: hold one out, with --config.data.val_fraction=0.1."
             )
-        self._flops = functools.cache(lambda n: job.training_flops(self.shapes.variables(), n))
         optimizer = [own_code.find(own[key]) for key in own.keys() & {"optimizer.name"}]
         self.witness = Witness(job.module, job.metadata, getattr(job, "task", None), *optimizer)
         if config.optimizer.name not in OPTIMIZERS:
@@ -124,6 +123,15 @@ class Experiment(Trainer):
         if saved := Checkpoints(workdir).newest_intact_model():
             weights, witness = saved
             self.witness.require(witness, weights, workdir, self.trust, resuming=True)
+
+    def may_have_been_fixed(self, workdir: Path) -> bool:
+        """Whether the run there diverged, with other code, data or libraries than this one has."""
+        if not (workdir / runs.DIVERGED_FILE).is_file():
+            return False
+        stored, now = Metadata.read(workdir), self.job.metadata
+        before = training_files(stored.code[-1]["files"]) if stored.code else {}
+        same_code = before == training_files(self.witness.training_code.files)
+        return not same_code or (stored.inputs, stored.versions) != (now.inputs, now.versions)
 
     def run(
         self, workdir: Path, wall: Stopwatch, *, extend: bool = False, brief: bool = False
@@ -166,7 +174,7 @@ class Experiment(Trainer):
             if not recorder.brief:
                 say(self.describe() + f"\nResuming from step {progress.step:,}." * bool(stored))
         if unfinished:
-            complete, code = self._completer(extend, progress.step), self.witness.code
+            complete, code = self._completer(extend, progress.step), self.witness.training_code
             hosts.on_primary(lambda: runs.note_code(workdir, complete, code, progress.step))
             if progress.gave_up_on:  # It has been extended since.
                 progress.gave_up_on = progress.waited = 0
@@ -188,7 +196,8 @@ class Experiment(Trainer):
         companions = self.job.companions(selection.model(state))
         if extensions:
             results["extended_from_epochs"] = first_plan
-        results["tflop"] = self._flops(progress.step) / 1e12
+        results["tflop"] = self.job.training_flops(state, progress.step) / 1e12
+        results["step_seconds"] = progress.step_seconds
         results["images_per_second"] = progress.examples / progress.training_seconds
         results["seconds"] = progress.seconds + wall.lap()
         recorder.finish(results, companions)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import tiny_config
+from tests.support import tiny_config, tiny_flags
 from vit_jax import experiment
 from vit_jax.building.combinations import check_combinations
 from vit_jax.config import default_config, load_config, packaged_configs, resolve
@@ -76,3 +76,28 @@ def test_model_keys_reach_the_module(colours):
     overrides = {f"model.{name}": value for name, value in fields.items()}
     task = experiment.prepare(tiny_config(colours, overrides)).task
     assert {name: getattr(task.module, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("runtime.devices", 5000, "to 256"),
+        ("model.depth", 100000, "to 512"),
+        ("data.image_size", 100000, "up to 4096"),
+        ("stem.residual_layers", 10**6, "to 64"),
+        ("augment.randaugment_ops", 10**9, "to 64"),
+        ("train.epochs", 10**12, "the limit is 2,147,483,647"),
+        ("model.width", 2**15, "this machine does not have"),
+    ],
+)
+def test_a_size_past_its_limit_is_refused(cli, colours, tmp_path, key, value, message):
+    keys = {"model.mlp_ratio": 64, key: value}
+    status, _, err = cli(*tiny_flags(colours, tmp_path, keys))
+    assert (status, message in err) == (2, True), err
+
+
+def test_a_huge_table_is_refused_unread(cli, tmp_path):
+    with open(table := tmp_path / "labels.csv", "wb") as file:
+        file.truncate(3 * 10**9)
+    status, _, err = cli(*tiny_flags(table, tmp_path / "run"))
+    assert (status, "the limit is 256" in err) == (2, True)

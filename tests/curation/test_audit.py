@@ -7,7 +7,7 @@ from PIL import Image
 
 import vit_jax
 from tests.support import snapshot, write_colours
-from vit_jax.curation import findings
+from vit_jax.curation import audit, findings
 from vit_jax.inference import neighbours
 
 
@@ -74,3 +74,15 @@ def test_the_command_names_files_and_changes_none(trained, tmp_path, cli, monkey
     assert "&lt;b&gt;.png" in text
     assert "in another split" in text
     assert "<b>" not in text
+
+
+def test_the_default_model_runs_in_the_precision_that_is_asked_for(
+    cli, trained, colours, monkeypatch
+):
+    keys, precisions = {"init_from": trained, "data.image_size": 8}, []
+    monkeypatch.setattr(audit, "load_config", lambda name: vit_jax.load_config(name, keys))
+    real = audit.cached_features
+    monkeypatch.setattr(
+        audit, "cached_features", lambda x: precisions.append(x.precision) or real(x)
+    )
+    assert (cli("audit", colours, "--precision=bfloat16")[0], precisions) == (0, ["bfloat16"])

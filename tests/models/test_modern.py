@@ -182,7 +182,7 @@ def test_a_growing_resolution_trains_on_small_pictures_first_and_costs_less(colo
         return experiment.prepare(tiny_config(colours, keys))
 
     def flops(run, steps):
-        return run.job.training_flops(run.shapes.variables(), steps)
+        return run.job.training_flops(run.shapes, steps)
 
     def size_at(step):
         batch = growing.job.read(np.arange(2), step) | {"place": np.arange(2), "real": np.ones(2)}

@@ -6,8 +6,9 @@ import pytest
 from scipy import stats
 
 import vit_jax
-from tests.support import ROOT
+from tests.support import ROOT, tiny_config
 from vit_jax.comparison.welch import verdict, welch_interval
+from vit_jax.models import ViT
 from vit_jax.workdir.metadata import Metadata
 
 STORED = Metadata.read(ROOT / "tests/fixtures/format_1/workdir")
@@ -89,3 +90,32 @@ def test_equal_arms_are_called_different_one_time_in_twenty(seeds, spread):
     )
     wrong = np.mean([verdict(welch_interval(*pair), True) != "unclear" for pair in arms])
     assert 0.035 < wrong < 0.065
+
+
+def test_an_edit_to_code_that_does_not_train_splits_no_group(tmp_path):
+    def entry(version):
+        files = dict.fromkeys(("vit_jax/cli/parser.py", "vit_jax/viz/report.py"), version)
+        return {"source": version, "files": files | {"vit_jax/models/vit.py": "same"}}
+
+    runs(tmp_path, [0.5], code=[entry("a")])
+    (resumed,) = runs(tmp_path, [0.6], code=[entry("b"), entry("c")])
+    stored = Metadata.read(resumed)
+    dataclasses.replace(stored, config=stored.config | {"seed": 1}).write(resumed)
+    assert [row["values"] for row in vit_jax.compare(tmp_path)] == [[0.5, 0.6]]
+
+
+def test_modules_with_no_file_are_known_by_what_they_compute(colours, tmp_path):
+    def cell(gain):
+        names = {"__name__": "notebook", "GAIN": gain}
+        text = "import flax.linen as nn\nclass Net(nn.Module):\n  @nn.compact\n"
+        text += "  def __call__(self, x, *, train): return GAIN * nn.Dense(3)(x.mean((1, 2)))"
+        exec(text, names)
+        return names["Net"]()
+
+    vits = [ViT(3, 4, width, 1, 2) for width in (8, 16)]
+    for n, (module, seed) in enumerate(
+        zip([*map(cell, (1, 1, 2)), *vits], (0, 1, 0, 0, 0), strict=True)
+    ):
+        config = tiny_config(colours, {"train.epochs": 1, "seed": seed})
+        vit_jax.train(config, tmp_path / str(n), module=module)
+    assert [row["runs"] for row in vit_jax.compare(tmp_path)] == [2, 1, 1, 1]

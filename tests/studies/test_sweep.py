@@ -73,23 +73,92 @@ def test_every_trial_is_checked_before_the_first_starts(cli, colours, tmp_path, 
 
 
 @pytest.mark.slow
-def test_a_pre_empted_slurm_job_is_queued_again_and_resumes(colours, tmp_path, monkeypatch):
+def test_a_pre_empted_slurm_job_saves_is_queued_again_and_resumes(colours, tmp_path, monkeypatch):
     pytest.importorskip("submitit", reason="needs the slurm extra")
     from vit_jax.studies import slurm
 
     monkeypatch.setenv("PYTHONPATH", str(support.ROOT))
-    config = tiny_config(colours, {"train.epochs": 30, "train.eval_every_epochs": 0})
+    config = tiny_config(
+        colours, {"train.epochs": 300, "train.eval_every_epochs": 0, "train.checkpoint_every": 500}
+    )
     (trial,) = plan_trials(config, {}, {}, 1, tmp_path)
     (job,) = slurm.submit([trial], tmp_path, {"cluster": "local"}, Trust())
-    while not (trial.folder / "checkpoints/5").exists():
+    while not read_metrics(trial.folder):
         assert not job.done()
-        time.sleep(0.02)
+        time.sleep(0.002)
     family = psutil.Process(int(job.job_id)).children(recursive=True)
     (task,) = [each for each in family if "submitit.core._submit" in each.cmdline()]
     task.send_signal(signal.SIGUSR2)  # As Slurm does before it takes the node away.
     assert job.result() == "val accuracy 100.00%"
     assert job.stdout().count("Starting with") == 2
+    assert len(list(trial.folder.glob("checkpoints/*"))) == 2  # The signal's, and the last.
 
     (group,) = vit_jax.sweep(config, tmp_path, seeds=2, slurm={"cluster": "local"})
     assert (group["runs"], group["mean"]) == (2, 1)
-    assert [line["step"] for line in read_metrics(trial.folder)] == list(range(2, 91, 2))
+    assert [line["step"] for line in read_metrics(trial.folder)] == list(range(2, 901, 2))
+
+
+def test_a_diverged_trial_is_retried_after_a_fix_and_an_extended_one_is_kept(
+    cli, colours, tmp_path, monkeypatch
+):
+    text = "import helper\nfrom vit_jax.tasks import Classification\nclass X(Classification):\n"
+    text += "  def loss(self, x, t): return super().loss(helper.GAIN * x, t)\n"
+    (tmp_path / "mine.py").write_text(text)
+    (tmp_path / "helper.py").write_text("GAIN = float('nan')")
+    sweep, task = tmp_path / "sweep", {"task": f"{tmp_path}/mine.py:X"}
+    words = command(colours, sweep, "--seeds=2", f"--config.task={task['task']}", "--json")
+    assert "Every trial diverged" in cli(*words)[2]
+    assert "of which 0 are still to run" in cli(*words)[2]
+
+    (tmp_path / "helper.py").write_text("GAIN = 1")
+    real = Trainer._compile
+    monkeypatch.setattr(Trainer, "_compile", lambda *args: time.sleep(1) or real(*args))
+    row = json.loads(cli(*words)[1])
+    assert (row["runs"], row["diverged"], len(list(sweep.glob(".diverged/*/seed=*")))) == (2, 0, 2)
+    assert max(vit_jax.compare(sweep, metric="seconds")[0]["values"]) < 1  # No compiling is in it.
+
+    keys = SHORT | task | {"train.epochs": 3, "data.score_test": False}
+    flags = [f for f in tiny_flags(colours, sweep / "seed=0", keys) if "learning_rate" not in f]
+    assert cli(*flags, "--extend")[0] == 0
+    status, out, err = cli(*words)
+    assert (status, "of which 0 are still to run" in err) == (0, True)
+    assert [json.loads(row)["settings"]["train.epochs"] for row in out.splitlines()] == [2, 3]
+
+
+def test_the_warning_of_a_time_limit_saves_before_it_is_passed_on(colours, tmp_path):
+    def requeue(*_):
+        raise SystemExit([path.name for path in tmp_path.glob("checkpoints/*")])
+
+    before, real = signal.signal(signal.SIGUSR2, requeue), Trainer.step
+
+    def step(self, state, batch):
+        if int(state.step) == 2:
+            signal.raise_signal(signal.SIGUSR2)
+        return real(self, state, batch)
+
+    try:
+        with mock.patch.object(Trainer, "step", step), pytest.raises(SystemExit) as stopped:
+            vit_jax.train(tiny_config(colours, SHORT), tmp_path)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert stopped.value.code == ["3"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [("02:00:00", 120), ("90", 90), ("5:30", 6), ("1-12", 2160), ("1-0:30", 1470)],
+)
+def test_slurm_gets_its_options_in_forms_that_work(
+    cli, colours, tmp_path, monkeypatch, time, minutes
+):
+    pytest.importorskip("submitit", reason="needs the slurm extra")
+    for name in ("srun", "sbatch"):  # This cluster keeps the script, and refuses it.
+        (tmp_path / name).write_text(f'#!/bin/sh\ncp "$1" {tmp_path}/script\nexit 1\n')
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    options = f"slurm_time={time},slurm_setup=module load cuda,slurm_partition=a,b,mem_gb=1.5"
+    assert "Slurm refused" in cli(*command(colours, tmp_path / "sweep", f"--slurm={options}"))[2]
+    lines = set((tmp_path / "script").read_text().splitlines())
+    wanted = [f"time={minutes}", "partition=a,b", "cpus-per-task=4", "mem=1536MB"]
+    assert lines >= {"module load cuda", *(f"#SBATCH --{option}" for option in wanted)}

@@ -10,6 +10,7 @@ import vit_jax
 from tests.support import TINY, assert_equal, write_colours
 from vit_jax import experiment
 from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.witness import Trust
 from vit_jax.messages import InputError
 
 RUNTIME = {key: value for key, value in TINY.items() if key.startswith(("runtime", "optimizer"))}
@@ -113,3 +114,30 @@ def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, co
 def test_nonsense_is_refused(trained, colours, name, overrides, message):
     with pytest.raises(InputError, match=message):
         experiment.prepare(config(name, colours, trained, overrides))
+
+
+def test_layer_decay_and_freezing_follow_the_blocks_of_any_model(colours, tmp_path):
+    (file := tmp_path / "mine.py").write_text("""
+import flax.linen as nn
+class Net(nn.Module):
+    num_classes: int
+    @nn.compact
+    def __call__(self, x, *, train):
+        for name in ("stem", "block_1", "block_2", "block_10", "last"):
+            x = nn.Dense(4, name=name)(x)
+        return nn.Dense(self.num_classes, name="head")(x.mean(axis=(1, 2)))
+""")
+    keys = {key: value for key, value in TINY.items() if not key.startswith("model.")}
+    keys |= {"model.name": f"{file}:Net", "data.source": colours, "train.epochs": 1}
+    vit_jax.train(vit_jax.load_config("mini_vit", keys), start := tmp_path / "start")
+    options = {"transfer.layer_decay": 0.5, "transfer.freeze_blocks": 1}
+    run = experiment.prepare(config("finetune", colours, start, options), None, Trust((file,)))
+    scales = {name.split("/")[1]: run.job.rate_scale(name) for name in run.shapes.weights()}
+    assert scales == {
+        "stem": 0,
+        "block_1": 0,
+        "block_2": 0.25,
+        "block_10": 0.5,
+        "last": 1,
+        "head": 1,
+    }

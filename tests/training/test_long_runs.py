@@ -21,7 +21,8 @@ def test_a_run_is_extended_only_on_request_and_says_so(cli, workdir, colours):
     assert json.loads(cli(*longer)[1]) == results
     # Products for 5 tokens of width 16: the patches, a block's layers and scores, and the head.
     products = 4 * 48 * 16 + 5 * 12 * 16 * 16 + 2 * 5 * 5 * 16 + 16 * 3
-    assert results["tflop"] == pytest.approx(3 * 2 * products * 180 / 1e12)
+    pixels_gradient = 4 * 48 * 16  # Nothing needs it.
+    assert results["tflop"] == pytest.approx(2 * (3 * products - pixels_gradient) * 180 / 1e12)
 
 
 def test_the_best_weights_are_the_model_and_patience_ends_the_run(colours, tmp_path):

@@ -8,7 +8,13 @@ from vit_jax import load_config
 from vit_jax.building.plans import build_plan
 from vit_jax.messages import InputError
 from vit_jax.training.muon import muon
-from vit_jax.training.optimizer import build_optimizer, schedule
+from vit_jax.training.optimizer import (
+    Settings,
+    applied_rate,
+    build_optimizer,
+    from_function,
+    schedule,
+)
 
 
 def test_the_schedule_warms_up_and_follows_a_cosine():
@@ -98,3 +104,21 @@ def test_an_optimiser_of_optax_keeps_its_betas_and_decays_only_matrices():
 def test_an_unknown_optimiser_is_refused(name, message):
     with pytest.raises(InputError, match=message):
         first_update({"optimizer.name": name}, {}, {})
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (optax.lion, 0.05),
+        (optax.adafactor, 0.05),
+        (lambda learning_rate: optax.sgd(0.7), 0.7),
+        (lambda learning_rate: optax.adam(optax.linear_schedule(1.0, 0.0, 10)), 0.6),
+        (lambda learning_rate: optax.chain(optax.sgd(learning_rate), optax.scale(0.1)), 0.005),
+        (lambda learning_rate: optax.MultiSteps(optax.sgd(learning_rate), 2), None),
+        (lambda learning_rate: optax.partition({"a": optax.sgd(3.0)}, lambda _: "a"), None),
+    ],
+)
+def test_the_logged_learning_rate_is_the_one_that_is_applied_or_none(function, expected):
+    settings = Settings(0.1, 0.02, 0.0, 0.9, 0.999, 0.0, 2)
+    rate = applied_rate(from_function(function, {}), settings, lambda step: 0.5, step=4)
+    assert rate == (expected and pytest.approx(expected))

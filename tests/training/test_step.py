@@ -2,7 +2,9 @@
 
 import functools
 
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -162,3 +164,25 @@ def test_a_slow_ema_soon_forgets_the_first_weights(colours):
     for _ in range(200):
         state, _ = jax.block_until_ready(trainer.step(state, batch))
     assert_close(state.ema, jax.device_get(state.params), 0.001)
+
+
+class Centred(nn.Module):
+    @nn.compact
+    def __call__(self, images, *, train):
+        x = images.reshape(len(images), -1)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, (1, x.shape[1]))
+        largest = self.variable("batch_stats", "largest", jnp.zeros, ())
+        if train:
+            mean.value = (mean.value + x.mean(axis=0, keepdims=True)) / 2
+            largest.value = jnp.maximum(largest.value, x.sum(axis=1).max())
+        return nn.Dense(3, name="head")(x - mean.value)
+
+
+def test_a_layers_own_statistics_are_those_of_the_whole_batch_on_every_device(colours):
+    one, four = (
+        after_two_steps(experiment.prepare(tiny_config(colours, SGD | keys), Centred()))[0]
+        for keys in ({}, {"runtime.devices": 4})
+    )
+    for device in range(4):
+        copy = {name: x.addressable_shards[device].data for name, x in four.weights().items()}
+        assert_close(jax.device_get(copy), jax.device_get(one.weights()))

@@ -189,6 +189,4 @@ def _taught(task: Task, teacher: Classifier, config: ConfigDict) -> Distillation
         found: Any = teacher.module.apply(variables | {"params": params}, images, train=False)
         return found[:, order]
 
-    return Distillation(
-        **vars(task), **config.distill.to_dict(), teacher=jax.named_scope("teacher")(logits)
-    )
+    return Distillation(**vars(task), **config.distill.to_dict(), teacher=logits)

@@ -96,7 +96,7 @@ class Pretrained(Start):
 
     def _with_options(self, source: Any, config: ConfigDict) -> nn.Module:
         model, frozen = config.model, self.options.freeze_blocks
-        self.depth = source.depth if isinstance(source, ViT) else 0
+        self.layers, self.depth = layer_numbers(source, self.geometry.size)
         if frozen > self.depth:
             raise InputError(
                 f"transfer.freeze_blocks={frozen}, but init_from has {self.depth} blocks. "
@@ -153,9 +153,27 @@ class Pretrained(Start):
 
     def rate_scale(self, name: str) -> float:
         """Early layers hold general features, which need the least change. 0 freezes."""
-        if name.startswith((*HEADS, "params/norm/", "params/attention_pool/", "params/project/")):
-            return 1.0
-        block = re.match(r"params/block_(\d+)/", name)
-        layer = int(block[1]) + 1 if block else 0  # Patches, positions and a stem are layer 0.
+        layer = self.depth + 1 if name.startswith(HEADS) else self.layers.get(name, self.depth + 1)
         frozen = self.options.freeze_blocks and layer <= self.options.freeze_blocks
         return 0.0 if frozen else self.options.layer_decay ** (self.depth + 1 - layer)
+
+
+def layer_numbers(module: nn.Module, size: tuple[int, int]) -> tuple[dict[str, int], int]:
+    """Each parameter's layer, and the number of blocks, from the order in which they are used.
+
+    What comes before the first block is layer 0, and what follows the last is one more layer.
+    """
+    names: list[str] = []
+
+    def init(images: jax.Array) -> None:
+        params = module.init(jax.random.key(0), images, train=False)["params"]
+        names.extend(flatten_dict({"params": params}, sep="/"))
+
+    jax.eval_shape(init, jax.ShapeDtypeStruct((1, *size, 3), "float32"))
+    blocks = [found and found[0] for found in (re.match(r".*?blocks?_\d+/", n) for n in names)]
+    order = list(dict.fromkeys(filter(None, blocks)))
+    layers, latest = {}, 0
+    for name, block in zip(names, blocks, strict=True):
+        latest = order.index(block) + 1 if block else latest
+        layers[name] = latest + (not block and 0 < latest == len(order))
+    return layers, len(order)

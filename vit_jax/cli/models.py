@@ -10,12 +10,16 @@ from vit_jax.inference.witness import Trust
 
 def trust_in(arguments: argparse.Namespace) -> Trust:
     precision = getattr(arguments, "precision", "float32")
-    return Trust.of(arguments.code, arguments.allow_changed_code, precision)
+    batch_size = getattr(arguments, "batch_size", 0)
+    return Trust.of(arguments.code, arguments.allow_changed_code, precision, batch_size)
 
 
 def exact_model(arguments: argparse.Namespace) -> Any:
     """In float32, whatever --precision says."""
-    return open_model(arguments.model, Trust.of(arguments.code, arguments.allow_changed_code))
+    options = Trust.of(
+        arguments.code, arguments.allow_changed_code, "float32", arguments.batch_size
+    )
+    return open_model(arguments.model, options)
 
 
 def named_model(arguments: argparse.Namespace) -> Any:

@@ -119,6 +119,10 @@ def _commands(program: str) -> dict[str, _Parser]:
             commands[name].add_argument(
                 "--precision", choices=PRECISIONS, default="float32", help=faster
             )
+            at_once = "examples to run at once (default: sized from the model)"
+            commands[name].add_argument(
+                "--batch-size", type=_count, default=0, metavar="N", help=at_once
+            )
         return commands[name]
 
     add = command(

@@ -21,12 +21,7 @@ def run(arguments: argparse.Namespace) -> None:
         vary.setdefault(key, []).extend(_split(values))
     if not (shard := re.fullmatch(r"(\d+)/(\d+)", arguments.shard)):
         raise InputError(f"--shard={arguments.shard} must be I/N, as in 1/4.")
-    slurm = (
-        None
-        if arguments.slurm is None
-        else dict(map(_option, filter(None, _split(arguments.slurm))))
-    )
-
+    slurm = None if arguments.slurm is None else _slurm_options(arguments.slurm)
     folder, part = runs.as_workdir(arguments.workdir), (int(shard[1]), int(shard[2]))
     trials = plan_trials(arguments.config, arguments.overrides, vary, arguments.seeds, folder)
     if comparison := run_sweep(trials, folder, list(vary), part, slurm, trust_in(arguments)):
@@ -38,8 +33,16 @@ def _split(text: str) -> list[str]:
     return [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)]
 
 
-def _option(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise InputError(f"--slurm takes NAME=VALUE pairs, as in timeout_min=600, and not {text}.")
-    return name, int(value) if value.isdecimal() else value
+def _slurm_options(text: str) -> dict[str, Any]:
+    """A comma starts a new pair only before a name, since Slurm's own lists have commas too."""
+    options: dict[str, Any] = {}
+    for pair in filter(None, re.split(r",\s*(?=\w+=|$)", text)):
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise InputError(
+                f"--slurm takes NAME=VALUE pairs, as in timeout_min=600, and not {pair}."
+            )
+        number = float(value) if re.fullmatch(r"\d+\.\d+", value) and name == "mem_gb" else value
+        truth = {"true": True, "false": False}.get(value.lower(), number)
+        options[name] = int(value) if value.isdecimal() else truth
+    return options

@@ -1,6 +1,7 @@
 """Runs that differ only in their seed are a group. Each group is compared with the first."""
 
 import dataclasses
+import itertools
 import math
 import re
 import statistics
@@ -13,6 +14,7 @@ from vit_jax.comparison.welch import verdict, welch_interval
 from vit_jax.config.defaults import CLASSIFICATION, COMMON, Key
 from vit_jax.messages import InputError, listed, say
 from vit_jax.workdir import runs
+from vit_jax.workdir.code import training_files
 
 MANY = 3
 _BOOKKEEPING = ("seed", "rules", "train.log_every", "train.checkpoint_every")
@@ -74,7 +76,8 @@ def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
     main, maximize = finished[0].metadata.main_score
     results = [trial.results or {} for trial in finished]
     shared = [n for n in results[0] if all(type(each.get(n)) in (int, float) for each in results)]
-    name = asked or main
+    # Wall time includes compiling, which the first trial of a sweep does for all the others.
+    name = "step_seconds" if asked == "seconds" and "step_seconds" in shared else asked or main
     if not (
         metric := next((n for n in (name, f"val_{name}", f"test_{name}") if n in shared), None)
     ):
@@ -93,16 +96,30 @@ def _settings(trial: Trial, varied: set[str]) -> dict[str, Any]:
         for key, value in trial.config.items()
         if key in varied or key not in _BOOKKEEPING
     }
-    settings["module"] = trial.metadata.model.get("description")
+    if not any(key.startswith("model.") for key in trial.metadata.config):  # It had a `module=`.
+        settings["module"] = trial.metadata.model.get("description") or _described(
+            trial.metadata.model
+        )
     settings["extended at"] = [each["at_step"] for each in trial.metadata.extensions] or None
     return {key: value for key, value in settings.items() if value is not None}
 
 
+def _described(spec: Any) -> str:
+    if not isinstance(spec, dict):
+        return repr(spec)
+    (_, name), *fields = spec.items()
+    return f"{name}({', '.join(f'{key}={_described(value)}' for key, value in fields)})"
+
+
+def _code(trial: Trial) -> list[dict[str, str]]:
+    """Each version that trained it, without the files that have no part in training."""
+    versions = (training_files(entry["files"]) for entry in trial.metadata.code)
+    return [files for files, _ in itertools.groupby(versions)]
+
+
 def _identity(trial: Trial, varied: set[str]) -> str:
-    sources = [entry["source"] for entry in trial.metadata.code]
-    return repr(
-        (sorted(_settings(trial, varied).items()), sorted(trial.metadata.inputs.items()), sources)
-    )
+    parts = (_settings(trial, varied), trial.metadata.inputs, *_code(trial))
+    return repr([sorted(part.items()) for part in parts])
 
 
 def _differing(firsts: list[Trial], varied: set[str]) -> list[str]:
@@ -155,16 +172,11 @@ def _row(
 
 
 def _changed_files(trial: Trial, baseline: Trial) -> list[str]:
-    now, before = trial.metadata.code, baseline.metadata.code
+    now, before = _code(trial), _code(baseline)
     if not now or not before:
-        return ["not recorded"] * (bool(now) != bool(before))
-    pairs = [(one["files"], other["files"]) for one in now for other in before]
-    same = [entry["source"] for entry in now] == [entry["source"] for entry in before]
-    return (
-        []
-        if same
-        else sorted({name for a, b in pairs for name in a | b if a.get(name) != b.get(name)})
-    )
+        return ["not recorded"] if now or before else []
+    pairs = itertools.product(now, before) if now != before else ()
+    return sorted({name for a, b in pairs for name in a | b if a.get(name) != b.get(name)})
 
 
 def _cautions(comparison: Comparison) -> Iterator[str]:

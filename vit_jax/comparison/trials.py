@@ -23,6 +23,12 @@ class Trial:
     diverged: bool
     varied: tuple[str, ...] = ()  # By its sweep.
 
+    @property
+    def first_config(self) -> dict[str, Any]:
+        """The config that it began with, before any --extend."""
+        extensions = self.metadata.extensions
+        return self.config | ({"train.epochs": extensions[0]["from_epochs"]} if extensions else {})
+
     @classmethod
     def read(cls, folder: Path, varied: Iterable[str] = ()) -> "Trial":
         metadata, file = Metadata.read(folder), folder / runs.RESULTS_FILE
@@ -49,11 +55,10 @@ def trials_in(sweep: Path) -> list[Trial]:
     """In the order of the sweep's values, so that its first ones are the baseline."""
     vary = varied_in(sweep)
 
-    def order(trial: Trial) -> tuple[list[int], int]:
-        values = [(trial.config.get(key), known) for key, known in vary.items()]
-        return [known.index(x) if x in known else len(known) for x, known in values], trial.config[
-            "seed"
-        ]
+    def order(trial: Trial) -> tuple[list[int], bool, int]:
+        values = [(trial.first_config.get(key), known) for key, known in vary.items()]
+        ranks = [known.index(x) if x in known else len(known) for x, known in values]
+        return ranks, bool(trial.metadata.extensions), trial.config["seed"]
 
     folders = sorted(sweep.iterdir()) if sweep.is_dir() else []
     return sorted((Trial.read(folder, vary) for folder in folders if is_run(folder)), key=order)

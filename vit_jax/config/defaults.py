@@ -48,18 +48,22 @@ def or_own(*choices: str) -> Key:
     return Key(choices[0], lambda value: value in choices or is_reference(value), expected)
 
 
-def counts(low: int) -> Key:
-    return Key((), lambda values: all(n >= low for n in values), f"numbers from {low} up, as 2,4")
+def counts(low: int, high: int, most: int) -> Key:
+    def accepts(values: tuple[int, ...]) -> bool:
+        return len(values) <= most and all(low <= n <= high for n in values)
+
+    return Key((), accepts, f"up to {most} numbers from {low} to {high}, as 2,4")
 
 
 def _is_size(sides: tuple[int, ...]) -> bool:
-    return len(sides) in (0, 2) and all(side > 0 for side in sides)
+    return len(sides) in (0, 2) and all(0 < side <= MAX_SIDE for side in sides)
 
 
 def _is_optimizer(name: str) -> bool:
     return name.isidentifier() or name.startswith("optax:") or is_reference(name)
 
 
+MAX_DEPTH, MAX_WIDTH, MAX_SIDE = 512, 2**15, 4096  # ViT-22B has 48 blocks of width 6,144.
 RULES = 2
 PRECISIONS = ("float32", "bfloat16", "int8")  # In which a trained model can be run.
 
@@ -77,7 +81,9 @@ COMMON = {
     "data.score_test": Key(True),
     "train.epochs": at_least(1, 20),
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
-    "train.accumulate": at_least(1, 1),  # Split each batch into this many passes, to save memory.
+    "train.accumulate": between(
+        1, 2**16, 1
+    ),  # Split each batch into this many passes, to save memory.
     "train.precision": one_of("float32", "bfloat16"),  # Of the passes. Weights stay float32.
     "train.label_smoothing": fraction(0.0),
     "train.ema_decay": fraction(0.0),  # Above 0, the model is a moving average of the weights.
@@ -99,7 +105,9 @@ COMMON = {
     "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
     # How a run is executed. These may change when it resumes: they alter only the rounding, and
     # which masks dropout draws.
-    "runtime.devices": at_least(0, 0),  # On this host. 0: every accelerator, or one for each core.
+    "runtime.devices": between(
+        0, 256, 0
+    ),  # On this host. 0: every accelerator, or one for each core.
     "runtime.micro_batch": at_least(0, 0),  # Examples in one pass on one device. 0: choose.
     "runtime.fast_layers": Key(True),  # Faster forms of the same layers, for a CPU or a GPU.
     "runtime.remat": Key(False),  # Recompute each block in the backward pass, to save memory.
@@ -108,7 +116,7 @@ COMMON = {
     "runtime.coordinator": Key(""),  # For many hosts: "auto", or the first one's HOST:PORT.
     # The address on which the first host listens. None: the coordinator's, and no other.
     "runtime.listen_on": Key(""),
-    "runtime.num_processes": at_least(0, 0),  # With a HOST:PORT, the number of processes,
+    "runtime.num_processes": between(0, 2**16, 0),  # With a HOST:PORT, the number of processes,
     "runtime.process_id": at_least(0, 0),  # and which of them this is.
 }
 
@@ -123,10 +131,10 @@ CLASSIFICATION = {
     "distill.kind": one_of("hard", "soft"),
     "distill.weight": between(0, 1, 0.5),  # The teacher's share of the loss.
     "distill.temperature": positive(3.0),  # For soft distillation.
-    # One side, or rows x columns.
-    "data.image_size": Key((), _is_size, "a size such as 32 or 32x48"),  # None: init_from's, or 32.
+    # One side, or rows x columns. None: init_from's, or 32.
+    "data.image_size": Key((), _is_size, f"a size such as 32 or 32x48, up to {MAX_SIDE}"),
     # Train at these heights, each for an equal part of the run: 24,32,32. None: data.image_size.
-    "train.image_sizes": counts(1),
+    "train.image_sizes": counts(1, MAX_SIDE, 1000),
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
     # How many bits of a 16-bit file hold the picture. 0: as init_from has it, or as files declare.
     "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
@@ -147,11 +155,11 @@ CLASSIFICATION = {
     "model.patch_dropout": fraction(0.0),  # The share of patches that training leaves out.
     "model.patch_overlap": between(0, 64, 0),  # How far each patch reaches past its edges.
     "model.size": one_of("mini", "Ti", "S", "B", "L"),
-    "model.patch_size": at_least(0, 0),  # For these four, 0 takes the value of `model.size`.
-    "model.width": at_least(0, 0),
-    "model.depth": at_least(0, 0),
-    "model.num_heads": at_least(0, 0),
-    "model.mlp_ratio": positive(4.0),
+    "model.patch_size": between(0, 1024, 0),  # For these four, 0 takes the value of `model.size`.
+    "model.width": between(0, MAX_WIDTH, 0),
+    "model.depth": between(0, MAX_DEPTH, 0),
+    "model.num_heads": between(0, 1024, 0),
+    "model.mlp_ratio": Key(4.0, lambda ratio: 0 < ratio <= 64, "more than 0, up to 64"),
     "model.activation": one_of("gelu", "gelu_tanh", "relu"),
     "model.head": one_of("linear", "mlp"),
     "model.pool": one_of(
@@ -162,8 +170,10 @@ CLASSIFICATION = {
     "model.distill_token": Key(False),
     "model.whiten": Key(False),  # A ViT's patches. For a stem, see `stem.whiten_stride`.
     "model.skip_unread": Key(True),  # Compute only what is read (`fast/unread.py`).
-    "stem.channels": counts(1),  # One entry for each convolutional stage. None: no stem.
-    "stem.residual_layers": counts(0),  # After each stage's first layer. None: 0 for each.
+    "stem.channels": counts(
+        1, MAX_WIDTH, 12
+    ),  # One entry for each convolutional stage. None: no stem.
+    "stem.residual_layers": counts(0, 64, 12),  # After each stage's first layer. None: 0 for each.
     "stem.norm": one_of("batch", "group"),
     "stem.whiten_stride": one_of(0, 1, 2),
     "init.positions": one_of("random", "sincos"),
@@ -176,7 +186,7 @@ CLASSIFICATION = {
     "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
     "augment.colour_jitter": between(0, 1, 0.0),  # Of brightness, contrast, saturation and hue.
     "augment.greyscale": between(0, 1, 0.0),  # The chance that a picture loses its colours.
-    "augment.randaugment_ops": at_least(0, 0),  # Operations drawn for each picture.
+    "augment.randaugment_ops": between(0, 64, 0),  # Operations drawn for each picture.
     "augment.randaugment_magnitude": between(0, 10, 9.0),
     "augment.erase_probability": between(0, 1, 0.0),
     # What crops pad with, and what erasing leaves. Whitening would magnify black edges and noise.
@@ -189,13 +199,13 @@ CLASSIFICATION = {
 TRANSLATION = {
     "data.source_language": Key("de"),  # The files' extensions.
     "data.target_language": Key("en"),
-    "data.vocab_size": at_least(8, 8000),  # For both languages together.
+    "data.vocab_size": between(8, 2**20, 8000),  # For both languages together.
     "data.max_length": between(2, 1024, 128),  # Tokens in a sentence.
     "data.skip_too_long": Key(False),
-    "model.width": at_least(1, 512),
-    "model.depth": at_least(1, 6),  # Of the encoder, and of the decoder.
-    "model.num_heads": at_least(1, 8),
-    "model.mlp_ratio": at_least(1, 4.0),
+    "model.width": between(1, MAX_WIDTH, 512),
+    "model.depth": between(1, MAX_DEPTH, 6),  # Of the encoder, and of the decoder.
+    "model.num_heads": between(1, 1024, 8),
+    "model.mlp_ratio": between(1, 64, 4.0),
     "model.pre_norm": Key(False),
     "model.residual_dropout": fraction(0.1),
     "model.dropout": fraction(0.0),  # On the attention weights and inside the MLP.

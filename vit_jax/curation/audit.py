@@ -90,9 +90,9 @@ def _judge(model: Classifier | str | Path | None, trust: Trust, source: str) -> 
     if model is None:
         probe = load_config("linear_probe")
         model = load_classifier(probe.init_from, trust, "audit", probe.data.image_size)
-        whole = model.metadata.preprocessing | {"resize": probe.data.resize, "crop_fraction": 1.0}
-        metadata = dataclasses.replace(model.metadata, preprocessing=whole)
-        return Classifier(model.module, model.weights, metadata)
+        whole = {"resize": probe.data.resize, "crop_fraction": 1.0}
+        model.preprocessing = dataclasses.replace(model.preprocessing, **whole)
+        return model
     if not isinstance(model, Classifier):
         model = load_classifier(model, trust, "audit")
     config = model.metadata.config

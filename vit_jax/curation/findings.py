@@ -52,6 +52,7 @@ def wrong_labels(
     """
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import StratifiedGroupKFold
+    from threadpoolctl import threadpool_limits
 
     classes, labels = np.unique(labels, return_inverse=True)
     # A class needs a few different pictures before the others can say what one of it is like.
@@ -60,7 +61,8 @@ def wrong_labels(
         return []
     x, rows = unit(features - features.mean(axis=0)), np.arange(len(labels))
     doubted = np.zeros(len(labels), bool)
-    with warnings.catch_warnings(action="ignore"):
+    # The products are small, and on a busy machine BLAS threads spin as they wait for each other.
+    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
         splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
         folds = list(splitter.split(x, labels, groups))
         for _ in range(2):

@@ -4,9 +4,16 @@ from pathlib import Path
 
 from vit_jax.messages import InputError
 
+MAX_TABLE_BYTES = 2**28  # About five million rows.
+MAX_CORPUS_BYTES = 2**30  # About seven million sentences.
 
-def read_text(file: Path, newline: str | None = None) -> str:
+
+def read_text(file: Path, limit: int, newline: str | None = None) -> str:
     try:
+        if (size := file.stat().st_size) > limit:
+            raise InputError(
+                f"{file} has {size >> 20:,} MiB, and the limit is {limit >> 20:,}. Use part of it."
+            )
         with open(file, encoding="utf-8-sig", newline=newline) as text:
             return text.read()
     except UnicodeDecodeError as error:
@@ -21,6 +28,6 @@ def read_lines(file: Path, rules: int) -> list[str]:
 
     `str.splitlines` also splits at characters that occur inside sentences.
     """
-    text = read_text(file, "" if rules > 1 else None)
+    text = read_text(file, MAX_CORPUS_BYTES, "" if rules > 1 else None)
     text = text if "\n" in text else text.replace("\r", "\n")
     return text.removesuffix("\n").split("\n") if text else []

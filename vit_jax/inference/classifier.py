@@ -59,7 +59,7 @@ class Classifier:
         self.class_names = metadata.class_names
         self.preprocessing = Preprocessing.from_json(metadata.preprocessing)
         self._familiarity: Familiarity | None = None
-        self._precision = "float32"
+        self._precision, self._batch_size = "float32", 0
         self._sentences: Any = None  # A text tower.
         self._named = functools.lru_cache(maxsize=1)(self._with_names)
 
@@ -114,13 +114,15 @@ class Classifier:
         module, weights, task = zero_shot.build(self._runner, self._sentences, labels, prompt)
         metadata = dataclasses.replace(self.metadata, class_names=task.names)
         named = Classifier(module, weights, metadata, task)
-        named._precision = self._precision
+        named._precision, named._batch_size = self._precision, self._batch_size
         return named
 
     @functools.cached_property
     def _runner(self) -> ImageRunner:
         fast = self.metadata.config.get("runtime.fast_layers", True)
-        return ImageRunner(self.module, self.weights, self.preprocessing, fast, self._precision)
+        return ImageRunner(
+            self.module, self.weights, self.preprocessing, fast, self._precision, self._batch_size
+        )
 
 
 def runner_of(model: Classifier) -> ImageRunner:

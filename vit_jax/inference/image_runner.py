@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import itertools
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -26,6 +25,7 @@ from vit_jax.parallel.placement import Placement, Runtime
 from vit_jax.precision import bfloat16, int8
 from vit_jax.precision.onnx_graph import graph_of
 from vit_jax.precision.processor import warn_if_slower
+from vit_jax.runtime import jaxprs
 from vit_jax.workdir.metadata import Weights
 
 Pixels = Split | FittedImages | np.ndarray  # The last is uint8 [images, rows, columns, 3].
@@ -80,15 +80,6 @@ def run_over(forward: Forward, variables: Any, pixels: Pixels, title: str | None
     return forward(variables, pixels.__getitem__, len(pixels), title=title)
 
 
-def _inner_constants(jaxpr: Any) -> Iterator[Any]:
-    """A function under `jit` or in a loop keeps the arrays that it closes over to itself."""
-    for step in jaxpr.eqns:
-        for inner in jax.tree.leaves(list(step.params.values())):
-            if hasattr(inner, "eqns"):
-                yield from getattr(inner, "consts", ())
-                yield from _inner_constants(inner)
-
-
 class ImageRunner:
     """Nothing goes to the devices until it is first run."""
 
@@ -99,12 +90,14 @@ class ImageRunner:
         preprocessing: Preprocessing,
         fast: bool = True,
         precision: str = "float32",
+        batch_size: int = 0,
     ) -> None:
         self.module, self.weights, self.preprocessing = module, weights, preprocessing
         self.precision = precision
         size = sum(array.nbytes for array in weights.values())
         micro_batch = cpu_micro_batch(module, preprocessing.size)
         placement = Placement.choose(Runtime(fast_layers=fast), micro_batch, size)
+        placement = dataclasses.replace(placement, batch_size=batch_size)
         if precision == "bfloat16":
             layers = bfloat16.with_bfloat16(placement.layers)
             placement = dataclasses.replace(placement, layers=layers)
@@ -136,8 +129,7 @@ class ImageRunner:
         needed, used = dce_jaxpr(whole.jaxpr, [True])
         weights = itertools.compress(jax.tree.leaves(variables), used)
         return digest(
-            re.sub(r" at 0x\w+", "", str(needed)),
-            *map(np.asarray, (*whole.consts, *_inner_constants(needed), *weights)),
+            jaxprs.fingerprint(needed, *whole.consts, *weights),
             self.precision != "float32" and (self.precision, int8.signature()),
         )
 

@@ -38,14 +38,18 @@ def load(
     code: str | Path | Sequence[str | Path] = (),
     allow_changed_code: bool = False,
     precision: str = "float32",
+    batch_size: int = 0,
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
     Loading never runs stored code. So a run with parts of the user's own needs their files as
     `code`, and one that was trained with a `module` needs that module again. With a `precision`
-    of "bfloat16" or "int8", an image model's methods are faster, and round more.
+    of "bfloat16" or "int8", an image model's methods are faster, and round more. `batch_size`
+    is how many examples it takes at once, which by default follows from the model.
     """
-    return open_model(model, Trust.of(code, allow_changed_code, precision), module=module)
+    return open_model(
+        model, Trust.of(code, allow_changed_code, precision, batch_size), module=module
+    )
 
 
 def load_classifier(
@@ -63,7 +67,7 @@ def open_model(
     startup.start(default_config().runtime)
     loaded = _opened(model, trust, module, size)
     if isinstance(loaded, Classifier):
-        loaded._precision = trust.precision
+        loaded._precision, loaded._batch_size = trust.precision, trust.batch_size
     elif trust.precision != "float32":
         say(f"Note: {trust.precision} is for image models. Translation stays in float32.")
     return loaded
@@ -80,7 +84,7 @@ def _opened(model: str | Path, trust: Trust, module: nn.Module | None, size: Siz
 
         translator = stored_module(metadata, (), model)
         Witness(translator, metadata, None).require(metadata.witness, weights, model, trust)
-        return Translator(weights, metadata)
+        return Translator(weights, metadata, trust.batch_size)
 
     task = stored_task(metadata, trust.files, model)
     given = module is not None

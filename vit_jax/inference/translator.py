@@ -1,5 +1,6 @@
 """A translation model with its weights and tokenizer."""
 
+import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
@@ -22,7 +23,7 @@ MAX_BEAM = 100
 class Translator:
     """What `vit_jax.load` gives for a translation model."""
 
-    def __init__(self, weights: Weights, metadata: Metadata) -> None:
+    def __init__(self, weights: Weights, metadata: Metadata, batch_size: int = 0) -> None:
         self.weights, self.metadata = weights, metadata
         self.module = cast(Transformer, specs.from_spec(metadata.model))
         self.variables = unflatten_dict(weights, sep="/")
@@ -31,6 +32,7 @@ class Translator:
         config = stored_config(metadata.config)
         runtime = Runtime(fast_layers=config.runtime.fast_layers)
         placement = Placement.choose(runtime, CPU_MICRO_BATCH, size)
+        placement = dataclasses.replace(placement, batch_size=batch_size)
         penalty = config.decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
         self._placed = placement.put_weights(self.variables)

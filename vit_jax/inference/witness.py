@@ -17,33 +17,43 @@ from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
 from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.inference.own_modules import classes_in, weight_differences
+from vit_jax.inference.own_modules import STORED, classes_in, weight_differences
 from vit_jax.messages import InputError, listed, say
+from vit_jax.models import specs
 from vit_jax.precision.onnx_graph import require_extra
 from vit_jax.precision.processor import require_known
+from vit_jax.runtime import jaxprs
 from vit_jax.tasks import Task
 from vit_jax.workdir.code import Code
 from vit_jax.workdir.metadata import Metadata, Weights
 
 TOLERANCE = 1e-4  # Of the largest output, or of 1. Other processors round about 1e-5 apart.
+ROUNDING_STEPS = (
+    8  # In 16 bits, compilers differ by several steps, since they round at other places.
+)
 MOST_KEPT = 256  # Of each kind of output.
 
 
 @dataclasses.dataclass(frozen=True)
 class Trust:
-    """What the user has allowed: `--code`, `--allow-changed-code` and `--precision`."""
+    """The flags `--code`, `--allow-changed-code`, `--precision`, `--batch-size`."""
 
     files: tuple[str | Path, ...] = ()
     changed_code: bool = False
     precision: str = "float32"
+    batch_size: int = 0  # 0 sizes it from the model.
 
     @classmethod
-    def of(cls, code: Any, allow_changed_code: bool, precision: str = "float32") -> "Trust":
+    def of(
+        cls, code: Any, allow_changed_code: bool, precision: str = "float32", batch_size: int = 0
+    ) -> "Trust":
+        if not isinstance(batch_size, int) or batch_size < 0:
+            raise InputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
         require_known(precision)
         if precision == "int8":
             require_extra("int8")
         files = (code,) if isinstance(code, str | Path) else tuple(code or ())
-        return cls(files, allow_changed_code, precision)
+        return cls(files, allow_changed_code, precision, batch_size)
 
 
 class Witness:
@@ -65,6 +75,26 @@ class Witness:
         noise = np.random.RandomState(0).randint(256, size=(rows, columns, 3))
         ramps = np.tensordot(np.indices((rows, columns)), [[3, 0, 5], [1, 7, 2]], (0, 0))
         return (np.array([noise, ramps * 32 // max(rows, columns)], np.uint8),)
+
+    @functools.cached_property
+    def training_code(self) -> Code:
+        """A module that was passed in may have no file, so it is also known by its operations."""
+        if self.metadata.model["module"] != specs.CUSTOM:
+            return self.code
+
+        def first_step(key: jax.Array, images: jax.Array) -> Any:
+            variables = self.module.init(key, images, train=False, mutable=STORED)
+
+            def total(params: Any) -> Any:
+                own = {**variables, "params": params}
+                found = self.module.apply(own, images, train=True, rngs=key, mutable=True)
+                return sum(x.sum().astype("float32") for x in jax.tree.leaves(found))
+
+            scored = self.module.apply(variables, images, train=False)
+            return scored, jax.grad(total)(variables["params"])
+
+        traced = jax.make_jaxpr(first_step)(jax.random.key(0), np.float32(self.inputs[0]))
+        return Code(self.code.own, jaxprs.fingerprint(traced)[:16])
 
     @functools.cached_property
     def _outputs(self) -> Any:
@@ -98,7 +128,21 @@ class Witness:
         with own_code.blamed():
             outputs = self._outputs(unflatten_dict(weights, sep="/"), *self.inputs)
         numbers = {name: np.nan_to_num(np.float32(x)).tolist() for name, x in outputs.items()}
-        return {"outputs": numbers, "files": self.code.files, "meanings": self._meanings}
+        record = {"outputs": numbers, "files": self.code.files, "meanings": self._meanings}
+        return record | {"operations": {jax.__version__: self._operations(weights)[0]}}
+
+    def _operations(self, weights: Weights) -> tuple[str, float]:
+        """Their fingerprint, and how coarsely they round."""
+        traced = self._outputs.trace(unflatten_dict(weights, sep="/"), *self.inputs).jaxpr
+        return jaxprs.fingerprint(traced)[:16], jaxprs.coarsest_epsilon(traced)
+
+    def _tolerance(self, stored: dict[str, Any], weights: Weights) -> float:
+        """The same operations differ only by rounding. Another version of JAX may trace others."""
+        before = stored.get("operations", {}).get(jax.__version__)
+        now, epsilon = self._operations(weights)
+        if before is None:
+            return max(TOLERANCE, ROUNDING_STEPS * epsilon)
+        return np.inf if before == now and epsilon > TOLERANCE else TOLERANCE
 
     def require(
         self,
@@ -144,15 +188,15 @@ class Witness:
             )
 
     def _problem(self, stored: dict[str, Any], weights: Weights, resuming: bool) -> str | None:
-        now = self.of(weights)["outputs"]
+        now, tolerance = self.of(weights)["outputs"], self._tolerance(stored, weights)
         for name in now.keys() & stored["outputs"].keys():
             if name.startswith("training") and not resuming:
                 continue
             old, new = np.array(stored["outputs"][name]), np.array(now[name])
             gap = np.abs(old - new).max() if old.shape == new.shape else np.inf
-            if gap > TOLERANCE * max(1, np.abs(old).max()):
+            if gap > tolerance * max(1, np.abs(old).max()):
                 return f"the model's outputs on a fixed input have moved by up to {gap:.2g}"
         # No output shows a change to a loss or an optimiser, and only the user changes these files.
-        if resuming and set(self._meanings.values()) != set(stored["meanings"].values()):
+        if resuming and set(stored["meanings"].values()) - set(self._meanings.values()):
             return "your task or optimiser has changed in more than its comments"
         return None

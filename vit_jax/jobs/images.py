@@ -150,10 +150,14 @@ class ImageJob(Job):
         each = {key: jnp.broadcast_to(x, real.shape).astype("float32") for key, x in values.items()}
         return {key: Average.from_model_output(value, real) for key, value in each.items()}
 
-    def training_flops(self, variables: Variables, steps: int) -> float:
+    def training_flops(self, state: Any, steps: int) -> float:
         def cost(size: tuple[int, int]) -> float:
-            return 3 * self.forward_flops(
-                variables, jax.eval_shape(lambda: self._sample_views(size))
+            rows = self.rows(0)[: None if self.whole_batch else 2]
+            batch = self.read(rows, 0) | {"place": np.arange(len(rows)), "real": rows >= 0}
+            batch["canvas"] = np.zeros((len(rows), *size))
+            views = jax.eval_shape(self.augment, jax.random.key(0), batch)
+            return self.step_flops(
+                state, views, lambda: jax.jit(self.augment)(jax.random.key(0), batch)
             )
 
         costs = {size: cost(size) for size in set(self.sizes)}

@@ -1,7 +1,9 @@
 """All that the training loop knows about what it trains."""
 
 import abc
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +17,9 @@ from flax.traverse_util import flatten_dict
 from vit_jax.data.batches import Sampler
 from vit_jax.fast.unread import without_unread
 from vit_jax.inference.training_pass import HELPER
-from vit_jax.jobs.flops import product_flops
+from vit_jax.jobs import flops
 from vit_jax.messages import InputError
+from vit_jax.parallel import hosts
 from vit_jax.parallel.placement import Placement
 from vit_jax.workdir.metadata import Metadata, Weights
 
@@ -26,6 +29,7 @@ Batch = dict[str, Any]
 Variables = dict[str, Any]  # Nested, as Flax takes them.
 TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
 AVERAGE = "training_average"  # In the step, this collection holds the variables' moving average.
+FLOP_DRAWS = 8  # Where the cost depends on the values, it is the mean over so many dropout keys.
 Metrics = dict[str, Average]  # Sums and counts. The mean of "loss" is what is minimised.
 
 
@@ -134,26 +138,46 @@ class Job(abc.ABC):
         outputs, losses, updated = self.forward(variables, inputs, batch, key)
         return self.with_losses(self.metrics(outputs, batch), losses, batch), updated
 
-    def forward_flops(self, variables: Variables, batch: Batch) -> float:
-        """For one example, with every token that the model keeps, and without a teacher.
+    def step_flops(
+        self, state: Any, batch: Batch, values: Callable[[], Batch] | None = None
+    ) -> float:
+        """What the loss and its gradient need for one example, with every token of the model.
 
-        A pass with no gradient counts a third, since the total is later taken three times.
+        `batch` may be shapes alone, if `values` gives the arrays for a model that needs them.
         """
+        plain = copy.copy(self)
+        plain.options = dataclasses.replace(self.options, skip_unread=False)
 
-        def forward(variables: Variables, inputs: Any, batch: Batch) -> Any:
-            def call(model: Any) -> Any:
-                return self.call(model, inputs, batch)
+        def gradients(state: Any, inputs: Any, batch: Batch, key: jax.Array) -> Any:
+            def loss(params: Any) -> Any:
+                variables = state.for_loss(params, state.batch_stats)
+                metrics, updated = plain.loss(variables, inputs, batch, key)
+                return metrics["loss"].total, updated
 
-            return self.module.apply(variables, method=call, rngs=jax.random.key(0), mutable=True)
+            return jax.value_and_grad(loss, has_aux=True)(state.params)
 
-        traced = jax.make_jaxpr(forward)(variables, self.loss_inputs, batch)
-        rows = len(jax.tree.leaves(batch)[0])
-        spared = product_flops(traced, "teacher") + product_flops(traced, "no_gradient") * 2 / 3
-        return (product_flops(traced) - spared) / rows
+        inputs, rows = (state, self.loss_inputs, batch), len(batch["real"])
+        shapes = tuple(x.shape for x in jax.tree.leaves(batch))
+        if shapes not in self._traces:
+            self._traces[shapes] = flops.needed(
+                jax.make_jaxpr(gradients)(*inputs, jax.random.key(0))
+            )
+        if not flops.depends_on_values(traced := self._traces[shapes]):
+            return flops.product_flops(traced) / rows
+        inputs = (state, self.loss_inputs, values() if values else batch)
+        arrays = [
+            hosts.to_host(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(inputs)
+        ]
+        keys = map(jax.random.key, range(FLOP_DRAWS))
+        return float(np.mean([flops.measured_flops(traced, [*arrays, k])[1] for k in keys])) / rows
+
+    @functools.cached_property
+    def _traces(self) -> dict[Any, Any]:
+        return {}
 
     @abc.abstractmethod
-    def training_flops(self, variables: Variables, steps: int) -> float:
-        """Of the first so many steps. A backward pass counts as two forward passes."""
+    def training_flops(self, state: Any, steps: int) -> float:
+        """Of the first so many steps."""
 
     def with_losses(self, metrics: Metrics, losses: dict[str, jax.Array], batch: Batch) -> Metrics:
         """Each sown loss is logged, and its mean is added to the mean that is minimised."""

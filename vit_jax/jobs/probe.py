@@ -16,7 +16,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from vit_jax.inference.features import cached_features
 from vit_jax.inference.heads import at_the_head
-from vit_jax.inference.image_runner import ImageRunner, the_head_inputs
+from vit_jax.inference.image_runner import ImageRunner, picked, the_head_inputs
+from vit_jax.jobs import flops
 from vit_jax.jobs.images import ImageJob
 from vit_jax.jobs.job import Batch, Variables
 from vit_jax.messages import InputError
@@ -71,10 +72,14 @@ class ProbeJob(ImageJob):
     def augment(self, key: jax.Array, batch: Batch) -> Batch:
         return batch
 
-    def training_flops(self, variables: Variables, steps: int) -> float:
-        head = 2 * variables["params"]["head"]["kernel"].size
-        once = self.forward_flops(variables, self.sample_batch()) - head
-        return once * len(self.splits["train"]) + 3 * head * self.sampler.examples_in(steps)
+    def training_flops(self, state: Any, steps: int) -> float:
+        features = picked(self.module, self.preprocessing, the_head_inputs)
+        pixels = np.zeros((1, *self.preprocessing.size, 3), np.uint8)
+        once = flops.product_flops(
+            flops.needed(jax.make_jaxpr(features)(state.variables(), pixels))
+        )
+        head = self.step_flops(state, self.sample_batch() | {"real": np.ones(2, bool)})
+        return once * len(self.splits["train"]) + head * self.sampler.examples_in(steps)
 
     def _blank(self, features: jax.Array) -> jax.Array:
         return jnp.zeros((len(features), *self.preprocessing.size, 3))

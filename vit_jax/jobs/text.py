@@ -70,12 +70,12 @@ class TextJob(Job):
         real = (batch["target"] != PAD) & batch["real"][:, None]
         return {name: Average.from_model_output(x, real) for name, x in values.items()}
 
-    def training_flops(self, variables: Variables, steps: int) -> float:
+    def training_flops(self, state: Any, steps: int) -> float:
         """With the padding, and as if no batch held sentences of two padded lengths."""
         lengths, counts = np.unique(self.padded_lengths, return_counts=True)
         batches = [dict.fromkeys(("source", "target"), np.ones((1, n), np.int32)) for n in lengths]
-        each = [self.forward_flops(variables, batch) for batch in batches]
-        return 3 * float(np.average(each, weights=counts)) * self.sampler.examples_in(steps)
+        each = [self.step_flops(state, batch | {"real": np.ones(1, bool)}) for batch in batches]
+        return float(np.average(each, weights=counts)) * self.sampler.examples_in(steps)
 
     def evaluate(self, variables: Variables, *, last: bool) -> dict[str, float]:
         """A search takes long, so the test split waits for the end."""

@@ -38,6 +38,20 @@ def over_real_examples(real: jax.Array | None, axis_name: str | None) -> Iterato
         yield
 
 
+@contextlib.contextmanager
+def noting_batch_norms() -> Iterator[set[str]]:
+    """Yields a set that gets the path of each BatchNorm's statistics, as the model is traced."""
+    paths: set[str] = set()
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if isinstance(context.module, nn.BatchNorm):
+            paths.add("/".join(("batch_stats", *context.module.path)))
+        return method(*args, **kwargs)
+
+    with nn.intercept_methods(intercept):
+        yield paths
+
+
 def _statistics(
     layer: nn.BatchNorm, x: jax.Array, real: Any, mask: Any, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:

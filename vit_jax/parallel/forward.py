@@ -1,5 +1,6 @@
 """Runs a function of (weights, inputs) over any number of examples, in a few fixed shapes."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -8,19 +9,23 @@ import numpy as np
 
 from vit_jax.data.batches import read_batches
 from vit_jax.messages import progress_bar
-from vit_jax.parallel.placement import Placement, into_passes, out_of_passes
+from vit_jax.parallel.placement import Placement, explain_out_of_memory, into_passes, out_of_passes
+from vit_jax.runtime import jaxprs
 
-ACCELERATOR_BATCH = 64  # For each device, unless the placement has a micro-batch.
+ACCELERATOR_BATCH = 64  # The most for each device, unless the placement has a micro-batch.
+ACTIVATION_BYTES = 2**31  # What a batch's activations may take on each device.
+LIVE_ARRAYS = 3  # About so many arrays of the largest size are alive at once.
 MAX_PASSES = 8
+OUT_OF_MEMORY = (
+    "Out of device memory ({cause}). Take fewer examples at once: lower --batch-size (from Python, "
+    "batch_size=), or in training set runtime.micro_batch."
+)
 
 
 class Forward:
     def __init__(self, function: Callable[[Any, Any], jax.Array], placement: Placement) -> None:
-        self.placement = placement
-        passes = MAX_PASSES if placement.micro_batch else 1
-        self.batch_size = (
-            placement.mesh.size * (placement.micro_batch or ACCELERATOR_BATCH) * passes
-        )
+        self.function, self.placement = function, placement
+        self._sizes: dict[Any, int] = {}
 
         def in_passes(weights: Any, inputs: Any, passes: int) -> jax.Array:
             with placement.layers.applied():
@@ -29,6 +34,23 @@ class Forward:
 
         self._run = jax.jit(in_passes, static_argnums=2, out_shardings=placement.replicated)
 
+    def batch_size(self, weights: Any, read: Callable[[np.ndarray], Any]) -> int:
+        """The user's choice, or as many as a CPU's passes or an accelerator's memory take well."""
+        placement = self.placement
+        if placement.batch_size or placement.micro_batch:
+            return placement.batch_size or placement.mesh.size * placement.micro_batch * MAX_PASSES
+        example = read(np.zeros(1, int))
+        if (shapes := tuple(x.shape for x in jax.tree.leaves(example))) not in self._sizes:
+            pair = jax.tree.map(lambda x: x[[0, 0]], example)
+            with placement.layers.applied():
+                traces = [jax.make_jaxpr(self.function)(weights, x) for x in (example, pair)]
+            memory = placement.mesh.local_devices[0].memory_stats() or {}
+            room = min(ACTIVATION_BYTES, memory.get("bytes_limit", math.inf) / 4)
+            fitting = int(room / LIVE_ARRAYS / max(jaxprs.bytes_per_example(*traces), 1))
+            self._sizes[shapes] = min(max(fitting, 1), ACCELERATOR_BATCH)
+        return placement.mesh.size * self._sizes[shapes]
+
+    @explain_out_of_memory(OUT_OF_MEMORY)
     def __call__(
         self,
         weights: Any,
@@ -39,7 +61,7 @@ class Forward:
         title: str | None = None,
     ) -> np.ndarray:
         """The outputs for `read(rows)`, over rows 0 to `count`. Each is there exactly once."""
-        size = min(self.batch_size, 1 << (count - 1).bit_length())
+        size = min(self.batch_size(weights, read), 1 << (count - 1).bit_length())
         passes = self.placement.passes_for(size)
         places = self.placement.local_places(size, passes)
         starts = range(0, count, size)

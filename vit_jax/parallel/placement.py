@@ -35,6 +35,7 @@ class Placement:
     micro_batch: int  # The most examples in one pass on one device. 0: no limit.
     shard_parameters: bool
     layers: LayerOptions
+    batch_size: int = 0  # Of inference, over all devices. 0: `Forward` sizes it from the model.
 
     @classmethod
     def choose(cls, runtime: Runtime, cpu_micro_batch: int, bytes_per_device: int) -> Self:
@@ -128,11 +129,15 @@ OUT_OF_MEMORY = """Out of device memory ({cause}). To need less, in order of cos
 
 
 @contextlib.contextmanager
-def explain_out_of_memory() -> Iterator[None]:
+def explain_out_of_memory(advice: str = OUT_OF_MEMORY) -> Iterator[None]:
     try:
         yield
-    except (jax.errors.JaxRuntimeError, MemoryError, ValueError) as error:
-        text = str(error)
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in text or "Out of mem" in text:
-            raise RunError(OUT_OF_MEMORY.format(cause=text.partition("\n")[0])) from error
+    except MemoryError as error:
+        raise RunError(
+            "This machine's own memory ran out. Use less data (data.train_limit), or read images "
+            "as they are needed (runtime.stream=always)."
+        ) from error
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" in str(error) or "Out of mem" in str(error):
+            raise RunError(advice.format(cause=str(error).partition("\n")[0])) from error
         raise

@@ -28,6 +28,7 @@ MAX_TRIALS = 10_000
 class Planned:
     config: ConfigDict
     folder: Path
+    varied: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
     def program(self) -> str:
@@ -51,8 +52,11 @@ def plan_trials(
     sweep: Path,
 ) -> list[Planned]:
     _check_request(overrides, vary, seeds)
-    existing = {_identity(trial.config, vary): trial.folder for trial in trials_in(sweep)}
-    planned: dict[str, Planned] = {}
+    found = sorted(trials_in(sweep), key=lambda trial: not trial.metadata.extensions)
+    # An extended trial answers to both its lengths, unless another was planned at that length.
+    existing = {_identity(t.config, vary): t for t in found}
+    existing |= {_identity(t.first_config, vary): t for t in found}
+    planned: dict[Path, Planned] = {}
     for values in itertools.product(*vary.values()):
         chosen = dict(zip(vary, values, strict=True))
         changes = {"data.score_test": False} | dict(overrides) | chosen
@@ -68,7 +72,11 @@ def plan_trials(
         for seed in range(base.seed, base.seed + seeds):
             each = resolve(base, {"seed": seed})
             identity = _identity(flatten(stored_config(flatten(each))), vary)
-            planned[identity] = Planned(each, existing.get(identity) or sweep / _name(each, vary))
+            stored = existing.get(identity)
+            folder = stored.folder if stored else sweep / _name(each, vary)
+            if stored and stored.metadata.extensions:
+                each = resolve(each, {"train.epochs": stored.config["train.epochs"]})
+            planned[folder] = Planned(each, folder, {key: base[key] for key in vary})
     trials = list(planned.values())
     programs = list(dict.fromkeys(trial.program for trial in trials))
     return sorted(trials, key=lambda trial: programs.index(trial.program))
@@ -78,7 +86,7 @@ def record_values(sweep: Path, trials: list[Planned], keys: Sequence[str]) -> No
     """`compare` takes the first values that were ever asked for as the baseline."""
     vary = varied_in(sweep)
     for key in keys:
-        vary[key] = list(dict.fromkeys([*vary.get(key, ()), *(t.config[key] for t in trials)]))
+        vary[key] = list(dict.fromkeys([*vary.get(key, ()), *(t.varied[key] for t in trials)]))
     sweep.mkdir(parents=True, exist_ok=True)
     write_json(sweep / SWEEP_FILE, {"vary": vary})
 

@@ -1,5 +1,8 @@
 """A sweep's trials as a Slurm job array, through submitit."""
 
+import math
+import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ except ImportError as error:
     raise InputError("--slurm needs an extra. Run: pip install submitit") from error
 
 MOST_REQUEUES = 100
+DEFAULT_CPUS = 4  # Slurm's own default is one, which would starve an accelerator of images.
 
 
 class _Job(submitit.helpers.Checkpointable):
@@ -33,18 +37,43 @@ class _Job(submitit.helpers.Checkpointable):
                 continue
 
 
+def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in the types that submitit needs, which checks few of them before a job runs."""
+    parameters: dict[str, Any] = {"timeout_min": 60} | dict(options)
+    if not any(name.endswith("cpus_per_gpu") for name in parameters):
+        parameters.setdefault("cpus_per_task", DEFAULT_CPUS)
+    if "slurm_time" in parameters:  # submitit can requeue only if it has the limit in minutes.
+        parameters["timeout_min"] = _minutes(parameters.pop("slurm_time"))
+    for name, value in parameters.items():
+        if isinstance(value, str) and name.endswith(("_setup", "_teardown")):
+            parameters[name] = [value]
+        elif isinstance(value, str) and name.endswith("_srun_args"):
+            parameters[name] = shlex.split(value)
+    return parameters
+
+
+def _minutes(time: object) -> int:
+    """From Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
+        raise InputError(f"--slurm: slurm_time={time} must be minutes, or as 02:00:00 or 1-12.")
+    parts = [int(part) for part in found[2].split(":")]
+    has_hours = found[1] or len(parts) == 3
+    hours, minutes, seconds = [*([] if has_hours else [0]), *parts, 0, 0][:3]
+    return (int(found[1] or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+
+
 def submit(
     trials: list[Planned], folder: Path, options: Mapping[str, Any], trust: Trust
 ) -> list[Any]:
     """`options` are submitit's parameters. With `cluster=local`, the jobs are processes here."""
-    parameters: dict[str, Any] = {"timeout_min": 60} | dict(options)
+    parameters = _parameters(options)
     cluster = parameters.pop("cluster", "slurm")
     try:
         executor = submitit.AutoExecutor(
             folder / ".slurm", cluster, slurm_max_num_timeout=MOST_REQUEUES
         )
         executor.update_parameters(**parameters)
-    except (RuntimeError, ValueError, NameError, AssertionError) as error:
+    except (RuntimeError, ValueError, NameError, AssertionError, TypeError) as error:
         raise InputError(f"--slurm: {error}") from error
     try:
         with executor.batch():

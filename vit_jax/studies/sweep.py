@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from vit_jax.messages import InputError, RunError, as_text, cannot_write, say
 from vit_jax.studies.planning import Planned, plan_trials, record_values
 from vit_jax.training.progress import Diverged, Stopwatch
 from vit_jax.workdir import runs
+
+DIVERGED_FOLDER = ".diverged"
 
 
 def sweep(
@@ -59,15 +62,19 @@ def run_sweep(
         raise InputError(f"--shard={shard[0]}/{shard[1]} must be I/N, with I from 1 to N.")
     if any(trial.config.runtime.coordinator for trial in trials):
         raise InputError("A sweep runs each trial on one host. To use many, give each a --shard.")
-    last = None
+    last, retried = None, []
     for trial, last in _experiments(trials, trust):
-        last.check(trial.folder)
+        if last.may_have_been_fixed(trial.folder):
+            retried.append(trial)
+        else:
+            last.check(trial.folder)
+    mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
     try:
         record_values(folder, trials, keys)
+        for trial in filter(mine.__contains__, retried):
+            _set_aside(trial.folder)
     except OSError as error:
         raise cannot_write(folder, error, "--workdir") from error
-
-    mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
     waiting = [trial for trial in mine if not trial.ended]
     say(f"{len(mine)} trial(s), of which {len(waiting)} are still to run.")
     if slurm is not None:
@@ -80,6 +87,13 @@ def run_sweep(
     if mine and not any(trial.results for trial in found):
         raise RunError("Every trial diverged. Try a lower optimizer.learning_rate.")
     return compare_trials(found) if any(trial.results for trial in found) else None
+
+
+def _set_aside(workdir: Path) -> None:
+    """A trial starts afresh, since its checkpoints come from the code that made it diverge."""
+    (home := workdir.parent / DIVERGED_FOLDER).mkdir(exist_ok=True)
+    kept = workdir.rename(Path(tempfile.mkdtemp(prefix="", dir=home), workdir.name))
+    say(f"{workdir.name} diverged with other code or data, and starts again. It is now {kept}.")
 
 
 def _experiments(

@@ -41,8 +41,7 @@ class SemiSupervised(Classification):
         # With `train.ema_decay`, the moving average guesses. It is steadier than the model, whose
         # weights are shaken by each step (Tarvainen and Valpola 2017, arXiv:1703.01780).
         guesser = batch["average"]
-        with jax.named_scope("no_gradient"):
-            guess = jax.lax.stop_gradient(guesser(batch["plain_images"], train=False)).astype("f")
+        guess = jax.lax.stop_gradient(guesser(batch["plain_images"], train=False)).astype("f")
         sure = jax.nn.softmax(guess).max(axis=-1) >= self.threshold
 
         labelled, changed = batch["images"], batch["changed_images"]

@@ -8,6 +8,7 @@ from vit_jax.jobs.job import Metrics
 from vit_jax.messages import as_text, progress_bar, say
 from vit_jax.parallel import hosts
 from vit_jax.training import interrupts
+from vit_jax.training.optimizer import applied_rate
 from vit_jax.training.progress import Progress, Stopwatch, take_means
 from vit_jax.training.recorder import Recorder
 from vit_jax.training.selection import Selection
@@ -57,7 +58,9 @@ def fit(
             while len(running) > (0 if log_due or save_due or not within else 1):
                 progress.add(running.pop(0), len(job.rows(progress.step)))
                 bar.update()
-            progress.training_seconds += training.lap() - trainer.take_compile_seconds()
+            stepping = training.lap() - trainer.take_compile_seconds()
+            progress.training_seconds += stepping
+            progress.step_seconds += stepping
 
             if not within:
                 progress.scores |= take_means(progress.this_epoch)
@@ -76,6 +79,7 @@ def fit(
             if scores_due and not quiet and not recorder.brief:
                 say(f"Epoch {epoch}/{every.epochs}: {_headline(progress.scores)}")
                 recorder.draw()
+            progress.training_seconds += training.lap()
             if selection.gave_up:
                 break
             if stop and step < total:
@@ -83,7 +87,6 @@ def fit(
                     f"Stopped, and saved step {step} of {total}. Run the same command to resume.",
                     stop,
                 )
-    progress.training_seconds += training.lap()
     return state
 
 
@@ -100,13 +103,17 @@ def _evaluate(trainer: Trainer, state: TrainState, *, last: bool) -> dict[str, f
 
 
 def _line(trainer: Trainer, progress: Progress) -> dict[str, Any]:
-    rate = trainer.plan.settings.learning_rate * trainer.plan.schedule(progress.step - 1)
-    return {
+    line = {
         "step": progress.step,
         "epoch": progress.step / trainer.steps_per_epoch,
         "seconds": round(progress.seconds, 3),
-        "learning_rate": rate,
-    } | take_means(progress.since_log)
+    }
+    plan = trainer.plan
+    if (
+        rate := applied_rate(plan.optimizer, plan.settings, plan.schedule, progress.step - 1)
+    ) is not None:
+        line["learning_rate"] = rate
+    return line | take_means(progress.since_log)
 
 
 def _headline(scores: dict[str, float]) -> str:

@@ -117,5 +117,32 @@ def build_optimizer(
     return optax.chain(clip, make(settings, share), optax.stateless(by_layer))
 
 
+def applied_rate(make: Maker, settings: Settings, share: Rate, step: int) -> float | None:
+    """The learning rate at this step, or None where the optimiser does not show it.
+
+    A user's function may rescale or ignore our schedule, so this reads the scalings in its chain.
+    """
+    if make in OPTIMIZERS.values():
+        return settings.learning_rate * share(step)
+
+    def factors(update: Any) -> list[float]:
+        inner = inspect.getclosurevars(update).nonlocals if inspect.isfunction(update) else {}
+        match getattr(update, "__qualname__", "").partition(".")[0]:
+            case "chain":
+                return [x for each in inner["update_fns"] for x in factors(each)]
+            case "with_extra_args_support":
+                return factors(inner["tx"].update)
+            case "scale_by_schedule":
+                return [float(inner["step_size_fn"](jnp.int32(step)))]
+            case "scale":
+                return [float(inner["step_size"])]
+        return []
+
+    found = factors(make(settings, share).update)
+    # The learning rate's own factor turns the gradient round. Without it, these are other factors.
+    descends = math.prod(math.copysign(1, x) for x in found) < 0
+    return -math.prod(found) if descends else None
+
+
 def _times(peak: Any, share: Rate) -> Rate:
     return lambda step: peak * share(step)

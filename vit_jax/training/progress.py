@@ -19,6 +19,7 @@ class Progress:
     examples: int = 0
     seconds: float = 0.0  # All wall time.
     training_seconds: float = 0.0  # Without start-up, compilation and evaluation.
+    step_seconds: float = 0.0  # Also without the first decoding, logs and checkpoints.
     since_log: Sums = dataclasses.field(default_factory=dict)
     this_epoch: Sums = dataclasses.field(default_factory=dict)
     scores: dict[str, float] = dataclasses.field(default_factory=dict)  # The latest.

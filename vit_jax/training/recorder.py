@@ -44,6 +44,7 @@ class Recorder:
             # Work that a kill undid still took time.
             seconds = [line["seconds"] for line in runs.read_metrics(self.workdir)]
             runs.rewind_metrics(self.workdir, progress.get("step", 0))
+            progress.setdefault("step_seconds", progress.get("training_seconds", 0.0))
             return progress | {"seconds": max([*seconds, progress.get("seconds", 0.0)])}
 
         progress = Progress(**hosts.on_primary(read))

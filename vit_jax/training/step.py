@@ -40,6 +40,7 @@ def train_step(
     grads, metrics, batch_stats = gradients(task, state, loss_inputs, parts, keys, axis_name)
     if axis_name:
         grads, metrics = jax.lax.psum((grads, metrics), axis_name)
+        batch_stats = jax.tree.map(lambda x: _agreed(x, axis_name), batch_stats)
     grads = optax.tree.scale(1 / metrics["loss"].count, grads)
 
     updates, opt_state = optimizer.update(grads, state.opt_state, state.params, axis_name=axis_name)
@@ -52,6 +53,12 @@ def train_step(
             ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay)
         )
     return state.replace(step=state.step + 1), metrics
+
+
+def _agreed(statistic: jax.Array, axis_name: str) -> jax.Array:
+    """BatchNorm's statistics agree already. Those of other layers would drift apart."""
+    inexact = jnp.issubdtype(statistic.dtype, jnp.inexact)
+    return (jax.lax.pmean if inexact else jax.lax.pmax)(statistic, axis_name)
 
 
 def _gradients(

@@ -1,6 +1,7 @@
 """A job on its devices: where the state and the batches go, and the step compiled for them."""
 
 import dataclasses
+import math
 import re
 import time
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from jax.sharding import PartitionSpec
 
 from vit_jax.data.batches import read_batches
 from vit_jax.jobs.job import Batch, Job, Metrics
-from vit_jax.messages import say
-from vit_jax.parallel.placement import AXIS, Placement, Runtime
+from vit_jax.messages import InputError, RunError, say
+from vit_jax.parallel.batch_norm import noting_batch_norms
+from vit_jax.parallel.placement import AXIS, OUT_OF_MEMORY, Placement, Runtime
 from vit_jax.runtime import compile_cache
 from vit_jax.training.optimizer import Maker, Rate, Settings, build_optimizer
 from vit_jax.training.state import TrainState
@@ -23,6 +25,7 @@ from vit_jax.workdir.metadata import Weights
 
 # With the seed, these are arguments of the compiled step, so that changing them compiles nothing.
 TRACED = ("learning_rate", "muon_learning_rate", "weight_decay")
+MAX_STEPS = 2**31 - 1  # The step is counted in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Trainer:
         self.steps_per_epoch = job.sampler.steps_per_epoch
         self.total_steps = job.planned_steps = plan.epochs * self.steps_per_epoch
 
+        if self.total_steps > MAX_STEPS:
+            raise InputError(
+                f"That is {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. "
+                "Lower train.epochs."
+            )
+
         def create(seed: jax.Array, inputs: Any) -> TrainState:
             variables = job.init(jax.random.split(jax.random.key(seed))[0], inputs)
             return TrainState.create(job, variables, self.optimizer, plan.ema_decay > 0)
@@ -63,6 +72,11 @@ class Trainer:
         weights = self.shapes.weights()
         self.parameters = sum(x.size for name, x in weights.items() if name.startswith("params/"))
         state_bytes = 4 * sum(x.size for x in jax.tree.leaves((self.shapes, self.shapes.params)))
+        if jax.default_backend() == "cpu" and state_bytes > psutil.virtual_memory().total:
+            raise InputError(
+                f"Training {self.parameters:,} parameters takes {state_bytes >> 30:,} GiB, which "
+                "this machine does not have. Lower model.width or model.depth."
+            )
         self.placement = Placement.choose(plan.runtime, job.cpu_micro_batch, state_bytes)
         self.shardings = jax.tree.map(self.placement.weight_sharding, self.shapes)
 
@@ -147,13 +161,24 @@ class Trainer:
 
     def traced_step(self, state: TrainState, batch: Batch) -> Any:
         """It takes shapes too, and can be lowered for a platform that is not here."""
-        placement = self.placement
         # With whole weights on each device, each runs its own passes and they meet once, to sum
         # gradients. With sharded weights, the compiler decides what to exchange, and when.
-        axis_name = AXIS if placement.mesh.size > 1 and not placement.shard_parameters else None
+        if self.placement.mesh.size > 1 and not self.placement.shard_parameters:
+            with noting_batch_norms() as known:
+                traced = self._trace(state, batch, AXIS)
+            # Only the compiler can tell how a layer of the user's own combines its statistics.
+            if all(name.rpartition("/")[0] in known for name in state.batch_stats):
+                return traced
+        return self._trace(state, batch, None)
+
+    def _trace(self, state: TrainState, batch: Batch, axis_name: str | None) -> Any:
+        placement, unit = self.placement, math.lcm(self.passes, 2 if self.job.paired else 1)
+        rows = math.ceil(self.job.sampler.largest_batch / unit) * unit
 
         def step(state: TrainState, batch: Batch, loss_inputs: Any, numbers: Any) -> Any:
             seed, rates = numbers
+            if state.batch_stats and not axis_name:  # The devices' padding would count in them.
+                batch = jax.tree.map(lambda x: x[:rows], batch)
             with placement.layers.applied():
                 return train_step(
                     state,
@@ -195,5 +220,5 @@ class Trainer:
             # An accelerator reports that it is full. On a CPU the system just kills the process.
             needed = memory.temp_size_in_bytes * len(self.placement.mesh.local_devices)
             if needed > psutil.virtual_memory().total:
-                raise MemoryError(f"a step needs {needed / 2**30:.0f} GiB")
+                raise RunError(OUT_OF_MEMORY.format(cause=f"a step needs {needed >> 30} GiB"))
         return compiled

@@ -15,6 +15,19 @@ from vit_jax.own_code import PACKAGE, meaning_of
 
 CODE_FOLDER = "code"
 DIFF_FILE = "uncommitted.diff"
+_NOT_TRAINING = tuple(
+    f"vit_jax/{name}"
+    for name in (
+        "cli/",
+        "viz/",
+        "export/",
+        "curation/",
+        "comparison/",
+        "studies/",
+        "messages.py",
+        "__",
+    )
+)
 
 
 # Read on import, since the files may be edited while a run of the old ones goes on.
@@ -34,13 +47,20 @@ def _package_files() -> dict[str, str]:
     return dict(zip(_SOURCES, meanings.tolist(), strict=True))
 
 
+def training_files(files: dict[str, str]) -> dict[str, str]:
+    """Those of these hashes whose files can change a run's result."""
+    return {name: x for name, x in files.items() if not name.startswith(_NOT_TRAINING)}
+
+
 @dataclasses.dataclass(frozen=True)
 class Code:
     own: dict[str, bytes]
+    operations: str = ""  # The fingerprint of a module that was given as `module=`.
 
     @property
     def files(self) -> dict[str, str]:
-        return _package_files() | {name: meaning_of(source) for name, source in self.own.items()}
+        own = {name: meaning_of(source) for name, source in self.own.items()}
+        return _package_files() | own | ({"module=": self.operations} if self.operations else {})
 
     @property
     def source(self) -> str:

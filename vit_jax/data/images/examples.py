@@ -26,7 +26,7 @@ UNSPLIT = "all"  # The name of the only split of a source that has none.
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    names: Sequence[str]  # A path, or a place in a dataset.
+    names: Sequence[str]  # A path, or a dataset and a row in it. No two sources share one.
     labels: np.ndarray  # Indices into the class names, or NO_LABEL.
     decode: Callable[[str, Reading], Image.Image] = read_picture
     stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.

@@ -20,7 +20,7 @@ from vit_jax.data.images.table_tags import (
     tags_by_picture,
     tags_in_columns,
 )
-from vit_jax.data.text_files import read_text
+from vit_jax.data.text_files import MAX_TABLE_BYTES, read_text
 from vit_jax.messages import InputError
 
 # Headers, in lower case and without spaces or punctuation. The first that a table has is used.
@@ -48,7 +48,7 @@ def open_table(file: Path, rules: int = 2, kind: str = "required") -> Source:
 
     `kind` is the task's `labels`. "optional" ones may be blank. So may "tags", and they add up.
     """
-    table = _find_header(file, read_text(file), kind)
+    table = _find_header(file, read_text(file, MAX_TABLE_BYTES), kind)
     if predicted := is_prediction(table.header):
         table = dataclasses.replace(table, rows=as_typed(file, table.header, table.rows))
     if "label" not in table.columns:

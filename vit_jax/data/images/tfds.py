@@ -41,7 +41,7 @@ def open_tfds(name: str, archive: str = "") -> Source:
     for split, values in labels.items():
         rows = np.flatnonzero(values >= 0)  # Test splits whose labels are secret have -1.
         if len(rows):
-            names = [f"{split}/{row}" for row in rows]
+            names = [f"tfds:{name}/{split}/{row}" for row in rows]
             examples = Examples(names, values[rows], reader.picture, lambda _: stamp)
             splits[SPLIT_NAMES.get(split, split)] = examples
     return Source(class_names, splits)
@@ -81,7 +81,7 @@ class _Reader:
         return arrays
 
     def picture(self, name: str, reading: Reading) -> Image.Image:
-        split, _, row = name.rpartition("/")
+        *_, split, row = name.split("/")
         encoded = self._features(split, int(row))[self.keys[0]].bytes_list.value[0]
         return read_picture(io.BytesIO(encoded), reading)
 
