@@ -9,7 +9,7 @@ from typing import Any
 import flax.linen as nn
 from matplotlib.figure import Figure
 
-from benchmarks import harness, recipes
+from benchmarks import harness
 from vit_jax import experiment, load_config
 from vit_jax.config import default_config
 from vit_jax.models import Attention
@@ -75,6 +75,7 @@ def draw_curves(
 
 
 MODELS = {"mini_vit_tuned": "ViT", "hybrid": "hybrid", "resnet": "ResNet"}
+IMAGES_SEEN = {"mini_vit_tuned": 32_000, "hybrid": 49_000, "resnet": 49_000}  # About 10 TFLOP.
 SIZES = (1_000, 4_000, 16_000)
 
 
@@ -86,15 +87,11 @@ def data_hunger() -> None:
     Draws docs/figures/data_hunger.png. Each model keeps its own recipe, and gets as many whole
     epochs as come nearest to the budget. All are scored on the same 5,000 held-out training images.
     """
-    parser = argparse.ArgumentParser(description=data_hunger.__doc__)
-    parser.add_argument("--tflop", type=float, default=10.7, help="for each run")
-    budget = parser.parse_args().tflop * 1e12
     curves, rows = {}, []
     for name, label in MODELS.items():
-        images = budget / recipes.cost_of(load_config(name)).flops_per_image
         scores, cells = [], []
         for size in SIZES:
-            epochs = round(images / size)
+            epochs = round(IMAGES_SEEN[name] / size)
             short = {"data.train_limit": size, "train.epochs": epochs}
             short["optimizer.warmup_epochs"] = epochs / 10
             results = harness.train_here(load_config(name, harness.TUNING | short))
@@ -102,7 +99,7 @@ def data_hunger() -> None:
             cells.append(f"{scores[-1]:.1f}% ({epochs} epochs)")
         curves[label] = scores
         rows.append([f"`{name}`", *cells])
-    title = f"CIFAR-10, {budget / 1e12:.1f} TFLOP for each point"
+    title = "CIFAR-10, about 10 TFLOP for each point"
     draw_curves(curves, SIZES, "training images", title, "data_hunger.png")
     harness.print_table(["config", *(f"{size:,} images" for size in SIZES)], rows)
 
