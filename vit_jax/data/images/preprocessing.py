@@ -22,6 +22,8 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.5, 0.5, 0.5)  # Of each channel, on a scale from 0 to 1.
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     bit_depth: int = 0  # Of deep files, which are scaled as they are read. 0: as each declares.
+    rounding: str = "transformers"  # Or "timm": whose rules give sizes and offsets in whole pixels.
+    trim: tuple[int, int] = (0, 0)  # Rows and columns that are fitted too, and cut from the end.
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -35,8 +37,23 @@ class Preprocessing:
         """The fields of a `Reading` that gives `fit` all that it needs."""
         return {"bit_depth": self.bit_depth, "side": round(max(self.size) / self.crop_fraction)}
 
+    @property
+    def geometry(self) -> Self:
+        """A copy with only what `fit` depends on, so that models can share cached pixels."""
+        plain = type(self)(self.size)
+        return dataclasses.replace(self, mean=plain.mean, std=plain.std, bit_depth=plain.bit_depth)
+
+    def in_whole_patches(self, patch_size: int) -> Self:
+        """PyTorch's patches drop what is left over: 6 pixels of 384, in patches of 14."""
+        rows, columns = self.size
+        trim = (rows % patch_size, columns % patch_size)
+        return dataclasses.replace(self, size=(rows - trim[0], columns - trim[1]), trim=trim)
+
     def fit(self, image: Image.Image) -> UInt8[np.ndarray, "rows columns 3"]:
         rows, columns = self.size
+        return self._fit(image, rows + self.trim[0], columns + self.trim[1])[:rows, :columns]
+
+    def _fit(self, image: Image.Image, rows: int, columns: int) -> np.ndarray:
         if image.size == (columns, rows) and self.crop_fraction == 1:
             return np.asarray(image)
         method = Image.Resampling[self.interpolation.upper()]
@@ -44,12 +61,17 @@ class Preprocessing:
             scale = min(columns / image.width, rows / image.height)
             inner = [max(1, round(side * scale)) for side in image.size]
             return np.asarray(ImageOps.pad(image.resize(inner, method), (columns, rows)))
-        # Whole-pixel sizes and offsets, rounded down, as in the libraries that weights come from.
-        width, height = (int(side / self.crop_fraction + 1e-6) for side in (columns, rows))
-        if self.resize != "squash":
+        # Sizes and offsets are rounded as in the library that the weights come from.
+        timm = self.rounding == "timm"
+        slack = 0 if timm else 1e-6
+        width, height = (int(side / self.crop_fraction + slack) for side in (columns, rows))
+        if self.resize != "squash" and timm and width != height:
+            ratio = min(image.width / width, image.height / height)
+            width, height = (round(side / ratio) for side in image.size)
+        elif self.resize != "squash":
             scale = max(width / image.width, height / image.height)
             width, height = (int(side * scale + 1e-6) for side in image.size)
-        left, top = (width - columns) // 2, (height - rows) // 2
+        left, top = (round(x / 2) if timm else x // 2 for x in (width - columns, height - rows))
         if max(width / columns, height / rows) <= MAX_OVERHANG:
             whole = image.resize((width, height), method)
             return np.asarray(whole.crop((left, top, left + columns, top + rows)))
