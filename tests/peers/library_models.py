@@ -38,6 +38,12 @@ for name, model in {
     "deit": hf.DeiTForImageClassificationWithTeacher(hf.DeiTConfig(**vit)),
     "deit_one_head": hf.DeiTForImageClassification(hf.DeiTConfig(**vit)),
     "dinov2": hf.Dinov2ForImageClassification(hf.Dinov2Config(**size, image_size=56)),
+    "dinov2_swiglu": hf.Dinov2ForImageClassification(
+        hf.Dinov2Config(**size, image_size=32, use_swiglu_ffn=True, mlp_ratio=5)
+    ),
+    "registers_swiglu": hf.Dinov2WithRegistersForImageClassification(
+        hf.Dinov2WithRegistersConfig(**size, image_size=32, use_swiglu_ffn=True)
+    ),
 }.items():
     randomized(model).save_pretrained(
         root / name, max_shard_size="20KB" if name == "deit" else "1GB"
@@ -55,3 +61,12 @@ if "timm" in sys.argv:
             randomized(model), root / name, model_args=arguments, safe_serialization=True
         )
         record(name, model(images))
+
+    # Its positions are for 56 pixels, and timm resizes them to the 32 that it is given.
+    arguments |= {"img_size": 56, "dynamic_img_size": True}
+    model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **arguments)
+    model.pretrained_cfg["input_size"] = (3, 32, 32)
+    timm.models._hub.save_for_hf(
+        randomized(model), root / "dynamic", model_args=arguments, safe_serialization=True
+    )
+    record("dynamic", model(images))

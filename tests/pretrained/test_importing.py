@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 from unittest import mock
 
@@ -99,7 +100,8 @@ def test_a_model_that_does_not_fit_is_explained(tmp_path, options, message):
         ({"global_pool": "avg"}, "its global_pool is 'avg'"),
         ({"model_args": {"global_pool": "avg"}}, "its global_pool is 'avg'"),
         ({"model_args": {"global_pool": "token", "in_chans": 1}}, "its in_chans is 1"),
-        ({"model_args": {"in_chans": 3, "pre_norm": True}}, r"the model_args pre_norm\."),
+        ({"model_args": {"in_chans": 3, "pre_norm": True}}, "its pre_norm is True"),
+        ({"model_args": {"act_layer": "relu"}}, r"the model_args act_layer\."),
     ],
 )
 def test_a_timm_model_that_computes_something_else_is_refused(tmp_path, entries, message):
@@ -163,30 +165,34 @@ def test_cut_files_pickles_and_names_that_reach_outside_are_refused(tmp_path):
         vit_jax.load(tmp_path)
 
 
-def test_a_refusal_by_the_hub_is_not_called_a_connection_problem(monkeypatch):
+def test_a_refusal_by_the_hub_is_not_called_a_connection_problem(hub, monkeypatch):
     error = huggingface_hub.errors.LocalEntryNotFoundError("Please check your connection")
     error.__cause__ = OSError()
     error.__cause__.response = mock.Mock(status_code=404)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", mock.Mock(side_effect=error))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=error))
     with pytest.raises(InputError, match=r"has no model no/such that you may read \(HTTP 404\)"):
         vit_jax.load("hf:no/such")
 
 
-def test_a_mirror_may_lack_optional_files_and_only_one_of_a_kind_is_fetched(tmp_path, monkeypatch):
-    def download(name, file, revision):
-        asked.append(file)
-        if not (tmp_path / file).exists():
-            (error := OSError()).response = mock.Mock(status_code=404)
-            raise error
-        return tmp_path / file
-
-    asked = []
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    expected = vit_jax.load(save_hugging_face(tmp_path)).preprocessing
-    assert vit_jax.load("hf:some/model").preprocessing == expected
-    assert "processor_config.json" not in asked
-    (tmp_path / "preprocessor_config.json").rename(tmp_path / "processor_config.json")
-    assert vit_jax.load("hf:some/model").preprocessing == expected
+def test_dinov2s_swiglu_gates_with_the_first_half_of_its_fused_layer(tmp_path):
+    save_hugging_face(tmp_path, "classifier", model_type="dinov2", use_swiglu_ffn=True)
+    tensors = safetensors.numpy.load_file(tmp_path / "model.safetensors")
+    tensors = {n: x for n, x in tensors.items() if not re.search(r"0\.(intermediate|output)", n)}
+    # Two thirds of 4 x 8 is 21, which DINOv2 rounds up to 24.
+    shapes = {"mlp.weights_in.weight": (48, 8), "mlp.weights_in.bias": (48,)}
+    shapes |= {"mlp.weights_out.weight": (8, 24), "mlp.weights_out.bias": (8,)}
+    shapes |= {f"layer_scale{n}.lambda1": (8,) for n in (1, 2)}
+    random = np.random.default_rng(0)
+    own = {name: random.normal(size=shape).astype("f") for name, shape in shapes.items()}
+    tensors |= {f"encoder.layer.0.{name}": x for name, x in own.items()}
+    safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
+    model, images = vit_jax.load(tmp_path), jax.random.normal(jax.random.key(0), (1, 8, 8, 3))
+    _, state = model.module.apply(model.variables, images, train=False, capture_intermediates=True)
+    block = state["intermediates"]["block_0"]
+    x = np.asarray(block["mlp_norm"]["__call__"][0])
+    gate, value = np.split(x @ own["mlp.weights_in.weight"].T + own["mlp.weights_in.bias"], 2, -1)
+    expected = (gate * special.expit(gate) * value) @ own["mlp.weights_out.weight"].T
+    assert_close(block["mlp"]["__call__"][0], expected + own["mlp.weights_out.bias"], 1e-4)
 
 
 def test_googles_npz_and_its_head_of_zeros(tmp_path, cli):
@@ -244,7 +250,7 @@ def test_logits_match_transformers_and_timm(tmp_path, peer_python):
         [peer_python, ROOT / "tests/peers/library_models.py", tmp_path, "timm"], check=True
     )
     folders = sorted(tmp_path.iterdir())
-    assert len(folders) == 7
+    assert len(folders) == 10
     for folder in folders:
         model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
 

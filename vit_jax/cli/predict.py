@@ -91,7 +91,7 @@ def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for rank, (label, chance) in ranked
-        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{chance:.6f}"))
+        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{chance:.6g}"))
     }
 
 

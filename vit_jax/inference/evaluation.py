@@ -16,6 +16,7 @@ from vit_jax.inference.features import cached_features
 from vit_jax.inference.image_runner import ImageRunner, the_outputs
 from vit_jax.inference.scoring import as_plain, score
 from vit_jax.messages import InputError
+from vit_jax.pretrained import imagenet
 from vit_jax.tasks import Task
 from vit_jax.tasks.classification import where_it_fails
 from vit_jax.workdir.metadata import Metadata
@@ -71,7 +72,8 @@ class Subject:
         if not (task.categorical and task.names):
             return name, found
         what = f"The data ({source or name})"
-        examples = relabel(found.splits[name], found.class_names, task.names, what)
+        labels = imagenet.respelled(found.class_names, task.names)
+        examples = relabel(found.splits[name], labels, task.names, what)
         return name, Source(task.names, {name: examples})
 
     def read(self, name: str, examples: Examples, skip: bool) -> Split:

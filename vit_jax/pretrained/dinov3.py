@@ -12,7 +12,7 @@ from vit_jax.pretrained.foreign import Foreign, read_safetensors, renamed, squar
 from vit_jax.pretrained.huggingface import ACTIVATIONS
 
 KINDS = ("dinov3_vit",)
-OPTIONAL_FILES = (processor.FILES,)
+OPTIONAL_FILES = processor.FILES
 _BLOCK = r"(?:model\.)?layer\.(\d+)\."
 _NAMES = {
     r"embeddings\.cls_token": "cls_token",
@@ -77,11 +77,12 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
     unbiased = "attn/key" + "|attn/out" * (not config["proj_bias"])
     unbiased += r"|mlp/\w+" * (not config["mlp_bias"])
+    preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
     return Foreign(
         module,
         tensors,
         grid,
-        processor.read_preprocessing(folder, size, origin),
+        preprocessing.in_whole_patches(module.patch_size),
         class_names=[],
         spare=r"embeddings\.mask_token",
         absent=rf"block_\d+/({unbiased})/bias",

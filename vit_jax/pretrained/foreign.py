@@ -17,6 +17,8 @@ from vit_jax.messages import InputError, listed, say
 from vit_jax.models import ViT
 from vit_jax.workdir.metadata import Weights, read_json
 
+WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+
 
 @dataclasses.dataclass
 class Foreign:
@@ -82,17 +84,24 @@ def matched(
     return {f"params/{name}": whole[name] for name in wanted}
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The one file, or else the shards that the index names, or else none."""
+    if (folder / WEIGHTS_FILE).is_file():
+        return [WEIGHTS_FILE]
+    if not (index := folder / INDEX_FILE).is_file():
+        return []
+    names = sorted(set(read_json(index)["weight_map"].values()))
+    if outside := [name for name in names if not re.fullmatch(r"\w[\w.-]*", name)]:
+        raise InputError(f"{index} names {outside[0]!r}, which is not a file in its own folder.")
+    return names
+
+
 def read_safetensors(folder: Path, wanted: str = "") -> Weights:
     """From `model.safetensors` or its shards, the tensors whose names start with this pattern."""
-    names, index = ["model.safetensors"], folder / "model.safetensors.index.json"
-    if index.is_file():
-        names = sorted(set(read_json(index)["weight_map"].values()))
-    elif not (folder / names[0]).is_file():
-        raise InputError(no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
+    if not (names := weight_files(folder)):
+        raise InputError(_no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
     tensors: Weights = {}
     for name in names:
-        if not re.fullmatch(r"\w[\w.-]*", name):
-            raise InputError(f"{index} names {name!r}, which is not a file in its own folder.")
         try:
             with safetensors.safe_open(folder / name, "numpy") as file:
                 keys = filter(re.compile(wanted).match, file.keys())
@@ -104,7 +113,7 @@ def read_safetensors(folder: Path, wanted: str = "") -> Weights:
     return tensors
 
 
-def no_safetensors(origin: str, files: list[str]) -> str:
+def _no_safetensors(origin: str, files: list[str]) -> str:
     if pickles := [name for name in files if name.endswith((".bin", ".pt", ".pth", ".ckpt"))]:
         return (
             f"{origin} has its weights only as a pickle ({pickles[0]}), which can run code when it "
@@ -130,6 +139,13 @@ def renamed(tensors: Weights, rules: dict[str, str]) -> Weights:
                 break
         result[name] = tensor
     return result
+
+
+def split_fused(tensors: Weights, fused: str, parts: tuple[str, ...]) -> None:
+    """Replaces each layer called `fused` by the layers whose outputs it has side by side."""
+    for name in [name for name in tensors if f"/{fused}/" in name]:
+        for part, x in zip(parts, np.split(tensors.pop(name), len(parts), -1), strict=True):
+            tensors[name.replace(fused, part)] = np.ascontiguousarray(x)
 
 
 def square(size: Any, origin: str) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
+from vit_jax.pretrained import imagenet
 from vit_jax.pretrained.foreign import Foreign, numbered_classes, unsupported
 
 _NAMES = {
@@ -63,11 +64,13 @@ def read(path: Path) -> Foreign:
     preprocessing = Preprocessing(
         (side * module.patch_size,) * 2, "squash", interpolation="bilinear"
     )
+    # The file holds no names. Google's names for files and folders say what they were tuned on.
+    on_imagenet = classes == imagenet.CLASSES and "imagenet2012" in path.parent.name + path.name
     return Foreign(
         module,
         tensors,
         (side, side),
         preprocessing,
-        numbered_classes(classes, str(path)),
+        imagenet.class_names(str(path)) if on_imagenet else numbered_classes(classes, str(path)),
         spare="(head|pre_logits)/",
     )

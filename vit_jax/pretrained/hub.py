@@ -1,54 +1,126 @@
-"""`hf:OWNER/NAME`: a model on the Hugging Face hub, fetched into the hub's own cache."""
+"""`hf:OWNER/NAME@REVISION`: a model on the Hugging Face hub, fetched into the hub's own cache."""
 
 import contextlib
-from collections.abc import Iterator
+import glob
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors, utils
 
-from vit_jax.messages import InputError
-from vit_jax.pretrained.foreign import no_safetensors
-from vit_jax.workdir.metadata import read_json
+from vit_jax.messages import InputError, say
+from vit_jax.pretrained import processor
+from vit_jax.pretrained.foreign import INDEX_FILE, WEIGHTS_FILE, weight_files
+
+CONFIG_FILE = "config.json"
+# The hub's converter leaves safetensors in a pull request, and many owners never merge it.
+CONVERSION_TITLE = "Adding `safetensors` variant of this model"
+CONVERSION_AUTHOR = "SFconvertbot"
 
 
-def fetch_config(name: str) -> Path:
+def fetch_config(model: str) -> Path:
     """First and alone, so that an unsupported model is refused before its weights are fetched."""
-    if not (file := _fetch(name, "config.json")):
-        raise InputError(f"hf:{name} has no config.json, so its architecture is unknown.")
+    name, at, revision = model.partition("@")
+    if at and not revision:
+        raise InputError(f"hf:{model} names no revision. Put a branch, a tag or a commit after @.")
+    with _explained(model):
+        file = _snapshot(name, revision or None) / CONFIG_FILE
+    if not file.is_file():
+        raise InputError(f"hf:{model} has no {CONFIG_FILE}, so its architecture is unknown.")
     return file
 
 
-def fetch_rest(name: str, config: Path, optional: tuple[tuple[str, ...], ...]) -> None:
-    """Into the config's folder, from the same commit. Of each optional group, the first found."""
-    commit = config.parent.name
-    for group in optional:
-        any(_fetch(name, file, commit) for file in group)
-    if _fetch(name, "model.safetensors", commit):
-        return
-    if index := _fetch(name, "model.safetensors.index.json", commit):
-        for shard in sorted(set(read_json(index)["weight_map"].values())):
-            _fetch(name, Path(shard).name, commit)
-        return
-    with _explained(name):
-        pickled = huggingface_hub.file_exists(name, "pytorch_model.bin", revision=commit)
-    raise InputError(no_safetensors(f"hf:{name}", ["pytorch_model.bin"] * pickled))
+def config_file(name: str) -> Path:
+    """For a config whose version does not matter: a cached copy needs no connection."""
+    cached = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)
+    return Path(cached) if isinstance(cached, str) else fetch_config(name)
 
 
-def _fetch(name: str, file: str, revision: str | None = None) -> Path | None:
-    """None if the repository has no such file."""
-    known = (
-        huggingface_hub.try_to_load_from_cache(name, file, revision=revision) if revision else None
+def fetch_rest(model: str, config: Path, optional: Sequence[str]) -> Path:
+    """The folder with the weights and whichever optional files exist, for the config's commit."""
+    name, files = model.partition("@")[0], (*optional, WEIGHTS_FILE, INDEX_FILE)
+    with _explained(model):
+        folder = _snapshot(name, config.parent.name, *files)
+        if not weight_files(folder):
+            folder = _snapshot(name, _conversion(name, folder), *files)
+        _snapshot(name, folder.name, *(shards := weight_files(folder)))
+        if missing := [shard for shard in shards if not (folder / shard).is_file()]:
+            raise FileNotFoundError(f"{missing[0]} is missing.")
+        if processor.FILES[0] in optional and not processor.saved_options(folder):
+            _require_absent(name, folder.name, processor.FILES[0])
+    return folder
+
+
+class _Progress(utils.tqdm):
+    """Shows nothing for files that are already in the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"delay": 1})
+
+
+def _snapshot(name: str, revision: str | None, *files: str) -> Path:
+    patterns = [glob.escape(file) for file in (CONFIG_FILE, *files)]
+    folder = huggingface_hub.snapshot_download(
+        name, revision=revision, allow_patterns=patterns, tqdm_class=_Progress
     )
-    if known is not None:
-        return Path(known) if isinstance(known, str) else None
-    with _explained(name), contextlib.suppress(errors.RemoteEntryNotFoundError):
-        try:
-            return Path(huggingface_hub.hf_hub_download(name, file, revision=revision))
-        except Exception as error:
-            if not revision or _status(error) != 404:  # A mirror may not say what is missing.
-                raise
-    return None
+    return Path(folder)
+
+
+def _conversion(name: str, snapshot: Path) -> str:
+    """The commit that adds safetensors to this snapshot's. A ref in the cache remembers it."""
+    ref = snapshot.parents[1] / "refs" / "safetensors" / snapshot.name
+    if ref.is_file() and (commit := ref.read_text()):
+        return commit
+    try:
+        found = next(_conversions(name, snapshot.name), None)
+    except errors.HfHubHTTPError as error:
+        if _status(error) not in (403, 404):  # Pull requests are off, or a mirror has none.
+            raise
+        found = None
+    if not found:
+        raise InputError(
+            f"hf:{name} has no {WEIGHTS_FILE}, and no pull request from the hub's converter adds "
+            "one. We do not read a pickle, which can run code. Save the weights as safetensors "
+            "with the library that made them, or name a revision that has them with @REVISION."
+        )
+    request, commit = found
+    say(f"hf:{name} has no safetensors of its own, so they come from the hub's {request}.")
+    with contextlib.suppress(OSError):  # A shared cache may be read-only.
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)
+    return commit
+
+
+def _conversions(name: str, parent: str) -> Iterator[tuple[str, str]]:
+    """The refs and commits that transformers would trust. Unlike it, we never ask for a new one."""
+    api = huggingface_hub.HfApi()
+    for each in api.get_repo_discussions(name, discussion_status="open"):
+        if each.title != CONVERSION_TITLE or each.status != "open" or not each.git_reference:
+            continue
+        # Anyone can open a pull request on a public model. A private one's are its owners'.
+        if each.author == CONVERSION_AUTHOR or api.model_info(name).private:
+            commits = [
+                x.commit_id for x in api.list_repo_commits(name, revision=each.git_reference)
+            ]
+            if commits[1:2] == [parent]:
+                yield each.git_reference, commits[0]
+
+
+def _require_absent(name: str, commit: str, file: str) -> None:
+    """A file that was merely never downloaded must not pass for one that the model lacks."""
+    if huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None:
+        return
+    with contextlib.suppress(Exception):  # Only newer clients keep the list of a commit's files.
+        if file not in [
+            x.path for x in huggingface_hub.get_cached_repo_tree(name, revision=commit)
+        ]:
+            return
+    try:
+        huggingface_hub.hf_hub_download(name, file, revision=commit)
+    except Exception as error:
+        if _status(error) != 404:
+            raise
 
 
 def _status(error: Exception) -> int | None:
@@ -58,18 +130,29 @@ def _status(error: Exception) -> int | None:
 
 
 @contextlib.contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained(model: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except errors.HFValidationError as error:
-        raise InputError(f"hf:{name} is not valid. Write hf:OWNER/NAME.") from error
+        raise InputError(f"hf:{model} is not valid. Write hf:OWNER/NAME[@REVISION].") from error
+    except errors.RevisionNotFoundError as error:
+        raise InputError(
+            f"The hub has no such revision as {model}. Check what follows @."
+        ) from error
     except Exception as error:
+        if constants.HF_HUB_OFFLINE:
+            raise InputError(
+                f"The cache does not hold all of hf:{model}, and HF_HUB_OFFLINE is set. Load the "
+                "model once without it."
+            ) from error
         if (status := _status(error)) in (401, 403, 404):
             raise InputError(
-                f"The hub has no model {name} that you may read (HTTP {status}). Check the name. "
+                f"The hub has no model {model} that you may read (HTTP {status}). Check the name. "
                 "For a private or gated model, set HF_TOKEN."
             ) from error
         raise InputError(
-            f"Could not fetch hf:{name}: {error.__cause__ or error}\nCheck the connection, or "
+            f"Could not fetch hf:{model}: {error.__cause__ or error}\nCheck the connection, or "
             "download the model elsewhere and name its folder."
         ) from error

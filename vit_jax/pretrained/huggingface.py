@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.models import ModernViT, ViT
+from vit_jax.models import EncoderBlock, ModernViT, ViT
+from vit_jax.models.swiglu import SwiGlu
 from vit_jax.pretrained import processor
 from vit_jax.pretrained.foreign import (
     Foreign,
     distinct,
     read_safetensors,
     renamed,
+    split_fused,
     square,
     unsupported,
 )
@@ -31,7 +33,8 @@ _NAMES = {
     _BLOCK + r"layer_scale1\.lambda1": r"block_\1/attn_scale",
     _BLOCK + r"(?:layernorm_after|norm2)": r"block_\1/mlp_norm",
     _BLOCK + r"(?:intermediate\.dense|mlp\.fc1)": r"block_\1/mlp/expand",
-    _BLOCK + r"(?:output\.dense|mlp\.fc2)": r"block_\1/mlp/project",
+    _BLOCK + r"(?:output\.dense|mlp\.fc2|mlp\.weights_out)": r"block_\1/mlp/project",
+    _BLOCK + r"mlp\.weights_in": r"block_\1/mlp/gate_and_expand",
     _BLOCK + r"layer_scale2\.lambda1": r"block_\1/mlp_scale",
     _BODY + "layernorm": "norm",
     "(?:cls_)?classifier": "head",
@@ -39,7 +42,7 @@ _NAMES = {
 }
 _SPARE = _BODY + r"(pooler\.|embeddings\.(mask_token|position_ids)|decoder\.)"
 KINDS = ("vit", "deit", "vit_mae", "dinov2", "dinov2_with_registers")
-OPTIONAL_FILES = (processor.FILES,)
+OPTIONAL_FILES = processor.FILES
 ACTIVATIONS = {"gelu": "gelu", "gelu_python": "gelu", "relu": "relu"} | dict.fromkeys(
     ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
 )
@@ -62,11 +65,14 @@ def check(config: dict[str, Any], origin: str) -> None:
     config = _CONFIG_DEFAULTS | config
     if config.get("model_type") not in KINDS:
         raise unsupported(origin, f"its architecture is {config.get('model_type')!r}")
-    if config["hidden_act"] not in ACTIVATIONS or config["use_swiglu_ffn"]:
-        activation = "SwiGLU" if config["use_swiglu_ffn"] else config["hidden_act"]
-        raise unsupported(origin, f"its activation is {activation}")
+    if config["hidden_act"] not in ACTIVATIONS and not _is_gated(config):
+        raise unsupported(origin, f"its activation is {config['hidden_act']}")
     if config["num_channels"] != 3:
-        raise unsupported(origin, f"it takes pictures of {config['num_channels']} channel(s)")
+        raise unsupported(origin, f"it takes images of {config['num_channels']} channel(s)")
+
+
+def _is_gated(config: dict[str, Any]) -> bool:
+    return config["model_type"].startswith("dinov2") and config["use_swiglu_ffn"]
 
 
 def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
@@ -81,6 +87,12 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
             tensors[f"distill_head/{part}"] = np.zeros_like(tensors[f"head/{part}"])
             tensors[f"head/{part}"] = 2 * tensors[f"head/{part}"]
     width = config["hidden_size"]
+    mlp_ratio = float(config["mlp_ratio"]) if dino else config["intermediate_size"] / width
+    if gated := _is_gated(config):
+        split_fused(tensors, "gate_and_expand", ("gate", "expand"))
+        # Both SwiGLUs keep two thirds of the hidden width. DINOv2 rounds up to a multiple of 8.
+        hidden = (int(width * mlp_ratio) * 2 // 3 + 7) // 8 * 8
+        mlp_ratio = 1.5 * hidden / width
     registers = config.get("num_register_tokens", 4) * (kind == "dinov2_with_registers")
     if not registers:
         tensors = {name: x for name, x in tensors.items() if x.size}
@@ -90,18 +102,20 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
         width=width,
         depth=config["num_hidden_layers"],
         num_heads=config["num_attention_heads"],
-        mlp_ratio=float(config["mlp_ratio"]) if dino else config["intermediate_size"] / width,
+        mlp_ratio=mlp_ratio,
         pool="cls+mean" if dino else "cls",
-        activation=ACTIVATIONS[config["hidden_act"]],
+        activation="gelu" if gated else ACTIVATIONS[config["hidden_act"]],
         norm_eps=config["layer_norm_eps"],
         layer_scale=dino,
         distill_token=kind == "deit",
+        block_cls=functools.partial(EncoderBlock, mlp_cls=SwiGlu) if gated else EncoderBlock,
     )
     rows, columns = processor.sides(config["image_size"])
     grid = (rows // module.patch_size, columns // module.patch_size)
     # Not label2id, which has no room for two classes of one name.
     names = [config["id2label"].get(str(number), f"LABEL_{number}") for number in range(classes)]
-    preprocessing = processor.read_preprocessing(folder, (rows, columns), origin)
+    preprocessing = processor.read_preprocessing(folder, kind, (rows, columns), origin)
+    preprocessing = preprocessing.in_whole_patches(module.patch_size)
     problem = config.get("problem_type")
     smooth = kind == "dinov2_with_registers"
     return Foreign(

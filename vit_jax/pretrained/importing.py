@@ -36,7 +36,7 @@ def read_foreign(model: str) -> Foreign:
         )
         layout.check(config, model)
         if name != model:
-            hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)
+            path = hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)
         return layout.read(path, config, model)
 
 

@@ -1,5 +1,6 @@
-"""How the transformers library prepares a picture, from the file that it saves beside a model."""
+"""How the transformers library prepares an image, from the file that it saves beside a model."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -7,35 +8,134 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.messages import say
+from vit_jax.messages import InputError, say
+from vit_jax.pretrained import imagenet
 from vit_jax.workdir.metadata import read_json
 
-# The second is what a processor for both pictures and text saves.
+# The second is what a processor for both images and text saves.
 FILES = ("preprocessor_config.json", "processor_config.json")
 
+# What each of the library's processors takes for a key that its file leaves out.
+_VIT: dict[str, Any] = {
+    "default_to_square": True,  # Otherwise a `size` of one number is the shorter side.
+    "do_center_crop": False,
+    "crop_fraction": 1.0,  # Not a key of the library's: its default crop over its default size.
+    "resample": Image.Resampling.BILINEAR,
+    "image_mean": 0.5,
+    "image_std": 0.5,
+}
+_BICUBIC = _VIT | {"resample": Image.Resampling.BICUBIC}
+_CLIP = _BICUBIC | {
+    "default_to_square": False,
+    "do_center_crop": True,
+    "image_mean": (0.48145466, 0.4578275, 0.40821073),
+    "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_IMAGENET = {"image_mean": imagenet.MEAN, "image_std": imagenet.STD}
+_PROCESSORS = {
+    "ViT": _VIT,
+    "DeiT": _BICUBIC | {"do_center_crop": True, "crop_fraction": 224 / 256},
+    "Bit": _CLIP,
+    "CLIP": _CLIP,
+    "Siglip": _BICUBIC | {"default_to_square": False},
+    "DINOv3ViT": _VIT | _IMAGENET,
+}
+# Each family's processor, and where the family's published weights depart from its defaults.
+_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    "vit": ("ViT", {}),
+    "vit_mae": ("ViT", _IMAGENET),
+    "deit": ("DeiT", _IMAGENET),
+    "dinov2": ("Bit", _IMAGENET | {"crop_fraction": 224 / 256}),
+    "dinov2_with_registers": ("Bit", _IMAGENET | {"crop_fraction": 224 / 256}),
+    "dinov3_vit": ("DINOv3ViT", {}),
+    "clip": ("CLIP", {}),
+    "siglip": ("Siglip", {}),
+}
 
-def read_preprocessing(folder: Path, size: tuple[int, int], origin: str) -> Preprocessing:
-    saved = (read_json(folder / name) for name in FILES if (folder / name).is_file())
-    options = next(saved, {})
-    if not (options := options.get("image_processor", options)):
-        say(f"Warning: {origin} has no {FILES[0]}. Assuming ViT's: squashed, and from -1 to 1.")
-    resized: Any = options.get("size") or size
-    by_short_side = isinstance(resized, dict) and "shortest_edge" in resized
-    resized = sides(resized["shortest_edge"] if by_short_side else resized)
-    cropped = options.get("do_center_crop", "crop_size" in options)
-    size = sides(options["crop_size"]) if cropped else resized
+
+def read_preprocessing(
+    folder: Path, kind: str, size: tuple[int, int], origin: str
+) -> Preprocessing:
+    """`kind` is the config's `model_type`, and `size` its `image_size`."""
+    usual, published = _FAMILIES[kind]
+    saved = saved_options(folder)
+    named = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
+    name = re.sub("(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", named)
+    if name not in _PROCESSORS:
+        raise _refusal(origin, f"is a {named}, and we know only {', '.join(_PROCESSORS)}")
+    options = _PROCESSORS[name] | (saved or published)
+    crop, resize, crop_fraction = _geometry(options, size, kind.startswith("dino"), origin)
 
     # Their (pixels * factor - mean) / std is our (pixels / 255 - mean / gain) / (std / gain).
     gain = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
-    mean, std = options.get("image_mean", 0.5), options.get("image_std", 0.5)
+    mean, std = options["image_mean"], options["image_std"]
     mean, std = (mean, std) if options.get("do_normalize", True) else (0.0, 1.0)
-    return Preprocessing(
-        size,
-        resize="crop" if by_short_side else "squash",
-        crop_fraction=min(size[0] / resized[0], 1.0),
-        interpolation=Image.Resampling(options.get("resample", 2)).name.lower(),
+    preprocessing = Preprocessing(
+        crop,
+        resize,
+        crop_fraction,
+        interpolation=Image.Resampling(options["resample"]).name.lower(),
         mean=tuple((np.broadcast_to(mean, 3) / gain).tolist()),
         std=tuple((np.broadcast_to(std, 3) / gain).tolist()),
+    )
+    if not saved:
+        say(
+            f"Note: {origin} has no {FILES[0]}, so it gets the usual preprocessing of {kind}: "
+            f"{resize} to {crop[0]}x{crop[1]}, with mean {mean} and standard deviation {std}."
+        )
+    return preprocessing
+
+
+def saved_options(folder: Path) -> dict[str, Any]:
+    """As in the library, the joint file comes first, and a step that is null is turned off."""
+    alone, joint = (read_json(folder / x) if (folder / x).is_file() else {} for x in FILES)
+    options = joint.get("image_processor") or alone
+    return {key: x for key, x in options.items() if x is not None or key.startswith("do_")}
+
+
+def _geometry(
+    options: dict[str, Any], size: tuple[int, int], takes_any_size: bool, origin: str
+) -> tuple[tuple[int, int], str, float]:
+    """The `size`, `resize` and `crop_fraction` that do what the processor does."""
+    if takes_any_size:  # DINOv2's config gives the size of its last training stage, 518.
+        size = (min(size[0], 224), min(size[1], 224))
+    usual = [int(side / options["crop_fraction"]) for side in size]
+    given = options.get("size", usual[0] if size[0] == size[1] else usual)
+    if options.get("use_square_size"):
+        given = usual
+    cropped = options["do_center_crop"]
+    if isinstance(given, int) and not options["default_to_square"] and (cropped or takes_any_size):
+        given = {"shortest_edge": given}
+    keys = {key for key in given if given[key]} if isinstance(given, dict) else {"height", "width"}
+    if keys not in ({"shortest_edge"}, {"height", "width"}):
+        raise _refusal(origin, f"resizes to {given}")
+    if options.get("do_pad") and options.get("pad_size"):
+        raise _refusal(origin, f"pads to {options['pad_size']}")
+
+    by_short_side = "shortest_edge" in keys
+    resized = sides(given["shortest_edge"] if by_short_side else given)
+    # Any other model takes one size only, so that its library has no answer for other images.
+    if not options.get("do_resize", True):
+        if cropped or takes_any_size:
+            raise _refusal(origin, "does not resize images")
+        return size, "squash", 1.0
+    if by_short_side and not cropped and takes_any_size:
+        raise _refusal(origin, "keeps each image's aspect ratio, and does not crop")
+
+    crop = resized
+    if cropped or (by_short_side and resized != size):
+        crop = sides(options.get("crop_size", list(map(min, size, resized))))
+    fraction = min(crop[0] / resized[0], crop[1] / resized[1])
+    if fraction > 1 or tuple(int(side / fraction + 1e-6) for side in crop) != resized:
+        raise _refusal(origin, f"resizes to {given} and then crops to {crop[0]}x{crop[1]}")
+    return crop, "crop" if by_short_side else "squash", fraction
+
+
+def _refusal(origin: str, what: str) -> InputError:
+    return InputError(
+        f"We cannot reproduce the image processor of {origin}: it {what}. In a copy of the model's "
+        f"folder, edit {FILES[0]} so that a known processor resizes to a fixed size, and at most "
+        "crops the centre to the same aspect ratio."
     )
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.messages import InputError, say
 from vit_jax.models import ViT
-from vit_jax.pretrained import foreign
+from vit_jax.pretrained import foreign, imagenet
 
 # timm's config names an architecture and leaves its details to timm's code. These are the plain
 # ones. Variants such as CLIP's have the same tensors and compute something else.
@@ -17,9 +18,15 @@ _ARCHITECTURE = re.compile(r"(?:vit|deit)_(tiny|small|base|large|huge)(?:_distil
 _HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 _KNOWN_ARGUMENTS = {
     *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
-    *("num_classes", "drop_rate", "drop_path_rate", "attn_drop_rate", "init_values"),
+    *("num_classes", "init_values", "dynamic_img_size", "dynamic_img_pad", "strict_img_size"),
+    # These matter only in training.
+    *("drop_rate", "drop_path_rate", "attn_drop_rate", "pos_drop_rate", "proj_drop_rate"),
+    *("patch_drop_rate", "weight_init", "fix_init"),
 }
-_PLAIN_VALUES = {"global_pool": "token", "in_chans": 3}
+_PLAIN_VALUES: dict[str, Any] = {"global_pool": "token", "in_chans": 3, "reg_tokens": 0}
+_PLAIN_VALUES |= {"pos_embed": "learn"}
+_PLAIN_VALUES |= dict.fromkeys(("class_token", "final_norm", "proj_bias"), True)
+_PLAIN_VALUES |= dict.fromkeys(("pre_norm", "fc_norm", "qk_norm", "no_embed_class"), False)
 OPTIONAL_FILES = ()
 _BLOCK = r"blocks\.(\d+)\."
 _NAMES = {
@@ -51,10 +58,10 @@ def check(config: dict[str, Any], origin: str) -> None:
 
 
 def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
-    tensors = foreign.renamed(foreign.read_safetensors(folder), _NAMES)
-    for name in [name for name in tensors if "/qkv/" in name]:
-        parts = zip(("query", "key", "value"), np.split(tensors.pop(name), 3, -1), strict=True)
-        tensors |= {name.replace("qkv", part): np.ascontiguousarray(x) for part, x in parts}
+    # The transformers library may save its wrapper's name before timm's.
+    rules = {rf"(?:timm_model\.)?{theirs}": ours for theirs, ours in _NAMES.items()}
+    tensors = foreign.renamed(foreign.read_safetensors(folder), rules)
+    foreign.split_fused(tensors, "qkv", ("query", "key", "value"))
 
     patch_size, _, _, width = tensors["patches/kernel"].shape
     usual_heads = _HEADS[config["architecture"].split("_")[1]]
@@ -71,19 +78,57 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
     )
     options = config.get("pretrained_cfg", config)
     # A model made for another size still carries the input_size of its architecture.
-    rows, columns = np.broadcast_to(
-        arguments.get("img_size", options["input_size"][1:]), 2
-    ).tolist()
-    preprocessing = Preprocessing(
-        (rows, columns),
-        resize="squash" if options.get("crop_mode") == "squash" else "crop",
-        crop_fraction=rows / math.floor(rows / min(options.get("crop_pct", 0.875), 1)),
-        interpolation=options.get("interpolation", "bicubic"),
-        mean=tuple(options["mean"]),
-        std=tuple(options["std"]),
-    )
-    names = config.get("label_names") or foreign.numbered_classes(module.num_classes, origin)
-    if isinstance(names, dict):
-        names = [names.get(str(number), number) for number in range(module.num_classes)]
+    size = tuple(options["input_size"][1:])
+    rows, columns = np.broadcast_to(arguments.get("img_size", size), 2).tolist()
     grid = (rows // patch_size, columns // patch_size)
-    return foreign.Foreign(module, tensors, grid, preprocessing, foreign.distinct(names))
+    if not arguments.get("dynamic_img_size"):
+        size = (rows, columns)
+    elif "img_size" not in arguments:  # Its positions are resized from a square of any size.
+        grid = (math.isqrt(tensors["positions"].shape[1] - len(module.learned)),) * 2
+    preprocessing = _preprocessing(options, size, origin).in_whole_patches(patch_size)
+    if arguments.get("dynamic_img_pad") and any(preprocessing.trim):
+        raise foreign.unsupported(origin, "it pads its images to whole patches")
+    names = _class_names(config, options, module.num_classes, origin)
+    problem = config.get("problem_type")
+    return foreign.Foreign(module, tensors, grid, preprocessing, names, problem, antialias=True)
+
+
+def _preprocessing(options: dict[str, Any], size: tuple[int, int], origin: str) -> Preprocessing:
+    mode, fraction = options.get("crop_mode", "center"), options.get("crop_pct") or 0.875
+    if mode == "border" or fraction > 1:
+        what = f"it pads its images (crop_mode={mode}, crop_pct={fraction})"
+        raise foreign.unsupported(origin, what)
+    return Preprocessing(
+        size,
+        resize="squash" if mode == "squash" else "crop",
+        crop_fraction=fraction,
+        interpolation=options.get("interpolation", "bicubic"),
+        mean=tuple(np.broadcast_to(options.get("mean", imagenet.MEAN), 3).tolist()),
+        std=tuple(np.broadcast_to(options.get("std", imagenet.STD), 3).tolist()),
+        rounding="timm",
+    )
+
+
+def _class_names(
+    config: dict[str, Any], options: dict[str, Any], count: int, origin: str
+) -> list[str]:
+    # The pretrained_cfg describes the weights that training began with, whose head may be gone.
+    same_head = options.get("num_classes", count) == count
+    inherited = options.get("label_names") or options.get("labels") or []
+    fits = len(inherited) == count or (isinstance(inherited, dict) and same_head)
+    names = config.get("label_names") or config.get("id2label") or (inherited if fits else [])
+    if isinstance(names, dict):
+        names = [names.get(str(number), number) for number in range(count)]
+    if names and count:
+        if len(names) != count:
+            raise InputError(
+                f"{origin} has {len(names):,} label_names for {count:,} classes. "
+                "Correct its config.json."
+            )
+        return foreign.distinct(names)
+    tag = options.get("tag", "")
+    one_label = config.get("problem_type") in (None, "single_label_classification")
+    if count == imagenet.CLASSES and same_head and one_label and re.search(r"in1k(_\d+)?$", tag):
+        say(f"{origin} does not name its classes. Its tag, {tag}, says they are ImageNet-1k's.")
+        return imagenet.class_names(origin)
+    return foreign.numbered_classes(count, origin)

@@ -27,7 +27,7 @@ from vit_jax.pretrained.huggingface import ACTIVATIONS
 from vit_jax.workdir.metadata import Weights
 
 KINDS = ("clip", "siglip")
-OPTIONAL_FILES = (processor.FILES, captions.FILES)
+OPTIONAL_FILES = (*processor.FILES, *captions.FILES)
 _TOWER = r"(?:vision|text)_model\."
 _BLOCK = _TOWER + r"encoder\.layers\.(\d+)\."
 _NAMES = {
@@ -110,10 +110,8 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
         module = ModernViT(**fields, pool="attention")
     size = processor.sides(tower["image_size"])
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
-    preprocessing = processor.read_preprocessing(folder, size, origin)
-    whole = (grid[0] * module.patch_size, grid[1] * module.patch_size)
-    if preprocessing.size == size:  # As at 384 px in patches of 14, where the library cuts a rim.
-        preprocessing = dataclasses.replace(preprocessing, size=whole)
+    preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
+    preprocessing = preprocessing.in_whole_patches(module.patch_size)
     text = Sentences(folder, _tower(config, "text"), clip, origin)
     absent = "patches/bias" if clip else "(?!)"
     return Foreign(module, tensors, grid, preprocessing, [], spare=_SPARE, absent=absent, text=text)

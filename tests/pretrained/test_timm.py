@@ -1,0 +1,134 @@
+"""timm's configs, and ImageNet-1k's classes."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from PIL import Image
+from scipy import special
+
+import vit_jax
+from vit_jax.messages import InputError
+
+PIXELS = np.zeros((8, 8, 3), np.uint8)
+NAMES = ["oak", "elm", "ash"]
+KNOWN = {0: "tench", 1: "goldfish", 207: "golden retriever", 340: "zebra", 963: "pizza"}
+IMAGENET = [(KNOWN | {999: "toilet tissue"}).get(n, f"thing {n}") for n in range(1000)]
+RETRIEVER = 20.0 * (np.arange(1000) == 207)
+
+
+def save_timm(folder, logits, inner=(), prefix="", **outer):
+    """A model that gives these logits for every image."""
+    shapes = {"patch_embed.proj": (6, 3, 4, 4), "norm": (6,), "blocks.0.attn.qkv": (18, 6)}
+    shapes |= {f"blocks.0.{name}": (6,) for name in ("norm1", "norm2")}
+    shapes |= {f"blocks.0.{name}": (6, 6) for name in ("attn.proj", "mlp.fc1", "mlp.fc2")}
+    tensors = {f"{name}.weight": np.ones(shape, "f") for name, shape in shapes.items()}
+    tensors |= {f"{name}.bias": np.ones(shape[0], "f") for name, shape in shapes.items()}
+    tensors |= {"cls_token": np.ones((1, 1, 6), "f"), "pos_embed": np.ones((1, 5, 6), "f")}
+    tensors |= {"head.weight": np.zeros((len(logits), 6), "f"), "head.bias": np.float32(logits)}
+    tensors = {prefix + name: x for name, x in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    inner = {"input_size": [3, 8, 8], "crop_pct": 1.0} | dict(inner)
+    config = {"architecture": "vit_tiny_patch16_224", "pretrained_cfg": inner}
+    (folder / "config.json").write_text(json.dumps(config | outer))
+    return folder
+
+
+@pytest.fixture
+def named(hub, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("names")
+    (folder / "config.json").write_text(json.dumps({"id2label": dict(enumerate(IMAGENET))}))
+    hub.commit("main", folder)
+    return hub
+
+
+def test_a_multi_label_head_gets_sigmoids_and_small_ones_keep_their_digits(tmp_path, cli):
+    logits, problem = [3, -16, -40], "multi_label_classification"
+    save_timm(tmp_path, logits, prefix="timm_model.", label_names=NAMES, problem_type=problem)
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    (row,) = csv.DictReader(cli("predict", tmp_path, tmp_path / "a.png", "--csv")[1].splitlines())
+    found = [float(row[f"probability_{rank}"]) for rank in (1, 2, 3)]
+    np.testing.assert_allclose(found, special.expit(logits), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "expected"),
+    [
+        ({"label_names": NAMES}, {}, NAMES),
+        ({"labels": NAMES}, {}, NAMES),
+        ({"label_names": {"2": "ash", "0": "oak"}}, {}, ["oak", "1", "ash"]),
+        ({"label_names": ["x", "y", "z"]}, {"label_names": NAMES}, NAMES),
+        ({}, {"id2label": dict(enumerate(NAMES))}, NAMES),
+        ({"label_names": ["of", "another"]}, {}, ["0", "1", "2"]),
+    ],
+)
+def test_class_names_are_found_wherever_timm_keeps_them(inner, outer, expected, tmp_path):
+    assert vit_jax.load(save_timm(tmp_path, [0, 0, 0], inner, **outer)).class_names == expected
+
+
+@pytest.mark.parametrize("arguments", [{"img_size": 8}, {"pos_drop_rate": 0.1, "qk_norm": False}])
+def test_a_dynamic_model_takes_its_input_size(arguments, tmp_path):
+    arguments = arguments | {"dynamic_img_size": True}
+    model = vit_jax.load(
+        save_timm(tmp_path, [0], {"input_size": [3, 12, 16]}, model_args=arguments)
+    )
+    assert model.preprocessing.size == (12, 16)
+    assert model.weights["params/positions"].shape == (1, 1 + 3 * 4, 6)
+
+
+@pytest.mark.parametrize(("spare", "offset"), [(1, 0), (2, 1), (3, 2), (5, 2), (7, 4)])
+def test_the_crop_begins_where_torchvisions_does(spare, offset, tmp_path):
+    fit = vit_jax.load(save_timm(tmp_path, [0])).preprocessing.fit
+    wide = np.random.default_rng(0).integers(256, size=(8, 8 + spare, 3), dtype=np.uint8)
+    middle = wide[:, offset : offset + 8]
+    np.testing.assert_array_equal(fit(Image.fromarray(wide)), middle)
+    np.testing.assert_array_equal(fit(Image.fromarray(wide.swapaxes(0, 1))), middle.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize(
+    ("inner", "outer", "message"),
+    [
+        ({"crop_mode": "border"}, {}, "pads its images"),
+        ({"crop_pct": 1.15}, {}, "pads its images"),
+        ({}, {"label_names": NAMES}, "3 label_names for 2 classes"),
+    ],
+)
+def test_what_we_cannot_reproduce_is_refused(inner, outer, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        vit_jax.load(save_timm(tmp_path, [0, 0], inner, **outer))
+
+
+@pytest.mark.parametrize(
+    ("inner", "expected"),
+    [
+        ({"tag": "augreg_in21k_ft_in1k"}, "golden retriever"),
+        ({"tag": "augreg_in21k"}, "207"),
+        ({"tag": "augreg_in1k", "num_classes": 10}, "207"),
+        ({}, "207"),
+    ],
+)
+def test_only_imagenets_own_head_gets_its_names(inner, expected, named, tmp_path):
+    assert vit_jax.load(save_timm(tmp_path, RETRIEVER, inner)).class_names[207] == expected
+    named.go_offline()
+    assert vit_jax.load(tmp_path).class_names[207] == expected
+
+
+@pytest.mark.parametrize("offline", [False, True])
+@pytest.mark.parametrize("folders", [("n02099601", "n01440764"), ("207", "0")])
+def test_imagenet_is_scored_on_synsets_or_numbers(folders, offline, named, tmp_path, capsys):
+    for folder, count in zip(folders, (3, 1), strict=True):
+        (home := tmp_path / "data" / folder).mkdir(parents=True)
+        for n in range(count):
+            Image.fromarray(PIXELS + count + n).save(home / f"{n}.png")
+    if offline:
+        named.go_offline()
+    model = vit_jax.load(save_timm(tmp_path, RETRIEVER, {"tag": "fb_in1k"}))
+    assert model.class_names[207] == ("n02099601" if offline else "golden retriever")
+    assert ("out of reach" in capsys.readouterr().err) == offline
+    assert model.evaluate(tmp_path / "data")["accuracy"] == 0.75
+
+    other_order = vit_jax.load(save_timm(tmp_path, RETRIEVER, label_names=sorted(IMAGENET)))
+    with pytest.raises(InputError, match="not trained on"):
+        other_order.evaluate(tmp_path / "data")
