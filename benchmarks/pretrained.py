@@ -1,6 +1,7 @@
 """Imported and exported models, beside the libraries that they come from and go to."""
 
 import argparse
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from benchmarks import harness
 from vit_jax.data.images.finding import find_pictures
 from vit_jax.data.images.pictures import read_picture
 from vit_jax.export import export
-from vit_jax.inference.classifier import logits_of
+from vit_jax.inference.classifier import logits_of, sentences_of
+from vit_jax.inference.neighbours import unit
 from vit_jax.tasks.classification import softmax
 
 VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
@@ -23,6 +25,18 @@ TOWERS = (
     "facebook/vit-mae-base",
 )
 PEER = harness.ROOT / "benchmarks" / "transformers_peer.py"
+LIBRARY_PROMPT = "This is a photo of {}."
+PROMPTS = (
+    "{}",
+    "a {}",
+    LIBRARY_PROMPT,
+    "This is a photo of a {}.",
+    "a photo of {}.",
+    "a photo of a {}.",
+    "a photo of the {}.",
+    "an image of a {}.",
+)
+VEHICLES = ("airplane", "automobile", "ship", "truck")
 
 
 def library() -> None:
@@ -92,11 +106,50 @@ def towers() -> None:
             "",
         ]
         if labels := list(expected.get("labels", [])):
-            found = model.predict(files, len(labels), labels=labels)
+            found = model.predict(files, len(labels), labels=labels, prompt=LIBRARY_PROMPT)
             chances = [[x.probabilities[x.labels.index(label)] for label in labels] for x in found]
             row[-1] = f"{np.abs(chances - expected['probabilities']).max():.1e}"
         rows.append(row)
     harness.print_table(["model", "1 - cosine of the features", "probabilities"], rows)
+
+
+def prompts() -> None:
+    """SigLIP's zero-shot accuracy with each prompt, on training images only.
+
+    python -m benchmarks.pretrained prompts CIFAR10/train EUROSAT/train FLOWERS [--images=200]
+    """
+    parser = argparse.ArgumentParser(description=prompts.__doc__)
+    for name in ("cifar10", "eurosat", "flowers"):
+        parser.add_argument(name, type=Path, help="a folder with a folder for each class")
+    parser.add_argument("--images", type=int, default=200, help="from each data set")
+    args, model = parser.parse_args(), vit_jax.load(f"hf:{TOWERS[0]}")
+
+    def sample(root: Path) -> tuple[np.ndarray, list[str]]:
+        """The features and class names of equally many images from each class."""
+        folders, random = sorted(root.glob("*/")), np.random.default_rng(0)
+        each = args.images // len(folders)
+        drawn = (random.permutation(sorted(find_pictures(folder)))[:each] for folder in folders)
+        files = np.concatenate(list(drawn)).tolist()
+        names = [re.sub(r"(?<=[a-z])(?=[A-Z])", " ", Path(file).parent.name) for file in files]
+        return unit(model.embed(files)), names
+
+    def accuracy(prompt: str, features: np.ndarray, truth: list[str]) -> float:
+        names = sorted(set(truth))
+        text = unit(sentences_of(model, "").embed([prompt.format(name) for name in names]))
+        return float(np.mean(np.array(names)[(features @ text.T).argmax(axis=1)] == truth))
+
+    features, names = sample(args.cifar10)
+    problems = {
+        "CIFAR-10": (features, names),
+        "animal or vehicle": (features, ["vehicle" if x in VEHICLES else "animal" for x in names]),
+        "EuroSAT": sample(args.eurosat),
+        "flowers": sample(args.flowers),
+    }
+    rows = []
+    for prompt in PROMPTS:
+        scores = [accuracy(prompt, *problem) for problem in problems.values()]
+        rows.append([f"`{prompt}`", *(f"{x:.1%}" for x in (*scores, np.mean(scores)))])
+    harness.print_table(["prompt", *problems, "mean"], rows)
 
 
 def largest_difference(name: str, files: list[str]) -> float:
@@ -126,4 +179,4 @@ def onnx() -> None:
 
 
 if __name__ == "__main__":
-    harness.choose(library, towers, onnx)
+    harness.choose(library, towers, prompts, onnx)

@@ -39,6 +39,9 @@ dinov3 = wide | vision | {"num_register_tokens": 2}
 for name, model in {
     "clip": hf.CLIPModel(hf.CLIPConfig(**towers, projection_dim=10)),
     "siglip": hf.SiglipModel(hf.SiglipConfig(**towers)),
+    "siglip_rim": hf.SiglipModel(  # Its patches leave 6 pixels over.
+        hf.SiglipConfig(**towers | {"vision_config": wide | vision | {"image_size": 38}})
+    ),
     "registers": hf.Dinov2WithRegistersModel(
         hf.Dinov2WithRegistersConfig(**blocks, image_size=56, patch_size=8)
     ),
@@ -55,11 +58,12 @@ for name, model in {
             parameter.normal_(std=0.3)
     model.eval().save_pretrained(root / name)
     columns = 48 if "dino" in name else 32  # DINOv3 has no table of positions, so any size fits.
-    crop = f'{{"height": 32, "width": {columns}}}'
-    (root / name / "preprocessor_config.json").write_text(f'{{"size": {crop}}}')
-    images = np.float32(Image.fromarray(pixels).resize((columns, 32), Image.BILINEAR)) / 127.5 - 1
-    images = torch.tensor(images).permute(2, 0, 1)[None]
-    if name in ("clip", "siglip"):
+    processor = hf.ViTImageProcessorPil(size={"height": 32, "width": columns})
+    if name == "siglip_rim":
+        processor = hf.SiglipImageProcessorPil(size={"height": 38, "width": 38})
+    processor.save_pretrained(root / name)
+    images = processor(Image.fromarray(pixels), return_tensors="pt").pixel_values
+    if hasattr(model, "text_model"):
         tokenizer.save(str(root / name / "tokenizer.json"))
         found = model(input_ids=tokens, pixel_values=images)
         logits = found.logits_per_image[0]

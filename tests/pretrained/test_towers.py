@@ -6,12 +6,16 @@ import subprocess
 import numpy as np
 import pytest
 import safetensors.numpy
+import sentencepiece
 import tokenizers
+from PIL import Image, ImageDraw
 
 import vit_jax
 from tests.support import ROOT, assert_close
 from vit_jax.inference.classifier import sentences_of
 from vit_jax.inference.neighbours import unit
+from vit_jax.inference.zero_shot import SUGGESTED
+from vit_jax.pretrained import captions
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +62,24 @@ def test_names_and_sentences_are_scored_by_their_cosines(clip, colours, cli):
     assert_close(scores[str(picture)], cosines[0])
 
 
+def test_an_underscore_in_a_name_is_a_space(clip, colours):
+    names = ["red_blue", "red blue", "blue"]
+    found = vit_jax.load(clip).predict(colours / "test/red/0.png", labels=names, prompt="{}")
+    joined, apart, other = (found.probabilities[found.labels.index(name)] for name in names)
+    assert joined == pytest.approx(apart) != other
+
+
+def test_siglip_reads_text_as_its_makers_do(tmp_path):
+    with (tmp_path / "spiece.model").open("wb") as file:
+        words = iter(["a red circle", "tshirt"])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=words, model_writer=file, model_type="char", minloglevel=2
+        )
+    tokens, _ = captions.encode(tmp_path, ["A red_circle.", "T-shirt"], 16, False, "it")
+    pieces = sentencepiece.SentencePieceProcessor(str(tmp_path / "spiece.model"))
+    assert pieces.decode(tokens.tolist()) == ["a red circle", "tshirt"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -75,10 +97,20 @@ def test_labels_that_cannot_work_are_refused(flags, message, clip, colours, cli)
 
 
 @pytest.mark.slow
+def test_the_real_siglip_gives_a_name_with_an_underscore_the_same_probability():
+    image = Image.new("RGB", (224, 224), "white")
+    ImageDraw.Draw(image).ellipse((30, 30, 190, 190), "blue")
+    names = ["blue_disc", "blue disc", "red square"]
+    found = vit_jax.load(SUGGESTED).predict(image, labels=names)
+    assert found.labels[2] == "red square"
+    assert found.probabilities[0] == pytest.approx(found.probabilities[1], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_features_and_probabilities_match_transformers(tmp_path, peer_python):
     subprocess.run([peer_python, ROOT / "tests/peers/library_towers.py", tmp_path], check=True)
     folders, picture = sorted(tmp_path.glob("*/")), tmp_path / "picture.png"
-    assert len(folders) == 6
+    assert len(folders) == 7
     for folder in folders:
         model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
         features = model.embed(picture)[: len(expected["features"])]

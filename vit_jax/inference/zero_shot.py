@@ -16,7 +16,7 @@ from vit_jax.models.text_tower import ZeroShot
 from vit_jax.tasks import IMAGE_TASKS, Task
 from vit_jax.workdir.metadata import Weights
 
-PROMPT = "This is a photo of {}."  # As in the transformers library. Captions are sentences.
+PROMPT = "an image of a {}."  # The best on average in `python -m benchmarks.pretrained prompts`.
 SUGGESTED = "hf:google/siglip-base-patch16-224"
 
 
@@ -39,7 +39,9 @@ def build(
         raise InputError(f"The prompt {prompt!r} needs a {{}}, where each label goes.")
     if sentences.is_clip and len(names) < 2:
         raise InputError("CLIP shares 100% among the labels, so it needs two or more.")
-    vectors = unit(sentences.embed([prompt.replace("{}", name) for name in names]))
+    # Names often come from folders, where an underscore stands for a space.
+    spelled = (" ".join(name.replace("_", " ").split()) for name in names)
+    vectors = unit(sentences.embed([prompt.replace("{}", name) for name in spelled]))
     scale, bias = sentences.scale_and_bias
     weights = {name.replace("/", "/tower/", 1): x for name, x in pictures.weights.items()}
     weights["params/head/kernel"] = np.ascontiguousarray(scale * vectors.T)

@@ -38,7 +38,9 @@ def _pieces(folder: Path, sentences: list[str], is_clip: bool) -> tuple[list[lis
         import sentencepiece
 
         pieces = sentencepiece.SentencePieceProcessor(model_proto=(folder / FILES[0]).read_bytes())
-        bare = (x.lower().translate(str.maketrans("", "", string.punctuation)) for x in sentences)
+        # Its makers read an underscore as a space. The transformers library joins the words.
+        table = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+        bare = (sentence.lower().translate(table) for sentence in sentences)
         end = pieces.eos_id()
         return [[*pieces.encode(" ".join(text.split())), end] for text in bare], end
     import tokenizers
