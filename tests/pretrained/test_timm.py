@@ -10,6 +10,8 @@ from PIL import Image
 from scipy import special
 
 import vit_jax
+from vit_jax.data.images.sources import open_source
+from vit_jax.data.images.splits import read_splits
 from vit_jax.messages import InputError
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)
@@ -132,3 +134,12 @@ def test_imagenet_is_scored_on_synsets_or_numbers(folders, offline, named, tmp_p
     other_order = vit_jax.load(save_timm(tmp_path, RETRIEVER, label_names=sorted(IMAGENET)))
     with pytest.raises(InputError, match="not trained on"):
         other_order.evaluate(tmp_path / "data")
+
+
+def test_a_split_in_memory_is_cropped_as_a_single_image_is(tmp_path):
+    preprocessing = vit_jax.load(save_timm(tmp_path, [0])).preprocessing
+    wide = np.random.default_rng(0).integers(256, size=(8, 11, 3), dtype=np.uint8)
+    (tmp_path / "data" / "a").mkdir(parents=True)
+    Image.fromarray(wide).save(tmp_path / "data" / "a" / "wide.png")
+    (split,) = read_splits(open_source(str(tmp_path / "data")).splits, preprocessing).values()
+    np.testing.assert_array_equal(split.array[0], wide[:, 2:10])

@@ -73,7 +73,9 @@ class Pretrained(Start):
         metadata, self.weights = model.metadata, model.weights
         self.origin = metadata
         self.fingerprints = {"init_from's weights": checksum(self.weights)[:16]}
-        self.geometry = Preprocessing.from_json(metadata.preprocessing)
+        # A run rounds in the usual way whatever it starts from, so that every export can follow it.
+        usual = {"rounding": Preprocessing.rounding, "trim": Preprocessing.trim}
+        self.geometry = Preprocessing.from_json(metadata.preprocessing | usual)
         if config.data.bit_depth:
             self.geometry = dataclasses.replace(self.geometry, bit_depth=config.data.bit_depth)
         if config.data.resize != "auto":

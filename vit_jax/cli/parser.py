@@ -163,7 +163,7 @@ def _commands(program: str) -> dict[str, _Parser]:
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
     named = "classes to choose from, for a model that reads text, such as SigLIP"
     predict.add_argument("--labels", metavar="cat,dog", help=named)
-    predict.add_argument("--prompt", metavar="TEXT", help='default: "This is a photo of {}."')
+    predict.add_argument("--prompt", metavar="TEXT", help='default: "an image of a {}."')
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")

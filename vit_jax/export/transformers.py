@@ -96,6 +96,10 @@ def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
         yield f"task={model.metadata.task}"
     if fit.resize == "pad" or (fit.resize == "crop" and fit.size[0] != fit.size[1]):
         yield f"data.resize={fit.resize} to {fit.size[0]}x{fit.size[1]}"
+    if fit.rounding != "transformers":
+        yield f"{fit.rounding}'s way of rounding the crop"
+    if any(fit.trim):
+        yield "an image size that is not in whole patches"
     if fit.bit_depth:
         yield f"data.bit_depth={fit.bit_depth}"
 

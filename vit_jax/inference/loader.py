@@ -159,6 +159,8 @@ def _at_size(
             resized = resize_positions(weights["params/positions"], old, new, antialias)
             weights = weights | {"params/positions": resized}
     preprocessing = model.metadata.preprocessing | {"size": size}
+    if tuple(size) != model.preprocessing.size:  # Whole patches leave nothing over.
+        preprocessing["trim"] = (0, 0)
     metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)
     if not grid and (wrong := weight_differences(module, metadata, weights)):
         raise InputError(

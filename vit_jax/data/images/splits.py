@@ -87,7 +87,7 @@ def read_splits(
     """Reads every picture, so that a bad file stops a run before it starts and not hours in."""
     size = sum(map(len, splits.values())) * 3 * preprocessing.size[0] * preprocessing.size[1]
     keep = stream == "never" or (stream == "auto" and size <= MAX_BYTES_IN_MEMORY)
-    geometry = Preprocessing(*dataclasses.astuple(preprocessing)[:4]) if keep else None
+    geometry = preprocessing.geometry if keep else None
     read, problems, peaks = {}, [], []
     for name, examples in splits.items():
         started = time.perf_counter()
