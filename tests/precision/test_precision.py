@@ -1,8 +1,12 @@
 import functools
 import json
 import re
+import shlex
 import subprocess
 import sys
+import tomllib
+import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +15,14 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 import vit_jax
-from tests.support import random_variables
+from tests.support import ROOT, random_variables
 from vit_jax.export.agreement import agreement
 from vit_jax.inference import Classifier
 from vit_jax.inference.classifier import logits_of, runner_of
 from vit_jax.inference.image_runner import the_features
 from vit_jax.messages import InputError, say_once
 from vit_jax.models import Attention, ConvStem, EncoderBlock, ModernViT, ResNet, ViT, specs
-from vit_jax.precision import processor
+from vit_jax.precision import extra, processor
 from vit_jax.runtime.layers import LayerOptions
 from vit_jax.workdir.metadata import Metadata
 
@@ -140,6 +144,24 @@ def test_heads_that_share_a_key_have_a_gradient_under_the_fast_forms():
     np.testing.assert_allclose(gradient("cpu"), gradient(None), atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("installed", "expected"),
+    [
+        (["jax", "jaxlib"], []),
+        (["jax-cuda13-plugin", "jax-cuda13-pjrt", "nvidia_cudnn_cu13"], ["jax[cuda13]"]),
+        (["jax_cuda12_plugin"], ["jax[cuda12-local]"]),
+        (["libtpu"], ["jax[tpu]"]),
+    ],
+)
+def test_the_advice_for_the_extra_keeps_an_accelerators_plugin(monkeypatch, installed, expected):
+    found = [types.SimpleNamespace(metadata={"Name": name}) for name in installed]
+    monkeypatch.setattr(extra.importlib.metadata, "distributions", lambda: found)
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    assert shlex.split(extra.install_command()) == ["pip", "install", *extras["onnx"], *expected]
+
+
 def test_what_cannot_be_done_is_refused(cli, trained, colours, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="must be one of float32, bfloat16, int8"):
         vit_jax.load(trained, precision="float16")
@@ -203,14 +225,33 @@ def test_an_int8_export_is_small_and_measures_itself(onnx_extra, cli, trained, c
 
 
 @pytest.mark.slow
-def test_the_graph_uses_the_runtimes_own_operators(onnx_extra, tmp_path):
+def test_the_runtime_fuses_the_graph_into_its_own_kernels(onnx_extra, tmp_path):
     import onnx
+    import onnxruntime
 
     from vit_jax.export import export
 
     export(model_of(VIT), "onnx", tmp_path / "model.onnx")
-    kinds = [node.op_type for node in onnx.load(tmp_path / "model.onnx").graph.node]
-    assert [kinds.count(kind) for kind in ("Attention", "Gelu", "LayerNormalization")] == [2, 2, 5]
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx", options)
+    kinds = " ".join(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+    assert [kinds.count(kind) for kind in ("Einsum", "Gelu", "LayerNormalization")] == [0, 2, 5]
+
+
+@pytest.mark.slow
+def test_exact_sums_of_bytes_are_found_on_any_processor_that_has_them(onnx_extra):
+    import onnxruntime
+
+    (options := onnxruntime.SessionOptions()).add_session_config_entry(
+        "session.x64quantprecision", "1"
+    )
+    if not (listed := Path("/proc/cpuinfo")).exists():
+        pytest.skip("needs Linux's list of the processor's features")
+    flags = set(listed.read_text().split())
+    exact = bool(flags & {"avx_vnni", "avx512_vnni", "asimd"}) or "avx2" not in flags
+    assert processor.sums_bytes_exactly() == exact
+    assert processor.sums_bytes_exactly(options)
 
 
 @pytest.mark.slow

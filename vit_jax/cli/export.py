@@ -8,15 +8,16 @@ from vit_jax.export import export
 from vit_jax.export.card import card_path
 from vit_jax.files import local_path
 from vit_jax.messages import say
+from vit_jax.precision.onnx_graph import weights_path
 from vit_jax.workdir.exported import WEIGHTS_FILE
-from vit_jax.workdir.metadata import read_json
 
 
 def run(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out, "--out")
-    model, file = exact_model(arguments), Path(arguments.model).expanduser() / "results.json"
-    results = read_json(file) if file.is_file() else {}
-    checked = export(model, arguments.format, out, results, arguments.precision, arguments.data)
+    model, workdir = exact_model(arguments), Path(arguments.model).expanduser()
+    checked = export(model, arguments.format, out, workdir, arguments.precision, arguments.data)
+    if arguments.format == "onnx" and weights_path(out).exists():
+        say(f"Its weights are in {weights_path(out)}. Keep the two files together, by these names.")
     say(f"Its card, with a snippet that runs it, is {card_path(arguments.format, out)}.")
     if arguments.format == "safetensors" and out.suffix.lower() in (".safetensors", ".onnx"):
         say(f"Note: {arguments.out} is a folder. The weights are its {WEIGHTS_FILE}.")

@@ -6,6 +6,7 @@ hundred times the size of the rest, and one scale for all would round those othe
 
 import functools
 import importlib.metadata
+import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,23 +16,35 @@ import numpy as np
 from vit_jax.cache import cached_arrays, digest
 from vit_jax.data.batches import on_all_cores
 from vit_jax.messages import InputError, progress_bar
-from vit_jax.precision.onnx_graph import PROVIDERS, constant, needing_the_extra, rewritten
+from vit_jax.precision.extra import needing_the_extra
+from vit_jax.precision.onnx_graph import (
+    MAX_INLINE_BYTES,
+    PROVIDERS,
+    constant,
+    rewritten,
+    scalar,
+    weight_bytes,
+)
 from vit_jax.precision.processor import sums_bytes_exactly
 
-WEIGHT_BITS = 8 if sums_bytes_exactly() else 7
+
+@functools.cache
+def weight_bits() -> int:
+    return 8 if sums_bytes_exactly() else 7
 
 
 @functools.cache
 def signature() -> str:
     """Of all that decides how this package rounds, for the keys of caches."""
-    return digest(WEIGHT_BITS, *map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    bits = weight_bits() if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))) else None
+    return digest(bits, *map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 
 
 def quantized(graph: Any) -> Any:
     from onnxscript.rewriter.pattern import RewriteRule
 
     graph = rewritten(graph, [RewriteRule(_dense_on_tokens, _in_bytes)])
-    if not any(node.op_type == "MatMulInteger" for node in graph.graph.node):
+    if not any(node.op_type == "MatMulInteger" for node in graph.graph):
         raise InputError(
             "int8 is for dense layers on tokens, and this model has none. Use float32."
         )
@@ -52,7 +65,7 @@ def _in_bytes(op: Any, tokens: Any, shape: Any, kernel: Any, bias: Any, output: 
     plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
     if (matrix := constant(kernel)) is None or plain | settings != plain:
         return None
-    steps = np.maximum(np.abs(matrix).max(axis=0), 1e-20) / (2 ** (WEIGHT_BITS - 1) - 1)
+    steps = np.maximum(np.abs(matrix).max(axis=0), 1e-20) / (2 ** (weight_bits() - 1) - 1)
     levels = stored("levels", np.rint(matrix / steps).astype(np.int8))
 
     def product(rows: Any) -> Any:
@@ -64,14 +77,13 @@ def _in_bytes(op: Any, tokens: Any, shape: Any, kernel: Any, bias: Any, output: 
     rows = op.Reshape(tokens, shape)
     if tokens.producer() and tokens.producer().op_type == "LayerNormalization":
         return op.Add(product(rows), bias)  # The norm has given every token the same size.
-    across = op.Constant(value_ints=[1])
-    high, low = op.ReduceMax(rows, across), op.ReduceMin(rows, across)
-    size = op.Max(high, op.Neg(low), op.Constant(value_float=1e-20))
+    high, low = op.ReduceMax(rows, axes=[1]), op.ReduceMin(rows, axes=[1])
+    size = op.Max(high, op.Neg(low), op.Constant(value=scalar(1e-20)))
     return op.Add(op.Mul(product(op.Div(rows, size)), size), bias)
 
 
 class Int8Forward:
-    """Each core takes one picture at a time, so no picture's rounding depends on another."""
+    """Each core takes one image at a time, so no image's rounding depends on another."""
 
     def __init__(self, key: str, make_graph: Callable[[], Any]) -> None:
         with needing_the_extra("int8"):
@@ -80,7 +92,11 @@ class Int8Forward:
             versions = [importlib.metadata.version(name) for name in ("jax2onnx", "onnxscript")]
 
         def convert() -> dict[str, np.ndarray]:
-            return {"graph": np.frombuffer(quantized(make_graph()).SerializeToString(), np.uint8)}
+            import onnx_ir
+
+            if weight_bytes(graph := quantized(make_graph())) > MAX_INLINE_BYTES:
+                raise InputError("int8 is for models of up to 2 billion parameters. Use bfloat16.")
+            return {"graph": np.frombuffer(onnx_ir.to_proto(graph).SerializeToString(), np.uint8)}
 
         graph = cached_arrays(digest("int8 graph", key, versions), convert)["graph"]
         options = onnxruntime.SessionOptions()
