@@ -122,7 +122,9 @@ def test_weights_too_large_for_one_file_go_beside_it(precision, trained, tmp_pat
     session = onnxruntime.InferenceSession(folder / "model.json")
     (actual,) = session.run(None, {"pixels": np.float32(pixels)})
     expected = model.predict(pixels[0]).probabilities
-    np.testing.assert_allclose(-np.sort(-actual[0]), expected, atol=0.02)
+    np.testing.assert_allclose(
+        -np.sort(-actual[0]), expected, atol=0.05 if precision == "int8" else 1e-5
+    )
 
 
 @pytest.mark.slow

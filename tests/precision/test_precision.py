@@ -154,7 +154,7 @@ def test_heads_that_share_a_key_have_a_gradient_under_the_fast_forms():
     ],
 )
 def test_the_advice_for_the_extra_keeps_an_accelerators_plugin(monkeypatch, installed, expected):
-    found = [types.SimpleNamespace(metadata={"Name": name}) for name in installed]
+    found = [types.SimpleNamespace(name=name) for name in installed]
     monkeypatch.setattr(extra.importlib.metadata, "distributions", lambda: found)
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
         "optional-dependencies"

@@ -68,10 +68,10 @@ def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: s
     try:
         witness.require(stored, model.weights, workdir, Trust())
     except InputError:
-        return "the model's code has changed since the run"
+        return "the model's code has changed"
     # The same outputs do not vouch for the reading of the data, or for a score's definition.
     if not witness.of(model.weights)["files"].items() <= stored["files"].items():
-        return "the code has changed since the run"
+        return "the code is not the run's"
     return ""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from vit_jax.messages import InputError, cause_of
 
 # As in pyproject.toml.
-REQUIREMENTS = ("jax2onnx>=0.17", "onnxruntime>=1.23", "onnxscript>=0.7", "jax!=0.12.2")
+REQUIREMENTS = ("jax2onnx>=0.17", "onnxruntime>=1.24.1", "onnxscript>=0.7", "jax!=0.12.2")
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def require_extra(purpose: str) -> None:
 def install_command() -> str:
     """JAX ignores a plugin of another version than its own, so pip must move the two together."""
     installed = {
-        re.sub("[_.]", "-", each.metadata.get("Name", "").lower())
+        re.sub("[_.]", "-", (each.name or "").lower())
         for each in importlib.metadata.distributions()
     }
     extras = ["tpu"] if "libtpu" in installed else []

@@ -78,7 +78,8 @@ def check(file: Path, function: Callable[..., Any], fit: Preprocessing, purpose:
     """The largest difference between the outputs of the saved graph and those of `function`."""
     noise = np.random.default_rng(0).integers(256, size=(3, *fit.size, 3), dtype=np.uint8)
     with jax.default_matmul_precision("highest"):  # An accelerator's default keeps fewer digits.
-        expected = np.asarray(jax.jit(lambda pixels: function(fit.normalize(pixels)))(noise))
+        # Not under `jit`, which would copy every weight into the program as a constant.
+        expected = np.asarray(function(fit.normalize(jax.numpy.asarray(noise))))
     worst = np.abs(run_file(file, noise[:1], noise) - expected[[0, 0, 1, 2]]).max()
     if not worst <= TOLERANCE * max(1, np.abs(expected).max()):
         raise RunError(
@@ -142,8 +143,8 @@ def _remove_dropout(graph: Any) -> None:
 
     for node in graph.graph.all_nodes():
         if node.op_type == "Dropout" and len(node.outputs) == 1:
-            training = node.inputs[2] if len(node.inputs) > 2 else None
-            if training is None or np.array_equal(constant(training), False):
+            training = constant(node.inputs[2]) if len(node.inputs) > 2 else np.False_
+            if training is not None and not training:
                 node.op_type = "Identity"
                 node.resize_inputs(1)
                 node.attributes.clear()

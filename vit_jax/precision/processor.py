@@ -29,12 +29,13 @@ def sums_bytes_exactly(options: Any = None) -> bool:
     from onnx import TensorProto, helper, numpy_helper
 
     rows, matrix = np.full((16, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
+    stored = {"matrix": matrix, "rows_zero": np.zeros((), np.uint8), "zero": np.zeros((), np.int8)}
     graph = helper.make_graph(
-        [helper.make_node("MatMulInteger", ["rows", "matrix"], ["sums"])],
+        [helper.make_node("MatMulInteger", ["rows", *stored], ["sums"])],
         "largest products",
         [helper.make_tensor_value_info("rows", TensorProto.UINT8, rows.shape)],
         [helper.make_tensor_value_info("sums", TensorProto.INT32, (16, 16))],
-        [numpy_helper.from_array(matrix, "matrix")],
+        [numpy_helper.from_array(array, name) for name, array in stored.items()],
     )
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, PROVIDERS)
