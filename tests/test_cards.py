@@ -12,6 +12,7 @@ from unittest import mock
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from flax.traverse_util import flatten_dict
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
@@ -254,3 +255,15 @@ def test_weights_of_an_edited_model_are_not_passed_off_as_a_vit(tmp_path):
     edited = mock.patch.object(Mlp, "activate", lambda self, x: abs(x))
     with edited, pytest.raises(InputError, match="the edits to this model's code"):
         export(classifier(VIT), "transformers", tmp_path / "model")
+
+
+def test_an_export_that_was_rounded_to_bfloat16_loads(tmp_path):
+    """The hub has many such checkpoints, and the oldest safetensors could not read them."""
+    export(model := classifier(VIT), "transformers", folder := tmp_path / "model")
+    tensors = safetensors.numpy.load_file(file := folder / "model.safetensors")
+    file.write_bytes(
+        safetensors.numpy.save({n: x.astype(jnp.bfloat16) for n, x in tensors.items()})
+    )
+    name = "params/head/kernel"
+    expected = np.float32(model.weights[name].astype(jnp.bfloat16))
+    np.testing.assert_array_equal(vit_jax.load(folder).weights[name], expected)
