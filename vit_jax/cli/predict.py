@@ -56,7 +56,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     status = 0
     ranks = len(model.class_names) if tagged and arguments.csv else top_k
-    for path, error, found in _results(model, arguments.paths, ranks):
+    for path, error, found in _results(
+        model, arguments.paths, ranks, max(CHUNK, arguments.batch_size)
+    ):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
@@ -103,7 +105,7 @@ def _cell(value: Any) -> str:
 
 
 def _results(
-    model: Classifier, paths: list[str], top_k: int
+    model: Classifier, paths: list[str], top_k: int, chunk_size: int
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each path, with why it could not be read or else its prediction."""
 
@@ -113,8 +115,8 @@ def _results(
         except UnreadablePicture as error:
             return named[0], str(error)
 
-    found = on_all_cores(read, named_pictures(paths), ahead=CHUNK)
-    while chunk := list(itertools.islice(found, CHUNK)):
+    found = on_all_cores(read, named_pictures(paths), ahead=chunk_size)
+    while chunk := list(itertools.islice(found, chunk_size)):
         pixels = np.array([x for _, x in chunk if not isinstance(x, str)])
         predictions = iter(predict_pixels(model, pixels, top_k))
         for path, result in chunk:

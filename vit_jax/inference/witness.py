@@ -20,7 +20,7 @@ from vit_jax.data.images.preprocessing import Preprocessing
 from vit_jax.inference.own_modules import STORED, classes_in, weight_differences
 from vit_jax.messages import InputError, listed, say
 from vit_jax.models import specs
-from vit_jax.precision.onnx_graph import require_extra
+from vit_jax.precision.extra import require_extra
 from vit_jax.precision.processor import require_known
 from vit_jax.runtime import jaxprs
 from vit_jax.tasks import Task

@@ -91,7 +91,8 @@ def _scan(equation: Any, args: list[Any], run: Any) -> list[Any]:
     whole = sum(np.ndim(x) == inner.ndim for x, inner in zip(args, body.in_avals, strict=True))
     pairs = zip(equation.outvars, body.out_avals, strict=True)
     carries = sum(var.aval.ndim == inner.ndim for var, inner in pairs)
-    constants, carry, rows = args[: whole - carries], args[whole - carries : whole], []
+    constants, carry = args[: whole - carries], args[whole - carries : whole]
+    rows: list[Any] = []
     for index in range(equation.params["length"])[::order]:
         outputs = run(body, [*constants, *carry, *(x[index] for x in args[whole:])])
         carry, rows = outputs[:carries], [*rows, outputs[carries:]]
