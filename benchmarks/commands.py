@@ -76,7 +76,7 @@ CONFIG = {
 
 
 def streaming() -> None:
-    """Memory and time of one streamed epoch, with some pictures and with ten times as many.
+    """Memory and time of one streamed epoch, with some images and with ten times as many.
 
     python -m benchmarks.commands streaming
     """

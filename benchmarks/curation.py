@@ -10,22 +10,22 @@ from sklearn.metrics import roc_auc_score
 
 import vit_jax
 from benchmarks import harness
-from vit_jax.data.images.examples import sample
-from vit_jax.data.images.sources import open_source
+from vit_jax.data.sampling import sample
+from vit_jax.data.sources import open_source
 
 
 def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
     source, files = open_source("tfds:cifar10"), []
-    examples = source.splits[split]
+    examples = source[split]
     for row in sample(examples.labels, count, seed):
-        files.append(folder / source.class_names[examples.labels[row]] / f"{row}.png")
+        files.append(folder / examples.class_names[examples.labels[row]] / f"{row}.png")
         files[-1].parent.mkdir(parents=True, exist_ok=True)
-        examples.read(examples.names[row]).save(files[-1])
+        examples.read(examples.ids[row]).save(files[-1])
     return files
 
 
 def audit() -> None:
-    """The audit at its defaults, on 2,000 pictures with 160 changed labels and 100 copies.
+    """The audit at its defaults, on 2,000 images with 160 changed labels and 100 copies.
 
     python -m benchmarks.curation audit [--split=train] [--seed=0]
 
@@ -44,8 +44,8 @@ def audit() -> None:
             other = random.choice([x for x in classes if x != file.parent])
             changed[str(file.rename(other / file.name))] = file.parent.name
         for file in files[160:260]:
-            picture = Image.open(file).resize([int(random.choice([24, 28, 48, 64, 96]))] * 2)
-            picture.save(copy := file.with_suffix(".jpg"), quality=int(random.integers(60, 96)))
+            image = Image.open(file).resize([int(random.choice([24, 28, 48, 64, 96]))] * 2)
+            image.save(copy := file.with_suffix(".jpg"), quality=int(random.integers(60, 96)))
             pairs.add(frozenset(map(str, (file, copy))))
         found = vit_jax.audit(scratch)
     doubted = {x["path"]: x["suggestion"] for x in found if x["kind"] == "label"}
@@ -57,13 +57,13 @@ def audit() -> None:
         "of those found, with the right suggestion": sum(doubted[x] == changed[x] for x in hits),
         "copies found, of 100": len(twins & pairs),
         "other pairs called copies": len(twins - pairs),
-        "pictures called outliers": sum(x["kind"] == "outlier" for x in found),
+        "images called outliers": sum(x["kind"] == "outlier" for x in found),
     }
     harness.print_table(["", f"{args.split}, seed {args.seed}"], figures.items())
 
 
 def familiarity() -> None:
-    """`linear_probe` on 1,000 pictures of five classes, shown 2,000 of all ten.
+    """`linear_probe` on 1,000 images of five classes, shown 2,000 of all ten.
 
     python -m benchmarks.curation familiarity [--split=test] [--known=CLASS,CLASS,...]
     """

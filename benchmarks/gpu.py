@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks import harness
 
-# The model, its image size, the batch size and the epochs over 5,120 pictures.
+# The model, its image size, the batch size and the epochs over 5,120 images.
 JOBS = [("mini", 32, 128, 50), ("S", 224, 256, 15)]
 REHEARSAL = [("mini", 32, 4, 1)]
 
@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()
     platform = "cpu" if args.rehearse else "cuda"
-    tests = ["tests/models/test_attention.py", "tests/fast/test_forms.py"]
+    tests = ["tests/models/test_attention.py", "tests/runtime/kernels/test_table.py"]
     subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], cwd=harness.ROOT, check=True)
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -74,14 +74,12 @@ def train_here(config: Any) -> dict[str, Any]:
 
 
 def scored_pixels(model: Any, count: int) -> np.ndarray:
-    """The first pictures of the split that the model's run was scored on."""
-    from vit_jax.inference.classifier import runner_of, task_of
-    from vit_jax.inference.evaluation import Subject
+    """The first images of the split that the model's run was scored on."""
+    from vit_jax.inference.evaluation import find
 
-    split, found = Subject(runner_of(model), task_of(model), model.metadata).find("", None)
-    examples = found.splits[split]
-    pictures = (examples.read(name) for name in examples.names[:count])
-    return np.stack([model.preprocessing.fit(picture) for picture in pictures])
+    examples = find(model, "", None).examples
+    images = (examples.read(name) for name in examples.ids[:count])
+    return np.stack([model.preprocessing.fit(image) for image in images])
 
 
 def peer_modes() -> list[str]:
@@ -108,7 +106,7 @@ def peer_training_seconds(python: str, mode: str) -> float:
 
 
 def noise_folder(root: Path, count: int, side: int) -> Path:
-    """An image folder of ten classes, for timings in which the pictures do not matter."""
+    """An image folder of ten classes, for timings in which the images do not matter."""
     random = np.random.default_rng(0)
     for index in range(count):
         folder = root / ("train" if index >= 20 else "test") / str(index % 10)

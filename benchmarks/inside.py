@@ -7,12 +7,10 @@ from typing import Any
 import jax
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.special import softmax
 
 import vit_jax
 from benchmarks import harness
-from vit_jax.inference.classifier import logits_of
-from vit_jax.models.specs import token_stride
-from vit_jax.tasks.classification import softmax
 from vit_jax.viz.attention import image_attention, mean_distance, patch_tokens, traced
 from vit_jax.viz.evidence import evidence_in
 
@@ -22,11 +20,11 @@ def distance() -> None:
 
         python -m benchmarks.inside distance MODEL
 
-    Draws docs/figures/attention_distance.png, from 100 test pictures.
+    Draws docs/figures/attention_distance.png, from 100 test images.
     """
     model = vit_jax.load(sys.argv[1])
     maps = image_attention(model, harness.scored_pixels(model, 100))
-    distances = np.mean([mean_distance(each, token_stride(model.module)) for each in maps], axis=0)
+    distances = np.mean([mean_distance(each, model.module.patch_stride) for each in maps], axis=0)
     layers = np.arange(len(distances))
     figure = Figure(figsize=(5.5, 3.2), layout="constrained")
     axes = figure.subplots()
@@ -39,7 +37,7 @@ def distance() -> None:
     print(distances.round(1))
 
 
-SHARES = (1 / 16, 1 / 8, 1 / 4)
+FRACTIONS = (1 / 16, 1 / 8, 1 / 4)
 RANDOM_DRAWS = 5
 
 
@@ -47,16 +45,18 @@ def integrated_gradients(model: Any, pixels: np.ndarray, labels: np.ndarray) -> 
     """The usual rival (Sundararajan et al. 2017), as the tokens fade in over 16 steps."""
 
     @jax.jit
-    def one(picture: jax.Array, label: jax.Array) -> jax.Array:
-        images = model.preprocessing.normalize(picture[None])
+    def one(image: jax.Array, label: jax.Array) -> jax.Array:
+        images = model.preprocessing.normalize(image[None])
         real, blank = (traced(model, model.variables, x)["first"] for x in (images, 0 * images))
 
         def lead(tokens: jax.Array) -> jax.Array:
             logits = traced(model, model.variables, images, {"first": tokens})["outputs"][0]
             return logits[label] - jax.nn.logsumexp(logits.at[label].set(-np.inf))
 
-        shares = (np.arange(16) + 0.5) / 16
-        slopes = jax.lax.map(lambda share: jax.grad(lead)(blank + share * (real - blank)), shares)
+        fractions = (np.arange(16) + 0.5) / 16
+        slopes = jax.lax.map(
+            lambda fraction: jax.grad(lead)(blank + fraction * (real - blank)), fractions
+        )
         return (slopes.mean(axis=0) * (real - blank)).sum(axis=-1)[0]
 
     return np.stack(list(map(one, pixels, labels)))[:, patch_tokens(model)]
@@ -67,37 +67,38 @@ def deletion() -> None:
 
         python -m benchmarks.inside deletion MODEL
 
-    Paints some patches of test pictures in the data's mean colour, and prints the mean probability
+    Masks some patches of test images with the data's mean colour, and prints the mean probability
     that is left for the class that the model first gave.
     """
     parser = argparse.ArgumentParser(description=deletion.__doc__)
     parser.add_argument("model")
-    parser.add_argument("--pictures", type=int, default=100)
+    parser.add_argument("--images", type=int, default=100)
     args = parser.parse_args()
     model, random = vit_jax.load(args.model), np.random.default_rng(0)
-    pixels = harness.scored_pixels(model, 100 + args.pictures)[
-        100:
-    ]  # The method was chosen on those.
-    labels, each = logits_of(model, pixels).argmax(-1), np.arange(len(pixels))
+    # The first 100 are left out, since the method was chosen on them.
+    pixels = harness.scored_pixels(model, 100 + args.images)[100:]
+    labels, each = model.outputs(pixels).argmax(-1), np.arange(len(pixels))
     ours = np.stack([evidence_in(model, x).maps[n] for x, n in zip(pixels, labels, strict=True)])
     maps = {"ours": ours, "integrated gradients": integrated_gradients(model, pixels, labels)}
     blank = np.uint8(np.round(255 * np.array(model.preprocessing.mean)))
 
-    def left(scores: np.ndarray, share: float) -> np.ndarray:
+    def left(scores: np.ndarray, fraction: float) -> np.ndarray:
         ranks = np.argsort(np.argsort(-scores.reshape(len(scores), -1))).reshape(scores.shape)
         patch = np.ones((1, *np.floor_divide(pixels.shape[1:3], scores.shape[1:])), bool)
-        hidden = np.kron(ranks < share * scores[0].size, patch)
-        logits = logits_of(model, np.where(hidden[..., None], blank, pixels))
-        return softmax(logits)[each, labels]
+        hidden = np.kron(ranks < fraction * scores[0].size, patch)
+        logits = model.outputs(np.where(hidden[..., None], blank, pixels))
+        return softmax(logits, axis=-1)[each, labels]
 
     rows = [["none", *[f"{left(ours, 0).mean():.1%}"] * 3, ""]]
-    for share in SHARES:
-        found = [left(scores, share) for scores in maps.values()]
-        found += [np.mean([left(random.random(ours.shape), share) for _ in range(RANDOM_DRAWS)], 0)]
+    for fraction in FRACTIONS:
+        found = [left(scores, fraction) for scores in maps.values()]
+        found += [
+            np.mean([left(random.random(ours.shape), fraction) for _ in range(RANDOM_DRAWS)], 0)
+        ]
         gaps = 100 * (found[0] - found[1])
         margin = 1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5
         means = [f"{x.mean():.1%}" for x in found]
-        rows.append([f"{share:.0%}", *means, f"{gaps.mean():+.1f} ± {margin:.1f}"])
+        rows.append([f"{fraction:.0%}", *means, f"{gaps.mean():+.1f} ± {margin:.1f}"])
     harness.print_table(["patches hidden", *maps, "at random", "ours less theirs, 95%"], rows)
     for name, scores in maps.items():
         print(f"{name}: {np.maximum(-scores, 0).sum() / np.abs(scores).sum():.0%} is against")

@@ -8,15 +8,14 @@ from typing import Any
 
 import numpy as np
 from scipy.spatial import distance
+from scipy.special import softmax
 
 import vit_jax
 from benchmarks import harness
-from vit_jax.data.images.finding import find_pictures
-from vit_jax.data.images.pictures import read_picture
+from vit_jax.data.decoding import read_image
+from vit_jax.data.sources.folder import find_images
 from vit_jax.export import export
-from vit_jax.inference.classifier import logits_of, sentences_of
-from vit_jax.inference.neighbours import unit
-from vit_jax.tasks.classification import softmax
+from vit_jax.tasks.neighbours import unit
 
 VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
 TOWERS = (
@@ -42,16 +41,16 @@ VEHICLES = ("airplane", "automobile", "ship", "truck")
 def library() -> None:
     """Imported models beside the transformers library.
 
-    python -m benchmarks.pretrained library PICTURES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
+    python -m benchmarks.pretrained library IMAGES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
     """
     parser = harness.parser_with_peer(library.__doc__)
-    parser.add_argument("pictures")
+    parser.add_argument("images")
     args = parser.parse_args()
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         for name in (VIT_B, DINO):
             file = Path(scratch, "expected.npz")
-            harness.run(args.peer_python, PEER, "outputs", name, args.pictures, file)
+            harness.run(args.peer_python, PEER, "outputs", name, args.images, file)
             rows += differences(name, dict(np.load(file)))
     harness.print_table(["model", "output", "largest difference"], rows)
 
@@ -59,13 +58,13 @@ def library() -> None:
 def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
     import jax
 
-    from vit_jax.runtime.layers import LayerOptions
+    from vit_jax.runtime.kernels import LayerOptions
 
     model = vit_jax.load(f"hf:{name}")
     module = model.module
 
-    def forward(variables: Any, images: Any, fast_on: str | None = "cpu") -> np.ndarray:
-        with LayerOptions(fast_on).applied():
+    def forward(variables: Any, images: Any, kernels_for: str | None = "cpu") -> np.ndarray:
+        with LayerOptions(kernels_for).applied():
             apply = jax.jit(lambda v, x: module.apply(v, x, train=False, mutable="outputs"))
             logits, sown = apply(variables, images)
         return np.asarray(logits if model.class_names else sown["outputs"]["tokens"][0])
@@ -79,7 +78,9 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
     found["the library's float32 from its float64"] = outputs - expected["exact"]
     if model.class_names:
         ours = [p.probabilities for p in model.predict(files, top_k=outputs.shape[1])]
-        found[f"probabilities, from {len(files)} files"] = ours + np.sort(-softmax(outputs))
+        found[f"probabilities, from {len(files)} files"] = ours + np.sort(
+            -softmax(outputs, axis=-1)
+        )
     else:
         features = model.embed(files)[:, : outputs.shape[-1]]
         found[f"class token, from {len(files)} files"] = features - outputs[:, 0]
@@ -89,14 +90,14 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
 def towers() -> None:
     """SigLIP, DINOv2 with registers and MAE beside the transformers library, from the same files.
 
-    python -m benchmarks.pretrained towers PICTURES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
+    python -m benchmarks.pretrained towers IMAGES_FOLDER --peer-python=PYTHON_WITH_TRANSFORMERS
     """
     parser = harness.parser_with_peer(towers.__doc__)
-    parser.add_argument("pictures")
+    parser.add_argument("images")
     args, rows = parser.parse_args(), []
     for name in TOWERS:
         with tempfile.TemporaryDirectory() as scratch:
-            harness.run(args.peer_python, PEER, "features", name, args.pictures, f"{scratch}/x.npz")
+            harness.run(args.peer_python, PEER, "features", name, args.images, f"{scratch}/x.npz")
             expected = dict(np.load(f"{scratch}/x.npz"))
         model, files = vit_jax.load(f"hf:{name}"), expected["files"].tolist()
         ours = np.float64(model.embed(files)[:, : expected["features"].shape[1]])
@@ -107,8 +108,8 @@ def towers() -> None:
         ]
         if labels := list(expected.get("labels", [])):
             found = model.predict(files, len(labels), labels=labels, prompt=LIBRARY_PROMPT)
-            chances = [[x.probabilities[x.labels.index(label)] for label in labels] for x in found]
-            row[-1] = f"{np.abs(chances - expected['probabilities']).max():.1e}"
+            ours = [[x.probabilities[x.labels.index(label)] for label in labels] for x in found]
+            row[-1] = f"{np.abs(ours - expected['probabilities']).max():.1e}"
         rows.append(row)
     harness.print_table(["model", "1 - cosine of the features", "probabilities"], rows)
 
@@ -128,14 +129,14 @@ def prompts() -> None:
         """The features and class names of equally many images from each class."""
         folders, random = sorted(root.glob("*/")), np.random.default_rng(0)
         each = args.images // len(folders)
-        drawn = (random.permutation(sorted(find_pictures(folder)))[:each] for folder in folders)
+        drawn = (random.permutation(sorted(find_images(folder)))[:each] for folder in folders)
         files = np.concatenate(list(drawn)).tolist()
         names = [re.sub(r"(?<=[a-z])(?=[A-Z])", " ", Path(file).parent.name) for file in files]
         return unit(model.embed(files)), names
 
     def accuracy(prompt: str, features: np.ndarray, truth: list[str]) -> float:
         names = sorted(set(truth))
-        text = unit(sentences_of(model, "").embed([prompt.format(name) for name in names]))
+        text = unit(model.require_text_tower("").embed([prompt.format(name) for name in names]))
         return float(np.mean(np.array(names)[(features @ text.T).argmax(axis=1)] == truth))
 
     features, names = sample(args.cifar10)
@@ -156,26 +157,26 @@ def largest_difference(name: str, files: list[str]) -> float:
     import onnxruntime
 
     model = vit_jax.load(name)
-    pixels = np.stack([model.preprocessing.fit(read_picture(file)) for file in files])
+    pixels = np.stack([model.preprocessing.fit(read_image(file)) for file in files])
     with tempfile.TemporaryDirectory() as scratch:
         export(model, "onnx", file := Path(scratch, "model.onnx"))
         session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     (actual,) = session.run(None, {"pixels": pixels.astype(np.float32)})
-    return np.abs(actual - softmax(logits_of(model, pixels))).max()
+    return np.abs(actual - softmax(model.outputs(pixels), axis=-1)).max()
 
 
 def onnx() -> None:
-    """How far ONNX Runtime's probabilities are from ours, on real pictures. Needs the `onnx` extra.
+    """How far ONNX Runtime's probabilities are from ours, on real images. Needs the `onnx` extra.
 
-    python -m benchmarks.pretrained onnx PICTURES_FOLDER MODEL...
+    python -m benchmarks.pretrained onnx IMAGES_FOLDER MODEL...
     """
     parser = argparse.ArgumentParser(description=onnx.__doc__)
-    parser.add_argument("pictures", type=Path)
+    parser.add_argument("images", type=Path)
     parser.add_argument("models", nargs="+")
     args = parser.parse_args()
-    files = list(find_pictures(args.pictures))
+    files = list(find_images(args.images))
     rows = [[f"`{name}`", f"{largest_difference(name, files):.1e}"] for name in args.models]
-    harness.print_table(["model", f"largest difference over {len(files)} pictures"], rows)
+    harness.print_table(["model", f"largest difference over {len(files)} images"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The recipes' size, compute and scores, as a table and as a picture."""
+"""The recipes' size, compute and scores, as a table and as a figure."""
 
 import dataclasses
 import itertools
@@ -14,10 +14,10 @@ from matplotlib.figure import Figure
 
 from benchmarks import harness
 from vit_jax import load_config
-from vit_jax.building.combinations import scratch_image_size
-from vit_jax.building.models import build_image_model
-from vit_jax.config import resolve, stored_config
-from vit_jax.jobs import flops
+from vit_jax.config import resolve
+from vit_jax.config.builders import build_image_model
+from vit_jax.config.combinations import scratch_image_size
+from vit_jax.training import flops
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
@@ -60,7 +60,7 @@ def table() -> None:
     groups: dict[str, list[tuple[str, Any, dict[str, Any]]]] = defaultdict(list)
     for name in sys.argv[1:]:
         ran = Path(name, "results.json").is_file()
-        config = stored_config(Metadata.read(Path(name)).config) if ran else load_config(name)
+        config = Metadata.read(Path(name)).as_config() if ran else load_config(name)
         results = read_json(Path(name, "results.json")) if ran else {}
         groups[str(resolve(config, {"seed": 0}))].append((Path(name).name, config, results))
     rows = []

@@ -9,11 +9,13 @@ import jax
 import numpy as np
 
 from benchmarks import harness
-from vit_jax import experiment, load_config
-from vit_jax.fast.forms import FORMS
-from vit_jax.jobs.flops import product_flops
+from vit_jax import load_config
 from vit_jax.runtime import startup
-from vit_jax.training.trainer import Trainer
+from vit_jax.runtime.kernels.table import KERNELS
+from vit_jax.training.experiment import Experiment
+from vit_jax.training.flops import product_flops
+from vit_jax.training.step import Loss
+from vit_jax.training.train import prepare
 
 PLAIN = {
     "data.source": "digits",
@@ -27,7 +29,7 @@ PRODUCTS = ("Dense.__call__", "Conv.__call__")
 GRADIENTS = (*PRODUCTS, "LayerNorm.__call__", "Mlp.activate", "Attention.attend")
 # Each row's name, the config keys that it changes, and the fast layers that it may use.
 ROWS: list[tuple[str, dict[str, Any], tuple[str, ...]]] = [
-    ("the model files as they read, on one device", {}, ()),
+    ("the reference implementation, on one device", {}, ()),
     ("+ micro-batches that stay in cache", {"runtime.micro_batch": 0}, ()),
     ("+ a device for each core", {"runtime.devices": 0}, ()),
     ("+ every product on XLA's fast kernel", {"runtime.fast_layers": True}, PRODUCTS),
@@ -39,14 +41,14 @@ ROWS: list[tuple[str, dict[str, Any], tuple[str, ...]]] = [
 class Run:
     """A compiled step, with its state and one resident batch."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        self.trainer, self.state = trainer, trainer.start()
-        self.batch = next(trainer.batches(range(1)))
+    def __init__(self, experiment: Experiment) -> None:
+        self.experiment, self.state = experiment, experiment.step.initial_state()
+        self.batch = next(experiment.batches(range(1)))
         self.step()
 
     def step(self) -> float:
         started = time.perf_counter()
-        self.state = jax.block_until_ready(self.trainer.step(self.state, self.batch))[0]
+        self.state = jax.block_until_ready(self.experiment.step(self.state, self.batch))[0]
         return time.perf_counter() - started
 
 
@@ -62,11 +64,11 @@ def compare(rounds: int = 9) -> list[float]:
     overrides, runs, flops = dict(PLAIN), [], []
     for _, changes, allowed in ROWS:
         overrides |= changes
-        fast = [f for f in FORMS["cpu"] if f"{f.layer.__name__}.{f.method}" in allowed]
-        with mock.patch.dict(FORMS, cpu=fast):
-            trainer = experiment.prepare(load_config("mini_vit", overrides))
-            runs.append(Run(trainer))
-            flops.append(flops_per_image(trainer))
+        fast = [f for f in KERNELS["cpu"] if f"{f.layer.__name__}.{f.method}" in allowed]
+        with mock.patch.dict(KERNELS, cpu=fast):
+            experiment = prepare(load_config("mini_vit", overrides))
+            runs.append(Run(experiment))
+            flops.append(flops_per_image(experiment))
     speeds = [128 / seconds for seconds in race(runs, rounds)]
     harness.print_table(
         ["step", "MFLOP an image", "images/s", "times the row above"],
@@ -80,13 +82,22 @@ def compare(rounds: int = 9) -> list[float]:
     return flops
 
 
-def flops_per_image(trainer: Trainer) -> float:
+def flops_per_image(experiment: Experiment) -> float:
     """A backward pass costs twice a forward pass."""
-    job: Any = trainer.job
-    batch = job.sample_batch() | {"real": np.ones(2, bool)}
-    with trainer.placement.layers.applied():
-        forward = jax.make_jaxpr(lambda v: job.forward(v, None, batch, jax.random.key(0)))
-        return 3 * product_flops(forward(trainer.shapes.variables())) / 2
+    step, batch = experiment.step, experiment.loader.sample(np.arange(2))
+    batch["images"] = experiment.data.preprocessing.normalize(batch["pixels"])
+
+    def forward(state: Any) -> Any:
+        loss = Loss(
+            experiment.model.module,
+            experiment.task,
+            state,
+            skip_unread=step.placement.layers.skip_unread,
+        )
+        return loss.forward(state.params, {}, batch, jax.random.key(0))
+
+    with step.placement.layers.applied():
+        return 3 * product_flops(jax.make_jaxpr(forward)(step.shapes)) / 2
 
 
 def techniques() -> None:
@@ -109,10 +120,7 @@ def costs() -> None:
         "with Muon": {"optimizer.name": "muon"},
     }
     small = {"data.source": "digits", "data.train_limit": 1280}
-    runs = [
-        Run(experiment.prepare(load_config("mini_vit", small | changes)))
-        for changes in variants.values()
-    ]
+    runs = [Run(prepare(load_config("mini_vit", small | changes))) for changes in variants.values()]
     seconds = race(runs, rounds=21)
     harness.print_table(
         ["step", "time"],

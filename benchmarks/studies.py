@@ -10,9 +10,10 @@ import flax.linen as nn
 from matplotlib.figure import Figure
 
 from benchmarks import harness
-from vit_jax import experiment, load_config
+from vit_jax import load_config
 from vit_jax.config import default_config
 from vit_jax.models import Attention
+from vit_jax.training.train import prepare
 
 
 def no_attention(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -52,7 +53,7 @@ def ablation() -> None:
                     stem_alone(config)
                 results.append(harness.train_here(config))
         scores = [result["val_accuracy"] for result in results]
-        spread = f" ({min(scores):.2%} to {max(scores):.2%})" * (args.seeds > 1)
+        spread = f" ({min(scores):.2%} to {max(scores):.2%})" if args.seeds > 1 else ""
         rows.append(
             [variant, f"{results[0]['parameters']:,}", f"{statistics.mean(scores):.2%}{spread}"]
         )
@@ -112,7 +113,7 @@ def label_counts() -> None:
 
         python -m benchmarks.studies label_counts /tmp/simclr
 
-    Draws docs/figures/label_counts.png. Every run draws the same number of labelled pictures, and
+    Draws docs/figures/label_counts.png. Every run draws the same number of labelled images, and
     is scored on the same 5,000 held-out training images.
     """
     parser = argparse.ArgumentParser(description=label_counts.__doc__)
@@ -147,8 +148,10 @@ def measure(patch_size: int) -> tuple[float, float, float]:
     overrides = SHORT | {"model.patch_size": patch_size}
     results = harness.train_here(load_config("mini_vit_tuned", overrides))
     whole = {"runtime.devices": 1, "runtime.micro_batch": 128}
-    trainer = experiment.prepare(load_config("mini_vit_tuned", overrides | whole))
-    step = trainer.compiled_step(trainer.start(), next(trainer.batches(range(1))))
+    experiment = prepare(load_config("mini_vit_tuned", overrides | whole))
+    step = experiment.step.compiled(
+        experiment.step.initial_state(), next(experiment.batches(range(1)))
+    )
     megabytes = step.memory_analysis().temp_size_in_bytes / 128 / 1e6
     return 100 * results["val_accuracy"], 1e3 / results["images_per_second"], megabytes
 

@@ -1,7 +1,7 @@
 """A hub model in the transformers library, for `pretrained.py` to compare with.
 
-transformers_peer.py outputs NAME PICTURES_FOLDER OUT.npz
-transformers_peer.py features NAME PICTURES_FOLDER OUT.npz
+transformers_peer.py outputs NAME IMAGES_FOLDER OUT.npz
+transformers_peer.py features NAME IMAGES_FOLDER OUT.npz
 transformers_peer.py speed NAME
 """
 
@@ -35,7 +35,7 @@ def time_on_request(model: torch.nn.Module) -> None:
 
 
 def in_srgb(file: str) -> Image.Image:
-    """We honour a picture's colour profile. The library leaves that to its caller."""
+    """We honour an image's colour profile. The library leaves that to its caller."""
     image = Image.open(file).convert("RGB")
     own = image.info.get("icc_profile")
     if not own or "sRGB" in ImageCms.getProfileDescription(io.BytesIO(own)):
@@ -44,7 +44,7 @@ def in_srgb(file: str) -> Image.Image:
 
 
 def features(model: torch.nn.Module, name: str, inputs: torch.Tensor, files: list[str]) -> dict:
-    """With a text tower, also the probability of each file's name for each picture."""
+    """With a text tower, also the probability of each file's name for each image."""
     if not hasattr(model, "text_model"):
         model.config.mask_ratio = 0.0  # For MAE.
         return {"features": model(inputs).last_hidden_state[:, 0]}
@@ -53,8 +53,8 @@ def features(model: torch.nn.Module, name: str, inputs: torch.Tensor, files: lis
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(sentences, padding="max_length", return_tensors="pt").input_ids
     found = model(input_ids=tokens, pixel_values=inputs)
-    chances = found.logits_per_image.sigmoid()
-    return {"features": found.image_embeds, "labels": labels, "probabilities": chances}
+    probs = found.logits_per_image.sigmoid()
+    return {"features": found.image_embeds, "labels": labels, "probabilities": probs}
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """What users wait for outside a training step: pretrained models, photographs and start-up."""
 
-import argparse
 import io
 import json
 import os
@@ -18,12 +17,11 @@ from PIL import Image
 
 import vit_jax
 from benchmarks import harness, pretrained
-from vit_jax.config.defaults import PRECISIONS
-from vit_jax.data.images.finding import find_pictures
-from vit_jax.data.images.pictures import Reading, read_picture
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.config.keys import PRECISIONS
+from vit_jax.data.decoding import DecodeOptions, read_image
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sources.folder import find_images
 from vit_jax.export import export
-from vit_jax.inference.classifier import logits_of
 
 
 def seconds(work: Callable[..., Any], *arguments: Any) -> float:
@@ -59,10 +57,10 @@ def inference() -> None:
     parser = harness.parser_with_peer(inference.__doc__)
     parser.add_argument("name")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--pictures", type=int, default=32)
+    parser.add_argument("--images", type=int, default=32)
     parser.add_argument("--data", default="", help="for the int8 export's own check")
     args = parser.parse_args()
-    pixels = np.random.default_rng(0).integers(256, size=(args.pictures, 224, 224, 3), dtype="B")
+    pixels = np.random.default_rng(0).integers(256, size=(args.images, 224, 224, 3), dtype="B")
     models = {each: vit_jax.load(f"hf:{args.name}", precision=each) for each in PRECISIONS}
     sessions = {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -80,7 +78,7 @@ def inference() -> None:
 
         def one_round() -> dict[str, float]:
             rates = {
-                f"ours, {p}": len(pixels) / seconds(logits_of, m, pixels) for p, m in models.items()
+                f"ours, {p}": len(pixels) / seconds(m.outputs, pixels) for p, m in models.items()
             }
             for each, session in sessions.items():
                 rates[f"exported, {each}"] = max(exported_rate(session, n) for n in (1, 4))
@@ -96,22 +94,22 @@ def inference() -> None:
 
 
 def photographs() -> None:
-    """A 12-megapixel JPEG, read for a 224 px model: whole, as rules 1 read it, and reduced.
+    """A 12-megapixel JPEG, read for a 224 px model: whole, and reduced while decoding.
 
-    python -m benchmarks.waiting photographs PICTURES_FOLDER
+    python -m benchmarks.waiting photographs IMAGES_FOLDER
 
-    Each is a mosaic of the folder's pictures at their own size, so it has a photograph's detail.
+    Each is a mosaic of the folder's images at their own size, so it has a photograph's detail.
     """
-    pictures = [read_picture(file) for file in find_pictures(Path(sys.argv[1]))]
+    images = [read_image(file) for file in find_images(Path(sys.argv[1]))]
     mosaic, file = Image.new("RGB", (4000, 3000)), io.BytesIO()
     for index, place in enumerate(np.ndindex(12, 10)):
-        mosaic.paste(pictures[index % len(pictures)], (place[0] * 334, place[1] * 300))
+        mosaic.paste(images[index % len(images)], (place[0] * 334, place[1] * 300))
     mosaic.save(file, "JPEG", quality=90)
     fit = Preprocessing((224, 224), crop_fraction=0.875)
-    ways = {"whole": Reading(rules=1), "reduced": Reading(**fit.reading)}
+    ways = {"whole": DecodeOptions(), "reduced": DecodeOptions(**fit.reading)}
 
-    def read(reading: Reading) -> np.ndarray:
-        return fit.fit(read_picture(io.BytesIO(file.getvalue()), reading))
+    def read(reading: DecodeOptions) -> np.ndarray:
+        return fit.fit(read_image(io.BytesIO(file.getvalue()), reading))
 
     rounds = [{name: 1000 * seconds(read, way) for name, way in ways.items()} for _ in range(9)]
     gap = np.abs(np.subtract(*map(read, ways.values()), dtype=int)).mean()
@@ -119,9 +117,14 @@ def photographs() -> None:
     print_ratios("ms", rounds, "reduced")
 
 
-def seconds_to_first_step(main: tuple[str, ...], workdir: Path, cache: Path) -> float:
+def seconds_to_first_step(workdir: Path, cache: Path) -> float:
     """The run is then stopped, which leaves a checkpoint."""
-    command = [*main, "--config=mini_vit", f"--workdir={workdir}", "--config.train.log_every=1"]
+    command = [
+        *harness.MAIN,
+        "--config=mini_vit",
+        f"--workdir={workdir}",
+        "--config.train.log_every=1",
+    ]
     environment, started = os.environ | {"ANNOTATED_VIT_CACHE": str(cache)}, time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment) as process:
         while not (workdir / "metrics.jsonl").exists():
@@ -133,33 +136,24 @@ def seconds_to_first_step(main: tuple[str, ...], workdir: Path, cache: Path) -> 
 
 
 def start_up() -> None:
-    """`mini_vit` to its first step with empty caches, and a warm `predict`, beside another commit.
+    """Times `mini_vit` to its first step with empty caches, and `predict` with warm ones.
 
-    python -m benchmarks.waiting start_up OTHER_CHECKOUT --python=ITS_PYTHON
+    python -m benchmarks.waiting start_up
     """
-    parser = argparse.ArgumentParser(description=start_up.__doc__)
-    parser.add_argument("other", type=Path)
-    parser.add_argument("--python", default=sys.executable)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    mains = {"before": (args.python, str(args.other / "main.py")), "now": harness.MAIN}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        Image.new("RGB", (32, 32)).save(picture := scratch / "picture.png")
-
-        def first_step(name: str, index: int) -> float:
-            run, cache = (scratch / f"{name} {index} {kind}" for kind in ("run", "cache"))
-            return seconds_to_first_step(mains[name], run, cache)
-
-        def predict(name: str) -> float:
-            command = (*mains[name], "predict", scratch / f"{name} 0 run", picture, "--json")
-            return harness.run(*command, ANNOTATED_VIT_CACHE=str(scratch / name)).seconds
-
-        cold = [{name: first_step(name, index) for name in mains} for index in range(args.rounds)]
-        warm = [{name: predict(name) for name in mains} for _ in range(1 + 3 * args.rounds)][1:]
+        Image.new("RGB", (32, 32)).save(image := scratch / "image.png")
+        cold = [
+            seconds_to_first_step(scratch / f"run {n}", scratch / f"cache {n}") for n in range(3)
+        ]
+        command, cache = (
+            (*harness.MAIN, "predict", scratch / "run 0", image, "--json"),
+            str(scratch),
+        )
+        warm = [harness.run(*command, ANNOTATED_VIT_CACHE=cache).seconds for _ in range(10)][1:]
     print(harness.machine(), end="\n\n")
-    print_ratios("seconds to the first step", cold, "before")
-    print_ratios("seconds to predict", warm, "before")
+    medians = [f"{statistics.median(each):.2f}" for each in (cold, warm)]
+    harness.print_table(["seconds to the first step", "seconds to predict"], [medians])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Your own pictures, thoroughly: DINOv2-S with a new head and its last blocks trained.
+"""Your own images, thoroughly: DINOv2-S with a new head and its last blocks trained.
 
 python main.py --config=finetune --config.data.source=FOLDER --workdir=/tmp/finetune
 """
@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = default_config()
     config.init_from = "hf:facebook/dinov2-small"
     config.transfer.freeze_blocks = 9  # Of 12. Frozen blocks need no backward pass.
-    config.transfer.layer_decay = 0.2  # So the last block learns at 0.2 of the head's rate.
+    config.transfer.layer_decay = 0.2  # The last block gets 0.2 of the head's learning rate.
     config.data.source = "tfds:cifar10"
     config.data.image_size = 196
     config.data.resize = "crop"
@@ -25,8 +25,8 @@ def get_config() -> ConfigDict:
     config.train.checkpoint_every = 100
     config.optimizer.learning_rate = 1e-3
     config.optimizer.warmup_epochs = 0.3
-    # Adam's first steps move every weight by the whole rate. On a small folder, which gives only a
-    # few steps, that would wreck the pretrained features.
+    # Adam's first steps move every weight by the learning rate. On a small folder, which gives
+    # only a few steps, that would wreck the pretrained features.
     config.optimizer.min_warmup_steps = 30
     config.optimizer.clip_norm = 1.0
     return config

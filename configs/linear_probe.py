@@ -1,4 +1,4 @@
-"""Your own pictures, fast: a linear head on frozen DINOv2-S features.
+"""Your own images, fast: a linear head on frozen DINOv2-S features.
 
 python main.py --config=linear_probe --config.data.source=FOLDER --workdir=/tmp/probe
 """

@@ -1,4 +1,4 @@
-"""Pretraining without labels: a plain ViT paints the patches that it is not shown.
+"""Pretraining without labels: a plain ViT reconstructs the patches that it is not shown.
 
 python main.py --config=mae --workdir=/tmp/mae
 """

@@ -10,7 +10,7 @@ from vit_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("mini_vit_tuned")
-    config.model.width = 96  # Narrow and deep costs less for each picture, and so buys epochs.
+    config.model.width = 96  # Narrow and deep costs less for each image, and so buys epochs.
     config.model.depth = 6
     config.model.mlp_ratio = 2.0
     config.model.patch_overlap = 1

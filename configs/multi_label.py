@@ -1,4 +1,4 @@
-"""Several tags for each picture: a sigmoid for each, on frozen DINOv2-S features.
+"""Several tags for each image: a sigmoid for each, on frozen DINOv2-S features.
 
 python main.py --config=multi_label --config.data.source=TABLE.csv --workdir=/tmp/tags
 """

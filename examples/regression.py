@@ -25,7 +25,7 @@ class Regression(Task):
         return np.array([[(float(label) - self.mean) / self.std] for label in labels], np.float32)
 
     def loss(self, outputs: Array, targets: Array) -> dict[str, Array]:
-        """One value for each picture. Every entry is logged, and drawn in the curves."""
+        """One value for each image. Every entry is logged, and drawn in the curves."""
         return {
             "loss": optax.huber_loss(outputs, targets, delta=self.delta)[:, 0],
             "mean_error": abs(outputs - targets)[:, 0] * self.std,

@@ -38,7 +38,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def colours(tmp_path_factory):
-    """An image folder whose classes differ in colour: 30 pictures to train on, and 12 to test."""
+    """An image folder whose classes differ in colour: 30 images to train on, and 12 to test."""
     root = tmp_path_factory.mktemp("colours")
     support.write_colours(root / "train", 10, seed=0)
     support.write_colours(root / "test", 4, seed=1)

@@ -104,9 +104,9 @@ def snapshot(folder):
 @contextlib.contextmanager
 def ctrl_c_at(step):
     """Expects a run that gets a Ctrl-C during this step."""
-    from vit_jax.training.trainer import Trainer
+    from vit_jax.training.compiled import CompiledStep
 
-    real = Trainer.step
+    real = CompiledStep.__call__
 
     def interrupted(self, state, batch):
         if int(state.step) + 1 == step:
@@ -114,5 +114,13 @@ def ctrl_c_at(step):
         return real(self, state, batch)
 
     stops = pytest.raises(KeyboardInterrupt, match=f"saved step {step} ")
-    with mock.patch.object(Trainer, "step", interrupted), stops:
+    with mock.patch.object(CompiledStep, "__call__", interrupted), stops:
         yield
+
+
+def splits_of(config, *arguments):
+    """Which examples a config trains on, and which it holds out."""
+    from vit_jax.config import typed
+    from vit_jax.data.splitting import DataOptions, split_images
+
+    return split_images(typed(DataOptions, config.data), *arguments)

@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from vit_jax import cache
-from vit_jax.data.images import splits
-from vit_jax.data.images.content import content_hashes
-from vit_jax.data.images.examples import Examples
-from vit_jax.data.images.folders import open_folder
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data import image_split as splits
+from vit_jax.data.examples import Examples
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sources.folder import open_folder
+from vit_jax.data.splitting import content_hashes
 
 
 @pytest.fixture(autouse=True)
@@ -20,7 +20,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def pixels(folder, size=8):
-    return splits.read_splits(open_folder(folder).splits, Preprocessing((size, size)))["all"].array
+    return splits.read_splits(open_folder(folder), Preprocessing((size, size)))["all"].array
 
 
 def test_pixels_are_decoded_once_for_each_size(colours, monkeypatch):
@@ -74,5 +74,5 @@ def test_twin_folders_with_equal_names_sizes_and_times_are_told_apart(tmp_path, 
         (tmp_path / str(level)).mkdir()
         monkeypatch.chdir(tmp_path / str(level))
         Image.new("L", (8, 8), level).save("0.bmp")
-        found += content_hashes(Examples(["0.bmp"], np.zeros(1, int))).tolist()
+        found += content_hashes(Examples.of_files(["0.bmp"])).tolist()
     assert found[0] != found[1]

@@ -7,7 +7,7 @@ import pytest
 
 from vit_jax import own_code
 
-FORMS = {
+KERNELS = {
     "import": "import helper\ndef gain(): return helper.GAIN",
     "from": "from helper import GAIN\ndef gain(): return GAIN",
     "late": "def gain():\n  import helper\n  return helper.GAIN",
@@ -22,7 +22,7 @@ FORMS = {
 
 def write_arm(folder, form, gain):
     files = dict.fromkeys(("helper.py", "parts/inner.py", "loose/inner.py"), f"GAIN = {gain}")
-    files |= {"mine.py": FORMS[form], "middle.py": FORMS["late"]}
+    files |= {"mine.py": KERNELS[form], "middle.py": KERNELS["late"]}
     files["parts/__init__.py"] = "from .inner import GAIN\ndef gain(): return GAIN"
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -30,7 +30,7 @@ def write_arm(folder, form, gain):
     return f"{folder}/mine.py:gain"
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", KERNELS)
 def test_helpers_of_one_name_stay_apart_and_an_edit_is_run(form, tmp_path):
     path = list(sys.path)
     first, second = (own_code.find(write_arm(tmp_path / str(n), form, n)) for n in (1, 2))

@@ -13,12 +13,12 @@ from PIL import Image
 
 import vit_jax
 from tests.support import ROOT, TINY, assert_close, ctrl_c_at, logged, tiny_config, tiny_flags
-from vit_jax import experiment
-from vit_jax.config.defaults import flatten
-from vit_jax.inference.own_modules import attributes_of, stored_task
+from vit_jax.config.keys import flatten
 from vit_jax.messages import InputError
 from vit_jax.tasks import Classification
+from vit_jax.training.train import prepare
 from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.modules import attributes_of, stored_task
 
 TEMPERATURE, MIXER, REGRESSION = (
     ROOT / "examples" / f"{name}.py" for name in ("temperature", "mixer", "regression")
@@ -60,11 +60,11 @@ def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path)
     keys |= {"model.name": f"{MIXER}:Mixer", "model.token_hidden": 8, "data.source": colours}
     run = tmp_path / "run"
     assert vit_jax.train(vit_jax.load_config("mini_vit", keys), run)["test_accuracy"] == 1
-    model, picture = vit_jax.load(run, code=MIXER), colours / "test/red/0.png"
+    model, image = vit_jax.load(run, code=MIXER), colours / "test/red/0.png"
     assert (model.module.width, model.module.token_hidden, model.module.mlp_ratio) == (16, 8, 4)
     assert "model.num_heads" not in model.metadata.config
-    assert model.embed(picture).shape == (16,)
-    assert cli("explain", run, picture, f"--out={tmp_path}/a.png", f"--code={MIXER}")[0] == 0
+    assert model.embed(image).shape == (16,)
+    assert cli("explain", run, image, f"--out={tmp_path}/a.png", f"--code={MIXER}")[0] == 0
 
     keys = {"init_from": run, "data.source": colours, "data.image_size": "", "train.epochs": 3}
     probe = vit_jax.load_config("linear_probe", keys | {"runtime.tensorboard": False})
@@ -75,7 +75,7 @@ def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path)
 
 
 def test_regression_from_a_table_through_every_command(cli, tmp_path):
-    levels = np.linspace(-40, 40, 40).round(2)  # No two pictures share a label.
+    levels = np.linspace(-40, 40, 40).round(2)  # No two images share a label.
     for n, level in enumerate(levels):
         Image.new("L", (8, 8), int(128 + 2 * level)).save(tmp_path / f"{n}.png")
     rows = "".join(f"{n}.png,{level}\n" for n, level in enumerate(levels))
@@ -99,18 +99,17 @@ def test_regression_from_a_table_through_every_command(cli, tmp_path):
     assert "<th>val mean error" in (tmp_path / "r.html").read_text()
 
 
-def first_update(trainer):
-    state = trainer.start()
+def first_update(experiment):
+    state = experiment.step.initial_state()
     before = jax.tree.map(np.array, jax.device_get(state.variables()))
-    state, metrics = trainer.step(state, next(trainer.batches(range(1))))
+    state, metrics = experiment.step(state, next(experiment.batches(range(1))))
     return before, state.variables(), metrics
 
 
-def descended(trainer, before, loss):
+def descended(experiment, before, loss):
     """One plain step of SGD on the real examples of the first batch, all at once."""
-    job = trainer.job
-    batch = job.read(job.rows(0), 0)
-    images = job.preprocessing.normalize(batch["pixels"])
+    batch = experiment.loader.read(experiment.loader.sampler.rows(0))
+    images = experiment.data.preprocessing.normalize(batch["pixels"])
     value, grads = jax.jit(jax.value_and_grad(loss))(before, images, batch["targets"])
     return jax.tree.map(lambda x, g: x - 0.1 * g, before, grads), value
 
@@ -127,18 +126,20 @@ class Contrastive(Classification):
 """,
     )
     keys = SGD | {"task": f"{file}:Contrastive", "train.batch_size": 8}  # Of 8, 8, 7 and 7.
-    trainer = experiment.prepare(
+    experiment = prepare(
         tiny_config(colours, keys | {"runtime.devices": 3, "runtime.micro_batch": 2})
     )
-    before, after, metrics = first_update(trainer)
+    before, after, metrics = first_update(experiment)
 
     def loss(variables, images, targets):
-        outputs = trainer.job.module.apply(variables, images, train=False)
-        return trainer.job.task.loss(outputs, targets)["loss"]
+        outputs = experiment.model.module.apply(variables, images, train=False)
+        return experiment.task.loss(outputs, targets)["loss"]
 
-    expected, value = descended(trainer, before, loss)
+    expected, value = descended(experiment, before, loss)
     assert_close((after, metrics["loss"].compute()), (expected, value), 1e-4)
-    short = trainer.step(trainer.start(), next(trainer.batches(range(3, 4))))[1]
+    short = experiment.step(experiment.step.initial_state(), next(experiment.batches(range(3, 4))))[
+        1
+    ]
     assert (metrics["seen"].compute(), short["seen"].compute()) == (8, 7)
 
 
@@ -156,11 +157,11 @@ class MeanTeacher(Classification):
 """,
     )
     keys = SGD | {"task": f"{file}:MeanTeacher", "train.ema_decay": 0.9, "runtime.devices": 2}
-    trainer = experiment.prepare(tiny_config(colours, keys))
-    state, (batch,) = trainer.start(), trainer.batches(range(1))
+    experiment = prepare(tiny_config(colours, keys))
+    state, (batch,) = experiment.step.initial_state(), experiment.batches(range(1))
     bias, gap = "params/head/bias", np.float32([1, 2, 0])
     before = np.array(state.params[bias])
-    after, metrics = trainer.step(state.replace(ema=state.ema | {bias: before + gap}), batch)
+    after, metrics = experiment.step(state.replace(ema=state.ema | {bias: before + gap}), batch)
     assert metrics["loss"].compute() == pytest.approx(5, rel=1e-4)
     assert_close(after.params[bias], before + 0.1 * 2 * gap, 1e-4)
 
@@ -182,15 +183,17 @@ def descent(learning_rate):
     )
     keys = SGD | {"model.mlp": f"{file}:Sparse", "model.penalty": 3, "model.block": f"{file}:Block"}
     keys |= {"optimizer.name": f"{file}:descent", "runtime.devices": 4, "model.depth": 2}
-    trainer = experiment.prepare(tiny_config(colours, keys))
-    before, after, metrics = first_update(trainer)
+    experiment = prepare(tiny_config(colours, keys))
+    before, after, metrics = first_update(experiment)
 
     def loss(variables, images, targets):
-        logits, sown = trainer.job.module.apply(variables, images, train=False, mutable="losses")
+        logits, sown = experiment.model.module.apply(
+            variables, images, train=False, mutable="losses"
+        )
         extra = sum(jax.tree.leaves(sown)).mean()
         return -(targets * jax.nn.log_softmax(logits)).sum(-1).mean() + extra
 
-    expected, value = descended(trainer, before, loss)
+    expected, value = descended(experiment, before, loss)
     assert_close((after, metrics["loss"].compute()), (expected, value), 1e-4)
     assert 1 < metrics["sparsity_loss"].compute() < value
 
@@ -266,5 +269,5 @@ def test_what_a_task_keeps_comes_back_as_it_was():
 
 def test_a_default_that_the_model_overrides_gets_a_warning(colours, tmp_path, capsys):
     file = own(tmp_path, 'class X(Mlp):\n  activation: str = "relu"')
-    experiment.prepare(tiny_config(colours, {"model.mlp": f"{file}:X"}))
+    prepare(tiny_config(colours, {"model.mlp": f"{file}:X"}))
     assert "with activation='gelu', so its default of 'relu' is not used" in capsys.readouterr().err

@@ -61,7 +61,7 @@ def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
 
 
 def cached_rows(key: str, ids: np.ndarray, compute: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """A row for each id. `compute` is given the places in `ids` of those that are new."""
+    """Gives a cached row for each id. `compute` gets the indices of the ids that are new."""
     stored = recall(key) or {}
     unique, first = np.unique(ids, return_index=True)
     if len(new := np.sort(first[~np.isin(unique, stored.get("ids", ids[:0]))])):
@@ -75,7 +75,10 @@ def cached_rows(key: str, ids: np.ndarray, compute: Callable[[np.ndarray], Any])
 
 
 def recall(key: str) -> Arrays | None:
-    """None if it is damaged. The zip format's own CRC misses damage to an array's shape."""
+    """Reads an entry, or gives None if it is missing or damaged.
+
+    It has a checksum of its own, since the zip format's CRC misses damage to an array's shape.
+    """
     path = cache_folder("arrays") / f"{key}.npz"
     with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
         arrays = dict(stored)

@@ -25,7 +25,7 @@ class RunError(RuntimeError):
 
 
 def cause_of(error: BaseException) -> str:
-    """In one line. Libraries wrap the system's error in pages of their own."""
+    """Gives an error's cause in one line. Libraries wrap the system's error in pages of text."""
     text = str(error)
     if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore's, after long paths.
         text = os.strerror(int(code[1]))
@@ -33,7 +33,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def cannot_write(path: object, error: Exception, flag: str) -> InputError | RunError:
-    """For a path that the user chose. A full disk is not their mistake."""
+    """Makes the error for an output path that the user chose. A full disk is not bad input."""
     if (cause := cause_of(error)) == DISK_FULL:
         return RunError(f"Cannot write {path}: {cause}. Make room, or choose another {flag}.")
     cause = getattr(error, "strerror", None) or cause
@@ -47,7 +47,7 @@ def say(message: str) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """For code that is traced or run several times."""
+    """Like `say`, but only the first time. It is for code that is traced or run several times."""
     say(message)
 
 
@@ -65,14 +65,14 @@ def listed(items: Iterable[object], most: int = 20) -> str:
 
 
 def printable(text: str) -> str:
-    """Control characters, and bytes of a file name that are no text, are shown as escapes."""
+    """Escapes control characters, and the bytes of a file name that are not valid text."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
-def is_share(score: str) -> bool:
-    """Such a score is stored as a fraction, and shown as a percentage."""
+def is_fraction(score: str) -> bool:
+    """Says whether this score is stored as a fraction, and so is shown as a percentage."""
     return any(word in score for word in ("accuracy", "exact_match", "share", "average_precision"))
 
 
 def as_text(score: str, value: float) -> str:
-    return f"{value:.2%}" if is_share(score) else f"{value:.4g}"
+    return f"{value:.2%}" if is_fraction(score) else f"{value:.4g}"

@@ -27,11 +27,6 @@ from vit_jax.messages import InputError, RunError
 
 PACKAGE = Path(__file__).resolve().parent
 
-# Parsing the whole package would add a second to every start. Strings are matched to be kept.
-_STRING = rb"""(?P<quote>\"{3}|'{3}|["'])(?:\\.|[^\\])*?(?P=quote)"""
-_REMARKS = re.compile(rb"(?P<text>" + _STRING + rb")|#[^\n]*", re.S)
-_DOCSTRINGS = re.compile(rb'(\A|:[ \t]*\n)\s*"""(?:(?!""").)*"""(?=[ \t]*(?:\n|\Z))', re.S)
-
 _scripts: dict[Path, "_Script"] = {}  # The latest version of each file that was named.
 _found: dict[Any, tuple["_Script", str]] = {}
 
@@ -54,7 +49,7 @@ def find(reference: str) -> Any:
 
 
 def find_among(files: Iterable[str | Path], stored: str, model: object, hashes: set[str]) -> Any:
-    """What a stored `FILE.py:Name` stands for, in the files given. They may have been renamed."""
+    """Finds a stored `FILE.py:Name` in the user's files, which may have been renamed."""
     file, _, name = stored.rpartition(":")
 
     def doubt(path: Path) -> tuple[bool, bool]:
@@ -73,7 +68,7 @@ def find_among(files: Iterable[str | Path], stored: str, model: object, hashes: 
 
 
 def name_of(thing: Any) -> str | None:
-    """What is stored in place of a class: no folder, since a model may move to another machine."""
+    """Gives a user's class as `FILE.py:Name`, with no folder, so that a model can be moved."""
     return f"{_found[thing][0].path.name}:{_found[thing][1]}" if thing in _found else None
 
 
@@ -97,15 +92,29 @@ def files_behind(things: Iterable[Any]) -> dict[str, bytes]:
 
 
 def meaning_of(source: bytes) -> str:
-    """A hash that comments, docstrings, blank lines and line endings do not change."""
-    code = _REMARKS.sub(lambda found: found["text"] or b"", source.replace(b"\r\n", b"\n"))
-    lines = _DOCSTRINGS.sub(rb"\1", code).splitlines()
-    return digest([line.rstrip() for line in lines if line.strip()])[:16]
+    """Hashes Python source, ignoring its comments, docstrings and formatting."""
+
+    def plain(node: Any) -> Any:
+        if isinstance(node, list):
+            return [plain(each) for each in node if not _is_docstring(each)]
+        if not isinstance(node, ast.AST):
+            return node
+        fields = ((name, x) for name, x in ast.iter_fields(node) if x is not None and x != [])
+        return type(node).__name__, [(name, kept) for name, x in fields if (kept := plain(x)) != []]
+
+    try:
+        return digest(plain(ast.parse(source)))[:16]
+    except (SyntaxError, ValueError):  # Running the file will report it.
+        return digest(source)[:16]
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
 @contextlib.contextmanager
 def blamed() -> Iterator[None]:
-    """An error that passed through a file of the user's is bad input, and shows their line."""
+    """Turns an error that came through a user's file into an `InputError` that shows their line."""
     try:
         yield
     except (InputError, RunError, MemoryError):

@@ -1,14 +1,14 @@
 # %% [markdown]
 # # 0. From NumPy to a model that learns
 #
-# **What does it mean for a program to learn to name pictures?** This lesson answers with the
+# **What does it mean for a program to learn to name images?** This lesson answers with the
 # smallest model there is, and defines the words that the others use. It assumes only NumPy.
 #
-# ![A picture becomes logits, probabilities and a loss; the gradient flows back](diagrams/learning.svg)
+# ![An image becomes logits, probabilities and a loss; the gradient flows back](diagrams/learning.svg)
 #
-# A **model** is a function from a picture to an answer. Its **parameters**, or weights, are arrays
+# A **model** is a function from an image to an answer. Its **parameters**, or weights, are arrays
 # of numbers that decide which function it is. **Training** adjusts them until the answers on some
-# example pictures match those pictures' **labels**, the known right answers.
+# example images match those images' **labels**, the known right answers.
 
 # %%
 import flax.linen as nn
@@ -26,7 +26,7 @@ pixels, labels = np.float32(digits.data / 16), digits.target
 print(pixels.shape, labels[:10])
 
 # %% [markdown]
-# Models take many pictures at once. Such a group is a **batch**, and is always an array's first
+# Models take many images at once. Such a group is a **batch**, and is always an array's first
 # axis. **JAX** is NumPy that can differentiate and compile: `jnp` has the functions of `np`, but
 # its arrays cannot be changed in place: `a.at[0].add(1)` gives a changed copy.
 #
@@ -36,7 +36,7 @@ print(pixels.shape, labels[:10])
 # ## Logits, softmax and the loss
 #
 # Our model is one **dense layer**: a matrix $W$, called the kernel, and a vector $b$, the bias. It
-# gives a score to each of the ten **classes**, the possible answers. For a picture's pixels $x$,
+# gives a score to each of the ten **classes**, the possible answers. For an image's pixels $x$,
 # those scores $z = xW + b$ are the **logits**. The **softmax** makes them positive and makes them
 # sum to 1, so they can be read as probabilities. The **loss** is one number for how wrong they are.
 # Ours is the **cross-entropy**, which is 0 if the true class $y$ got all the probability:
@@ -86,8 +86,8 @@ same(model.apply(variables, pixels), pixels @ W + b)
 # again and again. The step's size is the **learning rate**. `jax.jit` compiles a function, so that
 # it runs fast.
 #
-# We train on 1,400 pictures, and **hold out** the others. Only those can show that the model has
-# learned digits, and not just these pictures. **Accuracy** is the share that it names rightly.
+# We train on 1,400 images, and **hold out** the others. Only those can show that the model has
+# learned digits, and not just these images. **Accuracy** is the fraction that it names rightly.
 
 
 # %%
@@ -118,9 +118,9 @@ for digit, column in enumerate(variables["params"]["kernel"].T):
 plt.show()
 
 # %% [markdown]
-# On the right are the kernel's ten columns, as pictures. Each has become a rough template of its
+# On the right are the kernel's ten columns, as images. Each has become a rough template of its
 # digit: ink on orange raises that logit, and ink on purple lowers it. One template for each class
-# cannot recognise a cat, which may be anywhere in the picture and in any pose.
+# cannot recognise a cat, which may be anywhere in the image and in any pose.
 # The next lessons build a model that can.
 #
 # ## Exercises
@@ -141,8 +141,8 @@ def _(answer):
 
 
 # %% [markdown]
-# **2.** The gradient of $L$ with respect to one picture's logits is a short formula in $p$ and the
-# label's **one-hot** vector, which has a 1 at place $y$ and zeros elsewhere: a row of `np.eye`.
+# **2.** The gradient of $L$ with respect to one image's logits is a short formula in $p$ and the
+# label's **one-hot** vector, which has a 1 at index $y$ and zeros elsewhere: a row of `np.eye`.
 # Find it, and write it without `jax.grad`.
 
 

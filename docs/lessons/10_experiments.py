@@ -2,7 +2,7 @@
 # # 10. Running an experiment
 #
 # **You changed something, and the accuracy went up by a percentage point. Did the change help?**
-# One run cannot say. A run's **seed** decides its first weights, the order of its pictures and
+# One run cannot say. A run's **seed** decides its first weights, the order of its images and
 # their augmentation, and another seed alone can move the result by more than that.
 #
 # ![Seeds of two settings are compared on val; test is scored once](diagrams/experiment.svg)
@@ -59,12 +59,12 @@ plt.show()
 #
 # ## Why there are two held-out splits
 #
-# Those scores are on `val`, the **validation split**: held-out pictures for making choices. The
+# Those scores are on `val`, the **validation split**: held-out images for making choices. The
 # **test split** is held out too, and is scored once, at the end.
 #
 # The reason is that choosing is a kind of training. Suppose that we try many settings which are all
 # equally good, and keep the best. Its score is too high, since we picked it for its luck. A fresh
-# run on fresh pictures does not share that luck. Below, the more settings are tried, the better the
+# run on fresh images does not share that luck. Below, the more settings are tried, the better the
 # winner looks on `val`, while on test nothing is gained.
 
 # %%
@@ -96,20 +96,20 @@ plt.show()
 #
 # [Solutions](solutions.md).
 #
-# **1.** Seeds spread by a standard deviation `spread` in both settings. How many does each need for
+# **1.** Seeds vary with a standard deviation `std` in both settings. How many does each need for
 # the interval's half-width to be at most `margin`? Take $t = 2$.
 
 
 # %%
-def seeds_needed(spread: float, margin: float) -> int:
+def seeds_needed(std: float, margin: float) -> int:
     raise NotImplementedError
 
 
 @checks(seeds_needed)
 def _(answer):
-    for spread, margin in ((0.5, 0.3), (0.2, 0.25)):
-        enough = (n for n in range(1, 99) if 2 * np.sqrt(2 * spread**2 / n) <= margin)
-        same(answer(spread, margin), next(enough))
+    for std, margin in ((0.5, 0.3), (0.2, 0.25)):
+        enough = (n for n in range(1, 99) if 2 * np.sqrt(2 * std**2 / n) <= margin)
+        same(answer(std, margin), next(enough))
 
 
 # %% [markdown]
@@ -118,10 +118,10 @@ def _(answer):
 
 
 # %%
-def chance_of_a_false_find(ideas: int) -> float:
+def false_positive_rate(ideas: int) -> float:
     raise NotImplementedError
 
 
-@checks(chance_of_a_false_find)
+@checks(false_positive_rate)
 def _(answer):
     same([answer(1), answer(14)], stats.binom.sf(0, [1, 14], 0.05))

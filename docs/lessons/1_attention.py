@@ -1,11 +1,11 @@
 # %% [markdown]
 # # 1. Attention
 #
-# **How can one part of a picture find out about another?** A patch of brown could be a horse or a
+# **How can one part of an image find out about another?** A patch of brown could be a horse or a
 # fence, and only the other patches can tell.
 #
 # A **Transformer** holds its input as a list of vectors, called **tokens**. Their length is the
-# model's **width**. In lesson 4 each will stand for a patch of a picture. **Attention** lets each
+# model's **width**. In lesson 4 each will stand for a patch of an image. **Attention** lets each
 # token fetch information from the others, and choose by content which ones to fetch from.
 #
 # ![Queries meet keys to give weights, which average the values](diagrams/attention.svg)
@@ -86,9 +86,9 @@ same(Attention(width=3, num_heads=1).apply({"params": params}, x, x, train=False
 # %% [markdown]
 # ## Why divide by $\sqrt{d}$?
 #
-# A score is a sum of $d$ products, so with random entries its **spread**, or standard deviation, is
+# A score is a sum of $d$ products, so with random entries its **standard deviation** is
 # $\sqrt{d}$. Large scores make the softmax pick one key and ignore the rest. A small change to the
-# scores then changes nothing, so there is no gradient to learn from. The division keeps the spread
+# scores then changes nothing, so there is no gradient to learn from. The division keeps the deviation
 # at 1 for every $d$.
 
 # %%

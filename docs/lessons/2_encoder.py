@@ -19,7 +19,7 @@
 #   2016](https://arxiv.org/abs/1606.08415)), which lets positive numbers through and fades negative
 #   ones to 0.
 # - **LayerNorm**, or LN ([Ba et al. 2016](https://arxiv.org/abs/1607.06450)), shifts and scales
-#   each token to a mean of 0 and a spread of 1, so that every layer gets numbers of a familiar
+#   each token to a mean of 0 and a standard deviation of 1, so that every layer gets numbers of a familiar
 #   size. It ends with a learned gain and bias.
 # - The "$x +$" is the **residual connection**. A step adds a correction, and whatever it has no use
 #   for passes by unharmed.
@@ -36,7 +36,7 @@ from vit_jax.models import Attention, EncoderBlock
 
 
 def gelu(x: jax.Array) -> jax.Array:
-    return x * normal.cdf(x)  # x times the chance that a standard normal number is below x.
+    return x * normal.cdf(x)  # x times P(a standard normal number < x).
 
 
 def norm(x: jax.Array) -> jax.Array:
@@ -111,7 +111,7 @@ plt.show()
 # Nothing in a block knows where a token stands. Shuffle the input, and out come the same vectors,
 # shuffled the same way. A face and a jigsaw of it would look alike.
 #
-# The cure is to add a different vector, a **position**, to the token in each place. Any distinct
+# The cure is to add a different vector, a **positional encoding**, to each token. Any distinct
 # vectors will do, even random ones. [Lesson 7](7_positions.md) has better ones.
 
 # %%

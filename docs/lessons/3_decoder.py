@@ -9,7 +9,7 @@
 #
 # ![The encoder's tokens feed the decoder's cross-attention](diagrams/decoder.svg)
 #
-# The decoder is trained on all places at once, with the true sentence as its input. So each place
+# The decoder is trained on all positions at once, with the true sentence as its input. So each position
 # must be kept from seeing the token that it should predict. A **causal mask** $M$ sets the scores
 # of later keys to $-\infty$, and so their weights to 0:
 #
@@ -83,10 +83,10 @@ source, written = model.tokenizer.encode(sentence), [SOS]
 while written[-1] != EOS:
     target = written + [PAD] * (16 - len(written))  # One shape, so that it compiles once.
     logits, seen = forward(np.array([source]), np.array([target]))
-    chances = jax.nn.softmax(logits[0, len(written) - 1])
-    written.append(int(chances.argmax()))
+    probs = jax.nn.softmax(logits[0, len(written) - 1])
+    written.append(int(probs.argmax()))
     *so_far, newest = model.tokenizer.pieces(written)
-    print(f"{''.join(so_far).replace('▁', ' '):45} -> {newest.strip('▁'):6} {chances.max():.0%}")
+    print(f"{''.join(so_far).replace('▁', ' '):45} -> {newest.strip('▁'):6} {probs.max():.0%}")
 
 assert model.tokenizer.decode(written) == "miso ruba pika li wafo joya un sekas"
 assert model.tokenizer.decode(written) == model.translate(sentence, beam=1)

@@ -1,12 +1,12 @@
 # %% [markdown]
 # # 4. From pixels to tokens: the Vision Transformer
 #
-# **A Transformer reads a list of tokens. How does a picture become one?** Attention compares every
-# token with every other, so a token for each pixel is too many: a picture of 224x224 would need 2.5
-# billion scores in each head. The **Vision Transformer**, or ViT, cuts the picture into squares,
+# **A Transformer reads a list of tokens. How does an image become one?** Attention compares every
+# token with every other, so a token for each pixel is too many: an image of 224x224 would need 2.5
+# billion scores in each head. The **Vision Transformer**, or ViT, cuts the image into squares,
 # called **patches**, and makes a token of each.
 #
-# ![The whole ViT, from the picture to the logits](diagrams/vit.svg)
+# ![The whole ViT, from the image to the logits](diagrams/vit.svg)
 #
 # Each of the $N$ patches $x_i$ is flattened to a row, and multiplied by one shared matrix $E$. That
 # is the **patch embedding**. One more token, $x_\text{class}$, is put in front, and a table $P$ of
@@ -16,7 +16,7 @@
 # $$X = [\,x_\text{class};\; x_1 E;\; \dots;\; x_N E\,] + P$$
 #
 # ([Dosovitskiy et al. 2021](https://arxiv.org/abs/2010.11929), *An Image is Worth 16x16 Words*,
-# section 3.1, equation 1.) A picture is an array `[rows, columns, channels]`, whose channels are
+# section 3.1, equation 1.) An image is an array `[rows, columns, channels]`, whose channels are
 # its red, green and blue. Our digits have only grey.
 
 # %%
@@ -35,7 +35,7 @@ cells = image.reshape(4, 2, 4, 2)  # [row of patches, row in a patch, column of 
 patches = cells.swapaxes(1, 2).reshape(16, 4)  # Each patch's 2x2 pixels, brought together.
 
 _, (whole, cut, rows) = plt.subplots(1, 3, figsize=(9, 3.2), layout="constrained")
-for axes, title in ((whole, "A picture"), (cut, "16 patches")):
+for axes, title in ((whole, "An image"), (cut, "16 patches")):
     axes.imshow(image, cmap="gray_r")
     axes.set(title=title, xticks=[], yticks=[])
 for number in range(16):
@@ -50,7 +50,7 @@ plt.show()
 # ## The convolution is that matrix
 #
 # The library has no such reshaping. It uses a **convolution**, which slides a window over the
-# picture and multiplies what is in it by the same weights everywhere. Its **stride** is how far the
+# image and multiplies what is in it by the same weights everywhere. Its **stride** is how far the
 # window moves each time. When that equals its size, the windows are the patches, and the
 # convolution's kernel is $E$ in another shape.
 
@@ -68,9 +68,9 @@ same(convolved.reshape(16, 32), tokens)
 # %% [markdown]
 # ## The class token, and the whole ViT
 #
-# The encoder gives a vector for each token, and a classifier needs one for the picture. The **class
-# token** belongs to no patch. It starts the same for every picture, so all that it holds at the end
-# was gathered by attention. After one more norm, it is called the picture's **features** (equation
+# The encoder gives a vector for each token, and a classifier needs one for the image. The **class
+# token** belongs to no patch. It starts the same for every image, so all that it holds at the end
+# was gathered by attention. After one more norm, it is called the image's **features** (equation
 # 4). A last dense layer turns those into logits. That layer is called the **head**, and has nothing
 # to do with attention's heads.
 
@@ -85,7 +85,7 @@ same(vit.apply({"params": p}, images, train=False), logits)
 # %% [markdown]
 # ## Where Mini-ViT's parameters are
 #
-# Mini-ViT is this project's reference model, for colour pictures of 32x32. It has patches of 4x4,
+# Mini-ViT is this project's reference model, for colour images of 32x32. It has patches of 4x4,
 # a width of 128, and 4 blocks with 4 heads each. The paper's smallest has 86 million parameters.
 
 # %%
@@ -102,25 +102,25 @@ assert sum(counts.values()) == 809_354
 
 # %% [markdown]
 # The blocks hold 98% of them. The model is in [`vit.py`](../../vit_jax/models/vit.py).
-# To follow a picture of yours through a trained one, use [`explain`](../using.md#explain).
+# To follow an image of yours through a trained one, use [`explain`](../using.md#explain).
 #
 # ## Exercises
 #
 # [Solutions](solutions.md).
 #
-# **1.** Cut any picture into patches, `[patches, size * size * channels]`, row by row.
+# **1.** Cut any image into patches, `[patches, size * size * channels]`, row by row.
 
 
 # %%
-def patches_of(picture: np.ndarray, size: int) -> np.ndarray:
+def patches_of(pixels: np.ndarray, size: int) -> np.ndarray:
     raise NotImplementedError
 
 
 @checks(patches_of)
 def _(answer):
-    picture = np.arange(4 * 6 * 3).reshape(4, 6, 3)
-    cells = [picture[i : i + 2, j : j + 2].ravel() for i in (0, 2) for j in (0, 2, 4)]
-    same(answer(picture, 2), np.stack(cells))
+    pixels = np.arange(4 * 6 * 3).reshape(4, 6, 3)
+    cells = [pixels[i : i + 2, j : j + 2].ravel() for i in (0, 2) for j in (0, 2, 4)]
+    same(answer(pixels, 2), np.stack(cells))
 
 
 # %% [markdown]

@@ -92,14 +92,16 @@ class ViT(nn.Module):  # Lesson 4.
 # - The learning rate $\eta_t$ follows a **schedule**. It rises during a **warm-up**, while $m$ and
 #   $v$ rest on few gradients. It then falls along a cosine, so that the last steps can settle.
 #
-# **Augmentation** changes each picture at random in a way that keeps its label. A digit moved by a
+# **Augmentation** changes each image at random in a way that keeps its label. A digit moved by a
 # pixel is the same digit, but its patches are all different, and a ViT has to be shown that.
 
 # %%
 EPOCHS, BATCH, TRAINING = 60, 50, 1400
 steps = EPOCHS * TRAINING // BATCH
-rate = optax.warmup_cosine_decay_schedule(0, 3e-3, warmup_steps=steps // 10, decay_steps=steps)
-model, optimizer = ViT(), optax.adamw(rate, weight_decay=0.05)
+learning_rate = optax.warmup_cosine_decay_schedule(
+    0, 3e-3, warmup_steps=steps // 10, decay_steps=steps
+)
+model, optimizer = ViT(), optax.adamw(learning_rate, weight_decay=0.05)
 
 
 def shifted(key, image):
@@ -143,7 +145,7 @@ for _ in range(EPOCHS):
         params, state, loss = step(params, state, step_key, images[rows], labels[rows])
         losses.append(loss)
     accuracies.append((accuracy(params, *train), accuracy(params, *held_out)))
-print("Accuracy: {:.1%} on the training pictures, {:.1%} held out.".format(*accuracies[-1]))
+print("Accuracy: {:.1%} on the training images, {:.1%} held out.".format(*accuracies[-1]))
 
 # %% [markdown]
 # ## It is the library's model
@@ -162,7 +164,7 @@ same(theirs.apply(params, jnp.asarray(images), train=False), model.apply(params,
 assert accuracies[-1][1] > 0.9
 
 _, panels = plt.subplots(1, 3, figsize=(10, 2.8), layout="constrained")
-panels[0].plot(rate(np.arange(steps)))
+panels[0].plot(learning_rate(np.arange(steps)))
 panels[0].set(xlabel="step", title="Learning rate")
 panels[1].plot(np.array(losses), linewidth=0.5)
 panels[1].set(xlabel="step", title="Each batch's loss")
@@ -172,15 +174,31 @@ panels[2].legend()
 plt.show()
 
 # %% [markdown]
-# The gap between the two accuracies is **overfitting**: the model has learned these pictures, and
+# The gap between the two accuracies is **overfitting**: the model has learned these images, and
 # not only the digits. Augmentation, weight decay and more data all narrow it.
 #
-# The project's [step](../../vit_jax/training/step.py) and [loop](../../vit_jax/training/loop.py)
-# are these, with many devices, logs, and saving and resuming. Here is its Mini-ViT on CIFAR-10, a
-# set of 32x32 photographs ([how it was made](../results.md#mini-vit-on-cifar-10)). Its training
-# curve is over augmented pictures, which are harder, so it understates the gap.
+# Here is the project's Mini-ViT on CIFAR-10, a set of 32x32 photographs
+# ([how it was made](../results.md#mini-vit-on-cifar-10)). Its training curve is over augmented
+# images, which are harder, so it understates the gap.
 #
 # ![Mini-ViT's loss and accuracy](../figures/mini_vit_curves.png)
+#
+# ## From these 100 lines to the library
+#
+# [`training/train.py`](../../vit_jax/training/train.py) has the same parts. Its comments number
+# them, and it adds only what a long run needs.
+#
+# | here | in `train.py` | what it adds |
+# |---|---|---|
+# | `load_digits()`, `train`, `held_out` | 1. `load_dataset` | folders, tables and TFDS, and splits that stay fixed |
+# | `ViT()` | 2. `build_model` | pretrained weights, and models of your own |
+# | `learning_rate`, `optax.adamw` | 3. `build_optimizer` | other optimisers, and frozen layers |
+# | `step` | 3. [`train_step`](../../vit_jax/training/step.py) | many devices, and micro-batches |
+# | `shifted`, `loss_of` | `augment` and `task`, which the step is given | [other objectives](../../vit_jax/tasks/task.py) |
+# | `model.init`, `optimizer.init` | 4. `run.restore`, `initial_state` | resuming from a checkpoint |
+# | the two `for` lines | 5. `for batch in ...` | a batch that follows from the seed and the step |
+# | `accuracy` | 6. `evaluate_state` | keeping the best weights, and stopping early |
+# | `losses.append` | 7. `run.log`, `run.save` | curves, TensorBoard and checkpoints |
 #
 # ## Exercises
 #
@@ -205,13 +223,13 @@ def _(answer):
 
 
 # %% [markdown]
-# **2.** **Label smoothing** keeps a model from growing too sure. Its target gives `1 - share` to
-# the true class, and spreads `share` over all the classes. The loss is $-\sum_i t_i \log p_i$ for
-# that target $t$. Write it for each picture of a batch.
+# **2.** **Label smoothing** keeps a model from growing too sure. Its target gives `1 - smoothing` to
+# the true class, and spreads `smoothing` over all the classes. The loss is $-\sum_i t_i \log p_i$ for
+# that target $t$. Write it for each image of a batch.
 
 
 # %%
-def smoothed_loss(logits: jax.Array, labels: np.ndarray, share: float) -> jax.Array:
+def smoothed_loss(logits: jax.Array, labels: np.ndarray, smoothing: float) -> jax.Array:
     raise NotImplementedError
 
 

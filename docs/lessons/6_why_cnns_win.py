@@ -8,7 +8,7 @@
 # ![A CNN's unit sees a few neighbours; a ViT's token sees everything](diagrams/reach.svg)
 #
 # A model must get from its data whatever its design does not give it. A CNN is given facts about
-# pictures, called its **inductive bias**, and the ViT almost none ([Dosovitskiy et al.
+# images, called its **inductive bias**, and the ViT almost none ([Dosovitskiy et al.
 # 2021](https://arxiv.org/abs/2010.11929), section 3.1). We measure three of them, locality,
 # hierarchy and shift equivariance, in a CNN and a ViT before either has been trained.
 
@@ -84,7 +84,7 @@ assert sides["ViT", 0] == 32
 #
 # Training does not undo that reach. Here is how far from its query each head of a trained Mini-ViT
 # looks on average, beside the reach of 3x3 convolutions without pooling. A few early heads have
-# come to look nearer. Others span the picture from the first layer on, as no small convolution can.
+# come to look nearer. Others span the image from the first layer on, as no small convolution can.
 #
 # ![Each head's mean attention distance](../figures/attention_distance.png)
 #
@@ -95,25 +95,25 @@ assert sides["ViT", 0] == 32
 #
 # $$f(\mathrm{shift}(x)) = \mathrm{shift}(f(x))$$
 #
-# The mean of its output over all places should then not change when a digit moves. We slide one
-# across a blank picture, and measure that change against the change to another digit.
+# The mean of its output over all positions should then not change when a digit moves. We slide one
+# across a blank image, and measure that change against the change to another digit.
 
 # %%
 digits = load_digits().images / 16
 
 
-def picture(digit: np.ndarray, shift: int) -> np.ndarray:
+def image(digit: np.ndarray, shift: int) -> np.ndarray:
     canvas = np.zeros((32, 32, 3), "float32")
     canvas[12:20, 8 + shift : 16 + shift] = digit[..., None]
     return canvas
 
 
 shifts = range(9)
-pictures = np.stack([*(picture(digits[3], shift) for shift in shifts), picture(digits[4], 0)])
+images = np.stack([*(image(digits[3], shift) for shift in shifts), image(digits[4], 0)])
 changes = {}
 _, axes = plt.subplots(figsize=(5.5, 3), layout="constrained")
 for name, model in (("CNN", cnn), ("ViT", vit)):
-    means = jax.jit(maps, static_argnums=0)(model, pictures)[0].mean(axis=(1, 2))
+    means = jax.jit(maps, static_argnums=0)(model, images)[0].mean(axis=(1, 2))
     distances = np.linalg.norm(means - means[0], axis=1)
     changes[name] = distances[:-1] / distances[-1]
     axes.plot(shifts, changes[name], "o-", label=f"{name}, first layer")
@@ -136,7 +136,7 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 # **Compute** is the arithmetic that training takes, counted in TFLOP: trillions of operations. With
 # equal compute, this is what the missing facts cost on CIFAR-10, a set of 32x32 photographs in ten
 # classes. `resnet` is a CNN, and `hybrid` has convolutions before its Transformer. Such names are
-# **configs**, this project's files of settings, and `val` is the held-out pictures.
+# **configs**, this project's files of settings, and `val` is the held-out images.
 #
 # ![Accuracy against the number of training images](../figures/data_hunger.png)
 #
@@ -151,7 +151,7 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 #
 # ## When the ViT wins
 #
-# The three facts are only nearly true: a far patch can matter, and so can a thing's place. A model
+# The three facts are only nearly true: a far patch can matter, and so can a thing's position. A model
 # that is free of them does better in the end, if it has the data to find out when they hold. There
 # are four ways to get there.
 #
@@ -164,16 +164,16 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 #
 # ![Accuracy against training compute](../figures/compute.png)
 #
-# With all 50,000 pictures, the hybrids end level with the CNN. So does `modern_vit`, though it
+# With all 50,000 images, the hybrids end level with the CNN. So does `modern_vit`, though it
 # changes several things at once, and we have not measured which of them does it. (`distill` is low
 # because it ran for one epoch.) With a tenth of the labels, a pretrained ViT [beats every model in
 # this figure](../results.md#transfer-to-5000-cifar-10-images).
 #
 # A contest at that scale is beyond a laptop, so here we rely on the paper (sections 4.3 and 4.4).
-# Pretrained on 9 million pictures, its ViTs lose to CNNs of like cost. From 90 million on they win,
+# Pretrained on 9 million images, its ViTs lose to CNNs of like cost. From 90 million on they win,
 # and on 300 million they need 2 to 4 times less compute for the same accuracy.
 #
-# [Results](../results.md) has our figures, and the command that drew each of these pictures.
+# [Results](../results.md) has our figures, and the command that drew each of these images.
 #
 # ## Exercises
 #

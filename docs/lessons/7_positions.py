@@ -2,19 +2,19 @@
 # # 7. Positions, and the parts of today's ViTs
 #
 # **A learned table tells each token where it is. Why should the model have to learn from data that
-# place 9 lies below place 1?** It need not. There are three places to put that knowledge.
+# position 9 lies below position 1?** It need not. There are three ways to give it that knowledge.
 #
-# ![Positions are added to tokens, turn queries and keys, or bias the scores](diagrams/positions.svg)
+# ![Positions are added to tokens, rotate queries and keys, or bias the scores](diagrams/positions.svg)
 #
 # ## Waves, added to the tokens
 #
-# The original Transformer fixes the table. For place $p$, channels $2i$ and $2i + 1$, and width $w$
+# The original Transformer fixes the table. For position $p$, channels $2i$ and $2i + 1$, and width $w$
 # ([Vaswani et al. 2017](https://arxiv.org/abs/1706.03762), section 3.5):
 #
 # $$P_{p,2i} = \sin(p / 10000^{2i/w}), \qquad P_{p,2i+1} = \cos(p / 10000^{2i/w})$$
 #
 # These are like the hands of a clock: fast ones tell neighbours apart, and slow ones distant
-# places. The dot product of two rows depends only on their distance. For a picture, half of the
+# positions. The dot product of two rows depends only on their distance. For an image, half of the
 # channels follow the row and half the column. On the right below, that makes a patch most like its
 # neighbours.
 
@@ -26,7 +26,7 @@ import numpy as np
 from course import checks, same
 
 from vit_jax.models import ModernViT
-from vit_jax.models.places import grid_places
+from vit_jax.models.coords import grid_coords
 from vit_jax.models.positions import grid_sinusoids, sinusoids
 from vit_jax.models.qk_norm import QKNorm
 from vit_jax.models.relative import RelativeBias
@@ -41,7 +41,7 @@ same(table[3] @ table[7], table[40] @ table[44])
 grid, here = grid_sinusoids(8, 8, 32), 3 * 8 + 2  # The patch at row 3, column 2.
 _, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
 left.imshow(table, cmap="PuOr_r", aspect="auto")
-left.set(title="The table", xlabel="channel", ylabel="place")
+left.set(title="The table", xlabel="channel", ylabel="position")
 plt.colorbar(right.imshow((grid @ grid[here]).reshape(8, 8)))
 right.set(title="On a grid: dot products with one patch")
 plt.show()
@@ -50,25 +50,25 @@ plt.show()
 # ## Rotations of queries and keys
 #
 # **Rotary positions**, or RoPE ([Su et al. 2021](https://arxiv.org/abs/2104.09864), section 3.2),
-# add nothing. They take a query's channels in pairs, as points in a plane, and turn each pair by an
-# angle in proportion to the token's place. The keys are turned likewise. A dot product sees only
-# the angle between two points. So with $R_p$ the turn for place $p$:
+# add nothing. They take a query's channels in pairs, as points in a plane, and rotate each pair by an
+# angle in proportion to the token's position. The keys are rotated likewise. A dot product sees only
+# the angle between two points. So with $R_p$ the rotation for position $p$:
 #
 # $$(R_p\,q) \cdot (R_r\,k) = q \cdot (R_{r-p}\,k)$$
 #
-# As a complex number, a pair is turned by multiplying it with $e^{i\,\text{angle}}$.
+# As a complex number, a pair is rotated by multiplying it with $e^{i\,\text{angle}}$.
 
 # %%
-places = grid_places(8, 8, before=0, after=0)  # [1, 64, 2]: each patch's row and column.
+coords = grid_coords(8, 8, before=0, after=0)  # [1, 64, 2]: each patch's row and column.
 vector = np.float32([1, 1, 1, 1, 0, 0, 0, 0])
 speeds = 100.0 ** -np.array([0, 0.5])  # Radians for each patch: a fast hand, and a slow one.
 # Channels c and c + 4 are a pair. Two pairs follow the row, and two the column.
-turns = np.hstack([places[0, :, :1] * speeds, places[0, :, 1:] * speeds])  # [64, 4]
-pairs = (vector[:4] + 1j * vector[4:]) * np.exp(1j * turns)
-turned = np.hstack([pairs.real, pairs.imag])
+angles = np.hstack([coords[0, :, :1] * speeds, coords[0, :, 1:] * speeds])  # [64, 4]
+pairs = (vector[:4] + 1j * vector[4:]) * np.exp(1j * angles)
+by_hand = np.hstack([pairs.real, pairs.imag])
 
-same(rotated(jnp.tile(vector, (1, 64, 1, 1)), places)[0, :, 0], turned)
-same(turned[0] @ turned[10], turned[45] @ turned[55])  # Both are 1 down and 2 across.
+same(rotated(jnp.tile(vector, (1, 64, 1, 1)), coords)[0, :, 0], by_hand)
+same(by_hand[0] @ by_hand[10], by_hand[45] @ by_hand[55])  # Both are 1 down and 2 across.
 
 _, (left, right) = plt.subplots(1, 2, figsize=(7, 3.2), layout="constrained")
 for column, point in enumerate(pairs[:6, 2]):
@@ -76,7 +76,7 @@ for column, point in enumerate(pairs[:6, 2]):
     left.annotate(column, (point.real, point.imag), (5, 5), textcoords="offset points")
 left.set(title="One pair, in columns 0 to 5", aspect="equal")
 left.margins(0.15)
-plt.colorbar(right.imshow((turned @ turned[here]).reshape(8, 8)))
+plt.colorbar(right.imshow((by_hand @ by_hand[here]).reshape(8, 8)))
 right.set(title="Scores, if all tokens are alike")
 plt.show()
 
@@ -94,11 +94,11 @@ plt.show()
 # and with the bias they are near:
 
 # %%
-bias, _ = RelativeBias(num_heads=4).init_with_output(jax.random.key(0), places)
+bias, _ = RelativeBias(num_heads=4).init_with_output(jax.random.key(0), coords)
 same(bias[0, :, 0, 10], bias[0, :, 45, 55])
 
 images, reach = jax.random.normal(jax.random.key(0), (1, 32, 32, 3)), {}
-distances = np.linalg.norm(places[0] - places[0, here], axis=-1)
+distances = np.linalg.norm(coords[0] - coords[0, here], axis=-1)
 _, panels = plt.subplots(2, 4, figsize=(7.5, 4), layout="constrained")
 for row, kind in zip(panels, ("learned", "relative"), strict=True):
     vit = ModernViT(10, patch_size=4, width=32, depth=1, num_heads=4, pool="mean", positions=kind)
@@ -114,7 +114,7 @@ plt.show()
 assert reach["relative"] < 0.6 * reach["learned"]
 
 # %% [markdown]
-# None of the three is tied to one grid, so a model can train on small pictures first.
+# None of the three is tied to one grid, so a model can train on small images first.
 #
 # ## The other parts
 #
@@ -146,11 +146,11 @@ same(np.array(huge), np.array(usual), tolerance=1e-3)
 # [Solutions](solutions.md).
 #
 # **1.** Write a bias `[tokens, tokens]` that limits attention to a 3x3 window: 0 for a patch itself
-# and its eight neighbours, and $-\infty$ for the others. `places` is `[tokens, 2]`.
+# and its eight neighbours, and $-\infty$ for the others. `coords` is `[tokens, 2]`.
 
 
 # %%
-def window_bias(places: np.ndarray) -> np.ndarray:
+def window_bias(coords: np.ndarray) -> np.ndarray:
     raise NotImplementedError
 
 
@@ -158,7 +158,7 @@ def window_bias(places: np.ndarray) -> np.ndarray:
 def _(answer):
     expected = np.zeros((2, 8, 8))
     expected[0, :2, :2], expected[1, 2:5, 1:4] = 1 / 4, 1 / 9
-    same(jax.nn.softmax(answer(np.array(places[0]))[[0, here]]).reshape(2, 8, 8), expected)
+    same(jax.nn.softmax(answer(np.array(coords[0]))[[0, here]]).reshape(2, 8, 8), expected)
 
 
 # %% [markdown]

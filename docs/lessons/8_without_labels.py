@@ -1,16 +1,16 @@
 # %% [markdown]
 # # 8. Learning without labels
 #
-# **Pictures are cheap, and labels are not. What can a model learn from pictures alone?** It can
-# answer questions whose answers the pictures themselves hold. That is **self-supervised** learning.
+# **Images are cheap, and labels are not. What can a model learn from images alone?** It can
+# answer questions whose answers the images themselves hold. That is **self-supervised** learning.
 # What we keep of it is not the answers but the features, from which a few labels then go far.
 #
-# ![SimCLR matches two views; MAE paints hidden patches](diagrams/without_labels.svg)
+# ![SimCLR matches two views; MAE reconstructs hidden patches](diagrams/without_labels.svg)
 #
 # ## Which two belong together?
 #
 # **SimCLR** ([Chen et al. 2020](https://arxiv.org/abs/2002.05709), section 2.1) augments each
-# picture twice, which gives two **views**. Each view must find its partner among all the views of
+# image twice, which gives two **views**. Each view must find its partner among all the views of
 # the batch. With $z_i$ its features scaled to length 1, and $z_j$ its partner's, that is the
 # cross-entropy of lesson 0:
 #
@@ -47,7 +47,7 @@ pair = tuple(jax.random.normal(jax.random.key(0), (2, 6, 16)))
 same(contrastive_loss(*pair), Simclr(temperature=0.2).loss(pair, None)["loss"].mean())
 
 # %% [markdown]
-# We make the digits harder: each gets a random place, size and thickness on a larger canvas. Then
+# We make the digits harder: each gets a random position, size and thickness on a larger canvas. Then
 # we train lesson 7's kind of ViT, without a head, on two such views of each. It never sees a
 # label.
 
@@ -91,7 +91,7 @@ for count in range(900):
 # %% [markdown]
 # ## Did it learn anything?
 #
-# Now we allow 100 labels. Each held-out picture gets the label of the one whose features are
+# Now we allow 100 labels. Each held-out image gets the label of the one whose features are
 # nearest to its own. That is the **nearest-neighbour accuracy**.
 
 # %%
@@ -114,28 +114,28 @@ plt.show()
 assert scores["after SimCLR"] > max(scores["pixels"], scores["untrained ViT"]) + 0.15
 
 # %% [markdown]
-# Each square shows the cosines between all held-out pictures. Bright blocks along the diagonal are
-# pictures of one digit, which the model has grouped without being told that digits exist.
+# Each square shows the cosines between all held-out images. Bright blocks along the diagonal are
+# images of one digit, which the model has grouped without being told that digits exist.
 #
 # ## What is hidden here?
 #
 # The **masked autoencoder**, or MAE ([He et al. 2022](https://arxiv.org/abs/2111.06377), section
 # 3), hides three quarters of the patches. The encoder gets only the others, which makes it cheap. A
-# small second Transformer paints the hidden set $H$, and the loss is the squared error between each
-# painted patch $\hat{x}_i$ and the true one, $x_i$:
+# small second Transformer reconstructs the hidden set $H$, and the loss is the squared error between each
+# reconstructed patch $\hat{x}_i$ and the true one, $x_i$:
 #
 # $$L = \frac{1}{|H|} \sum_{i \in H} \mathrm{mean}\left((\hat{x}_i - x_i)^2\right)$$
 
 # %%
 true = digits.images[3].reshape(4, 2, 4, 2).swapaxes(1, 2).reshape(16, 4) / 16
 hidden = random.permutation(16) >= 4
-guess = np.tile(true[~hidden].mean(axis=0), (16, 1))  # A painter that knows nothing of digits.
+guess = np.tile(true[~hidden].mean(axis=0), (16, 1))  # A guess that knows nothing of digits.
 error = ((guess - true) ** 2)[hidden].mean()
 outputs = guess[None], true[None], hidden[None]
 same(Mae(normalize_patches=False).loss(outputs, None)["loss"][0], error)
 
 _, panels = plt.subplots(1, 3, figsize=(6.5, 2.5), layout="constrained")
-fillings = {"the picture": true, "what is shown": np.nan, f"a guess: loss {error:.2f}": guess}
+fillings = {"the image": true, "what is shown": np.nan, f"a guess: loss {error:.2f}": guess}
 for axes, (title, filling) in zip(panels, fillings.items(), strict=True):
     patches = np.where(hidden[:, None], filling, true).reshape(4, 4, 2, 2)
     axes.imshow(patches.swapaxes(1, 2).reshape(8, 8), cmap="gray_r", vmin=0, vmax=1)
@@ -147,23 +147,23 @@ plt.show()
 #
 # ## A few labels, and guesses for the rest
 #
-# **Semi-supervised** learning uses both kinds of picture at once. The model guesses an unlabelled
-# picture's class. If it is sure, it is trained to give that answer for a much changed view as well
+# **Semi-supervised** learning uses both kinds of image at once. The model guesses an unlabelled
+# image's class. If it is sure, it is trained to give that answer for a much changed view as well
 # ([Sohn et al. 2020](https://arxiv.org/abs/2001.07685), section 2.2). Such a guess is a
 # **pseudo-label**.
 #
-# [Pictures without labels](../pretraining.md) says which of the three to pick, and how to run it.
+# [Images without labels](../pretraining.md) says which of the three to pick, and how to run it.
 #
 # ## Exercises
 #
 # [Solutions](solutions.md).
 #
-# **1.** A model could make partners alike by giving all pictures the same features. That is called
-# **collapse**. What is the contrastive loss then, for a batch of so many pictures?
+# **1.** A model could make partners alike by giving all images the same features. That is called
+# **collapse**. What is the contrastive loss then, for a batch of so many images?
 
 
 # %%
-def collapsed_loss(pictures: int) -> float:
+def collapsed_loss(images: int) -> float:
     raise NotImplementedError
 
 
@@ -174,7 +174,7 @@ def _(answer):
 
 
 # %% [markdown]
-# **2.** From logits `[batch, classes]`, give each picture's pseudo-label, or -1 where the best
+# **2.** From logits `[batch, classes]`, give each image's pseudo-label, or -1 where the best
 # class's probability is below `threshold`.
 
 

@@ -38,9 +38,9 @@ def build(lesson: Path, out: Path) -> None:
             page.append(f"```text\n{printed.getvalue()}```")
         for number in plt.get_fignums():
             drawn += 1
-            picture = f"pictures/{lesson.stem}_{drawn}.png"
-            plt.figure(number).savefig(out / picture, dpi=90)
-            page.append(f"![What the code above draws]({picture})")
+            image = f"figures/{lesson.stem}_{drawn}.png"
+            plt.figure(number).savefig(out / image, dpi=90)
+            page.append(f"![What the code above draws]({image})")
         plt.close("all")
     page.append(f"<!-- Written by build.py from {lesson.name}. Edit that file. -->")
     (out / f"{lesson.stem}.md").write_text("\n\n".join(page) + "\n", encoding="utf-8")
@@ -50,7 +50,7 @@ def build(lesson: Path, out: Path) -> None:
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]) if sys.argv[1:] else HERE
-    (folder / "pictures").mkdir(parents=True, exist_ok=True)
+    (folder / "figures").mkdir(parents=True, exist_ok=True)
     plt.switch_backend("agg")
     plt.show = lambda: None
     startup.start(default_config().runtime)

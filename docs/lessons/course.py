@@ -1,4 +1,4 @@
-"""What the lessons share: exercises that check themselves, and a table of numbers as a picture."""
+"""What the lessons share: exercises that check themselves, and a table of numbers as a figure."""
 
 from collections.abc import Callable
 from typing import Any

@@ -77,9 +77,9 @@ def newest_output(query, keys, values):
 
 
 # %%
-def patches_of(picture, size):
-    rows, columns, channels = picture.shape
-    cells = picture.reshape(rows // size, size, columns // size, size, channels)
+def patches_of(image, size):
+    rows, columns, channels = image.shape
+    cells = image.reshape(rows // size, size, columns // size, size, channels)
     return cells.swapaxes(1, 2).reshape(-1, size * size * channels)
 
 
@@ -96,9 +96,9 @@ def cosine_decay(step, warmup, total):
     return (1 + np.cos(np.pi * (step - warmup) / (total - warmup))) / 2
 
 
-def smoothed_loss(logits, labels, share):
+def smoothed_loss(logits, labels, smoothing):
     classes = logits.shape[-1]
-    target = (1 - share) * np.eye(classes)[labels] + share / classes
+    target = (1 - smoothing) * np.eye(classes)[labels] + smoothing / classes
     return -(target * jax.nn.log_softmax(logits)).sum(axis=-1)
 
 
@@ -126,8 +126,8 @@ def tokens_at_which_attention_dominates(width):
 
 
 # %%
-def window_bias(places):
-    apart = np.abs(places[:, None] - places[None]).max(axis=-1)
+def window_bias(coords):
+    apart = np.abs(coords[:, None] - coords[None]).max(axis=-1)
     return np.where(apart <= 1, 0, -np.inf)
 
 
@@ -143,8 +143,8 @@ def swiglu(x, gate, expand, project):
 
 
 # %%
-def collapsed_loss(pictures):
-    return math.log(2 * pictures - 1)
+def collapsed_loss(images):
+    return math.log(2 * images - 1)
 
 
 def pseudo_labels(logits, threshold):
@@ -153,11 +153,11 @@ def pseudo_labels(logits, threshold):
 
 
 # %% [markdown]
-# ## 9. Pictures and text
+# ## 9. Images and text
 
 
 # %%
-def best_pictures(cosines, caption, count):
+def best_images(cosines, caption, count):
     return np.argsort(-cosines[:, caption])[:count]
 
 
@@ -174,9 +174,9 @@ def siglip_loss(scores):
 
 
 # %%
-def seeds_needed(spread, margin):
-    return math.ceil(8 * (spread / margin) ** 2)
+def seeds_needed(std, margin):
+    return math.ceil(8 * (std / margin) ** 2)
 
 
-def chance_of_a_false_find(ideas):
+def false_positive_rate(ideas):
     return 1 - 0.95**ideas

@@ -12,8 +12,8 @@ import pytest
 from safetensors import SafetensorError
 
 from tests.support import ROOT, tiny_config, tiny_flags, write_colours
-from vit_jax import experiment
 from vit_jax.config import packaged_configs
+from vit_jax.training.train import prepare
 
 
 @pytest.fixture
@@ -62,20 +62,20 @@ def test_bad_input_is_refused_early(cli, colours, tmp_path, nothing_compiles, fl
     assert not (tmp_path / "run").exists()
 
 
-def test_a_workdir_among_the_pictures_is_refused(cli, tmp_path, nothing_compiles):
+def test_a_workdir_among_the_images_is_refused(cli, tmp_path, nothing_compiles):
     status, _, err = cli(*tiny_flags(write_colours(tmp_path, 3), tmp_path / "run"))
     assert (status, (tmp_path / "run").exists()) == (2, False)
-    assert "is in the folder of pictures" in err
+    assert "is in the folder of images" in err
 
 
-def test_an_unreadable_picture_stops_training_unless_skipped(
+def test_an_unreadable_image_stops_training_unless_skipped(
     cli, colours, tmp_path, nothing_compiles
 ):
     data = shutil.copytree(colours, tmp_path / "data")
-    (data / "train/red/bad.jpg").write_text("no picture")
+    (data / "train/red/bad.jpg").write_text("no image")
     status, _, err = cli(*tiny_flags(data, tmp_path / "run"))
     assert status == 2
-    assert "train/red/bad.jpg: not a picture" in err
+    assert "train/red/bad.jpg: not an image" in err
     assert "data.skip_unreadable=true" in err
     skipping = tiny_flags(data, tmp_path / "run", {"data.skip_unreadable": True})
     status, out, err = cli(*skipping, "--dry-run")
@@ -164,9 +164,9 @@ def test_no_cell_is_a_formula_where_semicolons_separate(cli, trained, tmp_path, 
 
 
 def test_results_are_utf8_in_any_locale(cli, trained, colours, tmp_path, monkeypatch):
-    picture = shutil.copy(colours / "test/red/0.png", tmp_path / "猫.png")
+    image = shutil.copy(colours / "test/red/0.png", tmp_path / "猫.png")
     monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), encoding="cp1252"))
-    assert cli("predict", trained, picture, "--csv")[0] == 0
+    assert cli("predict", trained, image, "--csv")[0] == 0
     assert "猫.png,red" in out.buffer.getvalue().decode()
 
 
@@ -179,7 +179,8 @@ def test_a_table_with_an_impossible_file_name_is_refused(cli, trained, tmp_path)
 
 def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, workdir):
     tuning = tiny_config(colours, {"data.score_test": False, "data.eval_limit": 9})
-    experiment.prepare(tuning).task.metadata.write(workdir)
+    prepare(tuning).metadata.write(workdir)
+    (workdir / "splits.json.gz").unlink()
     assert json.loads(cli("evaluate", workdir, "--json")[1])["split"] == "val"
     scores = json.loads(cli("evaluate", workdir, "--split=test", "--json")[1])
     assert (scores["split"], scores["examples"]) == ("test", 9)
@@ -187,7 +188,8 @@ def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, workdi
 
 def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workdir, tmp_path):
     shutil.copytree(colours / "train", tmp_path / "data/train")
-    experiment.prepare(tiny_config(tmp_path / "data")).task.metadata.write(workdir)
+    prepare(tiny_config(tmp_path / "data")).metadata.write(workdir)
+    (workdir / "splits.json.gz").unlink()
     shutil.copytree(colours / "test", tmp_path / "data/test")
     status, _, err = cli("evaluate", workdir)
     assert status == 2
@@ -197,7 +199,7 @@ def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workd
 
 @pytest.mark.parametrize("flags", [["report"], ["export", "--format=safetensors"]], ids=str)
 def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "")
+    monkeypatch.setattr("vit_jax.cli.pages.render_report", lambda *_: "")
     full = "No space left on device"
     monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(28, full)))
     monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=SafetensorError(full)))
@@ -208,7 +210,7 @@ def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags)
 
 def test_a_failed_write_leaves_the_old_page(cli, trained, tmp_path, monkeypatch):
     (page := tmp_path / "report.html").write_text("the old page")
-    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "the new page")
+    monkeypatch.setattr("vit_jax.cli.pages.render_report", lambda *_: "the new page")
     monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(27, "File too large")))
     assert cli("report", trained, f"--out={page}")[0] == 2
     assert [file.read_text() for file in tmp_path.iterdir()] == ["the old page"]

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tiny_config, tiny_flags
-from vit_jax import experiment
-from vit_jax.building.combinations import check_combinations
 from vit_jax.config import default_config, load_config, packaged_configs, resolve
-from vit_jax.config.defaults import flatten, keys_of
+from vit_jax.config.combinations import check_combinations
+from vit_jax.config.keys import flatten, keys_of
 from vit_jax.messages import InputError
+from vit_jax.training.train import prepare
 
 KEYS = keys_of("classification")
 
@@ -72,10 +72,10 @@ def test_values_set_from_python_are_checked_too():
 
 
 def test_model_keys_reach_the_module(colours):
-    fields = {"activation": "relu", "head": "mlp", "skip_unread": False}
+    fields = {"activation": "relu", "head": "mlp"}
     overrides = {f"model.{name}": value for name, value in fields.items()}
-    task = experiment.prepare(tiny_config(colours, overrides)).task
-    assert {name: getattr(task.module, name) for name in fields} == fields
+    module = prepare(tiny_config(colours, overrides)).model.module
+    assert {name: getattr(module, name) for name in fields} == fields
 
 
 @pytest.mark.parametrize(

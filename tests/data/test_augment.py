@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
-from vit_jax.data.images import randaugment
-from vit_jax.data.images.augment import Augmentation
+from vit_jax.data import randaugment
+from vit_jax.data.augment import Augmentation
 
 OFF = Augmentation(0, "none", 0, 9.0, 0.0, 0.0, 0.0, "black_noise")
 
@@ -46,7 +46,7 @@ def test_colour_operations_match_pillow(op, side):
 
 
 def test_each_operation_starts_at_the_identity_and_grows_with_its_level():
-    # Ramps, since a picture that repeats itself comes back into register as it moves.
+    # Ramps, since an image that repeats itself comes back into register as it moves.
     down, across = np.indices((32, 32)) * 7 + np.random.default_rng(0).integers(
         30, size=(2, 32, 32)
     )
@@ -100,7 +100,7 @@ def test_labels_are_mixed_as_the_pixels_are(kind):
     assert np.isin(images, (0, 255)).all() == (kind == "cutmix_alpha")
 
 
-def test_erasing_and_randaugment_change_their_share_of_pictures():
+def test_erasing_and_randaugment_change_their_share_of_images():
     pixels = photo(16)
     erased = (augmented([pixels], erase_probability=0.25)[0] != pixels).any(-1).mean((1, 2))
     assert (erased > 0).mean() == pytest.approx(0.25, abs=0.08)

@@ -1,4 +1,4 @@
-"""A data set that grows keeps its held-out pictures."""
+"""A data set that grows keeps its held-out images."""
 
 import csv
 import shutil
@@ -8,19 +8,17 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.support import tiny_config, write_colours
-from vit_jax.data.images.choosing import experiment_splits
-from vit_jax.data.images.sources import open_source
+from tests.support import splits_of, tiny_config, write_colours
+from vit_jax.data.sources import open_source
 from vit_jax.messages import InputError
 
 
 def sides(folder, **keys):
-    config = tiny_config(folder, keys)
-    splits = experiment_splits(config.data, True, config.rules).splits
-    return {name: {x.read(file).tobytes() for file in x.names} for name, x in splits.items()}
+    splits = splits_of(tiny_config(folder, keys))
+    return {name: {x.read(file).tobytes() for file in x.ids} for name, x in splits.items()}
 
 
-def test_a_picture_stays_on_its_side_and_its_copies_join_it(tmp_path):
+def test_an_image_stays_on_its_side_and_its_copies_join_it(tmp_path):
     before = sides(write_colours(tmp_path, 60))
     assert 9 <= len(before["val"]) <= 27
     for index, file in enumerate(sorted((tmp_path / "red").iterdir())):
@@ -34,17 +32,17 @@ def test_a_picture_stays_on_its_side_and_its_copies_join_it(tmp_path):
 
 
 def test_small_classes_are_on_both_sides(tmp_path):
-    splits = experiment_splits(tiny_config(write_colours(tmp_path, 2)).data, True, 2).splits
+    splits = splits_of(tiny_config(write_colours(tmp_path, 2)))
     assert [sorted(split.labels) for split in splits.values()] == [[0, 1, 2]] * 2
 
 
-def test_a_run_can_train_on_every_picture(colours, tmp_path):
+def test_a_run_can_train_on_every_image(colours, tmp_path):
     config = tiny_config(colours / "train", {"data.hold_out": False})
     assert {k: len(x) for k, x in sides(colours / "train", **{"data.hold_out": False}).items()} == {
         "train": 30
     }
     assert "val_accuracy" not in vit_jax.train(config, tmp_path)
-    with pytest.raises(InputError, match="trained on every picture"):
+    with pytest.raises(InputError, match="trained on every image"):
         vit_jax.load(tmp_path).evaluate()
 
 
@@ -59,6 +57,6 @@ def test_a_corrected_table_of_predictions_is_a_source(trained, tmp_path, cli, mo
     with open("elsewhere/labels.csv", "w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file, delimiter=";").writerows(rows)
     source = open_source("elsewhere/labels.csv")
-    (found,) = source.splits.values()
-    assert [source.class_names[n] for n in found.labels] == ["blue", "lime", "red"]
-    assert list(map(Path, found.names)) == sorted(tmp_path.glob("=new/*/0.png"))
+    (found,) = source.values()
+    assert [found.class_names[n] for n in found.labels] == ["blue", "lime", "red"]
+    assert list(map(Path, found.ids)) == sorted(tmp_path.glob("=new/*/0.png"))

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.images.resized_crop import enlarged, random_part
+from vit_jax.data.augment import enlarged, random_part
 
 
 def test_a_part_is_enlarged_as_pillow_does_it():
@@ -14,7 +14,7 @@ def test_a_part_is_enlarged_as_pillow_does_it():
         np.testing.assert_allclose(actual, np.asarray(expected), atol=1.1)
 
 
-def test_parts_lie_within_the_picture_and_cover_the_range_of_areas():
+def test_parts_lie_within_the_image_and_cover_the_range_of_areas():
     draw = jax.jit(jax.vmap(lambda key: random_part(key, (10, 20, 3), 0.3)))
     top, left, height, width = np.array(draw(jax.random.split(jax.random.key(0), 500))).T
     assert min(top.min(), left.min(), (10 - top - height).min(), (20 - left - width).min()) > -1e-4

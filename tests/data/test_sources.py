@@ -6,23 +6,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests import support
 from tests.support import tiny_config, write_colours
-from vit_jax import experiment
-from vit_jax.data.batches import Sampler
-from vit_jax.data.images.choosing import experiment_splits
-from vit_jax.data.images.examples import hold_out
-from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.data.images.splits import read_splits, warn_of_leaks
+from vit_jax.data.image_split import read_splits, warn_of_leaks
+from vit_jax.data.loader import Sampler
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sampling import hold_out
 from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError
+from vit_jax.training.train import prepare
 
 
 def splits_of(source, overrides=None):
-    return experiment_splits(tiny_config(source, overrides).data)
+    return support.splits_of(tiny_config(source, overrides))
 
 
 def counts(source):
-    return {name: np.bincount(split.labels).tolist() for name, split in source.splits.items()}
+    return {name: np.bincount(split.labels).tolist() for name, split in source.items()}
 
 
 def test_a_folder_of_classes_gives_about_a_tenth_to_val(tmp_path):
@@ -32,13 +32,13 @@ def test_a_folder_of_classes_gives_about_a_tenth_to_val(tmp_path):
     blue, red = counts(source)["val"]
     assert (20 <= blue <= 40, red in (1, 2)) == (True, True)
     assert counts(source)["train"] == [300 - blue, 3 - red]
-    assert not set(source.splits["train"].names) & set(source.splits["val"].names)
+    assert not set(source["train"].ids) & set(source["val"].ids)
 
 
 def test_a_class_may_be_called_train(tmp_path):
     write_colours(tmp_path, 3, classes=["blue", "red"])
     (tmp_path / "red").rename(tmp_path / "train")
-    assert splits_of(tmp_path).class_names == ["blue", "train"]
+    assert splits_of(tmp_path)["train"].class_names == ["blue", "train"]
     (tmp_path / "train").rename(tmp_path / "steam")
     (tmp_path / "train").mkdir()
     (tmp_path / "steam").rename(tmp_path / "train/steam")
@@ -51,7 +51,7 @@ def test_split_names_as_people_write_them_and_a_class_missing_from_one(tmp_path,
     write_colours(tmp_path / "validation", 1, classes=["red"])
     (tmp_path / "validation/blue").mkdir()
     assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "val": [0, 0, 1]}
-    assert "validation/blue: it has no pictures" in capsys.readouterr().err
+    assert "validation/blue: it has no images" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -69,8 +69,6 @@ def test_splits_with_longer_names(tmp_path, names):
     write_colours(tmp_path / names[1] / "red/@eaDir", 1)
     write_colours(tmp_path / "#recycle", 1)
     assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "test": [1, 1, 1]}
-    stored = experiment_splits(tiny_config(tmp_path).data, rules=1)  # As format 1's runs read it.
-    assert stored.class_names == sorted(["#recycle", *(name.split("/")[0] for name in names)])
 
 
 def test_flat_splits_point_to_their_table_and_classes_may_sound_like_splits(tmp_path):
@@ -78,7 +76,7 @@ def test_flat_splits_point_to_their_table_and_classes_may_sound_like_splits(tmp_
     (tmp_path / "train.csv").touch()
     for old, new in (("blue", "bullet train"), ("red", "test tube")):
         (tmp_path / old).rename(tmp_path / new)
-    assert splits_of(tmp_path).class_names == ["bullet train", "test tube"]
+    assert splits_of(tmp_path)["train"].class_names == ["bullet train", "test tube"]
     for old, new in (("bullet train", "train"), ("test tube", "test")):
         (tmp_path / old).rename(tmp_path / new)
     with pytest.raises(InputError, match=r"its table as the source:\n.*train\.csv"):
@@ -92,18 +90,20 @@ def test_a_sliver_of_the_range_gets_a_warning_and_the_model_remembers_its_depth(
             Image.fromarray(np.full((8, 8), value - n, np.uint16)).save(
                 tmp_path / name / f"{n}.png"
             )
-    experiment.prepare(tiny_config(tmp_path))
+    prepare(tiny_config(tmp_path))
     assert "--config.data.bit_depth=10" in capsys.readouterr().err
-    job = experiment.prepare(tiny_config(tmp_path, {"data.bit_depth": 10})).job
+    run = prepare(tiny_config(tmp_path, {"data.bit_depth": 10}))
     assert "bit_depth" not in capsys.readouterr().err
-    remembered = Preprocessing.from_json(job.metadata.to_json()["preprocessing"])
+    remembered = Preprocessing.from_json(run.metadata.to_json()["preprocessing"])
     assert (
-        job.splits["train"].array.max() == fitted(tmp_path / "light/0.png", remembered).min() == 255
+        run.data.splits["train"].array.max()
+        == fitted(tmp_path / "light/0.png", remembered).min()
+        == 255
     )
 
 
 def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):
-    with pytest.raises(InputError, match="no pictures in class folders"):
+    with pytest.raises(InputError, match="no images in class folders"):
         splits_of(tmp_path)
     write_colours(tmp_path / "train", 2, classes=["red"])
     with pytest.raises(InputError, match="all of one class, 'red'"):
@@ -118,19 +118,19 @@ def test_limits_take_a_seeded_sample_of_every_class(colours):
     limits = {"data.train_limit": 6, "data.eval_limit": 3}
     source = splits_of(colours, limits)
     assert counts(source) == {"train": [2, 2, 2], "test": [1, 1, 1]}
-    assert splits_of(colours, limits).splits["train"].names == source.splits["train"].names
+    assert splits_of(colours, limits)["train"].ids == source["train"].ids
     other = splits_of(colours, limits | {"data.split_seed": 1})
-    assert other.splits["train"].names != source.splits["train"].names
+    assert other["train"].ids != source["train"].ids
 
 
 def test_tuning_can_leave_the_test_split_unseen(colours):
-    assert list(splits_of(colours, {"data.score_test": False}).splits) == ["train", "val"]
+    assert list(splits_of(colours, {"data.score_test": False})) == ["train", "val"]
 
 
-def test_a_picture_in_two_splits_gets_a_warning(colours, tmp_path, capsys):
+def test_an_image_in_two_splits_gets_a_warning(colours, tmp_path, capsys):
     data = shutil.copytree(colours, tmp_path / "data")
     shutil.copy(data / "train/red/3.png", data / "test/red/copy.png")
-    warn_of_leaks(read_splits(splits_of(data).splits, Preprocessing((8, 8))))
+    warn_of_leaks(read_splits(splits_of(data), Preprocessing((8, 8))))
     assert f"{data}/train/red/3.png = {data}/test/red/copy.png" in capsys.readouterr().err
 
 

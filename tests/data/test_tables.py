@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vit_jax.data.images.labels import warn_of_slips
-from vit_jax.data.images.sources import open_source
+from vit_jax.data.sources import open_source
+from vit_jax.data.sources.names import warn_of_slips
 from vit_jax.messages import InputError
 
 EXPECTED = [("a/1.png", "007"), ("a/2.png", "NA")]
@@ -18,10 +18,10 @@ def read(folder, data):
     source = open_source(str(folder / "labels.csv"))
     return {
         name: [
-            (p.removeprefix(f"{folder}/"), source.class_names[c])
-            for p, c in zip(s.names, s.labels, strict=True)
+            (p.removeprefix(f"{folder}/"), s.class_names[c])
+            for p, c in zip(s.ids, s.labels, strict=True)
         ]
-        for name, s in source.splits.items()
+        for name, s in source.items()
     }
 
 
@@ -44,13 +44,11 @@ def test_ids_find_their_files_unless_several_fit(tmp_path):
     for name in ("train/3.png", "train/4.jpg", "test/3.png", "test/5.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    with pytest.raises(InputError, match=r"3 fits several pictures"):
+    with pytest.raises(InputError, match=r"3 fits several images"):
         read(tmp_path, "id,label\n3,a\n4,b\n")
     assert read(tmp_path, "image_id,breed\n4,b\n") == {"all": [("train/4.jpg", "b")]}
     (table := tmp_path / "train.csv").write_text("id,label\n3,a\n4.jpg,b\n5,b\n")
-    found = [
-        name.removeprefix(f"{tmp_path}/") for name in open_source(str(table)).splits["all"].names
-    ]
+    found = [name.removeprefix(f"{tmp_path}/") for name in open_source(str(table))["all"].ids]
     assert found == ["5", "train/3.png", "train/4.jpg"]  # The first is reported as missing.
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from tests.support import assert_equal, tiny_config
-from vit_jax import experiment
-from vit_jax.data.images import tfds_download
-from vit_jax.data.images.tfds import open_tfds
+from vit_jax.data.sources import tfds as tfds_download
+from vit_jax.data.sources.tfds import open_tfds
 from vit_jax.messages import InputError
+from vit_jax.training.train import prepare
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(60, dtype=np.uint8) % 10
@@ -78,10 +78,10 @@ def host(tmp_path, monkeypatch):
 
 
 def assert_is_the_archive(source):
-    assert source.class_names == CLASSES
+    assert source["train"].class_names == CLASSES
     for name, rows in (("train", slice(50)), ("test", slice(50, 60))):
-        split = source.splits[name]
-        read = zip(split.labels, (split.read(n).tobytes() for n in split.names), strict=True)
+        split = source[name]
+        read = zip(split.labels, (split.read(n).tobytes() for n in split.ids), strict=True)
         assert sorted(read) == sorted(zip(LABELS[rows], map(bytes, PIXELS[rows]), strict=True))
 
 
@@ -109,10 +109,10 @@ def test_features_are_checked_before_any_download_and_configs_know_their_files(
 ):
     cut_network()
     tfds = tfds_download.import_tfds()
-    with pytest.raises(InputError, match="one picture and one class label"):
+    with pytest.raises(InputError, match="one image and one class label"):
         tfds_download.download("imdb_reviews", tmp_path, "")
     places = tfds.builder("places365_small", data_dir=tmp_path)
-    assert tfds_download.picture_and_label(places.info) == ("image", "label")
+    assert tfds_download.image_and_label(places.info) == ("image", "label")
     files = tfds_download._files_of(tfds.builder("imagenette/160px-v2", data_dir=tmp_path))
     assert [info.filename for info in files.values()] == ["imagenette2-160.tgz"]
 
@@ -131,9 +131,9 @@ def test_prepared_data_needs_no_network_and_streams_the_same_batches(host, cut_n
     cut_network()
 
     def batches(stream, steps):
-        trainer = experiment.prepare(tiny_config("tfds:cifar10", {"runtime.stream": stream}))
-        assert trainer.task.streamed == (stream == "always")
-        return list(trainer.batches(steps))
+        experiment = prepare(tiny_config("tfds:cifar10", {"runtime.stream": stream}))
+        assert experiment.loader.split.streamed == (stream == "always")
+        return list(experiment.batches(steps))
 
     assert_equal(batches("always", range(3, 8)), batches("never", range(8))[3:])
 
@@ -162,7 +162,7 @@ def test_labels_keep_their_images_beside_another_dataset(tmp_path, monkeypatch):
             name, "1.0.0", tfds.features.FeaturesDict(features), {"train": rows}, data_dir=tmp_path
         )
     keys = {"task": "semi_supervised", "data.unlabelled": "tfds:second"}
-    train = experiment.prepare(tiny_config("tfds:first", keys)).job.splits["train"]
+    train = prepare(tiny_config("tfds:first", keys)).data.splits["train"]
     levels = train.pixels(np.arange(len(train)))[:, 0, 0, 0].astype(int)
     np.testing.assert_array_equal(train.labels, np.where(levels < 100, levels % 2, -1))
     assert (len(levels), sum(levels >= 100)) == (38, 20)

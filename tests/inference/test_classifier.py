@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from vit_jax.data.images.pictures import read_picture
+from vit_jax.data.decoding import read_image
 from vit_jax.messages import InputError
 
 
@@ -15,7 +15,7 @@ def model(trained):
     return vit_jax.load(trained)
 
 
-def test_every_form_of_one_picture_gives_one_prediction(model, colours):
+def test_every_form_of_one_image_gives_one_prediction(model, colours):
     path = colours / "test/green/0.png"
     pixels = np.asarray(Image.open(path))
     expected = model.predict(path)
@@ -45,7 +45,7 @@ def test_a_photo_gives_one_prediction_however_the_camera_was_held(model, tmp_pat
         stored.save(tmp_path / f"{number}.jpg", exif=exif, subsampling=0)
     first, *others = (model.predict(file) for file in tmp_path.iterdir())
     assert others == [first] * 7
-    assert model.predict(read_picture(tmp_path / "6.jpg")) == first  # It is not turned twice.
+    assert model.predict(read_image(tmp_path / "6.jpg")) == first  # It is not turned twice.
 
 
 def test_embed_gives_what_the_head_reads(model, colours):
@@ -62,7 +62,7 @@ def test_embed_gives_what_the_head_reads(model, colours):
         (np.zeros((3, 8, 8), np.uint8), "channels-first"),
         (np.zeros((2, 3, 8, 8), np.uint8), "channels-first"),
         (np.zeros((1, 8, 3), np.uint8), "channels-first"),
-        (np.zeros((5, 8, 8), np.uint8), "is not a picture"),
+        (np.zeros((5, 8, 8), np.uint8), "is not an image"),
         (np.full((8, 8, 3), 200.0), "floats from 0 to 1"),
         (np.full((8, 8, 3), -0.5), "floats from 0 to 1"),
         (np.full((8, 8, 3), np.nan), "floats from 0 to 1"),
@@ -97,7 +97,7 @@ def test_a_flipped_bit_that_orbax_cannot_see_is_refused(workdir):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 3}, "in format 3"),
+        ({"format_version": 99}, "in format 99"),
         ({"class_names": ["red", "green", "blue"]}, "checksum is wrong"),
         ({"padding": " " * 2**24}, "limit of 16 MiB"),
     ],

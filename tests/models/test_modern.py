@@ -11,15 +11,17 @@ from flax.traverse_util import flatten_dict
 from scipy import special
 
 from tests.support import assert_close, random_variables, tiny_config
-from vit_jax import experiment
 from vit_jax.inference import Classifier, loader
-from vit_jax.inference.own_modules import spec_of
 from vit_jax.messages import InputError
-from vit_jax.models import EncoderBlock, ModernViT, ViT
+from vit_jax.models import Attention, EncoderBlock, ModernViT, ViT
+from vit_jax.models import attention as attention_file
 from vit_jax.models.patch_dropout import kept_tokens
 from vit_jax.models.swiglu import SwiGlu
+from vit_jax.training.flops import training_flops
+from vit_jax.training.train import prepare
 from vit_jax.viz import attention
 from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.modules import spec_of
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(1, 4, 20, 3)), "float32")
 SIZE = {"num_classes": 3, "patch_size": 2, "width": 16, "depth": 1, "num_heads": 2}
@@ -42,7 +44,7 @@ def mlp(layer, x):
     return dense(layer["project"], y * special.ndtr(y))
 
 
-def attend(layer, x, context, places=None, rope=False):
+def attend(layer, x, context, coords=None, rope=False):
     """A pair of tokens at a time. A place is None for a token that is no patch."""
     split = [
         np.hsplit(dense(layer[n], y), 2)
@@ -53,8 +55,8 @@ def attend(layer, x, context, places=None, rope=False):
         if "norm" in layer:
             q, k = norm(layer["norm"]["query"], q), norm(layer["norm"]["key"], k)
         scores = q @ k.T / 8**0.5
-        for i, j in itertools.product(range(len(q)), repeat=2) if places else ():
-            offset = np.subtract(places[j] or (0, 0), places[i] or (0, 0))
+        for i, j in itertools.product(range(len(q)), repeat=2) if coords else ():
+            offset = np.subtract(coords[j] or (0, 0), coords[i] or (0, 0))
             if rope:  # As complex numbers, of which only the difference in angle counts.
                 turn = np.exp(1j * np.outer(offset, [1, 0.1]).ravel())
                 product = (q[i, :4] - 1j * q[i, 4:]) * (k[j, :4] + 1j * k[j, 4:]) * turn
@@ -63,7 +65,7 @@ def attend(layer, x, context, places=None, rope=False):
                 table, (down, across) = layer["relative"]["table"][:, head], offset.clip(-7, 7) + 7
                 scores[i, j] += (
                     table[:-1].reshape(15, 15)[down, across]
-                    if places[i] and places[j]
+                    if coords[i] and coords[j]
                     else table[-1]
                 )
         heads.append(special.softmax(scores, axis=1) @ v)
@@ -71,23 +73,23 @@ def attend(layer, x, context, places=None, rope=False):
 
 
 def by_numpy(p, image, positions):
-    places = list(itertools.product(range(2), range(10)))
+    coords = list(itertools.product(range(2), range(10)))
     side = len(p["patches"]["kernel"])
     image = np.pad(image, [((side - 2) // 2,) * 2] * 2 + [(0, 0)], "edge")
-    patches = [image[2 * r : 2 * r + side, 2 * c : 2 * c + side].ravel() for r, c in places]
+    patches = [image[2 * r : 2 * r + side, 2 * c : 2 * c + side].ravel() for r, c in coords]
     x = dense(p["patches"], np.float64(patches))
     if "sincos" in positions:
-        angles = np.array(places)[:, :, None] * 10.0 ** -(np.arange(4) / 4)
+        angles = np.array(coords)[:, :, None] * 10.0 ** -(np.arange(4) / 4)
         x = x + np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(20, 16)
     if "cls_token" in p:
-        x, places = np.vstack([p["cls_token"][0], x]), [None, *places]
+        x, coords = np.vstack([p["cls_token"][0], x]), [None, *coords]
     x = x + p["positions"][0] if positions == "learned" else x
     read = len(x)
     if "register_tokens" in p:
-        x, places = np.vstack([x, p["register_tokens"]["tokens"][0]]), [*places, None, None]
+        x, coords = np.vstack([x, p["register_tokens"]["tokens"][0]]), [*coords, None, None]
     block = p["block_0"]
     y = norm(block["attn_norm"], x)
-    x = x + attend(block["attn"], y, y, places, positions == "rope")
+    x = x + attend(block["attn"], y, y, coords, positions == "rope")
     x = norm(p["norm"], x + mlp(block["mlp"], norm(block["mlp_norm"], x)))[:read]
     if pool := p.get("attention_pool"):
         y = attend(pool["gather"], pool["token"][0], x)
@@ -114,11 +116,47 @@ def test_logits_match_plain_numpy(options):
     assert_close(actual, by_numpy(variables["params"], np.array(IMAGES[0]), module.positions), 2e-5)
 
 
-def test_with_no_option_it_has_the_plain_vits_weights():
-    def shapes(module):
-        return jax.tree.map(np.shape, random_variables(module, IMAGES, train=False))
+@pytest.mark.parametrize(
+    "options", [{"positions": "relative"}, {"positions": "rope", "qk_norm": True}], ids=str
+)
+def test_an_edit_to_attention_weights_reaches_every_model(options, monkeypatch):
+    module = ModernViT(**SIZE | options)
+    variables, real = (
+        random_variables(module, IMAGES, train=False),
+        attention_file.attention_weights,
+    )
+    monkeypatch.setattr(attention_file, "attention_weights", lambda *inputs: 0 * real(*inputs))
+    logits = jax.jit(functools.partial(module.apply, train=False))
+    assert_close(logits(variables, IMAGES), logits(variables, -IMAGES))  # No patch is attended to.
 
-    assert shapes(ModernViT(**SIZE)) == shapes(ViT(**SIZE))
+
+@pytest.mark.parametrize("positions", ["relative", "rope"])
+def test_a_subset_of_tokens_keeps_its_positions_or_is_refused(positions):
+    module = ViT(**SIZE, positions=positions, pool="mean")
+    vit = module.bind(random_variables(module, IMAGES, train=False))
+    kept = np.random.default_rng(0).permutation(20)[:16]  # As many as a grid of 4x4 has.
+    tokens, coords = vit.embed(IMAGES, train=False), vit.token_coords(2, 10)
+    with pytest.raises(ValueError, match="needs to know where its tokens are"):
+        vit.encode(tokens[:, kept], train=False)
+
+    @jax.jit
+    def encode(rows):
+        return vit.encode(tokens[:, rows], train=False, coords=coords[:, rows])
+
+    assert_close(encode(kept)[:, np.argsort(kept)], encode(np.sort(kept)), 1e-4)
+
+
+def test_the_later_options_keep_a_blocks_own_attention():
+    class Silent(Attention):
+        def attend(self, query, key, value, mask, *, train):
+            return 0 * value
+
+    block = functools.partial(EncoderBlock, attention_cls=Silent)
+    module = ModernViT(**SIZE, qk_norm=True, positions="rope", block_cls=block)
+    variables = random_variables(module, IMAGES, train=False)
+    assert "norm" in variables["params"]["block_0"]["attn"]
+    logits = jax.jit(functools.partial(module.apply, train=False))
+    assert_close(logits(variables, IMAGES), logits(variables, -IMAGES))
 
 
 def test_patch_dropout_keeps_the_learned_tokens_and_each_patchs_place():
@@ -150,12 +188,14 @@ def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
     keys = {"model.positions": "relative", "model.registers": 2, "model.qk_norm": True}
     keys |= {"model.mlp": "swiglu", "model.pool": "attention", "model.patch_dropout": 0.3}
     keys |= {"model.patch_overlap": 1}
-    job = experiment.prepare(tiny_config(colours, keys)).job
-    metadata = Metadata(**job.metadata.to_json())
+    run = prepare(tiny_config(colours, keys))
+    metadata = Metadata(**run.metadata.to_json())
     module = loader.stored_module(metadata, (), "it")
-    assert spec_of(module) == spec_of(job.module)
+    assert spec_of(module) == spec_of(run.model.module)
     variables = random_variables(module, np.zeros((1, 8, 8, 3), "f"), train=False)
-    model = loader._at_size(Classifier(module, flatten_dict(variables, sep="/"), metadata), (8, 12))
+    model = loader._at_size(
+        Classifier(module, flatten_dict(variables, sep="/"), metadata, run.task), (8, 12)
+    )
     (seen,) = attention.image_attention(model, np.zeros((1, 8, 12, 3), np.uint8))
     assert (seen.weights.shape, seen.patches.tolist()) == ((1, 2, 8, 8), [[0, 1, 2], [3, 4, 5]])
     assert_close(seen.readout, np.array([1 / 6] * 6 + [0, 0]))
@@ -173,23 +213,23 @@ def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
 )
 def test_parts_that_do_not_combine_are_refused_by_name(colours, keys, message):
     with pytest.raises(InputError, match=message):
-        experiment.prepare(tiny_config(colours, keys))
+        prepare(tiny_config(colours, keys))
 
 
-def test_a_growing_resolution_trains_on_small_pictures_first_and_costs_less(colours):
+def test_a_growing_resolution_trains_on_small_images_first_and_costs_less(colours):
     def run(*sizes):
         keys = {"model.positions": "sincos", "train.image_sizes": sizes, "train.epochs": 2}
-        return experiment.prepare(tiny_config(colours, keys))
+        return prepare(tiny_config(colours, keys))
 
     def flops(run, steps):
-        return run.job.training_flops(run.shapes, steps)
+        return training_flops(run, run.step.shapes, steps, run.total_steps)
 
     def size_at(step):
-        batch = growing.job.read(np.arange(2), step) | {"place": np.arange(2), "real": np.ones(2)}
-        return jax.eval_shape(growing.job.augment, jax.random.key(0), batch)["pixels"].shape[1:3]
+        batch = next(growing.batches(range(step, step + 1)))
+        return jax.eval_shape(growing.model.views, jax.random.key(0), batch)["pixels"].shape[1:3]
 
     growing, small, full = run(4, 8), run(4), run()
-    half = growing.steps_per_epoch
+    half = growing.loader.sampler.steps_per_epoch
     assert [size_at(step) for step in (0, half - 1, half, 9 * half)] == [(4, 4)] * 2 + [(8, 8)] * 2
     assert flops(growing, half) == flops(small, half) < flops(full, half) / 2
     assert flops(growing, 2 * half) == flops(small, half) + flops(full, half)

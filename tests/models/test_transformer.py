@@ -8,9 +8,9 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from tests.support import ROOT, assert_close, random_variables
+from vit_jax.data.special_tokens import EOS, PAD, SOS, UNKNOWN
 from vit_jax.models import Transformer, decoding
-from vit_jax.models.special_tokens import EOS, PAD, SOS
-from vit_jax.runtime.layers import LayerOptions
+from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.tasks.translation import shifted, token_losses
 
 WORDS = (4, 5)
@@ -65,7 +65,11 @@ def short_outputs(monkeypatch):
 
 
 def search(source, **options):
-    run = jax.jit(functools.partial(decoding.beam_search, MODULE, **options))
+    run = jax.jit(
+        functools.partial(
+            decoding.beam_search, MODULE, sos=SOS, eos=EOS, unknown=UNKNOWN, **options
+        )
+    )
     tokens, scores = jax.device_get(run(VARIABLES, source))
     return [row[row != PAD].tolist() for row in tokens], scores
 

@@ -11,9 +11,10 @@ import pytest
 from flax.traverse_util import flatten_dict
 
 from tests.support import ROOT, assert_close, random_variables
-from vit_jax.models import PRESETS, ResNet, ViT, initialization, specs
+from vit_jax.models import PRESETS, ResNet, ViT, initialization
 from vit_jax.models.positions import sinusoids
 from vit_jax.models.stems import ConvStem, WhitenPatches
+from vit_jax.workdir import modules as specs
 
 MINI = ViT(10, **PRESETS["mini"])
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32, 3)), "float32")

@@ -1,6 +1,6 @@
 """Runs under PEER_PYTHON: saves small random CLIP, SigLIP, DINO and MAE models, into FOLDER.
 
-Beside each goes `expected.npz`, with the library's features for FOLDER/picture.png and, where it
+Beside each goes `expected.npz`, with the library's features for FOLDER/image.png and, where it
 reads text, its probabilities for three labels.
 """
 
@@ -17,7 +17,7 @@ root = Path(sys.argv[1])
 torch.manual_seed(0)
 torch.set_grad_enabled(False)
 pixels = np.random.default_rng(0).integers(256, size=(32, 48, 3), dtype=np.uint8)
-Image.fromarray(pixels).save(root / "picture.png")
+Image.fromarray(pixels).save(root / "image.png")
 
 words = ["<pad>", "<start>", "?", "a", "red", "cat", "dog", "<end>"]
 tokenizer = tokenizers.Tokenizer(

@@ -14,10 +14,9 @@ from scipy import special
 
 import vit_jax
 from tests.support import ROOT, assert_close, assert_equal, random_variables
-from vit_jax.inference.classifier import logits_of
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
-from vit_jax.pretrained.resizing import resize_positions
+from vit_jax.pretrained.checkpoint import resize_positions
 
 MODULE = ViT(3, patch_size=4, width=8, depth=1, num_heads=2)
 IMAGES = jax.ShapeDtypeStruct((1, 8, 8, 3), "float32")
@@ -118,7 +117,7 @@ def test_a_timm_model_that_computes_something_else_is_refused(tmp_path, entries,
 def test_a_checkpoints_problem_type_decides_what_its_logits_mean(tmp_path, problem, finish):
     model = vit_jax.load(save_hugging_face(tmp_path, problem_type=problem))
     pixels = np.zeros((8, 8, 3), np.uint8)
-    logits, found = logits_of(model, pixels[None])[0], vars(model.predict(pixels))
+    logits, found = model.outputs(pixels[None])[0], vars(model.predict(pixels))
     if "labels" in found:
         found = dict(zip(found["labels"], found["probabilities"], strict=True))
     assert_close([found[name] for name in model.class_names], list(finish(logits)))

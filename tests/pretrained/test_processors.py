@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support import ROOT
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.pretrained import timm
 from vit_jax.pretrained.processor import read_preprocessing

@@ -10,8 +10,8 @@ from PIL import Image
 from scipy import special
 
 import vit_jax
-from vit_jax.data.images.sources import open_source
-from vit_jax.data.images.splits import read_splits
+from vit_jax.data.image_split import read_splits
+from vit_jax.data.sources import open_source
 from vit_jax.messages import InputError
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)
@@ -141,5 +141,5 @@ def test_a_split_in_memory_is_cropped_as_a_single_image_is(tmp_path):
     wide = np.random.default_rng(0).integers(256, size=(8, 11, 3), dtype=np.uint8)
     (tmp_path / "data" / "a").mkdir(parents=True)
     Image.fromarray(wide).save(tmp_path / "data" / "a" / "wide.png")
-    (split,) = read_splits(open_source(str(tmp_path / "data")).splits, preprocessing).values()
+    (split,) = read_splits(open_source(str(tmp_path / "data")), preprocessing).values()
     np.testing.assert_array_equal(split.array[0], wide[:, 2:10])

@@ -12,10 +12,9 @@ from PIL import Image, ImageDraw
 
 import vit_jax
 from tests.support import ROOT, assert_close
-from vit_jax.inference.classifier import sentences_of
-from vit_jax.inference.neighbours import unit
 from vit_jax.inference.zero_shot import SUGGESTED
-from vit_jax.pretrained import captions
+from vit_jax.pretrained import two_towers as captions
+from vit_jax.tasks.neighbours import unit
 
 
 @pytest.fixture(scope="module")
@@ -51,15 +50,15 @@ def clip(tmp_path_factory):
 
 
 def test_names_and_sentences_are_scored_by_their_cosines(clip, colours, cli):
-    model, picture = vit_jax.load(clip), colours / "test/red/0.png"
-    text = sentences_of(model, "")
-    cosines = unit(text.embed(["a red", "a red, blue"])) @ unit(model.embed(picture))
+    model, image = vit_jax.load(clip), colours / "test/red/0.png"
+    text = model.require_text_tower("")
+    cosines = unit(text.embed(["a red", "a red, blue"])) @ unit(model.embed(image))
     chances = np.exp(text.scale_and_bias[0] * cosines)
-    out = cli("predict", clip, picture, '--labels=red, "red, blue",', "--prompt=a {}", "--json")[1]
+    out = cli("predict", clip, image, '--labels=red, "red, blue",', "--prompt=a {}", "--json")[1]
     found = dict(zip(json.loads(out)["labels"], json.loads(out)["probabilities"], strict=True))
     assert_close(np.array([found["red"], found["red, blue"]]), chances / chances.sum())
-    scores = {x["path"]: x["score"] for x in vit_jax.search(model, picture.parent, text="a red")}
-    assert_close(scores[str(picture)], cosines[0])
+    scores = {x["path"]: x["score"] for x in vit_jax.search(model, image.parent, text="a red")}
+    assert_close(scores[str(image)], cosines[0])
 
 
 def test_an_underscore_in_a_name_is_a_space(clip, colours):
@@ -109,15 +108,13 @@ def test_the_real_siglip_gives_a_name_with_an_underscore_the_same_probability():
 @pytest.mark.slow
 def test_features_and_probabilities_match_transformers(tmp_path, peer_python):
     subprocess.run([peer_python, ROOT / "tests/peers/library_towers.py", tmp_path], check=True)
-    folders, picture = sorted(tmp_path.glob("*/")), tmp_path / "picture.png"
+    folders, image = sorted(tmp_path.glob("*/")), tmp_path / "image.png"
     assert len(folders) == 7
     for folder in folders:
         model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
-        features = model.embed(picture)[: len(expected["features"])]
+        features = model.embed(image)[: len(expected["features"])]
         assert_close(unit(features), unit(expected["features"]))
         if "probabilities" in expected:
-            found = model.predict(
-                picture, labels=(names := ["cat", "red dog", "dog"]), prompt="a {}"
-            )
+            found = model.predict(image, labels=(names := ["cat", "red dog", "dog"]), prompt="a {}")
             ours = [found.probabilities[found.labels.index(name)] for name in names]
             assert_close(np.array(ours), expected["probabilities"])

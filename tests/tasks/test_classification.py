@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from scipy.special import softmax
 from sklearn import metrics
 
-from vit_jax.tasks.classification import Classification, softmax
+from vit_jax.tasks.classification import Classification
 
 
 def test_scores_equal_scikit_learns_on_unbalanced_classes():
@@ -23,7 +24,9 @@ def test_scores_equal_scikit_learns_on_unbalanced_classes():
     np.testing.assert_allclose(actual, np.transpose(expected))
     assert report["accuracy"] == metrics.accuracy_score(labels, guesses)
     assert report["top_k_accuracy"] == metrics.top_k_accuracy_score(labels, logits, k=2)
-    assert report["loss"] == pytest.approx(metrics.log_loss(labels, softmax(logits)), rel=1e-5)
+    assert report["loss"] == pytest.approx(
+        metrics.log_loss(labels, softmax(logits, axis=-1)), rel=1e-5
+    )
     assert report["confusion"] == metrics.confusion_matrix(labels, guesses).tolist()
-    worst = softmax(logits)[np.arange(103), labels].argmin()
+    worst = softmax(logits, axis=-1)[np.arange(103), labels].argmin()
     assert report["worst_mistakes"][0]["path"] == str(worst)

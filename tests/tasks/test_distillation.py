@@ -6,9 +6,9 @@ from scipy import special
 
 import vit_jax
 from tests.support import tiny_config, write_colours
-from vit_jax import experiment
 from vit_jax.messages import InputError
 from vit_jax.tasks.distillation import distillation_loss
+from vit_jax.training.train import prepare
 
 
 def test_losses_follow_the_paper():
@@ -25,7 +25,7 @@ def test_losses_follow_the_paper():
 def test_a_student_learns_from_its_teacher_alone_and_outlives_it(
     workdir, colours, tmp_path, kind, token
 ):
-    # Two classes swap their labels, so only the teacher knows the truth. It sees 8x8 pictures.
+    # Two classes swap their labels, so only the teacher knows the truth. It sees 8x8 images.
     data = shutil.copytree(colours / "train", tmp_path / "data")
     for old, new in (("red", "x"), ("blue", "red"), ("x", "blue")):
         (data / old).rename(data / new)
@@ -39,4 +39,4 @@ def test_a_student_learns_from_its_teacher_alone_and_outlives_it(
 def test_a_teacher_with_other_classes_is_refused(trained, tmp_path):
     write_colours(tmp_path, 3, classes=["red", "blue"])
     with pytest.raises(InputError, match=r"same classes.*\n  green \(teacher\)"):
-        experiment.prepare(tiny_config(tmp_path, {"teacher": trained}))
+        prepare(tiny_config(tmp_path, {"teacher": trained}))

@@ -1,4 +1,4 @@
-"""Tasks that train on pictures without labels: mae, simclr and semi_supervised."""
+"""Tasks that train on images without labels: mae, simclr and semi_supervised."""
 
 import itertools
 import json
@@ -20,21 +20,21 @@ from tests.support import (
     last_state,
     logged,
     random_variables,
+    splits_of,
     tiny_config,
     tiny_flags,
     write_colours,
 )
-from vit_jax import experiment
-from vit_jax.data.images.choosing import experiment_splits
-from vit_jax.data.images.colour import recoloured
-from vit_jax.data.images.examples import NO_LABEL
-from vit_jax.inference import neighbours
-from vit_jax.inference.training_pass import HELPER
+from vit_jax.data.augment import recoloured
+from vit_jax.data.examples import NO_LABEL
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
+from vit_jax.tasks import neighbours
 from vit_jax.tasks.mae import Mae
 from vit_jax.tasks.semi_supervised import SemiSupervised
 from vit_jax.tasks.simclr import Simclr
+from vit_jax.training.step import HELPER
+from vit_jax.training.train import prepare
 
 SMALL = {
     "mae": {"loss.decoder_heads": 1, "loss.decoder_depth": 1, "loss.mask_ratio": 0.5},
@@ -49,7 +49,7 @@ def config_of(task, source, overrides=None):
 
 def partly_labelled(source, **data):
     config = config_of("simclr", source, {f"data.{key}": x for key, x in data.items()})
-    return experiment_splits(config.data, False, config.rules, "optional").splits
+    return splits_of(config, False, "optional")
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +59,12 @@ def pretrained(colours, tmp_path_factory):
 
 
 def test_the_result_is_an_ordinary_model_without_its_decoder(pretrained, colours, tmp_path, cli):
-    model, picture = vit_jax.load(pretrained), colours / "test/red/0.png"
+    model, image = vit_jax.load(pretrained), colours / "test/red/0.png"
     assert not [name for name in model.weights if HELPER in name or "head" in name]
-    assert model.embed(picture).shape == (16,)
+    assert model.embed(image).shape == (16,)
     assert model.evaluate()["knn_accuracy"] == logged(pretrained)[-1]["test_knn_accuracy"] == 1
     assert cli("export", pretrained, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
-    assert cli("explain", pretrained, picture, f"--out={tmp_path}/seen.png")[0] == 0
+    assert cli("explain", pretrained, image, f"--out={tmp_path}/seen.png")[0] == 0
 
     keys = {"data.source": str(colours), "data.image_size": 8, "runtime.tensorboard": False}
     keys |= {"init_from": str(tmp_path / "export"), "optimizer.learning_rate": 0.05}
@@ -124,7 +124,7 @@ def test_mae_paints_from_the_visible_patches_alone():
 
 def test_mae_refuses_a_model_that_sees_hidden_pixels(colours):
     with pytest.raises(InputError, match="hidden pixels would be seen"):
-        experiment.prepare(config_of("mae", colours, {"model.patch_overlap": 1}))
+        prepare(config_of("mae", colours, {"model.patch_overlap": 1}))
 
 
 def test_simclr_loss_is_optax_ntxent():
@@ -142,22 +142,24 @@ def test_simclr_gradient_is_that_of_one_plain_pass(devices, accumulate, colours)
     keys |= {"optimizer.schedule": "constant", "optimizer.warmup_epochs": 0}
     keys |= {"optimizer.clip_norm": 0, "optimizer.momentum": 0}
     keys |= {"optimizer.weight_decay": 0, "augment.colour_jitter": 0, "augment.crop_padding": 0}
-    trainer = experiment.prepare(config_of("simclr", colours, keys | {"augment.flip": "alternate"}))
-    state, job = trainer.start(), trainer.job
-    before, (batch,) = jax.tree.map(np.array, state.params), trainer.batches(range(1))
-    pixels = np.array(batch["pixels"])[np.array(batch["real"])]
+    experiment = prepare(config_of("simclr", colours, keys | {"augment.flip": "alternate"}))
+    state, model = experiment.step.initial_state(), experiment.model
+    before, (batch,) = jax.tree.map(np.array, state.params), experiment.batches(range(1))
+    pixels = np.array(batch["pixels"])[np.array(batch["example_mask"])]
     assert len(pixels) == 10
 
     def plain(flat):
         params = unflatten_dict(flat, sep="/")["params"]
         head = params.pop(HELPER)
-        images = job.preprocessing.normalize(np.concatenate([pixels, pixels[:, :, ::-1]]))
-        features = job.module.apply({"params": params}, images, train=False)
-        projected = job.passing.helper.apply({"params": head}, features)
+        images = experiment.data.preprocessing.normalize(
+            np.concatenate([pixels, pixels[:, :, ::-1]])
+        )
+        features = model.module.apply({"params": params}, images, train=False)
+        projected = model.helper.apply({"params": head}, features)
         return optax.losses.ntxent(projected, np.tile(np.arange(10), 2), 0.5)
 
     expected = jax.jit(jax.grad(plain))(before)
-    after = trainer.step(state, batch)[0].params
+    after = experiment.step(state, batch)[0].params
     assert max(np.abs(x).max() for x in expected.values()) > 1e-2
     assert_close(jax.tree.map(np.subtract, before, after), expected, 2e-4)
 
@@ -172,24 +174,24 @@ def test_only_sure_guesses_count():
 @pytest.mark.parametrize(("decay", "sure_share"), [(0.9, 1), (0.0, 0)])
 def test_the_moving_average_guesses_if_there_is_one(decay, sure_share, colours):
     keys = {"train.ema_decay": decay, "loss.threshold": 0.99}
-    trainer = experiment.prepare(config_of("semi_supervised", colours, keys))
-    state, (batch,) = trainer.start(), trainer.batches(range(1))
+    experiment = prepare(config_of("semi_supervised", colours, keys))
+    state, (batch,) = experiment.step.initial_state(), experiment.batches(range(1))
     certain = np.float32([50, 0, 0])
     ema = {name: x + certain if name == "params/head/bias" else x for name, x in state.ema.items()}
-    metrics = trainer.step(state.replace(ema=jax.tree.map(jax.numpy.copy, ema)), batch)[1]
+    metrics = experiment.step(state.replace(ema=jax.tree.map(jax.numpy.copy, ema)), batch)[1]
     assert metrics["sure_share"].compute() == sure_share
 
 
 def test_the_view_for_the_guess_is_only_shifted_and_flipped(colours):
     keys = {"augment.crop_padding": 1, "augment.flip": "alternate", "augment.fill": "mirror_grey"}
     keys |= {"augment.erase_probability": 1.0, "augment.colour_jitter": 0.5}
-    job = experiment.prepare(config_of("semi_supervised", colours, keys)).job
+    experiment = prepare(config_of("semi_supervised", colours, keys))
     pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 8, 3), np.uint8)
-    batch = job.read(np.arange(12), 0) | {"unlabelled_pixels": pixels, "place": np.arange(12)}
-    views = jax.jit(job.passing.views)(jax.random.key(0), batch)
+    batch = experiment.loader.sample(np.arange(12)) | {"unlabelled_pixels": pixels}
+    views = jax.jit(experiment.model.views)(jax.random.key(0), batch)
 
-    def moves(picture, view):
-        padded = np.pad(picture, ((1, 1), (1, 1), (0, 0)), "reflect")
+    def moves(image, view):
+        padded = np.pad(image, ((1, 1), (1, 1), (0, 0)), "reflect")
         return [
             (top, left, way)
             for top, left, way in itertools.product(range(3), range(3), (1, -1))
@@ -205,8 +207,8 @@ def test_the_view_for_the_guess_is_only_shifted_and_flipped(colours):
 def test_hidden_labels_cannot_change_the_weights(colours, tmp_path):
     train = partly_labelled(colours, labelled=6)["train"]
     assert np.bincount(train.labels + 1).tolist() == [24, 2, 2, 2]
-    # Two hidden pictures trade folders, and neither then takes a label from another.
-    hidden = [name for name, x in zip(train.names, train.labels, strict=True) if x == NO_LABEL]
+    # Two hidden images trade folders, and neither then takes a label from another.
+    hidden = [name for name, x in zip(train.ids, train.labels, strict=True) if x == NO_LABEL]
     moved = shutil.copytree(colours, tmp_path / "moved")
     one, other = (
         moved / next(x for x in hidden if f"/{name}/" in x).removeprefix(f"{colours}/")
@@ -219,13 +221,13 @@ def test_hidden_labels_cannot_change_the_weights(colours, tmp_path):
     assert_equal(*(vit_jax.load(tmp_path / f"run of {x.name}").weights for x in (colours, moved)))
 
 
-def test_held_out_pictures_never_enter_pretraining(colours, tmp_path):
+def test_held_out_images_never_enter_pretraining(colours, tmp_path):
     more = write_colours(tmp_path, 2, seed=5) / "red"
     everything = shutil.copytree(colours, more / "all", ignore=shutil.ignore_patterns("green"))
     Image.open(colours / "test/green/0.png").save(everything / "renamed.bmp")
     splits = partly_labelled(colours, unlabelled=str(more), val_fraction=0.2)
     seen = {
-        name: {split.read(file).tobytes() for file in split.names} for name, split in splits.items()
+        name: {split.read(file).tobytes() for file in split.ids} for name, split in splits.items()
     }
     assert not seen["train"] & (seen["val"] | seen["test"])
     assert len(splits["train"]) == 30 - len(seen["val"]) + 2

@@ -8,7 +8,7 @@ from sklearn import metrics
 
 import vit_jax
 from tests.support import assert_close, tiny_config
-from vit_jax.data.images.sources import open_source
+from vit_jax.data.sources import open_source
 from vit_jax.messages import InputError
 from vit_jax.tasks.multi_label import MultiLabel
 
@@ -44,16 +44,16 @@ def test_loss_and_scores_are_those_of_optax_and_scikit_learn():
 def test_every_way_to_write_tags_reads_alike(text, tmp_path):
     (file := tmp_path / "tags.csv").write_text(text, encoding="utf-8", newline="")
     source = open_source(str(file), labels="tags")
-    (examples,) = source.splits.values()
-    assert [source.class_names[n] for n in examples.labels] == ["cat;indoor", "", "dog"]
+    (examples,) = source.values()
+    assert [examples.class_names[n] for n in examples.labels] == ["cat;indoor", "", "dog"]
 
 
 @pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("1.00", "0.00"), ("1.00E+00", "")])
 def test_one_column_of_marks_beside_ids_is_a_tag(yes, no, tmp_path):
     (file := tmp_path / "tags.csv").write_text(f"id,cat\na.png,{yes}\nb.png,{no}\n", "utf-8")
     source = open_source(str(file), labels="tags")
-    (examples,) = source.splits.values()
-    assert [source.class_names[n] for n in examples.labels] == ["cat", ""]
+    (examples,) = source.values()
+    assert [examples.class_names[n] for n in examples.labels] == ["cat", ""]
 
 
 @pytest.mark.parametrize(

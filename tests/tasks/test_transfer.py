@@ -8,10 +8,11 @@ import pytest
 
 import vit_jax
 from tests.support import TINY, assert_equal, write_colours
-from vit_jax import experiment
 from vit_jax.inference.image_runner import ImageRunner
-from vit_jax.inference.witness import Trust
+from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import InputError
+from vit_jax.training.step import Loss
+from vit_jax.training.train import prepare
 
 RUNTIME = {key: value for key, value in TINY.items() if key.startswith(("runtime", "optimizer"))}
 
@@ -64,15 +65,16 @@ def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours
 
 
 def test_finetuning_runs_in_training_mode(trained, colours):
-    task = experiment.prepare(config("finetune", colours, trained, {"model.dropout": 0.5})).task
-    variables, batch = task.init(None, task.init_inputs), task.read(np.arange(4), 0)
-    batch |= {"targets": np.eye(3)[batch["labels"]], "real": np.ones(4, bool)}
+    run = prepare(config("finetune", colours, trained, {"model.dropout": 0.5}))
+    state, batch = run.step.initial_state(), run.loader.sample(np.arange(4))
+    batch["images"] = run.data.preprocessing.normalize(batch["pixels"])
 
     @jax.jit
     def both(key):
-        images = task.preprocessing.normalize(batch["pixels"])
-        logits = task.module.apply(variables, images, train=False, rngs=key)
-        return task.loss(variables, None, batch, key)[0]["loss"].total, logits
+        logits = run.model.module.apply(state.variables(), batch["images"], train=False, rngs=key)
+        return Loss(run.model.trained, run.task, state).total(state.params, {}, batch, key)[
+            0
+        ], logits
 
     one, other = (jax.device_get(both(jax.random.key(seed))) for seed in (0, 1))
     assert one[0] != other[0]
@@ -81,25 +83,23 @@ def test_finetuning_runs_in_training_mode(trained, colours):
 
 def test_going_on_from_a_probe_warns_of_what_spoils_the_comparison(workdir, tmp_path, capsys):
     def warnings(overrides):
-        experiment.prepare(config("finetune", data, workdir, overrides))
+        prepare(config("finetune", data, workdir, overrides))
         return "".join(re.findall("Warning: .*", capsys.readouterr().err))
 
     data, padded = write_colours(tmp_path / "data", 10), {"data.resize": "pad"}
-    experiment.prepare(config("linear_probe", data, workdir, padded)).task.metadata.write(workdir)
+    prepare(config("linear_probe", data, workdir, padded)).metadata.write(workdir)
     assert warnings(padded) == ""
     assert warnings({}) == "Warning: init_from had data.resize=pad, and this run has crop."
     (data / "red/0.png").rename(data / "blue/moved.png")
-    assert warnings(padded) == ""  # The held-out pictures are still the same.
-    assert "pictures that init_from was trained on" in warnings(padded | {"data.split_seed": 1})
+    assert warnings(padded) == ""  # The held-out images are still the same.
+    assert "images that init_from was trained on" in warnings(padded | {"data.split_seed": 1})
 
 
 def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):
-    task = experiment.prepare(
-        config("finetune", colours, trained, {"transfer.layer_decay": 0.5})
-    ).task
-    assert_equal(task.init_inputs, vit_jax.load(trained).weights)
+    model = prepare(config("finetune", colours, trained, {"transfer.layer_decay": 0.5})).model
+    assert_equal(model.init_inputs, vit_jax.load(trained).weights)
     names = ("head/kernel", "block_0/mlp/expand/kernel", "patches/kernel")
-    assert [task.rate_scale(f"params/{name}") for name in names] == [1, 0.5, 0.25]
+    assert [model.learning_rate_scale(f"params/{name}") for name in names] == [1, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, co
 )
 def test_nonsense_is_refused(trained, colours, name, overrides, message):
     with pytest.raises(InputError, match=message):
-        experiment.prepare(config(name, colours, trained, overrides))
+        prepare(config(name, colours, trained, overrides))
 
 
 def test_layer_decay_and_freezing_follow_the_blocks_of_any_model(colours, tmp_path):
@@ -131,8 +131,11 @@ class Net(nn.Module):
     keys |= {"model.name": f"{file}:Net", "data.source": colours, "train.epochs": 1}
     vit_jax.train(vit_jax.load_config("mini_vit", keys), start := tmp_path / "start")
     options = {"transfer.layer_decay": 0.5, "transfer.freeze_blocks": 1}
-    run = experiment.prepare(config("finetune", colours, start, options), None, Trust((file,)))
-    scales = {name.split("/")[1]: run.job.rate_scale(name) for name in run.shapes.weights()}
+    run = prepare(config("finetune", colours, start, options), None, LoadOptions((file,)))
+    scales = {
+        name.split("/")[1]: run.model.learning_rate_scale(name)
+        for name in run.step.shapes.weights()
+    }
     assert scales == {
         "stem": 0,
         "block_1": 0,

@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state
-from vit_jax import experiment
-from vit_jax.data.text.parallel_text import open_parallel, warn_of_leaks
-from vit_jax.data.text.tokenizer import Tokenizer
-from vit_jax.data.text.toy_corpus import toy_corpus
-from vit_jax.inference.text_runner import TextRunner
+from vit_jax.data.sources.parallel_text import open_parallel, toy_corpus, warn_of_leaks
+from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
 from vit_jax.tasks import translation
+from vit_jax.tasks.translation import TextRunner
+from vit_jax.training.step import Loss
+from vit_jax.training.train import prepare
 
 PAIRS = {
     "ein Hund": "a dog",
@@ -70,10 +70,8 @@ def test_it_overfits_and_resumes_exactly(corpus, translator, tmp_path):
 def test_a_tuning_run_scores_the_test_split_only_when_asked(corpus, monkeypatch):
     tuning = config(corpus)
     tuning.data.score_test, tuning.data.val_fraction = False, 0.25
-    monkeypatch.setattr(
-        TextRunner, "score", lambda _, __, pairs, ___: {"examples": len(pairs.text)}
-    )
-    model = Translator({"params/unread": np.zeros(1)}, experiment.prepare(tuning).task.metadata)
+    monkeypatch.setattr(TextRunner, "predict", lambda _, __, x, ___: [("", [0, 0])] * len(x))
+    model = Translator({"params/unread": np.zeros(1)}, prepare(tuning).metadata, None)
     assert model.evaluate()["split"] == "val"
     assert model.evaluate(split="test")["examples"] == len(PAIRS)
 
@@ -109,16 +107,14 @@ def test_an_export_translates_and_commands_name_the_right_kind(translator, train
 
 
 def test_the_loss_is_a_mean_over_real_tokens(corpus):
-    task = experiment.prepare(config(corpus)).task
-    task.module = task.module.clone(residual_dropout=0.0)
-    variables, batch = jax.jit(task.init)(jax.random.key(0), None), task.read(np.arange(4), 0)
-    loss = jax.jit(lambda batch: task.loss(variables, None, batch, jax.random.key(0))[0]["loss"])
-    more = {name: np.pad(tokens, ((0, 1), (0, 3))) for name, tokens in batch.items()}
-    plain, with_padding = (
-        loss(batch | {"real": np.ones(4, bool)}),
-        loss(more | {"real": np.ones(5, bool)}),
-    )
-    assert plain.count == with_padding.count == sum(map(len, task.splits["train"].targets))
+    run = prepare(config(corpus))
+    state, batch = run.step.initial_state(), run.loader.read(np.arange(4))
+    total = Loss(run.model.module.clone(residual_dropout=0.0), run.task, state).total
+    loss = jax.jit(lambda batch: total(state.params, {}, batch, jax.random.key(0))[1][0]["loss"])
+    more = {name: np.pad(batch[name], ((0, 1), (0, 3))) for name in ("source", "targets")}
+    plain = loss(batch | {"example_mask": np.ones(4, bool)})
+    with_padding = loss(more | {"example_mask": np.ones(5, bool)})
+    assert plain.count == with_padding.count == sum(map(len, run.data.splits["train"].targets))
     assert float(with_padding.total) == pytest.approx(float(plain.total), rel=1e-5)
 
 
@@ -152,7 +148,7 @@ def test_any_lines_come_back_in_their_pairs(tmp_path, lines, ending, mark, blank
 def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message):
     write(tmp_path, "test", "a", "x")
     with pytest.raises(InputError, match=message):
-        experiment.prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
+        prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
 
 
 def test_files_that_are_no_split_get_a_warning(tmp_path, capsys):
@@ -183,12 +179,13 @@ def test_a_perfect_translation_scores_100_in_any_script(text):
     tokenizer = Tokenizer.learn([text], 100, 50)
     written = tokenizer.decode(tokenizer.encode(text))
     assert written == text
-    assert translation.scores([written], [text])["bleu"] == pytest.approx(100)
+    assert translation.text_scores([written], [text])["bleu"] == pytest.approx(100)
 
 
 def test_evaluate_takes_a_beam(translator, cli, monkeypatch):
-    monkeypatch.setattr(TextRunner, "score", lambda _, __, ___, beam: {"beam": beam})
-    assert json.loads(cli("evaluate", translator, "--beam=2", "--json")[1])["beam"] == 2
+    beams, real = [], TextRunner.search
+    monkeypatch.setattr(TextRunner, "search", lambda *x: beams.append(x[-1]) or real(*x[:-1], 5))
+    assert (cli("evaluate", translator, "--beam=2")[0], beams) == (0, [2])
 
 
 def test_a_file_name_in_place_of_its_lines_gets_a_warning(translator, cli, monkeypatch, corpus):
@@ -200,7 +197,7 @@ def test_long_sentences_are_skipped_on_request(tmp_path, capsys):
     write(tmp_path, "test", "a", "x")
     skipping = config(write(tmp_path, "train", "a\n" + "b " * 50, "x\ny\n"))
     skipping.data.skip_too_long = True
-    assert experiment.prepare(skipping).task.splits["train"].text.sources == ["a"]
+    assert prepare(skipping).data.splits["train"].text.sources == ["a"]
     assert "train.de, line 2" in capsys.readouterr().err
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import vit_jax
 from tests.support import tiny_config
-from vit_jax import experiment
-from vit_jax.jobs import flops
+from vit_jax.training import flops
+from vit_jax.training.train import prepare
 
 X, W = np.ones((4, 8), "f"), np.ones((8, 8), "f")
 ONE = 2 * 4 * 8 * 8
@@ -55,8 +55,9 @@ def test_the_gradients_of_a_strided_convolution_cost_a_forward_pass_each():
 
 
 def per_image(config):
-    run = experiment.prepare(config)
-    return run.job.training_flops(run.start(), run.steps_per_epoch) / 30 / 2
+    run = prepare(config)
+    steps = run.loader.sampler.steps_per_epoch
+    return flops.training_flops(run, run.step.initial_state(), steps, steps) / 30 / 2
 
 
 PATCHES, BLOCK, HEAD = 4 * 48 * 16, 5 * 12 * 16 * 16 + 2 * 5 * 5 * 16, 16 * 3

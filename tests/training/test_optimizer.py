@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import optax
@@ -5,12 +7,11 @@ import pytest
 
 from tests.support import assert_close
 from vit_jax import load_config
-from vit_jax.building.plans import build_plan
 from vit_jax.messages import InputError
 from vit_jax.training.muon import muon
 from vit_jax.training.optimizer import (
     Settings,
-    applied_rate,
+    applied_learning_rate,
     build_optimizer,
     from_function,
     schedule,
@@ -18,32 +19,32 @@ from vit_jax.training.optimizer import (
 
 
 def test_the_schedule_warms_up_and_follows_a_cosine():
-    share = schedule(load_config("mini_vit"), 100)
-    assert 0 < share(0) < share(50) < share(99) < share(100) == 1
+    fraction = schedule(load_config("mini_vit"), 100)
+    assert 0 < fraction(0) < fraction(50) < fraction(99) < fraction(100) == 1
     reference = optax.cosine_decay_schedule(1.0, 1900)
     for step in (500, 1050, 1999):
-        assert share(step) == pytest.approx(float(reference(step - 100)), abs=1e-6)
-        assert float(share(np.int32(step))) == pytest.approx(share(step), abs=1e-6)
+        assert fraction(step) == pytest.approx(float(reference(step - 100)), abs=1e-6)
+        assert float(fraction(np.int32(step))) == pytest.approx(fraction(step), abs=1e-6)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 10, 100])
 def test_the_warm_up_shrinks_to_fit_one_epoch(steps):
-    share = schedule(load_config("mini_vit", {"train.epochs": 1}), steps)
-    shares = [share(step) for step in range(steps)]
-    assert min(shares) > 0
-    assert shares.index(1) == steps // 5
+    fraction = schedule(load_config("mini_vit", {"train.epochs": 1}), steps)
+    fractions = [fraction(step) for step in range(steps)]
+    assert min(fractions) > 0
+    assert fractions.index(1) == steps // 5
 
 
 def test_fine_tuning_on_a_small_folder_never_takes_a_large_step():
-    share = schedule(load_config("finetune"), 2)
-    assert [share(step) for step in range(3)] == pytest.approx([1 / 31, 2 / 31, 3 / 31])
-    assert max(share(np.int32(step)) for step in range(6)) < 0.2
+    fraction = schedule(load_config("finetune"), 2)
+    assert [fraction(step) for step in range(3)] == pytest.approx([1 / 31, 2 / 31, 3 / 31])
+    assert max(fraction(np.int32(step)) for step in range(6)) < 0.2
     assert max(map(schedule(load_config("finetune"), 200), range(600))) == 1
 
 
 def first_update(overrides, grads, params):
-    plan = build_plan(load_config("mini_vit", overrides), 1)
-    optimizer = build_optimizer(plan.optimizer, plan.settings, lambda step: 1.0)
+    built = build_optimizer(load_config("mini_vit", overrides), 1)
+    optimizer = dataclasses.replace(built, schedule=lambda step: 1.0).transformation()
     return jax.jit(optimizer.update)(grads, optimizer.init(params), params)[0]
 
 
@@ -81,14 +82,13 @@ def test_muon_matches_optax():
     assert_close(update(muon(lambda step: 0.1, 0.9, 0.3)), update(reference), 1e-4)
 
 
-@pytest.mark.parametrize("rules", [1, 2])
-def test_muon_takes_every_inner_matrix_and_leaves_heads_and_tables(rules):
+def test_muon_takes_every_inner_matrix_and_leaves_heads_and_tables():
     taken = {"stem/conv/kernel": (3, 3, 3, 4), "patches/kernel": (1, 1, 4, 4), "mlp/w": (4, 8)}
     left = {"head/kernel": (4, 3), "distill_head/kernel": (4, 3), "tokens/embedding": (9, 4)}
     left |= {"positions": (1, 5, 4), "cls_token": (1, 1, 4), "attn/gain": (4,), "a/table": (9, 2)}
     params = {name: np.zeros(shape) for name, shape in (taken | left).items()}
-    hidden = build_plan(load_config("mini_vit", {"rules": rules}), 1).settings.hidden(params)
-    assert [name for name in hidden if hidden[name]] == list(taken)[: 1 + rules]
+    hidden = build_optimizer(load_config("mini_vit"), 1).settings.hidden(params)
+    assert [name for name in hidden if hidden[name]] == list(taken)
 
 
 def test_an_optimiser_of_optax_keeps_its_betas_and_decays_only_matrices():
@@ -119,6 +119,6 @@ def test_an_unknown_optimiser_is_refused(name, message):
     ],
 )
 def test_the_logged_learning_rate_is_the_one_that_is_applied_or_none(function, expected):
-    settings = Settings(0.1, 0.02, 0.0, 0.9, 0.999, 0.0, 2)
-    rate = applied_rate(from_function(function, {}), settings, lambda step: 0.5, step=4)
+    settings = Settings(0.1, 0.02, 0.0, 0.9, 0.999, 0.0)
+    rate = applied_learning_rate(from_function(function, {}), settings, lambda step: 0.5, step=4)
     assert rate == (expected and pytest.approx(expected))

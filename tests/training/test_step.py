@@ -10,32 +10,39 @@ import optax
 import pytest
 from flax.traverse_util import flatten_dict
 
-from tests.support import assert_close, assert_equal, tiny_config
-from vit_jax import experiment
-from vit_jax.training.progress import Progress
-from vit_jax.training.recorder import Recorder
-from vit_jax.training.step import train_step
+import vit_jax
+from tests.support import (
+    assert_close,
+    assert_equal,
+    ctrl_c_at,
+    last_state,
+    random_variables,
+    tiny_config,
+)
+from vit_jax.tasks import Classification
+from vit_jax.training.step import TrainState, train_step
+from vit_jax.training.train import prepare
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "train.batch_size": 16}
 MIXED = {"augment.mixup_alpha": 0.8}
 HYBRID = {"stem.channels": 4, "model.patch_size": 2, "train.accumulate": 2}
 
 
-def prepare(colours, overrides):
-    return experiment.prepare(tiny_config(colours, SGD | overrides))
+def with_sgd(colours, overrides):
+    return prepare(tiny_config(colours, SGD | overrides))
 
 
-def after_two_steps(trainer):
-    state = trainer.start()
-    for batch in trainer.batches(range(2)):
-        state, metrics = trainer.step(state, batch)
+def after_two_steps(experiment):
+    state = experiment.step.initial_state()
+    for batch in experiment.batches(range(2)):
+        state, metrics = experiment.step(state, batch)
     return state, float(metrics["loss"].compute())
 
 
 @pytest.fixture(scope="module")
 def on_one_device(colours):
-    trainer = prepare(colours, {"runtime.fast_layers": False})
-    return jax.device_get(after_two_steps(trainer))
+    experiment = with_sgd(colours, {"runtime.fast_layers": False})
+    return jax.device_get(after_two_steps(experiment))
 
 
 @pytest.mark.parametrize(
@@ -48,7 +55,7 @@ def on_one_device(colours):
     ids=str,
 )
 def test_every_layout_gives_the_same_parameters(colours, on_one_device, layout):
-    state, loss = after_two_steps(prepare(colours, layout))
+    state, loss = after_two_steps(with_sgd(colours, layout))
     assert_close(state.params, on_one_device[0].params)
     assert loss == pytest.approx(on_one_device[1], rel=1e-5)
     kernel = state.params["params/block_0/mlp/expand/kernel"]
@@ -58,48 +65,71 @@ def test_every_layout_gives_the_same_parameters(colours, on_one_device, layout):
 
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_sharded_state_restores_on_other_devices(colours, tmp_path, devices):
-    sharded = {"runtime.shard_parameters": True}
-    state = prepare(colours, sharded | {"runtime.devices": 4}).start()
-    Recorder(tmp_path, lambda weights: {}).save(state, Progress(step=1))
+    sharded = SGD | {"runtime.shard_parameters": True}
+    with ctrl_c_at(1):
+        vit_jax.train(tiny_config(colours, sharded | {"runtime.devices": 4}), tmp_path)
     assert not list(tmp_path.rglob("_sharding"))  # Orbax's record of the devices.
-    other = prepare(colours, sharded | {"runtime.devices": devices})
-    restored = other.start(Recorder(tmp_path, lambda weights: {}).restore(other.shapes)[0])
+    other = with_sgd(colours, sharded | {"runtime.devices": devices})
+    restored = other.step.initial_state(stored := last_state(tmp_path))
     assert len(restored.params["params/head/kernel"].devices()) == devices
-    assert_equal(jax.device_get(restored), jax.device_get(state))
+    assert_equal(jax.device_get(restored.named_arrays()), stored)
 
 
-def run_key(trainer):
-    return jax.random.split(jax.random.key(trainer.seed))[1]
+def run_key(experiment):
+    return jax.random.split(jax.random.key(experiment.config.seed))[1]
+
+
+def pmapped(experiment, state_axis):
+    optimizer = experiment.step.optimizer.transformation()
+    parts = {"model": experiment.model.module, "task": experiment.task, "optimizer": optimizer}
+    step = functools.partial(train_step, **parts, augment=experiment.model.views, axis_name="d")
+    return jax.pmap(step, "d", in_axes=(state_axis, 0, None))
 
 
 def test_pmap_gives_the_same_parameters(colours, on_one_device):
-    trainer = prepare(colours, {"runtime.devices": 4})
-    step = functools.partial(
-        train_step, task=trainer.task, optimizer=trainer.optimizer, axis_name="devices"
+    experiment = with_sgd(colours, {"runtime.devices": 4})
+    step = pmapped(experiment, 0)
+    state = jax.tree.map(
+        lambda x: np.stack([x] * 4), jax.device_get(experiment.step.initial_state())
     )
-    step = jax.pmap(step, "devices", in_axes=(0, 0, None, None))
-    state = jax.tree.map(lambda x: np.stack([x] * 4), jax.device_get(trainer.start()))
-    for batch in trainer.batches(range(2)):
-        shares = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), jax.device_get(batch))
-        state, _ = step(state, shares, None, run_key(trainer))
+    for batch in experiment.batches(range(2)):
+        parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), jax.device_get(batch))
+        state, _ = step(state, parts, run_key(experiment))
     last = jax.tree.map(lambda x: x[3], jax.device_get(state.params))
     assert_close(last, on_one_device[0].params)
 
 
-def test_the_update_is_the_mean_gradient_of_the_real_examples(colours):
-    off = {"augment.crop_padding": 0, "augment.flip": "none", "optimizer.weight_decay": 0}
-    trainer = prepare(colours, off | {"optimizer.warmup_epochs": 0, "runtime.devices": 4})
-    task, state = trainer.task, trainer.start()
-    before = jax.device_get(jax.tree.map(np.array, state.variables()))
-    examples = task.read(task.rows(0), 0)
+def test_the_step_needs_only_a_model_a_task_and_an_optimiser():
+    model, task = vit_jax.models.ViT(2, 4, 8, 1, 2), Classification(names=["a", "b"])
+    images, optimizer = np.random.default_rng(0).normal(size=(4, 8, 8, 3)), optax.sgd(0.1)
+    batch = {"images": jnp.float32(images), "targets": task.targets(list("abba"))}
+    variables = random_variables(model, batch["images"], train=False)
 
     def loss(variables):
-        images = task.preprocessing.normalize(examples["pixels"])
-        logits = task.module.apply(variables, images, train=False)
-        return optax.softmax_cross_entropy_with_integer_labels(logits, examples["labels"]).mean()
+        logits = model.apply(variables, batch["images"], train=True)
+        return optax.softmax_cross_entropy(logits, batch["targets"]).mean()
+
+    step = jax.jit(functools.partial(train_step, model=model, task=task, optimizer=optimizer))
+    state, metrics = step(TrainState.create(variables, optimizer), batch, jax.random.key(0))
+    value, grads = jax.jit(jax.value_and_grad(loss))(variables)
+    assert_close(metrics["loss"].compute(), value)
+    assert_close(state.variables(), jax.tree.map(lambda x, g: x - 0.1 * g, variables, grads))
+
+
+def test_the_update_is_the_mean_gradient_of_the_real_examples(colours):
+    off = {"augment.crop_padding": 0, "augment.flip": "none", "optimizer.weight_decay": 0}
+    experiment = with_sgd(colours, off | {"optimizer.warmup_epochs": 0, "runtime.devices": 4})
+    loader, state = experiment.loader, experiment.step.initial_state()
+    before = jax.device_get(jax.tree.map(np.array, state.variables()))
+    examples = loader.read(loader.sampler.rows(0))
+
+    def loss(variables):
+        images = experiment.data.preprocessing.normalize(examples["pixels"])
+        logits = experiment.model.module.apply(variables, images, train=False)
+        return optax.softmax_cross_entropy(logits, examples["targets"]).mean()
 
     grads = jax.device_get(jax.jit(jax.grad(loss))(before))
-    state, _ = trainer.step(state, next(trainer.batches(range(1))))
+    state, _ = experiment.step(state, next(experiment.batches(range(1))))
     assert_close(state.variables(), jax.tree.map(lambda x, g: x - 0.1 * g, before, grads))
 
 
@@ -107,7 +137,7 @@ def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
     options = HYBRID | MIXED | {"optimizer.name": "muon", "optimizer.learning_rate": 1e-9}
     options["runtime.fast_layers"] = False  # They take long to compile, and have their own tests.
     one, four = (
-        after_two_steps(prepare(colours, options | {"runtime.devices": n})) for n in (1, 4)
+        after_two_steps(with_sgd(colours, options | {"runtime.devices": n})) for n in (1, 4)
     )
     assert one[0].batch_stats
     assert_close(four[0].weights(), jax.device_get(one[0].weights()), 1e-3)
@@ -115,54 +145,52 @@ def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
 
 def test_batch_norm_counts_no_padding_and_is_shared_under_pmap(colours):
     options = HYBRID | {"train.accumulate": 1, "runtime.fast_layers": False}
-    trainer = prepare(colours, options | {"runtime.devices": 4})  # 15 pictures in 16 places.
-    job, state = trainer.job, jax.device_get(trainer.start())
-    batch = jax.device_get(next(trainer.batches(range(1))))
-    batch["real"] = np.arange(16) < 10  # The last device has only padding.
+    experiment = with_sgd(colours, options | {"runtime.devices": 4})  # 15 images in 16 rows.
+    model, state = experiment.model, jax.device_get(experiment.step.initial_state())
+    batch = jax.device_get(next(experiment.batches(range(1))))
+    batch["example_mask"] = np.arange(16) < 10  # The last device has only padding.
 
     @jax.jit
     def by_flax(batch):
-        key = jax.random.split(jax.random.fold_in(run_key(trainer), 0))[0]
-        images = job.preprocessing.normalize(job.augment(key, batch)["pixels"][:10])
-        return job.module.apply(state.variables(), images, train=True, mutable="batch_stats")[1]
+        key = jax.random.split(jax.random.fold_in(run_key(experiment), 0))[0]
+        images = model.views(key, batch)["images"][:10]
+        return model.module.apply(state.variables(), images, train=True, mutable="batch_stats")[1]
 
-    step = functools.partial(train_step, task=job, optimizer=trainer.optimizer, axis_name="d")
-    shares = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
-    after, _ = jax.pmap(step, "d", in_axes=(None, 0, None, None))(
-        state, shares, None, run_key(trainer)
-    )
+    parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)
+    after, _ = pmapped(experiment, None)(state, parts, run_key(experiment))
     for device in (0, 3):
         found = {name: np.array(x)[device] for name, x in after.batch_stats.items()}
         assert_close(found, flatten_dict(by_flax(batch), sep="/"))
 
 
-def test_each_device_and_pass_draws_its_own_dropout(colours):
-    trainer = prepare(colours, {"runtime.devices": 2, "train.accumulate": 2})
-    keys, real = [], trainer.task.loss
+def test_each_device_and_micro_batch_draws_its_own_dropout(colours):
+    experiment = with_sgd(colours, {"runtime.devices": 2, "train.accumulate": 2})
+    keys, real = [], experiment.task.forward
 
-    def loss(variables, inputs, batch, key):
-        jax.debug.callback(lambda data: keys.append(tuple(data.tolist())), jax.random.key_data(key))
-        return real(variables, inputs, batch, key)
+    def forward(model, batch):
+        key = jax.random.key_data(model.make_rng("dropout"))
+        jax.debug.callback(lambda data: keys.append(tuple(data.tolist())), key)
+        return real(model, batch)
 
-    trainer.task.loss = loss
-    after_two_steps(trainer)
+    experiment.task.forward = forward
+    after_two_steps(experiment)
     jax.effects_barrier()
     assert len(keys) == len(set(keys)) == 8
 
 
 def test_bfloat16_keeps_float32_weights_and_nearly_the_loss(colours, on_one_device):
-    state, loss = after_two_steps(prepare(colours, {"train.precision": "bfloat16"}))
+    state, loss = after_two_steps(with_sgd(colours, {"train.precision": "bfloat16"}))
     assert {x.dtype.name for x in state.params.values()} == {"float32"}
     assert loss == pytest.approx(on_one_device[1], rel=0.05)
     assert loss != pytest.approx(on_one_device[1], rel=1e-5)
 
 
 def test_a_slow_ema_soon_forgets_the_first_weights(colours):
-    trainer = prepare(colours, {"train.ema_decay": 0.9999, "optimizer.learning_rate": 1e-30})
-    state, batch = trainer.start(), next(trainer.batches(range(1)))
+    experiment = with_sgd(colours, {"train.ema_decay": 0.9999, "optimizer.learning_rate": 1e-30})
+    state, batch = experiment.step.initial_state(), next(experiment.batches(range(1)))
     state = state.replace(ema={name: x + 1 for name, x in state.ema.items()})
     for _ in range(200):
-        state, _ = jax.block_until_ready(trainer.step(state, batch))
+        state, _ = jax.block_until_ready(experiment.step(state, batch))
     assert_close(state.ema, jax.device_get(state.params), 0.001)
 
 
@@ -180,7 +208,7 @@ class Centred(nn.Module):
 
 def test_a_layers_own_statistics_are_those_of_the_whole_batch_on_every_device(colours):
     one, four = (
-        after_two_steps(experiment.prepare(tiny_config(colours, SGD | keys), Centred()))[0]
+        after_two_steps(prepare(tiny_config(colours, SGD | keys), Centred()))[0]
         for keys in ({}, {"runtime.devices": 4})
     )
     for device in range(4):

@@ -10,9 +10,11 @@ from PIL import Image
 
 from tests.support import random_variables
 from vit_jax.inference import Classifier
-from vit_jax.models import ConvStem, ResNet, ViT, specs
+from vit_jax.models import ConvStem, ResNet, ViT
+from vit_jax.tasks import Classification
 from vit_jax.viz import attention
 from vit_jax.viz.evidence import evidence_in
+from vit_jax.workdir import modules as specs
 from vit_jax.workdir.metadata import Metadata
 
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 16, 3), dtype=np.uint8)
@@ -21,7 +23,9 @@ PIXELS = np.random.default_rng(0).integers(256, size=(8, 16, 3), dtype=np.uint8)
 def random_model(module):
     variables = random_variables(module, np.zeros((1, 8, 16, 3), "f"), train=False)
     metadata = Metadata("classification", specs.to_spec(module), {"size": [8, 16]}, ["a", "b"])
-    return Classifier(module, flatten_dict(variables, sep="/"), metadata)
+    return Classifier(
+        module, flatten_dict(variables, sep="/"), metadata, Classification(names=["a", "b"])
+    )
 
 
 def test_rollout_of_two_layers_by_hand():
@@ -103,8 +107,8 @@ def test_the_command_draws_and_refuses(cli, trained, colours, tmp_path):
     assert np.asarray(Image.open(tmp_path / "a.png")).std() > 20
 
 
-def test_the_picture_itself_is_never_overwritten(cli, trained, colours, tmp_path):
-    picture = shutil.copy(colours / "test/red/0.png", tmp_path)
-    status, _, err = cli("explain", trained, picture, f"--out={tmp_path}/./0.png")
-    assert (status, Image.open(picture).size) == (2, (8, 8))
-    assert "would overwrite the picture" in err
+def test_the_image_itself_is_never_overwritten(cli, trained, colours, tmp_path):
+    image = shutil.copy(colours / "test/red/0.png", tmp_path)
+    status, _, err = cli("explain", trained, image, f"--out={tmp_path}/./0.png")
+    assert (status, Image.open(image).size) == (2, (8, 8))
+    assert "would overwrite the image" in err

@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 
 import vit_jax
-from vit_jax.viz.model_plots import confusion_matrix
+from vit_jax.viz.figures import confusion_matrix
 from vit_jax.workdir.metadata import Metadata
 
 NAME = "<b>$^$ 猫"

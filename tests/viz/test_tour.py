@@ -16,8 +16,8 @@ import vit_jax
 from tests.viz.test_explain import PIXELS, random_model
 from vit_jax.messages import InputError
 from vit_jax.models import Attention, ConvStem, EncoderBlock, ModernViT, ResNet, ViT
-from vit_jax.viz.tour import packing
-from vit_jax.viz.tour.pictures import picture_page
+from vit_jax.viz.tour import page as packing
+from vit_jax.viz.tour.images import image_page
 
 VIT = ViT(2, patch_size=4, width=8, depth=2, num_heads=2)
 HOSTILE = "</script><img src=x onerror=alert(1)> & {{ 7 }}"
@@ -54,7 +54,7 @@ def vectors(block, name, heads=2):
 def test_the_page_holds_the_models_numbers_and_keeps_names_as_text():
     model = random_model(VIT)
     model.class_names = [HOSTILE, "b"]
-    page = picture_page(model, HOSTILE, [(HOSTILE, PIXELS)])
+    page = image_page(model, HOSTILE, [(HOSTILE, PIXELS)])
     assert "<img src=x" not in page
     (case,), (chances, blocks) = data_in(page)["cases"], forward(model, PIXELS)
     assert case["name"] == HOSTILE and HOSTILE in case["classes"]
@@ -93,7 +93,7 @@ def test_past_its_size_a_page_keeps_fewer_digits_then_fewer_layers_then_refuses(
 @pytest.mark.slow
 def test_a_page_that_turns_out_too_large_loses_a_layer(monkeypatch):
     def page():
-        return picture_page(random_model(VIT), "A", [("a", PIXELS)], layer=0)
+        return image_page(random_model(VIT), "A", [("a", PIXELS)], layer=0)
 
     monkeypatch.setattr("vit_jax.viz.tour.page.MEGABYTES", (len(page().encode()) - 1) / 1e6)
     data = data_in(smaller := page())
@@ -101,7 +101,7 @@ def test_a_page_that_turns_out_too_large_loses_a_layer(monkeypatch):
     assert "layer 0 only" in smaller
 
 
-def test_the_command_refuses_several_pictures_in_one_figure(cli, trained, colours, tmp_path):
+def test_the_command_refuses_several_images_in_one_figure(cli, trained, colours, tmp_path):
     two = [colours / f"test/red/{n}.png" for n in range(2)]
     assert "You gave 2" in cli("explain", trained, *two, f"--out={tmp_path}/a.png")[2]
 
@@ -152,7 +152,7 @@ def shown(page, selector):
 def test_a_reader_gets_the_models_numbers_by_menu_pointer_and_keyboard(visit):
     model, other = random_model(VIT), PIXELS[::-1].copy()
     model.class_names = [HOSTILE, "b"]
-    page = visit(picture_page(model, "A", [(HOSTILE, PIXELS), ("other", other)]))
+    page = visit(image_page(model, "A", [(HOSTILE, PIXELS), ("other", other)]))
     assert HOSTILE in page.inner_text("#cases") and HOSTILE in page.inner_text("#answer")
 
     def expect(pixels, layer, head, query, key):
@@ -201,7 +201,7 @@ def test_a_reader_gets_the_models_numbers_by_menu_pointer_and_keyboard(visit):
 def test_each_kind_of_model_gets_a_page_that_is_true_of_it(visit, module, stages, words):
     model = random_model(module)
     model.class_names = model.class_names[: module.num_classes]
-    page = visit(picture_page(model, "A", [("a", PIXELS)]))
+    page = visit(image_page(model, "A", [("a", PIXELS)]))
     text = page.inner_text("body")
     assert (page.locator("nav a").count(), words in text) == (stages, True)
     assert ("has been changed" in text) == (words == "changed")
@@ -234,7 +234,7 @@ def test_a_translation_shows_its_three_kinds_of_attention(visit, cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_report_opens_with_all_its_pictures(visit, cli, trained, tmp_path):
+def test_the_report_opens_with_all_its_images(visit, cli, trained, tmp_path):
     assert cli("report", trained, f"--out={tmp_path}/a.html")[0] == 0
     page = visit((tmp_path / "a.html").read_text(), scripted=False)
     widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")

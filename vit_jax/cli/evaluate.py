@@ -4,14 +4,14 @@ import argparse
 import json
 from typing import Any
 
-from vit_jax.cli.models import named_model
+from vit_jax.cli.arguments import named_model
 from vit_jax.inference import Classifier
 from vit_jax.messages import InputError, as_text, printable
 
 MAX_MATRIX_CLASSES = 20
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_evaluate(arguments: argparse.Namespace) -> None:
     model = named_model(arguments)
     images = isinstance(model, Classifier)
     options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
@@ -48,11 +48,11 @@ def _print_classification(scores: dict[str, Any]) -> None:
     print(
         f"{scores['split']}: accuracy {scores['accuracy']:.2%}, "
         f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
-        f"{others}{', ' * bool(others)}{scores['examples']:,} examples"
+        f"{others}{', ' if others else ''}{scores['examples']:,} examples"
     )
     print("The accuracy's 95% interval is {:.2%} to {:.2%}.".format(*scores["accuracy_interval"]))
     if "voters" in scores:
-        print(f"With no head, each picture's nearest among {scores['voters']:,} others vote on it.")
+        print(f"With no head, each image's nearest among {scores['voters']:,} others vote on it.")
     _print_classes(scores)
 
     names = [printable(name) for name in scores["per_class"]]
@@ -69,11 +69,11 @@ def _print_classification(scores: dict[str, Any]) -> None:
 
 def _print_classes(scores: dict[str, Any]) -> None:
     ranked = "mean_average_precision" in scores
-    print("\nprecision  recall      F1" + "      AP" * ranked + "  examples  class")
+    print("\nprecision  recall      F1" + ("      AP" if ranked else "") + "  examples  class")
     for name, row in scores["per_class"].items():
-        shares = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
-        shares += f" {row['average_precision']:7.1%}" if ranked else ""
-        print(f"{shares} {row['examples']:9,}  {printable(name)}")
+        cells = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
+        cells += f" {row['average_precision']:7.1%}" if ranked else ""
+        print(f"{cells} {row['examples']:9,}  {printable(name)}")
 
 
 def _print_mistakes(scores: dict[str, Any], title: str) -> None:

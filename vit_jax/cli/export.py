@@ -3,16 +3,16 @@
 import argparse
 from pathlib import Path
 
-from vit_jax.cli.models import exact_model
+from vit_jax.cli.arguments import exact_model
 from vit_jax.export import export
 from vit_jax.export.card import card_path
 from vit_jax.files import local_path
+from vit_jax.inference.onnx_graph import weights_path
 from vit_jax.messages import say
-from vit_jax.precision.onnx_graph import weights_path
-from vit_jax.workdir.exported import WEIGHTS_FILE
+from vit_jax.workdir.metadata import WEIGHTS_FILE
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_export(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out, "--out")
     model, workdir = exact_model(arguments), Path(arguments.model).expanduser()
     checked = export(model, arguments.format, out, workdir, arguments.precision, arguments.data)

@@ -1,4 +1,7 @@
-"""Flags. Each command imports its libraries only when it runs, so that --help is instant."""
+"""The command line's flags.
+
+A command imports its libraries only when it runs, so --help is fast.
+"""
 
 import argparse
 import difflib
@@ -10,9 +13,12 @@ from typing import Any, NoReturn
 
 from vit_jax import __version__
 from vit_jax.config import packaged_configs
-from vit_jax.config.defaults import PRECISIONS
+from vit_jax.config.keys import PRECISIONS
 from vit_jax.messages import MODEL_KINDS, InputError
 
+# The file of each command that does not have one of its own name.
+_HOMES = {"compare": "sweep", "embed": "predict", "search": "predict"}
+_HOMES |= dict.fromkeys(("explain", "report", "audit"), "pages")
 _OVERRIDE = "--config."
 _KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
 
@@ -51,7 +57,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         if unknown:
             parser.error(f"unrecognized arguments: {' '.join(unknown)}. {_KEYS}")
     arguments.overrides, arguments.started = overrides, started
-    arguments.run = importlib.import_module(f"vit_jax.cli.{command}").run
+    home = importlib.import_module(f"vit_jax.cli.{_HOMES.get(command, command)}")
+    arguments.run = getattr(home, f"run_{command}")
     return arguments
 
 
@@ -87,12 +94,12 @@ def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
     add("--dry-run", action="store_true", help="check everything, and print every config key")
     add("--extend", action="store_true", help="carry the run on, to a larger train.epochs")
-    _add_trust(parser)
+    _add_code_flags(parser)
     add("--version", action="version", version=f"annotated-vit {__version__}")
     return parser
 
 
-def _add_trust(parser: _Parser) -> None:
+def _add_code_flags(parser: _Parser) -> None:
     add = parser.add_argument
     needed = "a file of your own that a MODEL was trained with. It is run. May be repeated"
     add("--code", action="append", default=[], metavar="FILE.py", help=needed)
@@ -113,7 +120,7 @@ def _commands(program: str) -> dict[str, _Parser]:
         commands[name] = _Parser(prog=f"{program} {name}", description=description)
         if model:
             commands[name].add_argument("model", metavar="MODEL", help=MODEL_KINDS)
-        _add_trust(commands[name])
+        _add_code_flags(commands[name])
         if name != "sweep":
             faster = "the last two are faster, and round"
             commands[name].add_argument(
@@ -138,7 +145,7 @@ def _commands(program: str) -> dict[str, _Parser]:
         help="the first values are the baseline. May be repeated",
     )
     add("--seeds", type=_count, default=3, metavar="N", help="for each combination (default: 3)")
-    add("--shard", default="1/1", metavar="I/N", help="run only this share of the trials")
+    add("--shard", default="1/1", metavar="I/N", help="run only this part of the trials")
     add("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help="run them as Slurm jobs")
     add("--json", action="store_true", help="print a JSON line for each group")
 
@@ -155,45 +162,43 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--split", metavar="NAME", help="default: test, or else val")
     add("--top-k", type=_count, default=5, metavar="K", help="for top-k accuracy (default: 5)")
     add("--beam", type=_count, metavar="N", help="for a translation model (default: 5)")
-    add("--skip-unreadable", action="store_true", help="leave out pictures that cannot be read")
+    add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add("--json", action="store_true", help="print one JSON object")
 
-    predict = command("predict", "Names the class of each picture.")
-    predict.add_argument("paths", metavar="PATH", nargs="+", help="pictures, folders or both")
+    predict = command("predict", "Names the class of each image.")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="images, folders or both")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
     named = "classes to choose from, for a model that reads text, such as SigLIP"
     predict.add_argument("--labels", metavar="cat,dog", help=named)
     predict.add_argument("--prompt", metavar="TEXT", help='default: "an image of a {}."')
     form = predict.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", help="print a JSON line for each picture")
+    form.add_argument("--json", action="store_true", help="print a JSON line for each image")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
 
-    add = command("embed", "Writes the features of pictures to a file.").add_argument
-    add("paths", metavar="PATH", nargs="+", help="pictures, folders or both")
+    add = command("embed", "Writes the features of images to a file.").add_argument
+    add("paths", metavar="PATH", nargs="+", help="images, folders or both")
     add("--out", required=True, metavar="FILE.npz", help="gets `paths` and `features`")
 
-    search = command("search", "Finds the pictures that are like one, or like a sentence.")
+    search = command("search", "Finds the images that are like one, or like a sentence.")
     search.add_argument("folder", metavar="FOLDER")
     query = search.add_mutually_exclusive_group(required=True)
     query.add_argument("--like", metavar="IMAGE")
     query.add_argument("--text", metavar="WORDS", help="for a model that reads text")
     search.add_argument("--top-k", type=_count, default=10, metavar="K", help="default: 10")
-    search.add_argument("--json", action="store_true", help="print a JSON line for each picture")
+    search.add_argument("--json", action="store_true", help="print a JSON line for each image")
 
-    add = command("audit", "Lists wrong labels, copies and strangers.", model=False).add_argument
-    add("source", metavar="SOURCE", help="a folder or a table of pictures")
+    add = command("audit", "Lists wrong labels, duplicates and outliers.", model=False).add_argument
+    add("source", metavar="SOURCE", help="a folder or a table of images")
     add("--model", metavar="MODEL", help="whose features judge them (default: DINOv2-S)")
     add("--json", action="store_true", help="print a JSON line for each finding")
-    add("--out", metavar="FILE.html", help="also write a page with the pictures")
+    add("--out", metavar="FILE.html", help="also write a page with the images")
 
-    add = command(
-        "explain", "Shows what happens inside a model as it reads a picture."
-    ).add_argument
+    add = command("explain", "Shows what happens inside a model as it reads an image.").add_argument
     add(
         "inputs",
         metavar="IMAGE",
         nargs="+",
-        help="pictures or folders; for a translator, sentences",
+        help="images or folders; for a translator, sentences",
     )
     add("--out", required=True, metavar="FILE.html", help="or a figure: .png, .jpg, .svg or .pdf")
     add("--layer", type=int, metavar="N", help="show this layer, counted from 0")

@@ -1,7 +1,8 @@
-"""The `predict` command."""
+"""The commands that run a model on image files: `predict`, `embed` and `search`."""
 
 import argparse
 import csv
+import io
 import itertools
 import json
 import re
@@ -11,47 +12,40 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cli.models import named_classifier
-from vit_jax.data.batches import on_all_cores
-from vit_jax.data.images.named import named_pictures
-from vit_jax.data.images.pictures import UnreadablePicture
-from vit_jax.inference.classifier import (
-    Classifier,
-    familiarity_of,
-    names_classes,
-    predict_pixels,
-    predictions_from,
-    require_head,
-    with_names,
-)
+from vit_jax.cli.arguments import check_suffix, named_classifier, write_output
+from vit_jax.data.decoding import UnreadableImage
+from vit_jax.data.loader import on_all_cores
+from vit_jax.data.sources.folder import named_images
+from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
+from vit_jax.inference.search import embed_paths, search
 from vit_jax.inference.zero_shot import PROMPT
 from vit_jax.messages import InputError, printable, say
 from vit_jax.tasks.multi_label import THRESHOLD
 
-CHUNK = 64  # Pictures that the model takes at once. The next ones are read meanwhile.
+CHUNK = 64  # Images that the model takes at once. The next ones are read meanwhile.
 # Spreadsheets in many countries also start a new cell at a semicolon.
 _FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_predict(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
     model = named_classifier(arguments, "predict")
     if arguments.labels is not None:
-        model = with_names(model, arguments.labels, arguments.prompt or PROMPT)
+        model = model.with_labels(arguments.labels, arguments.prompt or PROMPT)
     elif arguments.prompt:
         raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
-    require_head(model)
+    model.require_head()
     top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
     table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
-    if arguments.csv:  # The header must not wait for a picture that can be read.
+    if arguments.csv:  # The header must not wait for an image that can be read.
         blank = np.zeros((1, len(model.class_names)), np.float32)
         columns = [
             "path",
-            *["labels"] * tagged,
-            *_columns(predictions_from(model, blank, top_k)[0]),
+            *(["labels"] if tagged else []),
+            *_columns(model.predictions_from(blank, top_k)[0]),
         ]
-        columns += ["error", *["familiarity", "familiar"] * bool(familiarity_of(model))]
+        columns += ["error", *(["familiarity", "familiar"] if model.familiarity else [])]
         table.writerow(map(_cell, columns))
 
     status = 0
@@ -68,15 +62,13 @@ def run(arguments: argparse.Namespace) -> int:
             cells = found | _columns(found) | {"path": path, "error": error}
             if tagged and found:
                 pairs = zip(found["labels"], found["probabilities"], strict=True)
-                cells["labels"] = ";".join(tag for tag, chance in pairs if chance >= THRESHOLD)
+                cells["labels"] = ";".join(tag for tag, p in pairs if p >= THRESHOLD)
             table.writerow(_cell(cells.get(name, "")) for name in columns)
         elif names_classes(found):
-            print(
-                printable(path)
-                + "  (unfamiliar: perhaps none of these)" * (not found.get("familiar", True))
-            )
-            for label, chance in zip(found["labels"], found["probabilities"], strict=True):
-                print(f"  {chance:6.1%}  {printable(label)}")
+            note = "" if found.get("familiar", True) else "  (unfamiliar: perhaps none of these)"
+            print(printable(path) + note)
+            for label, p in zip(found["labels"], found["probabilities"], strict=True):
+                print(f"  {p:6.1%}  {printable(label)}")
         elif found:
             print(printable(path))
             for name, value in found.items():
@@ -92,8 +84,8 @@ def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
     ranked = enumerate(zip(prediction["labels"], prediction["probabilities"], strict=True), 1)
     return {
         name: value
-        for rank, (label, chance) in ranked
-        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{chance:.6g}"))
+        for rank, (label, p) in ranked
+        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{p:.6g}"))
     }
 
 
@@ -112,12 +104,37 @@ def _results(
     def read(named: tuple[str, str]) -> tuple[str, np.ndarray | str]:
         try:
             return named[0], named[1] or fitted_file(named[0], model.preprocessing)
-        except UnreadablePicture as error:
+        except UnreadableImage as error:
             return named[0], str(error)
 
-    found = on_all_cores(read, named_pictures(paths), ahead=chunk_size)
+    found = on_all_cores(read, named_images(paths), ahead=chunk_size)
     while chunk := list(itertools.islice(found, chunk_size)):
         pixels = np.array([x for _, x in chunk if not isinstance(x, str)])
-        predictions = iter(predict_pixels(model, pixels, top_k))
+        predictions = iter(model.predict_pixels(pixels, top_k))
         for path, result in chunk:
             yield (path, result, {}) if isinstance(result, str) else (path, "", next(predictions))
+
+
+# The `embed` command.
+
+
+def run_embed(arguments: argparse.Namespace) -> int:
+    """A bad file is reported and the others are written. The status is then 2."""
+    check_suffix(arguments.out, "npz")
+    split, features, problems = embed_paths(named_classifier(arguments, "embed"), arguments.paths)
+    for problem in problems:
+        say(printable(f"Error: {problem}."))
+    np.savez(file := io.BytesIO(), paths=np.array(split.examples.ids, str), features=features)
+    write_output(arguments.out, file.getvalue())
+    return 2 if problems else 0
+
+
+# The `search` command.
+
+
+def run_search(arguments: argparse.Namespace) -> None:
+    model = named_classifier(arguments, "search")
+    like, text, top_k = arguments.like, arguments.text, arguments.top_k
+    for found in search(model, arguments.folder, like=like, text=text, top_k=top_k):
+        line = f"{found['score']:6.3f}  {printable(found['path'])}"
+        print(json.dumps(found) if arguments.json else line)

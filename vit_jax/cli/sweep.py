@@ -1,18 +1,18 @@
-"""The `sweep` command."""
+"""The commands `sweep` and `compare`."""
 
 import argparse
+import json
 import re
 from typing import Any
 
-from vit_jax.cli.compare import show
-from vit_jax.cli.models import trust_in
-from vit_jax.messages import InputError
-from vit_jax.studies.planning import plan_trials
-from vit_jax.studies.sweep import run_sweep
+from vit_jax.cli.arguments import load_options_of
+from vit_jax.messages import InputError, say
+from vit_jax.sweeps.compare import Comparison, as_table, compare_trials, find_trials
+from vit_jax.sweeps.sweep import plan_trials, run_trials
 from vit_jax.workdir import runs
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_sweep(arguments: argparse.Namespace) -> None:
     vary: dict[str, list[str]] = {}
     for text in arguments.vary:
         key, equals, values = text.removeprefix("config.").partition("=")
@@ -24,12 +24,14 @@ def run(arguments: argparse.Namespace) -> None:
     slurm = None if arguments.slurm is None else _slurm_options(arguments.slurm)
     folder, part = runs.as_workdir(arguments.workdir), (int(shard[1]), int(shard[2]))
     trials = plan_trials(arguments.config, arguments.overrides, vary, arguments.seeds, folder)
-    if comparison := run_sweep(trials, folder, list(vary), part, slurm, trust_in(arguments)):
+    if comparison := run_trials(
+        trials, folder, list(vary), part, slurm, load_options_of(arguments)
+    ):
         show(comparison, arguments.json)
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are not within brackets, so that (32,64) is one value."""
+    """Splits at the commas that are not within brackets, so that (32,64) is one value."""
     return [value.strip() for value in re.split(r",(?![^(\[]*[)\]])", text)]
 
 
@@ -46,3 +48,18 @@ def _slurm_options(text: str) -> dict[str, Any]:
         truth = {"true": True, "false": False}.get(value.lower(), number)
         options[name] = int(value) if value.isdecimal() else truth
     return options
+
+
+# The `compare` command.
+
+
+def run_compare(arguments: argparse.Namespace) -> None:
+    show(compare_trials(find_trials(arguments.folders), arguments.metric), arguments.json)
+
+
+def show(comparison: Comparison, as_json: bool) -> None:
+    print(
+        "\n".join(map(json.dumps, comparison.rows)) if as_json else as_table(comparison), flush=True
+    )
+    for note in comparison.notes:
+        (say if as_json else print)(f"Note: {note}")

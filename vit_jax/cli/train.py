@@ -4,32 +4,33 @@ import argparse
 import json
 
 from vit_jax.config import load_config
-from vit_jax.config.defaults import flatten
+from vit_jax.config.keys import flatten
 from vit_jax.messages import InputError
 
 
-def run(arguments: argparse.Namespace) -> None:
+def run_train(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.overrides)
     if not arguments.workdir and not arguments.dry_run:
         raise InputError("Say where the run should go, with --workdir=DIR.")
 
-    from vit_jax import experiment
-    from vit_jax.cli.models import trust_in
-    from vit_jax.parallel import hosts
+    from vit_jax.cli.arguments import load_options_of
+    from vit_jax.runtime import hosts
     from vit_jax.runtime.startup import keep_freed_memory
-    from vit_jax.training.progress import Stopwatch
+    from vit_jax.training.run import Run
+    from vit_jax.training.train import fit, prepare
     from vit_jax.workdir import runs
 
     workdir = runs.as_workdir(arguments.workdir) if arguments.workdir else None
-    prepared = experiment.prepare(config, None, trust_in(arguments), workdir)
-    if workdir and not arguments.dry_run:
+    run = Run(workdir, extend=arguments.extend, started=arguments.started) if workdir else None
+    experiment = prepare(config, None, load_options_of(arguments), workdir)
+    if run and not arguments.dry_run:
         keep_freed_memory()
-        results = prepared.run(workdir, Stopwatch(arguments.started), extend=arguments.extend)
+        results = fit(experiment, run)
         if hosts.is_primary():
             print(json.dumps(results, indent=2))
         return
-    if workdir:
-        prepared.check(workdir, extend=arguments.extend)
-    for name, value in flatten(prepared.config).items():
+    if run:
+        run.check(experiment)
+    for name, value in flatten(experiment.config).items():
         print(f"{name} = {value!r}")
-    print(f"\n{prepared.describe()}")
+    print(f"\n{experiment.describe()}")

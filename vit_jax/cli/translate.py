@@ -7,15 +7,15 @@ import os
 import sys
 from collections.abc import Iterator
 
-from vit_jax.cli.models import named_model
-from vit_jax.data.text.tokenizer import MAX_LINE_CHARACTERS
+from vit_jax.cli.arguments import named_model
+from vit_jax.data.tokenizer import MAX_LINE_CHARACTERS
 from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, say
 
 CHUNK = 2048  # Lines that are sorted by length and translated together.
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_translate(arguments: argparse.Namespace) -> int:
     """A line that is too long is reported and left empty, so the lines stay aligned."""
     model = named_model(arguments)
     if not isinstance(model, Translator):

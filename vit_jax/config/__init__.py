@@ -1,7 +1,6 @@
 """Configs: their keys and defaults, how they are read, and what makes one valid."""
 
-from vit_jax.config.checks import resolve
-from vit_jax.config.defaults import default_config, stored_config, typed
-from vit_jax.config.files import load_config, packaged_configs
+from vit_jax.config.keys import default_config, typed
+from vit_jax.config.loading import load_config, packaged_configs, resolve
 
-__all__ = ["default_config", "load_config", "packaged_configs", "resolve", "stored_config", "typed"]
+__all__ = ["default_config", "load_config", "packaged_configs", "resolve", "typed"]

@@ -1,4 +1,4 @@
-"""The keys that the user's own classes bring: each field of theirs is one."""
+"""The config keys that come from the user's own classes. Each field of such a class is a key."""
 
 import dataclasses
 import inspect
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from vit_jax import own_code
-from vit_jax.config.defaults import Key, keys_of
+from vit_jax.config.keys import Key, keys_of
 from vit_jax.messages import InputError
 
 PARTS = {"model.block": "EncoderBlock", "model.attention": "Attention", "model.mlp": "Mlp"}
@@ -29,9 +29,7 @@ def keys_for(values: Mapping[str, Any]) -> dict[str, Key]:
     if "model.name" in named:
         cls = _module_class("model.name", named.pop("model.name"))
         if issubclass(cls, models.ViT):
-            keys |= _field_keys(
-                cls, models.ModernViT if issubclass(cls, models.ModernViT) else models.ViT
-            )
+            keys |= _field_keys(cls, models.ViT)
         else:
             unused = {k for k in keys if k.startswith(ARCHITECTURE)} - {"model.name"}
             return {k: key for k, key in keys.items() if k not in unused} | _field_keys(cls)
@@ -73,8 +71,8 @@ def _module_class(key: str, reference: str) -> type:
 
 
 def _field_keys(cls: type, base: type | None = None, part: bool = False) -> dict[str, Key]:
-    """A part is given its base's fields by the model. A ViT has keys for those it leaves alone."""
-    from vit_jax.models.specs import fields_of
+    """Makes a key of each field, except those that the model sets or that `base` has keys for."""
+    from vit_jax.models.backbone import fields_of
 
     inherited, hints, keys = fields_of(base) if base else {}, _hints(cls), {}
     by_position = {"EncoderBlock": 4}.get(getattr(base, "__name__", ""), 3) if part else 0

@@ -1,5 +1,5 @@
-"""Released names. The tokens are defined in `models/special_tokens.py`."""
+"""The first four tokens of every vocabulary: padding, <unk>, and a sentence's start and end."""
 
-from vit_jax.models.special_tokens import EOS, PAD, SOS, UNKNOWN
+from vit_jax.models.transformer import PAD
 
-__all__ = ["EOS", "PAD", "SOS", "UNKNOWN"]
+UNKNOWN, SOS, EOS = range(PAD + 1, 4)

@@ -1,19 +1,23 @@
-"""A model as files for other programs. Nothing gets its final name until it has been checked."""
+"""Exports a model as files for other programs. No file gets its name until it has been checked."""
 
+import contextlib
 import os
+import secrets
+import shutil
+import signal
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import safetensors
 
-from vit_jax.export.card import card_of, card_path
-from vit_jax.export.drafts import drafts_for
+from vit_jax.export.card import Scores, card_of, card_path, scores_of
 from vit_jax.export.folder import write_folder
 from vit_jax.export.onnx import write_onnx
-from vit_jax.export.scores import Scores, scores_of
 from vit_jax.export.transformers import write_transformers
+from vit_jax.inference.onnx_graph import weights_path
 from vit_jax.messages import InputError, cannot_write
-from vit_jax.precision.onnx_graph import weights_path
 
 FORMATS: dict[str, Any] = {
     "safetensors": write_folder,
@@ -52,3 +56,58 @@ def export(
     except (OSError, safetensors.SafetensorError) as error:
         raise cannot_write(out, error, "--out") from error
     return checked
+
+
+# A hidden folder in which an export is written, and which no polite signal leaves behind.
+
+
+# Ctrl-C, `kill`, a closed terminal, and the warnings of schedulers. Windows has only the first two.
+_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+
+
+@contextlib.contextmanager
+def drafts_for(folder: Path) -> Iterator[Path]:
+    """What is in the yielded folder moves to `folder` at the end, unless the block fails."""
+    scratch, complete = folder / f".export-{secrets.token_hex(8)}", False
+
+    def finish() -> None:
+        try:
+            for draft in list(scratch.iterdir()) if complete and scratch.exists() else ():
+                draft.rename(folder / draft.name)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+    def stop(number: int, frame: Any) -> None:
+        """Cleans up here, since a library may swallow an exception that a signal raises."""
+        finish()
+        signal.signal(number, handler := before[number])
+        if callable(handler):
+            signal.raise_signal(number)
+        else:
+            os._exit(128 + number)
+
+    before = _fatal_signals()
+    try:
+        for number in before:
+            signal.signal(number, stop)
+        scratch.mkdir()
+        yield scratch
+        complete = True
+    finally:
+        try:
+            finish()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+
+def _fatal_signals() -> dict[int, Any]:
+    """Gives the signals that would end the program, with their present handlers."""
+    if threading.current_thread() is not threading.main_thread():  # No other may set handlers.
+        return {}
+    numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]
+    return {
+        number: handler
+        for number, handler in zip(numbers, map(signal.getsignal, numbers), strict=True)
+        if handler == signal.SIG_DFL or (number == signal.SIGINT and callable(handler))
+    }

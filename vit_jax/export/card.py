@@ -1,5 +1,6 @@
-"""The page that goes with an export: what the model knows, how it scored, and how to run it."""
+"""An export's model card: the classes, the scores, and how to run it."""
 
+import dataclasses
 import json
 import re
 import shlex
@@ -11,16 +12,24 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from vit_jax import own_code
-from vit_jax.export.scores import Scores
-from vit_jax.inference.classifier import task_of
-from vit_jax.inference.own_modules import spec_of
-from vit_jax.messages import as_text, printable
-from vit_jax.models import specs
-from vit_jax.precision.onnx_graph import OPSET, weights_path
+from vit_jax.inference.onnx_graph import OPSET, weights_path
+from vit_jax.messages import InputError, RunError, as_text, printable, say
 from vit_jax.tasks import Classification
+from vit_jax.workdir import modules
+from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.code import CODE_FOLDER
+from vit_jax.workdir.metadata import read_json
+from vit_jax.workdir.modules import spec_of
+from vit_jax.workdir.runs import RESULTS_FILE
 
 _LIBRARIES = {"safetensors": "annotated-vit", "onnx": "onnx", "transformers": "transformers"}
+_SPLITS = ("val", "test")
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    values: dict[str, float] = dataclasses.field(default_factory=dict)  # Named SPLIT_SCORE.
+    remark: str = "None were recorded with this model."
 
 
 def card_path(form: str, out: Path) -> Path:
@@ -46,13 +55,13 @@ def _template(name: str, **values: Any) -> str:
 
 
 def onnx_snippet(model: Any, file: str, in_int8: bool = False) -> str:
-    """It repeats `Preprocessing.fit` with this model's numbers, and a test holds it to that."""
+    """Writes the card's Python snippet, which repeats `Preprocessing.fit` for this model."""
     about = {"fit": model.preprocessing, "named": bool(model.class_names), "in_int8": in_int8}
     return _template("snippet.py.jinja", file=repr(file), **about)
 
 
 def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = "") -> str:
-    """`out` has been written. `rounding` is what int8 was found to change."""
+    """Writes the card's text for the export at `out`. `rounding` says what int8 changed."""
     images, onnx = not model.metadata.reads_text, form == "onnx"
     return _template(
         "card.md.jinja",
@@ -61,7 +70,7 @@ def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = ""
         kind=type(model.module).__name__,
         parameters=sum(x.size for key, x in model.weights.items() if key.startswith("params/")),
         fit=model.preprocessing if images else None,
-        outputs=task_of(model).finished if images else "",
+        outputs=model.task.finished if images else "",
         classes=json.dumps(model.metadata.class_names, ensure_ascii=False),
         scores={
             name: f"{value:,}" if name.endswith("_examples") else as_text(name, value)
@@ -72,7 +81,7 @@ def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = ""
         opset=OPSET,
         weights_file=weights_path(out).name if onnx and weights_path(out).exists() else "",
         snippet=onnx_snippet(model, out.name, bool(rounding)) if onnx else "",
-        own_module=model.metadata.model["module"] == specs.CUSTOM,
+        own_module=model.metadata.model["module"] == modules.CUSTOM,
         code=(code := _code_files(model, out) if form == "safetensors" else []),
         command=shlex.join([*_command(model), *(f"--code={file}" for file in code)]),
     )
@@ -85,7 +94,7 @@ def _header(model: Any, form: str) -> str:
         pipeline = "translation"
     elif not model.class_names:
         pipeline = "image-feature-extraction"
-    elif isinstance(task_of(model), Classification):
+    elif isinstance(model.task, Classification):
         pipeline = "image-classification"
     base = re.match(r"hf:([\w.-]+(?:/[\w.-]+)?)", model.metadata.config.get("init_from", ""))
     return ModelCardData(
@@ -106,7 +115,7 @@ def _command(model: Any) -> list[str]:
 
 def _code_files(model: Any, folder: Path) -> list[str]:
     """The export's copies of the files that define the user's classes. They import the others."""
-    task = None if model.metadata.reads_text else own_code.name_of(type(task_of(model)))
+    task = None if model.metadata.reads_text else own_code.name_of(type(model.task))
     references = filter(own_code.is_reference, jax.tree.leaves([spec_of(model.module), task]))
     names = {Path(reference.rpartition(":")[0]).name for reference in references}
     copies = [file for file in (folder / CODE_FOLDER).rglob("*") if file.name in names]
@@ -115,3 +124,64 @@ def _code_files(model: Any, folder: Path) -> list[str]:
         name: min((len(x.parts) for x in copies if x.name == name), default=0) for name in names
     }
     return sorted(x.relative_to(folder).as_posix() for x in copies if len(x.parts) == depth[x.name])
+
+
+def scores_of(model: Any, workdir: Path, precision: str) -> Scores:
+    """Gives the run's scores if they still hold for this model. Otherwise it scores it again."""
+    results = read_json(file) if (file := workdir / RESULTS_FILE).is_file() else {}
+    recorded = {
+        name: value
+        for name, value in results.items()
+        if name.partition("_")[0] in _SPLITS and not name.endswith("_raw")
+    }
+    if not recorded:
+        return Scores()
+    if not (reason := _difference(model, workdir, results, precision)):
+        return Scores(recorded, "The run recorded these with the same weights and code.")
+    say(f"Scoring the model again for its card, since {reason}.")
+    try:
+        found = {
+            f"{split}_{name}": value
+            for split in _SPLITS
+            if any(name.startswith(f"{split}_") for name in recorded)
+            for name, value in _evaluate(model, split, precision).items()
+        }
+    except (InputError, RunError) as error:
+        say(f"Note: the card has no scores, since that failed: {error}")
+        return Scores(
+            remark=f"The run's scores are left out, since {reason}, and the model could not be "
+            "scored again on the run's held-out data."
+        )
+    values = {name: found[name] for name in recorded if name in found}
+    return Scores(values, f"These were measured at export, since {reason}.")
+
+
+def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: str) -> str:
+    """How the export differs from the model that the run scored, if it may."""
+    from vit_jax.workdir.checkpoints import Checkpoints
+
+    metadata = model.metadata
+    if precision != "float32":
+        return f"this file is in {precision}"
+    if (scored_in := metadata.config.get("transfer.precision", "float32")) != "float32":
+        return f"the run was scored in {scored_in}"
+    if [results.get("step")] != Checkpoints(workdir).steps()[-1:]:
+        return "the run's last checkpoint is not the one that it scored"
+    if not (stored := metadata.witness):
+        return "the run has no record of its code"
+    reference = ReferenceOutputs(model.module, metadata, model.task)
+    try:
+        reference.require(stored, model.weights, workdir)
+    except InputError:
+        return "the model's code has changed"
+    # The same outputs do not vouch for the reading of the data, or for a score's definition.
+    if not reference.of(model.weights)["files"].items() <= stored["files"].items():
+        return "the code is not the run's"
+    return ""
+
+
+def _evaluate(model: Any, split: str, precision: str) -> dict[str, Any]:
+    if precision == "float32":
+        return model.evaluate(split=split)
+    # It builds the graph that was exported, and takes one image at a time, as the snippet does.
+    return dataclasses.replace(model, precision=precision).evaluate(split=split)

@@ -1,38 +1,52 @@
 """Our own export: a folder that `load` opens, with the weights as safetensors."""
 
+import contextlib
 import dataclasses
 import re
 from pathlib import Path
 from typing import Any
 
 from vit_jax.cache import checksum
-from vit_jax.inference.classifier import familiarity_of, task_of
+from vit_jax.config import typed
+from vit_jax.data.splitting import DataOptions
 from vit_jax.inference.loader import read_stored
-from vit_jax.inference.witness import Witness
-from vit_jax.messages import RunError
+from vit_jax.messages import InputError, RunError
 from vit_jax.own_code import is_reference
-from vit_jax.workdir.exported import FAMILIARITY_FILE, remember_data, write_arrays, write_exported
-from vit_jax.workdir.metadata import LOCATIONS
+from vit_jax.workdir.changed_code import ReferenceOutputs
+from vit_jax.workdir.metadata import (
+    FAMILIARITY_FILE,
+    LOCATIONS,
+    remember_data,
+    write_arrays,
+    write_exported,
+)
+from vit_jax.workdir.splits import StoredSplits
 
 
 def write_folder(model: Any, folder: Path) -> str:
-    task = None if model.metadata.reads_text else task_of(model)
-    witness = Witness(model.module, model.metadata, task)
+    reference = ReferenceOutputs(model.module, model.metadata, model.task)
     config = {key: _without_path(key, value) for key, value in model.metadata.config.items()}
-    metadata = dataclasses.replace(model.metadata, config=config, witness=witness.of(model.weights))
+    metadata = dataclasses.replace(
+        model.metadata, config=config, witness=reference.of(model.weights)
+    )
     write_exported(folder, metadata, model.weights)
-    if task and (familiarity := familiarity_of(model)):
+    if familiarity := getattr(model, "familiarity", None):
         write_arrays(folder / FAMILIARITY_FILE, vars(familiarity))
-    witness.code.write(folder, with_diff=False)
+    reference.code.write(folder, with_diff=False)
     read, weights = read_stored(folder)
     if read.to_json() != metadata.to_json() or checksum(weights) != checksum(model.weights):
         raise RunError("The export did not read back as it was written, so it was not kept.")
     remember_data(model.metadata)
+    if model.metadata.config.get("data.source"):
+        data = typed(DataOptions, model.metadata.as_config().data)
+        with contextlib.suppress(InputError, OSError):  # An export does not need the data.
+            if splits := StoredSplits.read(model.folder, model.metadata, data):
+                splits.remember(model.metadata)
     return "it reads back bit for bit"
 
 
 def _without_path(key: str, value: Any) -> Any:
-    """An export is given to others, and a path may name a person or a client."""
+    """Removes the folders from a path, since they may name a person or a client."""
     if is_reference(value):
         return Path(value).name
     if key in LOCATIONS:

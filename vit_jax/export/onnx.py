@@ -7,14 +7,15 @@ from typing import Any
 
 import jax
 import numpy as np
+from PIL import Image
 
-from vit_jax.data.images.pictures import BACKGROUND
-from vit_jax.export.agreement import agreement, trial_pictures
+from vit_jax.data.decoding import BACKGROUND
+from vit_jax.data.sampling import sample
+from vit_jax.data.sources import open_source
 from vit_jax.export.card import onnx_snippet
-from vit_jax.inference.classifier import Classifier, logits_of, task_of
-from vit_jax.messages import InputError
-from vit_jax.precision import int8
-from vit_jax.precision.onnx_graph import (
+from vit_jax.inference import evaluation, int8
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.onnx_graph import (
     OPSET,
     check,
     convert,
@@ -23,14 +24,17 @@ from vit_jax.precision.onnx_graph import (
     weight_bytes,
     weights_path,
 )
+from vit_jax.messages import InputError, say
+from vit_jax.tasks.multi_label import THRESHOLD
+from vit_jax.tasks.neighbours import unit
 
 
 def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") -> str:
     """`source` has the images on which int8 is compared with float32."""
     if not isinstance(model, Classifier):
         raise InputError("ONNX export is for image models. Use --format=safetensors.")
-    trial = trial_pictures(model, source) if in_int8 else None
-    variables, task = jax.tree.map(jax.numpy.asarray, model.variables), task_of(model)
+    trial = trial_images(model, source) if in_int8 else None
+    variables, task = jax.tree.map(jax.numpy.asarray, model.variables), model.task
     output = task.finished if model.class_names else "features"
 
     def finished(outputs: Any) -> Any:
@@ -49,7 +53,7 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     pixels, whole, graph = trial[0], weight_bytes(graph), int8.quantized(graph)
     weights_path(file).unlink(missing_ok=True)
     save(graph, file)
-    exact = np.asarray(finished(logits_of(model, pixels)))
+    exact = np.asarray(finished(model.outputs(pixels)))
     found = agreement(exact, run_file(file, *pixels[:, None]), output, task.categorical)
     fraction = weight_bytes(graph) / whole
     return f"in int8 its weights have {fraction:.0%} of float32's size. On {trial[1]}, {found}"
@@ -64,3 +68,60 @@ def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]
         "preprocessing": json.dumps(fitting | {"exif_transpose": True, "background": BACKGROUND}),
         "snippet": onnx_snippet(model, file.name, in_int8),
     }
+
+
+# How far a rounded model is from its original, on real images. Noise would say nothing of it.
+
+
+MAX_IMAGES = 300
+CROPS = 64
+LEAST_AGREEMENT = 0.98
+
+
+def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
+    """Gives images to check int8 on, and their description: the source's, or the run's own."""
+    if source:
+        splits = open_source(source, labels="optional")
+        name = next(n for n in ("val", "test", *splits) if n in splits)
+    else:
+        try:
+            found = evaluation.find(model, "", None)
+        except InputError:
+            say("Note: to measure the agreement on images like yours, add --data=SOURCE.")
+            return _crops(model), f"{CROPS} crops of two stock photographs"
+        name, splits = found.name, found.splits
+    rows = sample(np.zeros(len(splits[name]), int), MAX_IMAGES, seed=0)
+    split = evaluation.read(model, name, splits[name].take(rows), skip_unreadable=True)
+    return split.pixels(np.arange(len(split))), f"{len(split)} image(s)"
+
+
+def _crops(model: Classifier) -> np.ndarray:
+    from sklearn.datasets import load_sample_images
+
+    photographs, random, crops = load_sample_images().images, np.random.RandomState(0), []
+    for index in range(CROPS):
+        photograph, side = photographs[index % 2], random.randint(224, 400)
+        top, left = random.randint(np.array(photograph.shape[:2]) - side)
+        crops.append(Image.fromarray(photograph[top : top + side, left : left + side]))
+    return np.stack([model.preprocessing.fit(crop) for crop in crops])
+
+
+def agreement(exact: np.ndarray, rounded: np.ndarray, kind: str, one_class: bool) -> str:
+    """Describes how close the int8 outputs, [images, outputs], are to the float32 ones."""
+    gap = f"no output moves by more than {np.abs(exact - rounded).max():.2g}"
+    if kind == "features":
+        cosines = (unit(exact) * unit(rounded)).sum(axis=-1)
+        score = cosines.mean()
+        found = f"the features' cosine with float32's is {score:.3f}, at least {cosines.min():.3f}"
+    elif one_class:
+        score = (exact.argmax(axis=-1) == rounded.argmax(axis=-1)).mean()
+        found = f"{score:.1%} of first choices are unchanged, and {gap}"
+    elif kind == "probabilities":
+        score = ((exact >= THRESHOLD) == (rounded >= THRESHOLD)).all(axis=-1).mean()
+        found = f"{score:.1%} keep all their tags, and {gap}"
+    else:
+        score = 1 - ((exact - rounded) ** 2).mean() / (exact.var(axis=0).mean() + 1e-12)
+        found = f"the outputs follow float32's with an R2 of {score:.3f}, and {gap}"
+    if not score >= LEAST_AGREEMENT:
+        say(f"Warning: int8 agrees with float32 to under {LEAST_AGREEMENT:.0%}. Check its score.")
+    return found

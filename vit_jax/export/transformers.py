@@ -9,18 +9,19 @@ import jax
 import numpy as np
 import safetensors.numpy
 from PIL import Image
+from scipy import special
 
-from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.export.fixed_vit import fixed_vit
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.files import write_whole
-from vit_jax.inference.classifier import Classifier, logits_of, require_head
+from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import InputError
-from vit_jax.models import ModernViT, ViT, specs
-from vit_jax.pretrained.importing import read_foreign
+from vit_jax.models import ViT
+from vit_jax.models.backbone import fields_of
+from vit_jax.pretrained import import_checkpoint
 from vit_jax.workdir.metadata import Weights, write_json
 
 _FREE = {"num_classes", "patch_size", "width", "depth", "num_heads", "mlp_ratio", "activation"}
-_FREE |= {"norm_eps", "dropout", "drop_path", "layer_scale", "whiten", "skip_unread", "pool"}
+_FREE |= {"norm_eps", "dropout", "drop_path", "layer_scale", "whiten", "pool"}
 _FREE |= {"registers", "patch_dropout"}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu"}
 _PROBLEMS = {"multi_label": "multi_label_classification"}
@@ -46,7 +47,7 @@ _NAMES = {
 def write_transformers(model: Any, folder: Path) -> str:
     if not isinstance(model, Classifier):
         raise _refusal("a translation model")
-    require_head(model)
+    model.require_head()
     vit: Any = model.module
     registers = getattr(vit, "registers", 0)
     dino = isinstance(vit, ViT) and bool(vit.layer_scale or registers or vit.pool == "cls+mean")
@@ -59,12 +60,12 @@ def write_transformers(model: Any, folder: Path) -> str:
     write_json(folder / "config.json", _config(model, kind))
     write_json(folder / "preprocessor_config.json", _processor(model.preprocessing))
 
-    read = read_foreign(str(folder))
+    read = import_checkpoint(str(folder))
     pixels = np.random.default_rng(0).integers(
         256, size=(2, *read.preprocessing.size, 3), dtype="u1"
     )
     with jax.default_matmul_precision("highest"):
-        ours = logits_of(model, pixels)
+        ours = model.outputs(pixels)
     images = np.asarray(read.preprocessing.normalize(jax.numpy.asarray(pixels)))
     theirs = fixed_vit(read.module, read.tensors, images)
     if not (gap := np.abs(ours - theirs).max()) <= 1e-3 * max(1, np.abs(ours).max()):
@@ -79,10 +80,10 @@ def _refusal(what: str) -> InputError:
 def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
     vit: Any = model.module
     fit = model.preprocessing
-    if type(vit) not in (ViT, ModernViT):
+    if type(vit) is not ViT:
         yield f"a {type(vit).__name__}"
         return
-    for name, field in specs.fields_of(vit).items():
+    for name, field in fields_of(vit).items():
         if name not in _FREE and (value := getattr(vit, name)) != field.default:
             yield {
                 "stem": "a convolutional stem",
@@ -91,7 +92,7 @@ def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
     if "cls" not in vit.pool:
         yield f"model.pool={vit.pool}"
     if dino and (vit.mlp_ratio % 1 or fit.size[0] != fit.size[1]):
-        yield "a DINOv2 whose pictures are not square, or whose mlp_ratio is not whole"
+        yield "a DINOv2 whose images are not square, or whose mlp_ratio is not whole"
     if model.metadata.task not in _PROBLEMS:
         yield f"task={model.metadata.task}"
     if fit.resize == "pad" or (fit.resize == "crop" and fit.size[0] != fit.size[1]):
@@ -105,7 +106,7 @@ def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
 
 
 def _completed(weights: Weights, vit: ViT, dino: bool) -> Weights:
-    """Whitening is linear, and folds into the patches. What DINOv2 adds is made to do nothing."""
+    """Folds whitening into the patches, and gives DINOv2's extra weights neutral values."""
     params = {n.removeprefix("params/"): x for n, x in weights.items() if n.startswith("params/")}
     if vit.whiten:
         kernel = params["patches/kernel"]
@@ -173,3 +174,47 @@ def _processor(fit: Preprocessing) -> dict[str, Any]:
         "image_mean": fit.mean,
         "image_std": fit.std,
     }
+
+
+# The equations of another library's ViT, which no edit to `models/` changes.
+#
+# Only weights are exported. If the model's code no longer computes this, they would be misread.
+
+
+_FUNCTIONS = {
+    "gelu": lambda x: x * special.ndtr(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "relu": lambda x: np.maximum(x, 0),
+}
+
+
+def fixed_vit(sizes: ViT, params: Weights, images: np.ndarray) -> np.ndarray:
+    def dense(x: np.ndarray, name: str) -> np.ndarray:
+        return x @ params[f"{name}/kernel"].reshape(x.shape[-1], -1) + params[f"{name}/bias"]
+
+    def norm(x: np.ndarray, name: str) -> np.ndarray:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + sizes.norm_eps)
+        return x * params[f"{name}/scale"] + params[f"{name}/bias"]
+
+    def logits(image: np.ndarray) -> np.ndarray:
+        side, heads = sizes.patch_size, sizes.num_heads
+        grid = image.reshape(len(image) // side, side, -1, side, 3).swapaxes(1, 2)
+        x = np.r_[params["cls_token"][0], dense(grid.reshape(-1, 3 * side**2), "patches")]
+        x, count = x + params["positions"][0], len(x)
+        x = np.r_[x, params.get("register_tokens/tokens", x[None, :0])[0]]
+        for block in (f"block_{index}" for index in range(sizes.depth)):
+            y = norm(x, f"{block}/attn_norm")
+            query, key, value = (
+                dense(y, f"{block}/attn/{name}").reshape(len(x), heads, -1).swapaxes(0, 1)
+                for name in ("query", "key", "value")
+            )
+            y = special.softmax(query @ key.mT * query.shape[-1] ** -0.5, axis=-1) @ value
+            y = dense(y.swapaxes(0, 1).reshape(x.shape), f"{block}/attn/out")
+            x = x + y * params.get(f"{block}/attn_scale", 1)
+            y = dense(norm(x, f"{block}/mlp_norm"), f"{block}/mlp/expand")
+            y = dense(_FUNCTIONS[sizes.activation](y), f"{block}/mlp/project")
+            x = x + y * params.get(f"{block}/mlp_scale", 1)
+        x = norm(x, "norm")
+        return dense(np.r_[x[0], x[1:count].mean(0)] if "mean" in sizes.pool else x[0], "head")
+
+    return np.stack([logits(image) for image in images])

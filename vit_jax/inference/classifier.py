@@ -1,7 +1,4 @@
-"""An image model with its weights, class names and preprocessing.
-
-The class is public. The functions below it are for the rest of this package.
-"""
+"""An image model with its weights, class names, preprocessing and task."""
 
 import dataclasses
 import functools
@@ -15,20 +12,22 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.config.builders import inference_runtime
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference import evaluation, zero_shot
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.image_runner import (
     ImageRunner,
     Pixels,
-    outputs_and_head_inputs,
-    the_features,
-    the_outputs,
+    pick_features,
+    pick_outputs,
+    pick_outputs_and_head_inputs,
 )
 from vit_jax.inference.inputs import FittedImages, as_batch
-from vit_jax.inference.scoring import as_plain
 from vit_jax.messages import InputError
-from vit_jax.tasks import Classification, Task
+from vit_jax.models.backbone import Backbone
+from vit_jax.tasks import Task
+from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import Metadata, Weights
 
 
@@ -44,29 +43,42 @@ class FamiliarPrediction(Prediction):
     familiar: bool
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Classifier:
-    """What `vit_jax.load` gives for an image model.
+    """What `vit_jax.load` gives for an image model. `docs/python.md` lists its public names.
 
     `predict` and `embed` take one image, or a list or array of them. An image is a path, a Pillow
     image, or an array [rows, columns, channels] of integers from 0 to 255 or floats from 0 to 1.
     """
 
-    def __init__(
-        self, module: nn.Module, weights: Weights, metadata: Metadata, task: Task | None = None
-    ) -> None:
-        self._task = task or Classification(names=metadata.class_names)
-        self.module, self.weights, self.metadata = module, weights, metadata
-        self.class_names = metadata.class_names
-        self.preprocessing = Preprocessing.from_json(metadata.preprocessing)
-        self._familiarity: Familiarity | None = None
-        self._precision, self._batch_size = "float32", 0
-        self._sentences: Any = None  # A text tower.
-        self._named = functools.lru_cache(maxsize=1)(self._with_names)
+    module: nn.Module
+    weights: Weights
+    metadata: Metadata
+    task: Task
+    folder: Path | None = None  # The workdir or the export, unless the model was imported.
+    familiarity: Familiarity | None = None
+    text_tower: Any = None  # Of CLIP or SigLIP.
+    precision: str = "float32"
+    batch_size: int = 0
+
+    def __post_init__(self) -> None:
+        self.class_names = self.metadata.class_names
+        self.preprocessing = Preprocessing.from_json(self.metadata.preprocessing)
+        self._with_labels = functools.lru_cache(maxsize=1)(self._zero_shot)
 
     @property
     def variables(self) -> dict[str, Any]:
-        """For `module.apply(variables, preprocessing.normalize(pixels), train=False)`."""
+        """The weights as Flax takes them, for `module.apply(variables, images, train=False)`."""
         return unflatten_dict(self.weights, sep="/")
+
+    @functools.cached_property
+    def runner(self) -> ImageRunner:
+        runtime = inference_runtime(self.metadata.as_config(), self.batch_size)
+        return ImageRunner(self.module, self.weights, self.preprocessing, runtime, self.precision)
+
+    @functools.cached_property
+    def backbone(self) -> Backbone:
+        return Backbone.of(self.module, self.preprocessing.size)
 
     def predict(
         self,
@@ -81,12 +93,12 @@ class Classifier:
         A model with a text tower chooses among any `labels`. With a task of the user's own, the
         attributes are what its `predictions` gives.
         """
-        model = self if labels is None else with_names(self, labels, prompt)
+        model = self if labels is None else self.with_labels(labels, prompt)
         batch, single = as_batch(images)
-        kind = FamiliarPrediction if model._familiarity else Prediction
+        kind = FamiliarPrediction if model.familiarity else Prediction
         predictions = [
             kind(**found) if names_classes(found) else types.SimpleNamespace(**found)
-            for found in predict_pixels(model, FittedImages(batch, self.preprocessing), top_k)
+            for found in model.predict_pixels(FittedImages(batch, self.preprocessing), top_k)
         ]
         return predictions[0] if single else predictions
 
@@ -95,7 +107,7 @@ class Classifier:
         batch, single = as_batch(images)
         if not batch:
             raise InputError("embed needs at least one image.")
-        features = self._runner.run(the_features, FittedImages(batch, self.preprocessing))
+        features = self.runner.run(pick_features, FittedImages(batch, self.preprocessing))
         return features[0] if single else features
 
     def evaluate(
@@ -107,84 +119,60 @@ class Classifier:
         skip_unreadable: bool = False,
     ) -> dict[str, Any]:
         """Scores a split of a SOURCE. By default, the test or val split that training scored."""
-        subject = evaluation.Subject(self._runner, self._task, self.metadata)
-        return subject.evaluate(str(source or ""), split, top_k, skip_unreadable)
+        return evaluation.evaluate(self, str(source or ""), split, top_k, skip_unreadable)
 
-    def _with_names(self, labels: tuple[str, ...], prompt: str) -> "Classifier":
-        module, weights, task = zero_shot.build(self._runner, self._sentences, labels, prompt)
+    def outputs(self, pixels: Pixels) -> np.ndarray:
+        """The raw outputs, such as logits, for pixels that already have the model's size."""
+        return self.runner.run(pick_outputs, pixels)
+
+    def predict_pixels(self, pixels: Pixels, top_k: int) -> list[dict[str, Any]]:
+        self.require_head()
+        if top_k < 1:
+            raise InputError(f"top_k={top_k} is not valid. It must be 1 or more.")
+        if not len(pixels):
+            return []
+        if not self.familiarity:
+            return self.predictions_from(self.outputs(pixels), top_k)
+        both = self.runner.run(pick_outputs_and_head_inputs, pixels)
+        outputs, features = np.split(both, [len(self.class_names)], axis=1)
+        pairs = zip(
+            self.predictions_from(outputs, top_k), self.familiarity.of(features), strict=True
+        )
+        return [found | familiar for found, familiar in pairs]
+
+    def predictions_from(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
+        with own_code.blamed():
+            return as_plain(self.task.predictions(outputs, top_k))
+
+    def with_labels(self, labels: Sequence[str] | str, prompt: str) -> "Classifier":
+        """A zero-shot classifier that chooses among these labels."""
+        self.require_text_tower("Classifying by name")
+        return self._with_labels(zero_shot.checked_names(labels), prompt)
+
+    def _zero_shot(self, labels: tuple[str, ...], prompt: str) -> "Classifier":
+        module, weights, task = zero_shot.build(self.runner, self.text_tower, labels, prompt)
         metadata = dataclasses.replace(self.metadata, class_names=task.names)
-        named = Classifier(module, weights, metadata, task)
-        named._precision, named._batch_size = self._precision, self._batch_size
-        return named
-
-    @functools.cached_property
-    def _runner(self) -> ImageRunner:
-        fast = self.metadata.config.get("runtime.fast_layers", True)
-        return ImageRunner(
-            self.module, self.weights, self.preprocessing, fast, self._precision, self._batch_size
+        return dataclasses.replace(
+            self, module=module, weights=weights, metadata=metadata, task=task
         )
 
+    def require_text_tower(self, purpose: str) -> Any:
+        if self.text_tower is None:
+            raise InputError(
+                f"{purpose} needs a model that also reads text, such as {zero_shot.SUGGESTED}. A "
+                "run or an export that was made from one has only its image tower."
+            )
+        return self.text_tower
 
-def runner_of(model: Classifier) -> ImageRunner:
-    return model._runner
-
-
-def logits_of(model: Classifier, pixels: Pixels) -> np.ndarray:
-    return model._runner.run(the_outputs, pixels)
-
-
-def task_of(model: Classifier) -> Task:
-    return model._task
-
-
-def familiarity_of(model: Classifier) -> Familiarity | None:
-    return model._familiarity
-
-
-def sentences_of(model: Classifier, purpose: str) -> Any:
-    if model._sentences is None:
-        raise InputError(
-            f"{purpose} needs a model that also reads text, such as {zero_shot.SUGGESTED}. A run "
-            "or an export that was made from one has only its picture tower."
-        )
-    return model._sentences
-
-
-def with_names(model: Classifier, labels: Sequence[str] | str, prompt: str) -> Classifier:
-    sentences_of(model, "Classifying by name")
-    return model._named(zero_shot.checked_names(labels), prompt)
-
-
-def predict_pixels(model: Classifier, pixels: Pixels, top_k: int) -> list[dict[str, Any]]:
-    require_head(model)
-    if top_k < 1:
-        raise InputError(f"top_k={top_k} is not valid. It must be 1 or more.")
-    if not len(pixels):
-        return []
-    if not model._familiarity:
-        return predictions_from(model, logits_of(model, pixels), top_k)
-    both = model._runner.run(outputs_and_head_inputs, pixels)
-    outputs, features = np.split(both, [len(model.class_names)], axis=1)
-    pairs = zip(
-        predictions_from(model, outputs, top_k), model._familiarity.of(features), strict=True
-    )
-    return [found | familiar for found, familiar in pairs]
-
-
-def predictions_from(model: Classifier, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-    with own_code.blamed():
-        return as_plain(model._task.predictions(outputs, top_k))
+    def require_head(self) -> None:
+        if not self.class_names:
+            by_name = "Name some, with predict --labels=cat,dog. Or: " if self.text_tower else ""
+            raise InputError(
+                f"This model has no classification head, so it knows no classes. {by_name}Train "
+                "one first: --config=linear_probe "
+                "--config.init_from=MODEL --config.data.source=FOLDER"
+            )
 
 
 def names_classes(prediction: dict[str, Any]) -> bool:
     return prediction.keys() - {"familiarity", "familiar"} == {"labels", "probabilities"}
-
-
-def require_head(model: Classifier) -> None:
-    if not model.class_names:
-        raise InputError(
-            "This model has no classification head, so it knows no classes. "
-            + "Name some, with predict --labels=cat,dog. Or: " * (model._sentences is not None)
-            + "Train one first: --config=linear_probe --config.init_from=MODEL "
-            "--config.data.source=FOLDER"
-        )

@@ -1,8 +1,8 @@
-""" "None of these": whether a picture is like those that a model was trained on.
+"""Out-of-distribution detection: whether an image is like those that a model was trained on.
 
-Probabilities only share 100% among the known classes, and are often high for anything. Pretrained
-features also describe what the model has no class for, so a stranger lies far from every training
-picture (Sun et al. 2022, arXiv:2204.06507).
+Probabilities only divide 100% among the known classes, and are often high for anything. Pretrained
+features also describe what the model has no class for, so an outlier lies far from every training
+image (Sun et al. 2022, arXiv:2204.06507).
 """
 
 import dataclasses
@@ -10,26 +10,29 @@ from typing import Self
 
 import numpy as np
 
-from vit_jax.inference.neighbours import nearest, unit
+from vit_jax.tasks.neighbours import nearest, unit
 
-ACCEPTED = 0.95  # The share of held-out pictures that count as familiar.
-MOST_REMEMBERED = 2000
+ACCEPTED = 0.95  # The fraction of held-out images that count as familiar.
+MAX_REMEMBERED = 2000
 ENOUGH_HELD_OUT = 100
 
 
 @dataclasses.dataclass(frozen=True)
 class Familiarity:
-    bank: np.ndarray  # Training pictures' features, of unit length.
+    bank: np.ndarray  # Training images' features, of unit length.
     threshold: np.ndarray
 
     @classmethod
     def fit(cls, trained: np.ndarray, held_out: np.ndarray) -> Self:
-        """Too few held-out pictures are joined by the training ones, each scored by the others."""
+        """Sets the threshold from held-out images.
+
+        If those are few, training images help to set it.
+        """
         bank = unit(trained).astype(np.float16)
         scores = _scores(unit(held_out), bank) if len(held_out) else np.zeros(0, np.float32)
         if len(scores) < ENOUGH_HELD_OUT and len(bank) > 1:
             scores = np.concatenate([scores, _scores(None, bank)])
-        # The rank at which a new picture of the same kind is accepted that often, or more.
+        # The rank at which a new image of the same kind is accepted that often, or more.
         rank = max(int((1 - ACCEPTED) * (len(scores) + 1)) - 1, 0)
         return cls(bank, np.sort(scores)[rank : rank + 1] - 1e-5)
 
@@ -41,5 +44,5 @@ class Familiarity:
 
 
 def _scores(features: np.ndarray | None, bank: np.ndarray) -> np.ndarray:
-    """The cosine to the nearest training pictures. Several, since one may be a stranger itself."""
+    """Gives the mean cosine to the nearest few training images, since one may be an outlier."""
     return nearest(features, bank.astype(np.float32), 5)[0].mean(axis=1)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -12,32 +12,31 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from vit_jax.cache import digest
-from vit_jax.data.images.preprocessing import Preprocessing
-from vit_jax.data.images.splits import Split
-from vit_jax.fast.unread import without_unread
-from vit_jax.inference.heads import at_the_head
+from vit_jax.cache import cached_rows, digest
+from vit_jax.data.image_split import DECODER, ImageSplit
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.inference import int8
 from vit_jax.inference.inputs import FittedImages
+from vit_jax.inference.onnx_graph import graph_of
+from vit_jax.inference.precision import rounded, warn_if_slower, with_bfloat16
 from vit_jax.messages import InputError
-from vit_jax.parallel.forward import Forward
-from vit_jax.parallel.micro_batch import cpu_micro_batch
-from vit_jax.parallel.placement import Placement, Runtime
-from vit_jax.precision import bfloat16, int8
-from vit_jax.precision.onnx_graph import graph_of
-from vit_jax.precision.processor import warn_if_slower
+from vit_jax.models.backbone import recording_head
 from vit_jax.runtime import jaxprs
+from vit_jax.runtime.forward import Forward
+from vit_jax.runtime.kernels.unread import without_unread
+from vit_jax.runtime.placement import Placement, Runtime, cpu_micro_batch
 from vit_jax.workdir.metadata import Weights
 
-Pixels = Split | FittedImages | np.ndarray  # The last is uint8 [images, rows, columns, 3].
+Pixels = ImageSplit | FittedImages | np.ndarray  # The last is uint8 [images, rows, columns, 3].
 Pick = Callable[[Any, dict[str, Any], list[jax.Array]], jax.Array]
 
 
-def the_outputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
-    """A model with no head gives its features."""
+def pick_outputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+    """Picks the model's outputs, which for a model with no head are its features."""
     return outputs
 
 
-def the_features(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+def pick_features(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
     if not (found := sown.get("features") or head_inputs):
         raise InputError(
             'For embed, name the last layer "head", or self.sow("outputs", "features", x).'
@@ -45,12 +44,12 @@ def the_features(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array
     return found[0]
 
 
-def the_head_inputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+def pick_head_inputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
     return head_inputs[0] if head_inputs else sown.get("features", [outputs])[0]
 
 
-def outputs_and_head_inputs(*found: Any) -> jax.Array:
-    return jax.numpy.concatenate([the_outputs(*found), the_head_inputs(*found)], axis=-1)
+def pick_outputs_and_head_inputs(*found: Any) -> jax.Array:
+    return jax.numpy.concatenate([pick_outputs(*found), pick_head_inputs(*found)], axis=-1)
 
 
 def picked(
@@ -60,48 +59,48 @@ def picked(
 
 
 def _pick(module: nn.Module, pick: Pick, variables: Any, images: jax.Array) -> jax.Array:
-    with at_the_head() as head_inputs:
+    with recording_head() as calls:
         outputs, sown = module.apply(variables, images, train=False, mutable="outputs")
-    return pick(outputs, sown.get("outputs", {}), head_inputs)
+    return pick(outputs, sown.get("outputs", {}), [features for features, _ in calls])
 
 
 def forward_of(
-    module: nn.Module, preprocessing: Preprocessing, placement: Placement, pick: Pick = the_outputs
+    module: nn.Module, preprocessing: Preprocessing, placement: Placement, pick: Pick = pick_outputs
 ) -> Forward:
     plain = picked(module, preprocessing, pick)
-    if placement.layers.fast_on and getattr(module, "skip_unread", True):
+    if placement.layers.skip_unread:
         return Forward(lambda *inputs: without_unread(lambda: plain(*inputs)), placement)
     return Forward(plain, placement)
 
 
-def run_over(forward: Forward, variables: Any, pixels: Pixels, title: str | None) -> np.ndarray:
-    if isinstance(pixels, Split):
-        return forward(variables, pixels.pixels, len(pixels), streamed=pixels.streamed, title=title)
-    return forward(variables, pixels.__getitem__, len(pixels), title=title)
+def batches_of(
+    forward: Forward, variables: Any, pixels: Pixels, title: str | None
+) -> Iterator[np.ndarray]:
+    read = pixels.pixels if isinstance(pixels, ImageSplit) else pixels.__getitem__
+    streamed = isinstance(pixels, ImageSplit) and pixels.streamed
+    return forward.batches(variables, read, len(pixels), streamed=streamed, title=title)
 
 
 class ImageRunner:
-    """Nothing goes to the devices until it is first run."""
+    """Runs a model in a chosen precision. Nothing goes to the devices until the first run."""
 
     def __init__(
         self,
         module: nn.Module,
         weights: Weights,
         preprocessing: Preprocessing,
-        fast: bool = True,
+        runtime: Runtime,
         precision: str = "float32",
-        batch_size: int = 0,
     ) -> None:
         self.module, self.weights, self.preprocessing = module, weights, preprocessing
         self.precision = precision
         size = sum(array.nbytes for array in weights.values())
         micro_batch = cpu_micro_batch(module, preprocessing.size)
-        placement = Placement.choose(Runtime(fast_layers=fast), micro_batch, size)
-        placement = dataclasses.replace(placement, batch_size=batch_size)
+        placement = Placement.choose(runtime, micro_batch, size)
         if precision == "bfloat16":
-            layers = bfloat16.with_bfloat16(placement.layers)
+            layers = with_bfloat16(placement.layers)
             placement = dataclasses.replace(placement, layers=layers)
-        self._placement = placement
+        self._placement, self._identity = placement, functools.cache(self.identity)
         self._forward = functools.cache(
             self._in_int8
             if precision == "int8"
@@ -110,16 +109,19 @@ class ImageRunner:
 
     @functools.cached_property
     def _placed(self) -> Any:
-        weights = bfloat16.rounded(self.weights) if self.precision == "bfloat16" else self.weights
+        weights = rounded(self.weights) if self.precision == "bfloat16" else self.weights
         return self._placement.put_weights(unflatten_dict(weights, sep="/"))
 
     def run(self, pick: Pick, pixels: Pixels, title: str | None = None) -> np.ndarray:
+        return np.concatenate(list(self.batches(pick, pixels, title)))
+
+    def batches(self, pick: Pick, pixels: Pixels, title: str | None = None) -> Iterable[np.ndarray]:
         warn_if_slower(self.precision, self.weights)
         forward: Any = self._forward(pick)
         if self.precision != "int8":
-            return run_over(forward, self._placed, pixels, title)
-        read = pixels.pixels if isinstance(pixels, Split) else pixels.__getitem__
-        return forward(read, len(pixels), title)
+            return batches_of(forward, self._placed, pixels, title)
+        read = pixels.pixels if isinstance(pixels, ImageSplit) else pixels.__getitem__
+        return [forward(read, len(pixels), title)]
 
     def identity(self, pick: Pick) -> str:
         """A hash of the very operations and weights that lead to `pick`, so any edit shows."""
@@ -139,4 +141,12 @@ class ImageRunner:
             function = functools.partial(_pick, self.module, pick, variables)
             return graph_of(function, self.preprocessing, "outputs", "int8")[0]
 
-        return int8.Int8Forward(self.identity(pick), graph)
+        return int8.Int8Forward(self._identity(pick), graph)
+
+    def cached(self, split: ImageSplit, title: str, pick: Pick = pick_features) -> np.ndarray:
+        """Like `run`, but an image goes through a model only once, whichever command asks."""
+        if jax.process_count() > 1:  # Hosts compute together, so none may skip what it has.
+            return self.run(pick, split, title)
+        fitting = dataclasses.astuple(self.preprocessing)
+        key = digest(self._identity(pick), DECODER, fitting, jax.default_backend())
+        return cached_rows(key, split.hashes, lambda rows: self.run(pick, split.take(rows), title))

@@ -1,4 +1,4 @@
-"""What `predict` and `embed` accept, turned into pictures."""
+"""What `predict` and `embed` accept, turned into images."""
 
 import dataclasses
 import os
@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.batches import on_all_cores
-from vit_jax.data.images.depth import warn_of_sliver
-from vit_jax.data.images.pictures import Reading, UnreadablePicture, read_picture, to_rgb
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.decoding import DecodeOptions, UnreadableImage, read_image, to_rgb, warn_of_sliver
+from vit_jax.data.loader import on_all_cores
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 
 _CHANNELS = (1, 3, 4)
@@ -51,28 +50,28 @@ def as_batch(images: Any) -> tuple[list[Any], bool]:
 
 def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
     """One image as pixels of the model's size."""
-    return fitted_picture(_as_picture(image, Reading(**preprocessing.reading)), preprocessing)
+    return fitted_image(_as_image(image, DecodeOptions(**preprocessing.reading)), preprocessing)
 
 
 def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
-    return fitted_picture(read_picture(path, Reading(**preprocessing.reading)), preprocessing)
+    return fitted_image(read_image(path, DecodeOptions(**preprocessing.reading)), preprocessing)
 
 
-def fitted_picture(picture: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    if "peak" in picture.info and not preprocessing.bit_depth:
-        # Rounded up to whole bits, so that a folder of such pictures gets few warnings.
-        peak = 2.0 ** np.ceil(np.log2(max(picture.info["peak"], 2**-7)))
-        warn_of_sliver([peak], "some deep pictures")
-    return preprocessing.fit(picture)
+def fitted_image(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+    if "peak" in image.info and not preprocessing.bit_depth:
+        # Rounded up to whole bits, so that a folder of such images gets few warnings.
+        peak = 2.0 ** np.ceil(np.log2(max(image.info["peak"], 2**-7)))
+        warn_of_sliver([peak], "some deep images")
+    return preprocessing.fit(image)
 
 
-def _as_picture(image: Any, reading: Reading) -> Image.Image:
+def _as_image(image: Any, reading: DecodeOptions) -> Image.Image:
     try:
         if isinstance(image, str | os.PathLike):
-            return read_picture(os.path.expanduser(image), reading)
+            return read_image(os.path.expanduser(image), reading)
         if isinstance(image, Image.Image):
             return to_rgb(image, reading)
-    except UnreadablePicture as error:
+    except UnreadableImage as error:
         raise InputError(f"Cannot read {image}: {error}.") from error
     if not hasattr(image, "shape"):
         raise InputError(f"An image is a path, a Pillow image or an array, not {type(image)}.")
@@ -86,7 +85,7 @@ def _as_bytes(array: np.ndarray) -> np.ndarray:
             f"np.moveaxis(array, -3, -1). {_LAYOUT}"
         )
     if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
-        raise InputError(f"An array of shape {array.shape} is not a picture. {_LAYOUT}")
+        raise InputError(f"An array of shape {array.shape} is not an image. {_LAYOUT}")
     white = 255 if np.issubdtype(array.dtype, np.integer) else 1
     if not 0 <= array.min() <= array.max() <= white:
         raise InputError(

@@ -1,7 +1,6 @@
 """The one loader: from whatever a MODEL names to a model that is ready to use."""
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,25 +9,50 @@ import flax.linen as nn
 
 from vit_jax.config import default_config
 from vit_jax.files import local_path
-from vit_jax.inference.classifier import Classifier, task_of
+from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.familiarity import Familiarity
-from vit_jax.inference.own_modules import (
-    spec_of,
-    stored_module,
-    stored_task,
-    warn_of_extra_positions,
-    weight_differences,
-)
-from vit_jax.inference.witness import Trust, Witness
+from vit_jax.inference.onnx_graph import require_extra
+from vit_jax.inference.precision import require_known
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
-from vit_jax.models import ViT, specs
-from vit_jax.pretrained.importing import is_foreign, malformed_as_input_error, read_foreign
-from vit_jax.pretrained.resizing import resize_positions
+from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
+from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
-from vit_jax.workdir.exported import FAMILIARITY_FILE, WEIGHTS_FILE, read_arrays, with_data
-from vit_jax.workdir.metadata import METADATA_FILE, Metadata, Weights
+from vit_jax.workdir.changed_code import ReferenceOutputs
+from vit_jax.workdir.metadata import (
+    FAMILIARITY_FILE,
+    METADATA_FILE,
+    WEIGHTS_FILE,
+    Metadata,
+    Weights,
+    read_arrays,
+    with_data,
+)
+from vit_jax.workdir.module_checks import warn_of_extra_positions, weight_differences
+from vit_jax.workdir.modules import is_stored, spec_of, stored_module, stored_task
 
 Size = tuple[int, int]
+
+
+@dataclasses.dataclass(frozen=True)
+class LoadOptions:
+    """The flags `--code`, `--allow-changed-code`, `--precision`, `--batch-size`."""
+
+    files: tuple[str | Path, ...] = ()
+    allow_changed_code: bool = False
+    precision: str = "float32"
+    batch_size: int = 0  # 0 sizes it from the model.
+
+    @classmethod
+    def of(
+        cls, code: Any, allow_changed_code: bool, precision: str = "float32", batch_size: int = 0
+    ) -> "LoadOptions":
+        if not isinstance(batch_size, int) or batch_size < 0:
+            raise InputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
+        require_known(precision)
+        if precision == "int8":
+            require_extra("int8")
+        files = (code,) if isinstance(code, str | Path) else tuple(code or ())
+        return cls(files, allow_changed_code, precision, batch_size)
 
 
 def load(
@@ -48,81 +72,86 @@ def load(
     is how many examples it takes at once, which by default follows from the model.
     """
     return open_model(
-        model, Trust.of(code, allow_changed_code, precision, batch_size), module=module
+        model, LoadOptions.of(code, allow_changed_code, precision, batch_size), module=module
     )
 
 
 def load_classifier(
-    model: str | Path, trust: Trust, purpose: str, size: Size | None = None
+    model: str | Path, load_options: LoadOptions, purpose: str, size: Size | None = None
 ) -> Classifier:
-    if not isinstance(loaded := open_model(model, trust, size=size), Classifier):
+    if not isinstance(loaded := open_model(model, load_options, size=size), Classifier):
         raise InputError(f"{purpose} needs an image model, and {model} translates text.")
     return loaded
 
 
 def open_model(
-    model: str | Path, trust: Trust, *, module: nn.Module | None = None, size: Size | None = None
+    model: str | Path,
+    load_options: LoadOptions,
+    *,
+    module: nn.Module | None = None,
+    size: Size | None = None,
 ) -> Any:
-    """With a `size`, an image model is adapted to pictures of it."""
+    """Loads any MODEL. With a `size`, an image model is adapted to images of that size."""
     startup.start(default_config().runtime)
-    loaded = _opened(model, trust, module, size)
+    if is_importable(str(model)):
+        loaded = _imported(str(model), size)
+        loaded = loaded if module is None else _with_module(loaded, module)
+    else:
+        loaded = _stored(model, load_options, module, size)
     if isinstance(loaded, Classifier):
-        loaded._precision, loaded._batch_size = trust.precision, trust.batch_size
-    elif trust.precision != "float32":
-        say(f"Note: {trust.precision} is for image models. Translation stays in float32.")
+        loaded.precision, loaded.batch_size = load_options.precision, load_options.batch_size
+    elif load_options.precision != "float32":
+        say(f"Note: {load_options.precision} is for image models. Translation stays in float32.")
     return loaded
 
 
-def _opened(model: str | Path, trust: Trust, module: nn.Module | None, size: Size | None) -> Any:
-    if is_foreign(str(model)):
-        loaded = _imported(str(model), size)
-        return loaded if module is None else _with_module(loaded, module)
-    metadata, weights = read_stored(model)
+def _stored(
+    model: str | Path, options: LoadOptions, module: nn.Module | None, size: Size | None
+) -> Any:
+    folder, (metadata, weights) = local_path(model, "A MODEL"), read_stored(model)
     metadata = with_data(metadata)
+
+    def require_same_code(module: nn.Module, task: Any) -> None:
+        reference = ReferenceOutputs(module, metadata, task)
+        reference.require(
+            metadata.witness, weights, model, allow_changed_code=options.allow_changed_code
+        )
+
     if metadata.reads_text:
         from vit_jax.inference.translator import Translator
 
-        translator = stored_module(metadata, (), model)
-        Witness(translator, metadata, None).require(metadata.witness, weights, model, trust)
-        return Translator(weights, metadata, trust.batch_size)
+        translator = Translator(weights, metadata, folder, options.batch_size)
+        require_same_code(translator.module, None)
+        return translator
 
-    task = stored_task(metadata, trust.files, model)
-    given = module is not None
-    module = stored_module(metadata, trust.files, model) if module is None else module
-    loaded = Classifier(module, weights, metadata, task)
+    task, given = stored_task(metadata, options.files, model), module is not None
+    module = stored_module(metadata, options.files, model) if module is None else module
+    loaded = Classifier(module, weights, metadata, task, folder)
     # A caller who passes another module than the one that was trained means it to differ.
-    if not given or _is_stored(_with_module(loaded, module).module, metadata):
-        Witness(module, metadata, task).require(metadata.witness, weights, model, trust)
+    if not given or is_stored(_with_module(loaded, module).module, metadata):
+        require_same_code(module, task)
     if size:
         return _at_size(loaded, size)
-    if (file := local_path(model, "A MODEL") / FAMILIARITY_FILE).is_file():
-        loaded._familiarity = Familiarity(**read_arrays(file))
+    if (folder / FAMILIARITY_FILE).is_file():
+        loaded.familiarity = Familiarity(**read_arrays(folder / FAMILIARITY_FILE))
     return loaded
-
-
-def _is_stored(module: nn.Module, metadata: Metadata) -> bool:
-    spec = json.loads(json.dumps(spec_of(module)))
-    if specs.CUSTOM in (spec["module"], metadata.model["module"]):
-        return specs.same_description(metadata.model, spec)
-    return all(spec.get(name) == value for name, value in metadata.model.items())
 
 
 def _with_module(loaded: Classifier, module: nn.Module) -> Classifier:
     if wrong := weight_differences(module, loaded.metadata, loaded.weights):
         raise InputError(f"Give the module that was trained. This one differs:{listed(wrong)}")
-    return Classifier(module, loaded.weights, loaded.metadata, task_of(loaded))
+    return dataclasses.replace(loaded, module=module)
 
 
 def _imported(model: str, size: Size | None) -> Classifier:
-    foreign = read_foreign(model)
+    found = import_checkpoint(model)
     with malformed_as_input_error(model):
-        weights = foreign.weights(model)
-    preprocessing = dataclasses.asdict(foreign.preprocessing)
-    metadata = Metadata(foreign.task, spec_of(foreign.module), preprocessing, foreign.class_names)
-    loaded = Classifier(foreign.module, weights, metadata, stored_task(metadata, (), model))
-    loaded = _at_size(loaded, size or foreign.preprocessing.size, foreign.grid, foreign.antialias)
-    loaded._sentences = foreign.text
-    return loaded
+        weights = found.weights(model)
+    preprocessing = dataclasses.asdict(found.preprocessing)
+    metadata = Metadata(found.task, spec_of(found.module), preprocessing, found.class_names)
+    task = stored_task(metadata, (), model)
+    loaded = Classifier(found.module, weights, metadata, task, text_tower=found.text)
+    return _at_size(loaded, size or found.preprocessing.size, found.grid, found.antialias)
 
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
@@ -134,8 +163,8 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
             return metadata, read_arrays(path / WEIGHTS_FILE)
         from vit_jax.workdir.checkpoints import Checkpoints
 
-        weights, witness = Checkpoints(path).newest_model()
-        return dataclasses.replace(metadata, witness=witness), weights
+        weights, reference = Checkpoints(path).newest_model()
+        return dataclasses.replace(metadata, witness=reference), weights
     cause = "holds no model" if path.exists() else "does not exist"
     raise InputError(f"{model} {cause}. A MODEL is {MODEL_KINDS}.")
 
@@ -143,11 +172,15 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
 def _at_size(
     model: Classifier, size: Size, grid: Size | None = None, antialias: bool = False
 ) -> Classifier:
-    """`grid` is what the positions were learned for, if that is not the model's own size."""
-    module, weights = model.module, model.weights
-    if isinstance(module, ViT):
-        old = grid or specs.patch_grid(module, model.preprocessing.size)
-        new, stride = specs.patch_grid(module, size), specs.token_stride(module)
+    """Resizes a model's positions.
+
+    `grid` is what they were learned for, if not the model's size.
+    """
+    module: Any = model.module
+    weights = model.weights
+    if hasattr(module, "patch_grid"):
+        old, new = grid or module.patch_grid(model.preprocessing.size), module.patch_grid(size)
+        stride = module.patch_stride
         if size[0] % stride or size[1] % stride:
             raise InputError(
                 f"data.image_size={size[0]}x{size[1]} must be a multiple of {stride}, the side of "
@@ -166,4 +199,4 @@ def _at_size(
         raise InputError(
             f"This model's weights fit only its own size. Leave out data.image_size:{listed(wrong)}"
         )
-    return Classifier(module, weights, metadata, task_of(model))
+    return dataclasses.replace(model, weights=weights, metadata=metadata)

@@ -7,15 +7,19 @@ from typing import Any, cast
 
 from flax.traverse_util import unflatten_dict
 
-from vit_jax.config import stored_config
-from vit_jax.data.text import parallel_text
-from vit_jax.data.text.tokenizer import Tokenizer
-from vit_jax.inference.text_runner import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner
+from vit_jax.config import typed
+from vit_jax.config.builders import inference_runtime
+from vit_jax.data.sources import parallel_text
+from vit_jax.data.special_tokens import EOS
+from vit_jax.data.splitting import DataOptions, split_sentences
+from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.messages import InputError, listed
-from vit_jax.models import Transformer, specs
-from vit_jax.models.special_tokens import EOS
-from vit_jax.parallel.placement import Placement, Runtime
+from vit_jax.models import Transformer
+from vit_jax.runtime.placement import Placement
+from vit_jax.tasks.translation import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner, Translation
+from vit_jax.workdir import modules
 from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.splits import restored_splits
 
 MAX_BEAM = 100
 
@@ -23,16 +27,15 @@ MAX_BEAM = 100
 class Translator:
     """What `vit_jax.load` gives for a translation model."""
 
-    def __init__(self, weights: Weights, metadata: Metadata, batch_size: int = 0) -> None:
-        self.weights, self.metadata = weights, metadata
-        self.module = cast(Transformer, specs.from_spec(metadata.model))
+    def __init__(
+        self, weights: Weights, metadata: Metadata, folder: Path, batch_size: int = 0
+    ) -> None:
+        self.weights, self.metadata, self.folder = weights, metadata, folder
+        self.module = cast(Transformer, modules.stored_module(metadata, (), folder))
         self.variables = unflatten_dict(weights, sep="/")
-        self.tokenizer = Tokenizer(**metadata.preprocessing)
-        size = sum(array.nbytes for array in weights.values())
-        config = stored_config(metadata.config)
-        runtime = Runtime(fast_layers=config.runtime.fast_layers)
-        placement = Placement.choose(runtime, CPU_MICRO_BATCH, size)
-        placement = dataclasses.replace(placement, batch_size=batch_size)
+        self.tokenizer, self.task = Tokenizer(**metadata.preprocessing), Translation()
+        config, size = metadata.as_config(), sum(array.nbytes for array in weights.values())
+        placement = Placement.choose(inference_runtime(config, batch_size), CPU_MICRO_BATCH, size)
         penalty = config.decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
         self._placed = placement.put_weights(self.variables)
@@ -50,9 +53,11 @@ class Translator:
     ) -> list[list[int]]:
         """From tokens to tokens. None and an empty sentence give no tokens."""
         _check_beam(beam)
-        real = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
-        found = self._runner.search(self._placed, list(real.values()), beam, use_cache=use_cache)
-        outputs = dict(zip(real, found, strict=True))
+        nonempty = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
+        found = self._runner.search(
+            self._placed, list(nonempty.values()), beam, use_cache=use_cache
+        )
+        outputs = dict(zip(nonempty, found, strict=True))
         return [outputs.get(row, []) for row in range(len(encoded))]
 
     def evaluate(
@@ -64,22 +69,22 @@ class Translator:
     ) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
         _check_beam(beam)
-        config = stored_config(self.metadata.config_for(split))
-        data = config.data
+        keys = self.metadata.as_config().data
+        data, needs_check = typed(DataOptions, keys), False
         if source:
-            found = parallel_text.open_parallel(
-                str(source), (data.source_language, data.target_language)
-            )
-        else:
-            found = parallel_text.experiment_pairs(data, config.rules)
+            found = parallel_text.open_parallel(str(source), data.languages)
+        elif not (found := restored_splits(self.folder, self.metadata, data, split) or {}):
+            data = dataclasses.replace(data, score_test=data.score_test or split == "test")
+            found, needs_check = split_sentences(data), True
         name = split or next((name for name in ("test", "val") if name in found), "train")
         if not found.get(name):
             raise InputError(f"There is no split {name!r}. Choose from {', '.join(found)}.")
-        skip = data.skip_too_long
+        skip = keys.skip_too_long
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
-        if not source:
+        if needs_check:
             self.metadata.require_same_data(name, pairs.fingerprint())
-        return {"split": name} | self._runner.score(self._placed, pairs, beam)
+        outputs = self._runner.predict(self._placed, pairs, beam)
+        return {"split": name} | self.task.score_split(outputs, pairs)
 
 
 def _check_beam(beam: int) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
-from vit_jax.data.images.labels import tidy_label
+from vit_jax.data.sources.names import tidy_label
 from vit_jax.inference.image_runner import ImageRunner
-from vit_jax.inference.neighbours import unit
 from vit_jax.messages import InputError
 from vit_jax.models.text_tower import ZeroShot
 from vit_jax.tasks import IMAGE_TASKS, Task
+from vit_jax.tasks.neighbours import unit
 from vit_jax.workdir.metadata import Weights
 
 PROMPT = "an image of a {}."  # The best on average in `python -m benchmarks.pretrained prompts`.
@@ -21,7 +21,7 @@ SUGGESTED = "hf:google/siglip-base-patch16-224"
 
 
 def checked_names(labels: Sequence[str] | str) -> tuple[str, ...]:
-    """As one text, they are separated by commas. Quotes keep a comma within a name."""
+    """Checks the labels. In one string, commas separate them, except within quotes."""
     if isinstance(labels, str):
         labels = [x for row in csv.reader(labels.splitlines(), skipinitialspace=True) for x in row]
     names = tuple(filter(None, map(tidy_label, labels)))
@@ -33,7 +33,7 @@ def checked_names(labels: Sequence[str] | str) -> tuple[str, ...]:
 
 
 def build(
-    pictures: ImageRunner, sentences: Any, names: tuple[str, ...], prompt: str
+    images: ImageRunner, sentences: Any, names: tuple[str, ...], prompt: str
 ) -> tuple[nn.Module, Weights, Task]:
     if "{}" not in prompt:
         raise InputError(f"The prompt {prompt!r} needs a {{}}, where each label goes.")
@@ -43,8 +43,8 @@ def build(
     spelled = (" ".join(name.replace("_", " ").split()) for name in names)
     vectors = unit(sentences.embed([prompt.replace("{}", name) for name in spelled]))
     scale, bias = sentences.scale_and_bias
-    weights = {name.replace("/", "/tower/", 1): x for name, x in pictures.weights.items()}
+    weights = {name.replace("/", "/tower/", 1): x for name, x in images.weights.items()}
     weights["params/head/kernel"] = np.ascontiguousarray(scale * vectors.T)
     weights["params/head/bias"] = np.full(len(names), bias, np.float32)
     task = IMAGE_TASKS["classification" if sentences.is_clip else "multi_label"](names=list(names))
-    return ZeroShot(pictures.module, len(names)), weights, task
+    return ZeroShot(images.module, len(names)), weights, task

@@ -2,8 +2,6 @@
 
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp
-from vit_jax.models.modern import ModernViT
-from vit_jax.models.released import accept_old_arguments
 from vit_jax.models.resnet import ResNet
 from vit_jax.models.stems import ConvStem
 from vit_jax.models.transformer import Transformer
@@ -21,4 +19,4 @@ __all__ = [
     "ViT",
 ]
 
-accept_old_arguments(EncoderBlock, ViT)
+ModernViT = ViT  # The ViT has the later papers' options itself.

@@ -20,7 +20,7 @@ Tokens = Float[Array, "batch tokens width"]
 
 
 def gelu(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """x times the chance that a standard normal variable is below x: a smooth ReLU."""
+    """x times the probability that a standard normal variable is below x: a smooth ReLU."""
     return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
 
 

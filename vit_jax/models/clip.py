@@ -1,7 +1,7 @@
-"""CLIP's picture tower (Radford et al. 2021, arXiv:2103.00020, section 2.4).
+"""CLIP's image tower (Radford et al. 2021, arXiv:2103.00020, section 2.4).
 
 It is the ViT with one more norm before the blocks, and a projection into the space that it shares
-with sentences (`text_tower.py`). SigLIP's needs no file: it is `ModernViT(pool="attention")`.
+with sentences (`text_tower.py`). SigLIP's needs no file: it is `ViT(pool="attention")`.
 """
 
 import flax.linen as nn

@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.models.special_tokens import EOS, PAD, SOS, UNKNOWN
-from vit_jax.models.transformer import Transformer
+from vit_jax.models.transformer import PAD, Transformer
 
 
 def output_limit(source_length: Any) -> Any:
@@ -34,12 +33,16 @@ def beam_search(
     variables: Any,
     source: Int[Array, "batch source"],
     *,
+    sos: int,
+    eos: int,
+    unknown: int,
     beams: int = 5,
     length_penalty: float = 1.0,
     use_cache: bool = True,
 ) -> tuple[Int[Array, "batch output"], Float[Array, " batch"]]:
     """Each sentence's best translation, ending in <eos> and padding, and its score.
 
+    `sos`, `eos` and `unknown` are the vocabulary's numbers for those tokens.
     The score is log probability / length ** length_penalty, where the length counts <eos> and not
     <sos>. Every token lowers the probability, so without a penalty short outputs would win.
     """
@@ -62,8 +65,8 @@ def beam_search(
 
     def extend(state: _Beams) -> _Beams:
         log_probabilities, caches = next_token(state)  # [batch, beams, vocab]
-        word = (vocabulary != PAD) & (vocabulary != SOS) & (vocabulary != UNKNOWN)
-        allowed = jnp.where(state.position >= last_position, vocabulary == EOS, word)
+        word = (vocabulary != PAD) & (vocabulary != sos) & (vocabulary != unknown)
+        allowed = jnp.where(state.position >= last_position, vocabulary == eos, word)
         gain = jnp.where(allowed, log_probabilities, -jnp.inf)
         # A beam that has ended keeps its place, by adding padding at no cost.
         gain = jnp.where(state.ended[..., None], jnp.where(vocabulary == PAD, 0, -jnp.inf), gain)
@@ -74,8 +77,8 @@ def beam_search(
         scores, choice = jax.lax.top_k(scores.reshape(batch, -1), beams)
         parent, token = jnp.divmod(choice, module.vocab_size)
         tokens = state.tokens[rows, parent].at[:, :, state.position + 1].set(token)
-        ended = (token == EOS) | (token == PAD) | (scores == -jnp.inf)
-        ending = jnp.where(token == EOS, scores, -jnp.inf)
+        ended = (token == eos) | (token == PAD) | (scores == -jnp.inf)
+        ending = jnp.where(token == eos, scores, -jnp.inf)
         better = ending.max(axis=1) > state.best_score
         leader = tokens[rows[:, 0], ending.argmax(axis=1)]
         return _Beams(
@@ -89,7 +92,7 @@ def beam_search(
         )
 
     empty = jnp.zeros((batch * beams, limit, module.num_heads, module.width // module.num_heads))
-    tokens = jnp.full((batch, beams, 1 + limit), PAD).at[:, :, 0].set(SOS)
+    tokens = jnp.full((batch, beams, 1 + limit), PAD).at[:, :, 0].set(sos)
     first = _Beams(
         position=jnp.array(0),
         tokens=tokens,

@@ -1,19 +1,19 @@
-"""DINOv3 (Siméoni et al. 2025, arXiv:2508.10104): rotary positions on a picture of fixed extent.
+"""DINOv3 (Siméoni et al. 2025, arXiv:2508.10104): rotary positions on an image of fixed extent.
 
-Places are measured from -1 to 1 across the picture, and not in patches. So a larger picture has
+Coordinates are measured from -1 to 1 across the image, and not in patches. So a larger image has
 the same angles at a finer grain, and none that training never saw.
 """
 
 import jax.numpy as jnp
 
-from vit_jax.models.modern import ModernViT
-from vit_jax.models.places import Places
+from vit_jax.models.coords import Coords
+from vit_jax.models.vit import ViT
 
 
-class Dinov3ViT(ModernViT):
+class Dinov3ViT(ViT):
     positions: str = "rope"
 
-    def places(self, rows: int, columns: int) -> Places:
-        counted = super().places(rows, columns)
+    def token_coords(self, rows: int, columns: int) -> Coords:
+        counted = super().token_coords(rows, columns)
         centres = 2 * (counted + 0.5) / jnp.array([[[rows, columns]]]) - 1
-        return jnp.where(counted < 0, 0, 2 * jnp.pi * centres)  # Learned tokens are not turned.
+        return jnp.where(counted < 0, 0, 2 * jnp.pi * centres)  # Learned tokens are not rotated.

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 def with_margins(
     x: Float[Array, "batch rows columns channels"], patch_size: int, margin: int
 ) -> Float[Array, "batch new_rows new_columns channels"]:
-    """A larger picture, in which patches of `patch_size + 2 * margin` lie side by side."""
+    """A larger image, in which patches of `patch_size + 2 * margin` lie side by side."""
     for axis in (1, 2):
         starts = jnp.arange(0, x.shape[axis], patch_size)
         pixels = starts[:, None] + jnp.arange(-margin, patch_size + margin)[None]

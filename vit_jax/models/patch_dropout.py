@@ -1,4 +1,4 @@
-"""Patch dropout (Liu et al. 2022, arXiv:2208.07220): train on a random part of each picture.
+"""Patch dropout (Liu et al. 2022, arXiv:2208.07220): train on a random part of each image.
 
 The tokens are really gone, not zeroed, so a step costs that much less. Each keeps its position.
 """

@@ -2,7 +2,7 @@
 
     softmax(Q K^T / sqrt(head_dim) + B) V        (Liu et al. 2021, arXiv:2103.14030, equation 4)
 
-Like a convolution's weights, B is the same all over the picture. Unlike in that paper, it starts
+Like a convolution's weights, B is the same all over the image. Unlike in that paper, it starts
 out favouring near patches, so that the model begins as local as a CNN and may unlearn it.
 """
 
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vit_jax.models.places import Places
+from vit_jax.models.coords import Coords
 
-REACH = 7  # Offsets past this many patches share an entry, so the table fits any picture size.
+REACH = 7  # Offsets past this many patches share an entry, so the table fits any image size.
 SIDE = 2 * REACH + 1
 Bias = Float[Array, "#batch heads queries keys"]
 
@@ -33,19 +33,12 @@ class RelativeBias(nn.Module):
     num_heads: int
 
     @nn.compact
-    def __call__(self, places: Places) -> Float[Array, "#batch heads tokens tokens"]:
+    def __call__(self, coords: Coords) -> Float[Array, "#batch heads tokens tokens"]:
         # The last entry is for every pair in which a token is no patch.
         table = self.param("table", near_first, (SIDE**2 + 1, self.num_heads))
-        offsets = jnp.clip(places[:, None] - places[:, :, None], -REACH, REACH) + REACH
-        patch = places[..., 0] >= 0
+        offsets = jnp.clip(coords[:, None] - coords[:, :, None], -REACH, REACH) + REACH
+        patch = coords[..., 0] >= 0
         entries = jnp.where(
             patch[:, None] & patch[:, :, None], offsets[..., 0] * SIDE + offsets[..., 1], SIDE**2
         )
         return jnp.take(table, entries, axis=0, mode="clip").transpose(0, 3, 1, 2)
-
-
-def biased_weights(
-    query: Array, key: Array, bias: Bias
-) -> Float[Array, "batch heads queries keys"]:
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * query.shape[-1] ** -0.5
-    return jax.nn.softmax(scores.astype(jnp.float32) + bias, axis=-1)

@@ -11,7 +11,7 @@ from vit_jax.models.stems import ConvStem, Maps
 
 
 class ResNet(nn.Module):
-    """Maps normalised pictures to class logits: convolutions, a mean over places, a head."""
+    """Maps normalised images to class logits: convolutions, a mean over positions, a head."""
 
     num_classes: int
     stem: ConvStem

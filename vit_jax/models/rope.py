@@ -1,25 +1,28 @@
 """Rotary positions (Su et al. 2021, arXiv:2104.09864), on two axes (Heo et al., arXiv:2403.13298).
 
-Take a query's channels in pairs, as points in a plane, and turn each pair by an angle in proportion
-to the token's place. Do the same to the keys. A dot product sees only the angle between two points,
-so a score then depends on how far apart two patches are, and not on where they lie.
+Take a query's channels in pairs, as points in a plane, and rotate each pair by an angle in
+proportion to the token's position. Do the same to the keys. A dot product sees only the angle
+between two points, so a score then depends on how far apart two patches are, and not on where they
+lie.
 """
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vit_jax.models.places import Places
+from vit_jax.models.coords import Coords
 
 Heads = Float[Array, "batch tokens heads head_dim"]
 BASE = 100.0  # The slowest pair turns about this many times more slowly than the fastest.
 
 
-def rotated(x: Heads, places: Places) -> Heads:
+def rotated(x: Heads, coords: Coords) -> Heads:
     """Channel c is paired with c + head_dim / 2. Half the pairs follow rows, half columns."""
     half, quarter = x.shape[-1] // 2, x.shape[-1] // 4
     speeds = (BASE ** -(np.arange(quarter) / quarter)).astype(np.float32)[None, None]
-    steps = jnp.where(places == -1, 0, places).astype(jnp.float32)  # Learned tokens are not turned.
+    steps = jnp.where(coords == -1, 0, coords).astype(
+        jnp.float32
+    )  # Learned tokens are not rotated.
     angles = jnp.concatenate([steps[..., :1] * speeds, steps[..., 1:] * speeds], axis=-1)
     cos, sin = (f(angles)[:, :, None].astype(x.dtype) for f in (jnp.cos, jnp.sin))
     a, b = x[..., :half], x[..., half:]

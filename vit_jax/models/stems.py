@@ -25,7 +25,7 @@ def whitening_matrix(patches: Float[Array, "... size"]) -> Float[Array, "size si
 
 
 class WhitenPatches(nn.Module):
-    """Whitens each patch in place, by a fixed matrix measured on the pictures given to `init`.
+    """Whitens each patch in place, by a fixed matrix measured on the images given to `init`.
 
     It is linear and followed by a linear layer, so it changes how the model learns, and not what
     the model can express.

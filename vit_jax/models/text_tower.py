@@ -1,6 +1,6 @@
-"""Sentences in the space of pictures (CLIP, arXiv:2103.00020; SigLIP, arXiv:2303.15343).
+"""Sentences in the space of images (CLIP, arXiv:2103.00020; SigLIP, arXiv:2303.15343).
 
-Two towers are trained so that a picture's vector points the way that its caption's does. The one
+Two towers are trained so that an image's vector points the way that its caption's does. The one
 for text is the ViT's own stack of blocks, with a table of word pieces in place of the patches.
 """
 
@@ -30,7 +30,7 @@ class TextTower(nn.Module):
     def __call__(
         self, tokens: Int[Array, "batch length"], last: Int[Array, " batch"]
     ) -> Float[Array, "batch projection"]:
-        """`last` is the place of the token that stands for each sentence."""
+        """`last` is the index of the token that stands for each sentence."""
         x = nn.Embed(self.vocabulary, self.width, name="pieces")(tokens)
         x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
         mask = jnp.tri(x.shape[1], dtype=bool)[None, None] if self.causal else None

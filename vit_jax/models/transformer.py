@@ -15,8 +15,8 @@ from jaxtyping import Array, Float, Int
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import EncoderBlock, Mlp, Tokens
 from vit_jax.models.positions import sinusoids
-from vit_jax.models.special_tokens import PAD
 
+PAD = 0  # The token that fills a short sentence up to the length of its batch.
 KeysAndValues = tuple[Array, Array]  # Each is [batch, keys, heads, head_dim].
 
 

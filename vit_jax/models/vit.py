@@ -1,10 +1,11 @@
 """The Vision Transformer (Dosovitskiy et al. 2021, "An Image is Worth 16x16 Words", section 3.1).
 
-    picture -> embed (patches, class token, positions) -> encode (blocks) -> readout -> logits
+    image -> embed (patches, class token, positions) -> encode (blocks) -> readout -> logits
 
-The shapes in the comments are Mini-ViT's: 32x32 pictures, 4x4 patches, width 128.
+The shapes in the comments are Mini-ViT's: 32x32 images, 4x4 patches, width 128.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -12,8 +13,13 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from vit_jax.models.attention_pool import AttentionPool
 from vit_jax.models.blocks import EncoderBlock, Tokens
-from vit_jax.models.released import ReleasedViT
+from vit_jax.models.coords import Coords, grid_coords
+from vit_jax.models.overlap import with_margins
+from vit_jax.models.patch_dropout import kept_tokens
+from vit_jax.models.positions import grid_sinusoids
+from vit_jax.models.registers import Registers
 from vit_jax.models.stems import ConvStem, WhitenPatches
 
 Images = Float[Array, "batch rows columns channels"]
@@ -28,8 +34,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older arguments.
-    """Maps normalised pictures to class logits. The defaults are ViT-Base's, made for 224 px."""
+class ViT(nn.Module):
+    """Maps normalised images to class logits. The defaults are ViT-Base's, made for 224 px."""
 
     num_classes: int = 1000  # With 0 there is no head, and the output is the features.
     patch_size: int = 16
@@ -38,7 +44,7 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
     num_heads: int = 12
     mlp_ratio: float = 4.0
     head: str = "linear"  # Or "mlp": the paper's pre-training head, with one hidden tanh layer.
-    pool: str = "cls"  # What the head reads: "cls", the "mean" of the patches, or "cls+mean".
+    pool: str = "cls"  # What the head reads: "cls", the patches' "mean", "cls+mean" or "attention".
     dropout: float = 0.0
     drop_path: float = 0.0  # The last block's rate. It grows from 0 in the first.
     activation: str = "gelu"
@@ -48,12 +54,22 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
     stem: ConvStem | None = None  # Convolutions before the patches make it a hybrid.
     whiten: bool = False  # Decorrelate each patch's pixels before projecting them.
     block_cls: Callable[..., nn.Module] = EncoderBlock  # Or a block of your own.
-    choices: ClassVar = {"head": ("linear", "mlp"), "pool": ("cls", "mean", "cls+mean")}
+    # Options from later papers. Each is off by default, and has a short file of its own.
+    positions: str = "learned"  # Or fixed "sincos"; "relative" or "rope", in attention; or "none".
+    registers: int = 0
+    qk_norm: bool = False
+    patch_dropout: float = 0.0
+    patch_overlap: int = 0
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
         x = self.embed(images, train=train)  # [batch, 65, 128]
-        return self.readout(self.encode(x, train=train), train=train)  # [batch, 10]
+        x, coords = self.drop_patches(x, images, train=train)  # By default it keeps them all.
+        if self.positions_in_attention:
+            x = self.encode(x, train=train, coords=coords)
+        else:
+            x = self.encode(x, train=train)  # [batch, 65, 128]
+        return self.readout(x, train=train)  # [batch, 10]
 
     @nn.compact
     def embed(self, images: Images, *, train: bool) -> Tokens:
@@ -61,17 +77,8 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
         x = self.embed_patches(images, train=train)  # [batch, 64, 128]
         learned = [self.param(n, nn.initializers.zeros, (1, 1, self.width)) for n in self.learned]
         learned = [jnp.tile(token, (x.shape[0], 1, 1)) for token in learned]
-        return self.add_positions(jnp.concatenate([*learned, x], axis=1), images)
-
-    def add_positions(self, x: Tokens, images: Images) -> Tokens:
-        # Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
-        # A learned vector for each place is all that tells the model where a patch came from.
-        return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
-
-    @property
-    def learned(self) -> list[str]:
-        """Tokens that stand for no patch. Attention fills them with what the head needs."""
-        return ["cls_token"] * ("cls" in self.pool) + ["distill_token"] * self.distill_token
+        x = self.add_positions(jnp.concatenate([*learned, x], axis=1), images)
+        return Registers(self.registers, name="register_tokens")(x) if self.registers else x
 
     @nn.compact
     def embed_patches(self, images: Images, *, train: bool) -> Tokens:
@@ -80,17 +87,36 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
         if x.shape[1] % self.patch_size or x.shape[2] % self.patch_size:
             raise ValueError(
                 f"patch_size={self.patch_size} does not divide {x.shape[1]}x{x.shape[2]}. "
-                "Pictures must be [batch, rows, columns, channels], in whole patches."
+                "Images must be [batch, rows, columns, channels], in whole patches."
             )
+        if self.patch_overlap:
+            x = with_margins(x, self.patch_size, self.patch_overlap)
+        patch = (self.patch_size + 2 * self.patch_overlap,) * 2
         if self.whiten:
-            x = WhitenPatches(self.patch_size, name="whiten")(x)
-        patch = (self.patch_size, self.patch_size)
+            x = WhitenPatches(patch[0], name="whiten")(x)
         x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(x)
-        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)  # 8x8 places -> 64 tokens
+        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)  # 8x8 -> 64 tokens
+
+    def add_positions(self, x: Tokens, images: Images) -> Tokens:
+        """The positional encoding, which is all that tells the model where a patch came from.
+
+        Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
+        """
+        if self.positions == "learned":
+            return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
+        if "sincos" in self.positions:
+            table = grid_sinusoids(*self.patch_grid(images.shape[1:3]), self.width)
+            return x + jnp.pad(table, ((len(self.learned), 0), (0, 0)))[None].astype(x.dtype)
+        return x
 
     @nn.compact
-    def encode(self, x: Tokens, *, train: bool, **block_fields: Any) -> Tokens:
+    def encode(
+        self, x: Tokens, *, train: bool, coords: Coords | None = None, **block_fields: Any
+    ) -> Tokens:
         """Equations 2 and 3, on any tokens. Pre-norm blocks leave their sum to one last norm."""
+        if options := self.attention_options(coords):
+            own = self.block_cls(self.num_heads, parent=None, **block_fields).attention_cls
+            block_fields["attention_cls"] = functools.partial(own, **options)
         for index in range(self.depth):
             x = self.block_cls(
                 self.num_heads,
@@ -107,7 +133,7 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
 
     @nn.compact
     def readout(self, x: Tokens, *, train: bool) -> Float[Array, "batch outputs"]:
-        """Equation 4: one vector for the picture, and from it a logit for each class."""
+        """Equation 4: one vector for the image, and from it a logit for each class."""
         self.sow("outputs", "tokens", x)
         self.sow("outputs", "features", features := self.pooled(x, train=train))  # [batch, 128]
         if not self.num_classes:
@@ -124,5 +150,68 @@ class ViT(ReleasedViT):  # An nn.Module that checks `choices`, and accepts older
         return (logits + other) / 2
 
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
-        parts = {"cls": x[:, 0], "mean": x[:, len(self.learned) :].mean(axis=1)}
+        patches = x[:, len(self.learned) : x.shape[1] - self.registers]
+        if self.pool == "attention":
+            fields = self.num_heads, self.mlp_ratio, self.activation, self.norm_eps
+            return AttentionPool(*fields, name="attention_pool")(patches, train=train)
+        parts = {"cls": x[:, 0], "mean": patches.mean(axis=1)}
         return jnp.concatenate([parts[name] for name in self.pool.split("+")], axis=-1)
+
+    @property
+    def learned(self) -> list[str]:
+        """Tokens that stand for no patch. Attention fills them with what the head needs."""
+        used = {"cls_token": "cls" in self.pool, "distill_token": self.distill_token}
+        return [name for name in used if used[name]]
+
+    # That is the whole model of the paper. The rest serves the later options, and the tools.
+
+    def patch_grid(self, image_size: tuple[int, ...]) -> tuple[int, int]:
+        """The rows and columns of patch tokens that an image of this size gives."""
+        return image_size[0] // self.patch_stride, image_size[1] // self.patch_stride
+
+    @property
+    def patch_stride(self) -> int:
+        """How many pixels apart the patch tokens are."""
+        return self.patch_size * (self.stem.stride if self.stem else 1)
+
+    def token_coords(self, rows: int, columns: int) -> Coords:
+        """The row and column of each token that `embed` gives for this grid of patches."""
+        return grid_coords(rows, columns, len(self.learned), self.registers)
+
+    def drop_patches(self, x: Array, images: Images, *, train: bool) -> tuple[Array, Coords]:
+        """The tokens that patch dropout keeps, and their coordinates."""
+        rows, columns = self.patch_grid(images.shape[1:3])
+        coords = self.token_coords(rows, columns)
+        if not (train and self.patch_dropout):
+            return x, coords
+        counts = len(x), len(self.learned), rows * columns, self.registers
+        kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
+        return jnp.take_along_axis(x, kept[..., None], axis=1), coords[0, kept]
+
+    @property
+    def positions_in_attention(self) -> bool:
+        return self.positions.endswith(("relative", "rope"))
+
+    def attention_options(self, coords: Coords | None) -> dict[str, Any]:
+        """The fields that each block's attention gets, beyond the usual ones."""
+        options: dict[str, Any] = {"use_qk_norm": True} if self.qk_norm else {}
+        if self.positions_in_attention:
+            if coords is None:  # Their number would not say which patches the tokens are.
+                raise ValueError(
+                    f"With positions={self.positions!r}, encode needs to know where its tokens "
+                    "are. Give it coords=vit.token_coords(rows, columns)[:, kept_tokens]."
+                )
+            options["rope_coords" if self.positions == "rope" else "relative_coords"] = coords
+        return options
+
+    def __post_init__(self) -> None:
+        for name, allowed in self.choices.items():
+            if getattr(self, name) not in allowed:
+                raise ValueError(f"{name}={getattr(self, name)!r} must be {' or '.join(allowed)}.")
+        super().__post_init__()
+
+    choices: ClassVar = {
+        "head": ("linear", "mlp"),
+        "pool": ("cls", "mean", "cls+mean", "attention"),
+        "positions": ("learned", "sincos", "relative", "rope", "none", "sincos+relative"),
+    }

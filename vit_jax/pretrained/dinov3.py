@@ -8,7 +8,13 @@ from vit_jax.models import EncoderBlock, rope
 from vit_jax.models.dinov3 import Dinov3ViT
 from vit_jax.models.swiglu import SwiGlu
 from vit_jax.pretrained import processor
-from vit_jax.pretrained.foreign import Foreign, read_safetensors, renamed, square, unsupported
+from vit_jax.pretrained.checkpoint import (
+    ImportedCheckpoint,
+    read_safetensors,
+    renamed,
+    square,
+    unsupported,
+)
 from vit_jax.pretrained.huggingface import ACTIVATIONS
 
 KINDS = ("dinov3_vit",)
@@ -56,7 +62,7 @@ def check(config: dict[str, Any], origin: str) -> None:
         raise unsupported(origin, f"its rotary positions have the base {config['rope_theta']}")
 
 
-def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
+def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoint:
     config = _DEFAULTS | config
     gated, width = config["use_gated_mlp"], config["hidden_size"]
     module = Dinov3ViT(
@@ -75,10 +81,10 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     tensors = {name: x for name, x in renamed(read_safetensors(folder), _NAMES).items() if x.size}
     size = processor.sides(config["image_size"])
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
-    unbiased = "attn/key" + "|attn/out" * (not config["proj_bias"])
-    unbiased += r"|mlp/\w+" * (not config["mlp_bias"])
+    unbiased = "attn/key" + ("|attn/out" if not config["proj_bias"] else "")
+    unbiased += r"|mlp/\w+" if not config["mlp_bias"] else ""
     preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
-    return Foreign(
+    return ImportedCheckpoint(
         module,
         tensors,
         grid,

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
 from vit_jax.pretrained import imagenet
-from vit_jax.pretrained.foreign import Foreign, numbered_classes, unsupported
+from vit_jax.pretrained.checkpoint import ImportedCheckpoint, numbered_classes, unsupported
 
 _NAMES = {
     "^cls$": "cls_token",
@@ -28,7 +28,7 @@ _NAMES = {
 }
 
 
-def read(path: Path) -> Foreign:
+def read(path: Path) -> ImportedCheckpoint:
     try:
         with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
             theirs = {name: archive[name].astype(np.float32, copy=False) for name in archive.files}
@@ -66,7 +66,7 @@ def read(path: Path) -> Foreign:
     )
     # The file holds no names. Google's names for files and folders say what they were tuned on.
     on_imagenet = classes == imagenet.CLASSES and "imagenet2012" in path.parent.name + path.name
-    return Foreign(
+    return ImportedCheckpoint(
         module,
         tensors,
         (side, side),

@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors, utils
 
 from vit_jax.messages import InputError, say
 from vit_jax.pretrained import processor
-from vit_jax.pretrained.foreign import INDEX_FILE, WEIGHTS_FILE, weight_files
+from vit_jax.pretrained.checkpoint import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 CONFIG_FILE = "config.json"
 # The hub's converter leaves safetensors in a pull request, and many owners never merge it.
@@ -20,7 +20,7 @@ CONVERSION_AUTHOR = "SFconvertbot"
 
 
 def fetch_config(model: str) -> Path:
-    """First and alone, so that an unsupported model is refused before its weights are fetched."""
+    """Fetches the config alone, so that an unsupported model is refused before its weights."""
     name, at, revision = model.partition("@")
     if at and not revision:
         raise InputError(f"hf:{model} names no revision. Put a branch, a tag or a commit after @.")
@@ -32,7 +32,7 @@ def fetch_config(model: str) -> Path:
 
 
 def config_file(name: str) -> Path:
-    """For a config whose version does not matter: a cached copy needs no connection."""
+    """Fetches a config whose version does not matter, so that a cached copy will do."""
     cached = huggingface_hub.try_to_load_from_cache(name, CONFIG_FILE)
     return Path(cached) if isinstance(cached, str) else fetch_config(name)
 
@@ -93,7 +93,7 @@ def _conversion(name: str, snapshot: Path) -> str:
 
 
 def _conversions(name: str, parent: str) -> Iterator[tuple[str, str]]:
-    """The refs and commits that transformers would trust. Unlike it, we never ask for a new one."""
+    """Lists the converter's pull requests that transformers would use. We never ask for one."""
     api = huggingface_hub.HfApi()
     for each in api.get_repo_discussions(name, discussion_status="open"):
         if each.title != CONVERSION_TITLE or each.status != "open" or not each.git_reference:
@@ -108,7 +108,7 @@ def _conversions(name: str, parent: str) -> Iterator[tuple[str, str]]:
 
 
 def _require_absent(name: str, commit: str, file: str) -> None:
-    """A file that was merely never downloaded must not pass for one that the model lacks."""
+    """Checks that the model really lacks a file, which may just not have been downloaded."""
     if huggingface_hub.try_to_load_from_cache(name, file, revision=commit) is not None:
         return
     with contextlib.suppress(Exception):  # Only newer clients keep the list of a commit's files.
@@ -124,7 +124,7 @@ def _require_absent(name: str, commit: str, file: str) -> None:
 
 
 def _status(error: Exception) -> int | None:
-    """The client reports some refusals as "check your connection", with the status behind it."""
+    """Finds the HTTP status behind an error. The client reports some as connection problems."""
     responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
     return next((each.status_code for each in responses if each is not None), None)
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.models import EncoderBlock, ModernViT, ViT
+from vit_jax.models import EncoderBlock, ViT
 from vit_jax.models.swiglu import SwiGlu
 from vit_jax.pretrained import processor
-from vit_jax.pretrained.foreign import (
-    Foreign,
+from vit_jax.pretrained.checkpoint import (
+    ImportedCheckpoint,
     distinct,
     read_safetensors,
     renamed,
@@ -75,11 +75,13 @@ def _is_gated(config: dict[str, Any]) -> bool:
     return config["model_type"].startswith("dinov2") and config["use_swiglu_ffn"]
 
 
-def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
+def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoint:
     kind = config["model_type"]
     dino = kind.startswith("dinov2")
     config = _CONFIG_DEFAULTS | {"layer_norm_eps": 1e-6 if dino else 1e-12} | config
-    tensors = renamed(read_safetensors(folder, r"(?!decoder\.)" * (kind == "vit_mae")), _NAMES)
+    tensors = renamed(
+        read_safetensors(folder, (r"(?!decoder\.)" if kind == "vit_mae" else "")), _NAMES
+    )
     classes = len(tensors.get("head/bias", ()))
     if kind == "deit" and classes and "distill_head/bias" not in tensors:
         # It has the token and one head. Ours averages two heads: twice that one, and zero.
@@ -93,10 +95,11 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
         # Both SwiGLUs keep two thirds of the hidden width. DINOv2 rounds up to a multiple of 8.
         hidden = (int(width * mlp_ratio) * 2 // 3 + 7) // 8 * 8
         mlp_ratio = 1.5 * hidden / width
-    registers = config.get("num_register_tokens", 4) * (kind == "dinov2_with_registers")
+    registers = config.get("num_register_tokens", 4) if kind == "dinov2_with_registers" else 0
     if not registers:
         tensors = {name: x for name, x in tensors.items() if x.size}
-    module = (functools.partial(ModernViT, registers=registers) if registers else ViT)(
+    module = ViT(
+        registers=registers,
         num_classes=classes,
         patch_size=square(config.get("patch_size", 14 if kind == "dinov2" else 16), origin),
         width=width,
@@ -118,6 +121,6 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
     preprocessing = preprocessing.in_whole_patches(module.patch_size)
     problem = config.get("problem_type")
     smooth = kind == "dinov2_with_registers"
-    return Foreign(
+    return ImportedCheckpoint(
         module, tensors, grid, preprocessing, distinct(names), problem, _SPARE, antialias=smooth
     )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_jax.messages import InputError, say
-from vit_jax.pretrained.foreign import distinct, numbered_classes
+from vit_jax.pretrained.checkpoint import distinct, numbered_classes
 from vit_jax.workdir.metadata import read_json
 
 CLASSES = 1000
@@ -17,7 +17,7 @@ _LANDMARKS = {0: "tench", 1: "goldfish", 207: "golden", 340: "zebra", 963: "pizz
 
 
 def synsets() -> list[str]:
-    """WordNet ids in the classes' order. TFDS has them in a file, and is too slow to import."""
+    """Gives the WordNet ids in the classes' order. It reads TFDS's file without importing TFDS."""
     package = importlib.util.find_spec("tensorflow_datasets")
     if not package or not package.origin:
         return []
@@ -26,7 +26,7 @@ def synsets() -> list[str]:
 
 
 def class_names(origin: str) -> list[str]:
-    """For a head that is known to be ImageNet-1k's. Offline, they are the synset ids."""
+    """Gives the names of ImageNet-1k's classes, or their synset ids when offline."""
     from vit_jax.pretrained import hub
 
     try:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
 from vit_jax.workdir.metadata import read_json

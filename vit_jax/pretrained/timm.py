@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.images.preprocessing import Preprocessing
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say
 from vit_jax.models import ViT
-from vit_jax.pretrained import foreign, imagenet
+from vit_jax.pretrained import checkpoint, imagenet
 
 # timm's config names an architecture and leaves its details to timm's code. These are the plain
 # ones. Variants such as CLIP's have the same tensors and compute something else.
@@ -48,20 +48,20 @@ _NAMES = {
 
 def check(config: dict[str, Any], origin: str) -> None:
     if not _ARCHITECTURE.fullmatch(config["architecture"]):
-        raise foreign.unsupported(origin, f"its architecture is {config['architecture']!r}")
+        raise checkpoint.unsupported(origin, f"its architecture is {config['architecture']!r}")
     arguments = config.get("model_args", {})
     for name, plain in _PLAIN_VALUES.items():
         if (value := (config | arguments).get(name, plain)) != plain:
-            raise foreign.unsupported(origin, f"its {name} is {value!r}")
+            raise checkpoint.unsupported(origin, f"its {name} is {value!r}")
     if unknown := arguments.keys() - _KNOWN_ARGUMENTS - _PLAIN_VALUES.keys():
-        raise foreign.unsupported(origin, f"it sets the model_args {', '.join(sorted(unknown))}")
+        raise checkpoint.unsupported(origin, f"it sets the model_args {', '.join(sorted(unknown))}")
 
 
-def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
+def read(folder: Path, config: dict[str, Any], origin: str) -> checkpoint.ImportedCheckpoint:
     # The transformers library may save its wrapper's name before timm's.
     rules = {rf"(?:timm_model\.)?{theirs}": ours for theirs, ours in _NAMES.items()}
-    tensors = foreign.renamed(foreign.read_safetensors(folder), rules)
-    foreign.split_fused(tensors, "qkv", ("query", "key", "value"))
+    tensors = checkpoint.renamed(checkpoint.read_safetensors(folder), rules)
+    checkpoint.split_fused(tensors, "qkv", ("query", "key", "value"))
 
     patch_size, _, _, width = tensors["patches/kernel"].shape
     usual_heads = _HEADS[config["architecture"].split("_")[1]]
@@ -87,17 +87,19 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> foreign.Foreign:
         grid = (math.isqrt(tensors["positions"].shape[1] - len(module.learned)),) * 2
     preprocessing = _preprocessing(options, size, origin).in_whole_patches(patch_size)
     if arguments.get("dynamic_img_pad") and any(preprocessing.trim):
-        raise foreign.unsupported(origin, "it pads its images to whole patches")
+        raise checkpoint.unsupported(origin, "it pads its images to whole patches")
     names = _class_names(config, options, module.num_classes, origin)
     problem = config.get("problem_type")
-    return foreign.Foreign(module, tensors, grid, preprocessing, names, problem, antialias=True)
+    return checkpoint.ImportedCheckpoint(
+        module, tensors, grid, preprocessing, names, problem, antialias=True
+    )
 
 
 def _preprocessing(options: dict[str, Any], size: tuple[int, int], origin: str) -> Preprocessing:
     mode, fraction = options.get("crop_mode", "center"), options.get("crop_pct") or 0.875
     if mode == "border" or fraction > 1:
         what = f"it pads its images (crop_mode={mode}, crop_pct={fraction})"
-        raise foreign.unsupported(origin, what)
+        raise checkpoint.unsupported(origin, what)
     return Preprocessing(
         size,
         resize="squash" if mode == "squash" else "crop",
@@ -125,10 +127,10 @@ def _class_names(
                 f"{origin} has {len(names):,} label_names for {count:,} classes. "
                 "Correct its config.json."
             )
-        return foreign.distinct(names)
+        return checkpoint.distinct(names)
     tag = options.get("tag", "")
     one_label = config.get("problem_type") in (None, "single_label_classification")
     if count == imagenet.CLASSES and same_head and one_label and re.search(r"in1k(_\d+)?$", tag):
         say(f"{origin} does not name its classes. Its tag, {tag}, says they are ImageNet-1k's.")
         return imagenet.class_names(origin)
-    return foreign.numbered_classes(count, origin)
+    return checkpoint.numbered_classes(count, origin)

@@ -1,7 +1,8 @@
-"""CLIP and SigLIP, as transformers saves them: a tower for pictures, and one for text."""
+"""CLIP and SigLIP, as transformers saves them: a tower for images, and one for text."""
 
 import dataclasses
 import functools
+import string
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from vit_jax.messages import InputError
-from vit_jax.models import EncoderBlock, ModernViT, ViT
+from vit_jax.messages import InputError, cause_of
+from vit_jax.models import EncoderBlock, ViT
 from vit_jax.models.clip import ClipViT, QuickMlp
 from vit_jax.models.text_tower import TextTower
-from vit_jax.pretrained import captions, processor
-from vit_jax.pretrained.foreign import (
-    Foreign,
+from vit_jax.pretrained import processor
+from vit_jax.pretrained.checkpoint import (
+    ImportedCheckpoint,
     matched,
     read_safetensors,
     renamed,
@@ -27,7 +28,8 @@ from vit_jax.pretrained.huggingface import ACTIVATIONS
 from vit_jax.workdir.metadata import Weights
 
 KINDS = ("clip", "siglip")
-OPTIONAL_FILES = (*processor.FILES, *captions.FILES)
+TOKENIZER_FILES = ("spiece.model", "tokenizer.json")
+OPTIONAL_FILES = (*processor.FILES, *TOKENIZER_FILES)
 _TOWER = r"(?:vision|text)_model\."
 _BLOCK = _TOWER + r"encoder\.layers\.(\d+)\."
 _NAMES = {
@@ -82,7 +84,7 @@ def _blocks(tower: dict[str, Any]) -> dict[str, Any]:
 
 
 def check(config: dict[str, Any], origin: str) -> None:
-    known = [*ACTIVATIONS, *["quick_gelu"] * (config["model_type"] == "clip")]
+    known = [*ACTIVATIONS, *(["quick_gelu"] if config["model_type"] == "clip" else [])]
     for name in ("vision", "text"):
         if (activation := _tower(config, name)["hidden_act"]) not in known:
             raise unsupported(origin, f"its activation is {activation}")
@@ -90,7 +92,7 @@ def check(config: dict[str, Any], origin: str) -> None:
         raise unsupported(origin, "it is a classifier on the mean of a tower's tokens")
 
 
-def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
+def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoint:
     tower, clip = _tower(config, "vision"), config["model_type"] == "clip"
     tensors = renamed(read_safetensors(folder, "(?!text_|logit_)"), _NAMES)
     tensors["positions"] = tensors["positions"][None]
@@ -107,19 +109,21 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> Foreign:
         for name, kernel, bias in zip(("query", "key", "value"), kernels, biases, strict=True):
             tensors[f"attention_pool/gather/{name}/kernel"] = np.ascontiguousarray(kernel.T)
             tensors[f"attention_pool/gather/{name}/bias"] = bias
-        module = ModernViT(**fields, pool="attention")
+        module = ViT(**fields, pool="attention")
     size = processor.sides(tower["image_size"])
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
     preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
     preprocessing = preprocessing.in_whole_patches(module.patch_size)
     text = Sentences(folder, _tower(config, "text"), clip, origin)
     absent = "patches/bias" if clip else "(?!)"
-    return Foreign(module, tensors, grid, preprocessing, [], spare=_SPARE, absent=absent, text=text)
+    return ImportedCheckpoint(
+        module, tensors, grid, preprocessing, [], spare=_SPARE, absent=absent, text=text
+    )
 
 
 @dataclasses.dataclass
 class Sentences:
-    """The text side. Its weights are read when it is first used."""
+    """The text tower with its tokenizer. Its weights are read when it is first used."""
 
     folder: Path
     tower: dict[str, Any]
@@ -128,7 +132,7 @@ class Sentences:
 
     @functools.cached_property
     def scale_and_bias(self) -> tuple[float, float]:
-        """A logit is the cosine of a picture and a sentence, times the first, plus the second."""
+        """Gives the two numbers in logit = scale * cosine(image, sentence) + bias."""
         found = {
             name: float(x.item()) for name, x in read_safetensors(self.folder, "logit_").items()
         }
@@ -153,7 +157,7 @@ class Sentences:
     def embed(self, sentences: list[str]) -> np.ndarray:
         module, weights = self.model
         length = weights["params/positions"].shape[1]
-        tokens, last = captions.encode(self.folder, sentences, length, self.is_clip, self.origin)
+        tokens, last = encode(self.folder, sentences, length, self.is_clip, self.origin)
 
         def each(variables: Any, *inputs: Any) -> jax.Array:
             def one(row: Any) -> Any:
@@ -162,3 +166,50 @@ class Sentences:
             return jax.lax.map(one, inputs, batch_size=16)
 
         return np.asarray(jax.jit(each)(unflatten_dict(weights, sep="/"), tokens, last))
+
+
+# Sentences as the tokens that CLIP's and SigLIP's text towers were trained on.
+
+
+def encode(
+    folder: Path, sentences: list[str], length: int, is_clip: bool, origin: str
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives padded tokens, and for each sentence the index of the token that is read out."""
+    try:
+        rows, padding = _pieces(folder, sentences, is_clip)
+    except Exception as error:  # The libraries raise plain Exception and RuntimeError.
+        raise InputError(
+            f"To read text, {origin} needs an intact {' or '.join(TOKENIZER_FILES)}: "
+            f"{cause_of(error)}"
+        ) from error
+    tokens = np.full((len(rows), length), padding, np.int32)
+    for index, (sentence, row) in enumerate(zip(sentences, rows, strict=True)):
+        if len(row) > length:
+            raise InputError(
+                f"{sentence[:60]!r} has {len(row)} word pieces, and {origin} reads up to {length}. "
+                "Shorten it."
+            )
+        tokens[index, : len(row)] = row
+    # CLIP reads the sentence's end mark. SigLIP reads the last index, even if that is padding.
+    return tokens, np.array([len(row) - 1 if is_clip else length - 1 for row in rows], np.int32)
+
+
+def _pieces(folder: Path, sentences: list[str], is_clip: bool) -> tuple[list[list[int]], int]:
+    if (folder / "spiece.model").is_file():  # The first SigLIP saw no capitals and no punctuation.
+        import sentencepiece
+
+        pieces = sentencepiece.SentencePieceProcessor(
+            model_proto=(folder / TOKENIZER_FILES[0]).read_bytes()
+        )
+        # Its makers read an underscore as a space. The transformers library joins the words.
+        table = str.maketrans("_", " ", string.punctuation.replace("_", ""))
+        bare = (sentence.lower().translate(table) for sentence in sentences)
+        end = pieces.eos_id()
+        return [[*pieces.encode(" ".join(text.split())), end] for text in bare], end
+    import tokenizers
+
+    tokenizer: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True  # What a user types is text, whatever it looks like.
+    return [tokenizer.encode(x if is_clip else x.lower()).ids for x in sentences], 0

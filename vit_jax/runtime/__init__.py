@@ -1,1 +1,1 @@
-"""How JAX is set up, and how layers are executed."""
+"""How the computation is run: devices, hosts, sharding, start-up, and the kernels."""

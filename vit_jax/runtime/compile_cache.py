@@ -48,7 +48,7 @@ def seal() -> None:
 
 
 def disable() -> None:
-    """Only the first host writes entries. If it alone finds one, the others may wait for ever."""
+    """Turns the cache off for many hosts. If only one found an entry, the others might hang."""
     if jax.config.values["jax_compilation_cache_dir"] == str(cache_folder("compiled")):
         jax.config.update("jax_compilation_cache_dir", None)
 

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 from vit_jax.messages import InputError
 from vit_jax.runtime import compile_cache
 
-MAX_CPU_DEVICES = 16  # Past this, a device's share of a usual batch is less than one micro-batch.
+MAX_CPU_DEVICES = 16  # Past this, a device's part of a usual batch is less than one micro-batch.
 
 
 def usable_cores() -> int:
@@ -41,7 +41,7 @@ def start(runtime: ConfigDict) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives a block of over 32 MB back at once, and each step then faults its pages in anew.
+    """Stops glibc from returning large blocks, whose pages each step would fault in again.
 
     This holds for the whole process, so only the training command asks for it.
     """

@@ -1,6 +1,7 @@
-"""Classification: one class for each picture, learned by cross-entropy."""
+"""Classification: one class for each image, learned by cross-entropy, with its metrics."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,37 +10,38 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.tasks.task import Task
-from vit_jax.tasks.trust import accuracy_interval, calibration
 
 MISTAKES_KEPT = 24
 
 
 class Classification(Task):
     main_score, maximize, categorical, finished = "accuracy", True, True, "probabilities"
-    label_smoothing: float = 0.0  # The share of each target that is spread over all the classes.
+    label_smoothing: float = 0.0  # The fraction of each target that is spread over all the classes.
 
     def study(self, labels: list[str]) -> None:
-        """`names` are the data's classes already, in the data's order."""
+        """Does nothing, since a categorical task's `names` are the data's classes already."""
 
     def targets(self, labels: list[str]) -> np.ndarray:
-        """A 1 for the class and 0 for the others, so that Mixup can blend two of them."""
+        """Gives one-hot rows, so that Mixup can blend two of them."""
         targets = np.zeros((len(labels), len(self.names)), np.float32)
         numbers = _numbers(tuple(self.names))
         targets[np.arange(len(labels)), [numbers[label] for label in labels]] = 1
         return targets
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        share = self.label_smoothing
-        smoothed = (1 - share) * targets + share / targets.shape[-1]
+        smoothing = self.label_smoothing
+        smoothed = (1 - smoothing) * targets + smoothing / targets.shape[-1]
         return {
             "loss": -(smoothed * jax.nn.log_softmax(outputs)).sum(axis=-1),
-            # For a mixed picture, the class with the larger share is the right one.
+            # For a mixed image, the class with the larger weight is the right one.
             "accuracy": (outputs.argmax(-1) == targets.argmax(-1)).astype(jnp.float32),
         }
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        labels, shifted = targets.argmax(-1), outputs - outputs.max(-1, keepdims=True)
-        losses = np.log(np.exp(shifted).sum(-1)) - shifted[np.arange(len(labels)), labels]
+        from scipy import special  # It is slow to import, and `predict` has no need of it.
+
+        labels = targets.argmax(-1)
+        losses = -special.log_softmax(outputs, axis=-1)[np.arange(len(labels)), labels]
         right = outputs.argmax(-1) == labels
         return {"accuracy": float(right.mean()), "loss": float(losses.mean(dtype=float))}
 
@@ -51,32 +53,29 @@ class Classification(Task):
     def mistakes(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """All of them, with the one that the model was surest of first."""
-        chances, labels = softmax(outputs.astype(float)), targets.argmax(-1)
-        wrong = np.flatnonzero(chances.argmax(-1) != labels)
-        surest = wrong[np.argsort(-chances[wrong].max(-1), kind="stable")]
-        return [_mistake(paths[row], labels[row], chances[row], self.names) for row in surest]
+        """Lists every mistake, with the most confident first."""
+        from scipy import special
+
+        probabilities, labels = special.softmax(outputs.astype(float), axis=-1), targets.argmax(-1)
+        wrong = np.flatnonzero(probabilities.argmax(-1) != labels)
+        surest = wrong[np.argsort(-probabilities[wrong].max(-1), kind="stable")]
+        return [_mistake(paths[row], labels[row], probabilities[row], self.names) for row in surest]
 
     def finish(self, outputs: Any) -> Any:
-        return softmax(outputs) if isinstance(outputs, np.ndarray) else jax.nn.softmax(outputs)
+        return jax.nn.softmax(outputs)
 
     def predictions(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-        chances = np.asarray(self.finish(outputs))
-        best = np.argsort(-chances, axis=1, kind="stable")[:, :top_k]
+        probabilities = np.asarray(self.finish(outputs))
+        best = np.argsort(-probabilities, axis=1, kind="stable")[:, :top_k]
         return [
             {"labels": [self.names[c] for c in classes], "probabilities": row[classes].tolist()}
-            for row, classes in zip(chances, best, strict=True)
+            for row, classes in zip(probabilities, best, strict=True)
         ]
 
 
 @functools.lru_cache(maxsize=4)
 def _numbers(names: tuple[str, ...]) -> dict[str, int]:
     return {name: number for number, name in enumerate(names)}
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    exps = np.exp(logits - logits.max(axis=-1, keepdims=True))
-    return exps / exps.sum(axis=-1, keepdims=True)
 
 
 def where_it_fails(
@@ -86,24 +85,24 @@ def where_it_fails(
     names: Sequence[str],
     top_k: int = 5,
 ) -> dict[str, Any]:
-    """A score with nothing to divide by is 0."""
+    """Gives per-class scores, the confusion matrix, the worst mistakes and the calibration."""
+    from scipy import special
+    from sklearn import metrics
+
     rows, classes = np.arange(len(labels)), len(class_names)
-    guesses, probabilities = logits.argmax(axis=1), softmax(logits)
+    guesses, probabilities = logits.argmax(axis=1), special.softmax(logits, axis=-1)
     # Only classes that occur, so that an ImageNet model on ten classes gives a small matrix.
     present = np.union1d(labels, guesses)
-    confusion = np.zeros((len(present), len(present)), int)
-    np.add.at(confusion, (np.searchsorted(present, labels), np.searchsorted(present, guesses)), 1)
-
-    right = np.bincount(labels[labels == guesses], minlength=classes)
-    true, guessed = np.bincount(labels, minlength=classes), np.bincount(guesses, minlength=classes)
+    with warnings.catch_warnings(action="ignore"):  # It warns of a split with one class.
+        confusion = metrics.confusion_matrix(labels, guesses, labels=present)
+        columns = metrics.precision_recall_fscore_support(
+            labels, guesses, labels=present, zero_division=0
+        )
     per_class = {
-        class_names[c]: {
-            "precision": right[c].item() / max(guessed[c].item(), 1),
-            "recall": right[c].item() / max(true[c].item(), 1),
-            "f1": 2 * right[c].item() / (true[c] + guessed[c]).item(),
-            "examples": true[c].item(),
-        }
-        for c in present
+        class_names[c]: {"precision": precision, "recall": recall, "f1": f1, "examples": int(count)}
+        for c, precision, recall, f1, count in zip(
+            present, *(x.tolist() for x in columns), strict=True
+        )
     }
     wrong = rows[labels != guesses]
     worst = wrong[np.argsort(probabilities[wrong, labels[wrong]], kind="stable")[:MISTAKES_KEPT]]
@@ -122,6 +121,39 @@ def where_it_fails(
     } | calibration(probabilities.max(axis=1), labels == guesses)
 
 
-def _mistake(path: str, label: int, chances: np.ndarray, names: Sequence[str]) -> dict[str, Any]:
-    guess = {"predicted": names[int(chances.argmax())], "probability": float(chances.max())}
+def _mistake(
+    path: str, label: int, probabilities: np.ndarray, names: Sequence[str]
+) -> dict[str, Any]:
+    guess = {
+        "predicted": names[int(probabilities.argmax())],
+        "probability": float(probabilities.max()),
+    }
     return {"path": path, "label": names[label]} | guess
+
+
+# How far a classifier's score, and its own confidence, can be believed.
+
+
+BINS = 15  # As in Guo et al. 2017, arXiv:1706.04599.
+
+
+def accuracy_interval(right: np.ndarray) -> list[float]:
+    """Wilson's 95% interval, for images drawn as these were. It says nothing of other seeds."""
+    from scipy.stats import binomtest
+
+    return list(map(float, binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")))
+
+
+def calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:
+    """Gives the expected calibration error: of answers given at 80%, 80% should be right."""
+    bins = np.ceil(np.nan_to_num(confidence) * BINS)
+    rows = [
+        {
+            "confidence": float(confidence[among].mean()),
+            "accuracy": float(right[among].mean()),
+            "examples": int(among.sum()),
+        }
+        for among in (bins == number for number in np.unique(bins))
+    ]
+    gaps = sum(row["examples"] * abs(row["confidence"] - row["accuracy"]) for row in rows)
+    return {"calibration_error": gaps / len(right), "reliability": rows}

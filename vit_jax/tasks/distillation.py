@@ -1,7 +1,7 @@
 """Learning from a teacher as well as from labels (Touvron et al. 2021, DeiT, section 4).
 
 A CNN teacher passes on what its convolutions assume, which a ViT would need more data to find.
-The teacher sees the student's augmented pictures, so its label fits even a crop or a mix that the
+The teacher sees the student's augmented images, so its label fits even a crop or a mix that the
 true label no longer describes.
 """
 
@@ -24,7 +24,7 @@ class Distillation(Classification):
         logits = model(batch["images"], train=True)
         # With a distillation token each loss has a head of its own. Without, they share one.
         heads = model.get_variable("outputs", "heads", [(logits, logits)])[0]
-        return logits, *heads, self.teacher(batch["loss_inputs"], batch["pixels"])
+        return logits, *heads, self.teacher(batch["constants"], batch["pixels"])
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
         together, for_labels, for_teacher, teacher = outputs

@@ -1,6 +1,6 @@
-"""The masked autoencoder (He et al. 2022, arXiv:2111.06377): paint the patches that are hidden.
+"""The masked autoencoder (He et al. 2022, arXiv:2111.06377): reconstruct hidden patches.
 
-With most of a picture gone, smearing the neighbours is not enough, and the model must know what
+With most of an image gone, smearing the neighbours is not enough, and the model must know what
 things look like. The encoder never sees a hidden patch, so a step costs a fraction of a usual one.
 """
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from vit_jax.messages import InputError
-from vit_jax.models import EncoderBlock, ModernViT, ViT
+from vit_jax.models import EncoderBlock
 from vit_jax.models.blocks import Tokens
 from vit_jax.models.patch_dropout import kept_tokens
 from vit_jax.models.positions import grid_sinusoids
@@ -30,13 +30,13 @@ class Decoder(nn.Module):
     pixels: int  # Values in a patch.
 
     @nn.compact
-    def __call__(self, visible: Tokens, places: Int[Array, "batch visible"]) -> Patches:
+    def __call__(self, visible: Tokens, indices: Int[Array, "batch visible"]) -> Patches:
         """Every hidden patch starts as one learned token. Only its position sets it apart."""
         mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
-        spread = jax.nn.one_hot(places, self.grid[0] * self.grid[1], dtype=visible.dtype)
-        shown = spread.sum(axis=1)[..., None]
+        scatter = jax.nn.one_hot(indices, self.grid[0] * self.grid[1], dtype=visible.dtype)
+        shown = scatter.sum(axis=1)[..., None]
         visible = nn.Dense(self.width, name="narrow")(visible)
-        x = jnp.einsum("bvp,bvw->bpw", spread, visible) + (1 - shown) * mask_token
+        x = jnp.einsum("bvp,bvw->bpw", scatter, visible) + (1 - shown) * mask_token
         x = x + grid_sinusoids(*self.grid, self.width)[None].astype(x.dtype)
         for index in range(self.depth):
             x = EncoderBlock(self.width // HEAD_DIM, 2.0, name=f"block_{index}")(x, train=True)
@@ -47,7 +47,7 @@ class Mae(Pretraining):
     mask_ratio: float = 0.75
     decoder_heads: int = 2  # Of 32 channels each.
     decoder_depth: int = 2
-    # Paint each patch's pattern, without its brightness and contrast (the paper's table 1d).
+    # Reconstruct each patch's pattern, without its brightness and contrast (the paper's table 1d).
     normalize_patches: bool = True
     limits: ClassVar = {
         "mask_ratio": (0.01, 0.99),
@@ -56,13 +56,12 @@ class Mae(Pretraining):
     }
 
     def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module:
-        overlap = getattr(model, "patch_overlap", 0)
-        if not isinstance(model, ViT) or model.stem or overlap:
+        if not hasattr(model, "encode") or model.stem or model.patch_overlap:
             raise InputError(
                 "task=mae needs a ViT without a stem or overlapping patches, through which hidden "
                 "pixels would be seen. For this model, use simclr."
             )
-        rows, columns = (side // model.patch_size for side in size)
+        rows, columns = model.patch_grid(size)
         if max(1, round(rows * columns * (1 - self.mask_ratio))) == rows * columns:
             raise InputError(
                 f"loss.mask_ratio={self.mask_ratio} hides none of {rows * columns} patch(es). "
@@ -85,20 +84,21 @@ class Mae(Pretraining):
 
         kept = jax.vmap(choose)(batch["keys"])  # [batch, learned tokens and visible patches]
         tokens = jnp.take_along_axis(tokens, kept[..., None], axis=1)
-        where = (
-            {"places": model.places(*decoder.grid)[0, kept]} if isinstance(model, ModernViT) else {}
-        )
-        encoded = model.encode(tokens, train=True, **where)
-
+        if model.positions_in_attention:
+            encoded = model.encode(
+                tokens, train=True, coords=model.token_coords(*decoder.grid)[0, kept]
+            )
+        else:
+            encoded = model.encode(tokens, train=True)
         patches = slice(before, kept.shape[1] - after)
-        places = kept[:, patches] - before
-        hidden = 1 - jax.nn.one_hot(places, count).sum(axis=1)
-        return decoder(encoded[:, patches], places), true, hidden
+        indices = kept[:, patches] - before
+        hidden = 1 - jax.nn.one_hot(indices, count).sum(axis=1)
+        return decoder(encoded[:, patches], indices), true, hidden
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        painted, true, hidden = outputs
-        mean, spread = self._scale(true)
-        errors = ((painted - (true - mean) / spread) ** 2).mean(axis=-1)
+        reconstructed, true, hidden = outputs
+        mean, std = self._scale(true)
+        errors = ((reconstructed - (true - mean) / std) ** 2).mean(axis=-1)
         return {"loss": (errors * hidden).sum(axis=-1) / hidden.sum(axis=-1)}
 
     def _scale(self, true: Patches) -> tuple[Any, Any]:
@@ -107,10 +107,13 @@ class Mae(Pretraining):
         return true.mean(axis=-1, keepdims=True), (true.var(axis=-1, keepdims=True) + 1e-4) ** 0.5
 
     def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
-        (painted, true, hidden), images = outputs, batch["images"]
-        mean, spread = self._scale(true)
-        given = ", given each patch's mean and spread" * self.normalize_patches
-        filled = {"What the encoder sees": 0.0, f"Reconstructions{given}": painted * spread + mean}
+        (reconstructed, true, hidden), images = outputs, batch["images"]
+        mean, std = self._scale(true)
+        given = ", given each patch's mean and contrast" if self.normalize_patches else ""
+        filled = {
+            "What the encoder sees": 0.0,
+            f"Reconstructions{given}": reconstructed * std + mean,
+        }
         return {"Originals": images} | {
             title: _join(jnp.where(hidden[..., None], x, true), batch["helper"].grid, images.shape)
             for title, x in filled.items()

@@ -1,4 +1,4 @@
-"""Several labels for a picture, as in `cat;indoor`. Each tag has a sigmoid of its own."""
+"""Several labels for an image, as in `cat;indoor`. Each tag has a sigmoid of its own."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 from vit_jax.messages import InputError, listed, say_once
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 
-THRESHOLD = 0.5  # The probability from which a picture is said to have a tag.
+THRESHOLD = 0.5  # The probability from which an image is said to have a tag.
 
 
 class MultiLabel(Classification):
@@ -18,7 +18,7 @@ class MultiLabel(Classification):
     def study(self, labels: list[str]) -> None:
         self.names = sorted({tag for label in labels for tag in _tags(label)})
         if not self.names:
-            raise InputError("No training picture has a tag. Write them as cat;indoor.")
+            raise InputError("No training image has a tag. Write them as cat;indoor.")
 
     def targets(self, labels: list[str]) -> np.ndarray:
         tags = list(map(_tags, labels))
@@ -31,7 +31,7 @@ class MultiLabel(Classification):
         return {"loss": (jax.nn.softplus(outputs) - smoothed * outputs).mean(axis=-1)}
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """The mean is over the tags that some picture has."""
+        """The mean is over the tags that some image has."""
         precisions = _average_precisions(outputs, targets)[targets.any(axis=0)]
         loss = (np.logaddexp(0, outputs) - targets * outputs).mean()
         mean = precisions.mean() if len(precisions) else 0.0
@@ -56,9 +56,9 @@ class MultiLabel(Classification):
     def mistakes(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """A mistake's probability is that of the picture's surest wrong yes or no."""
-        chances, names = np.asarray(self.finish(outputs)), np.array(self.names)
-        said, sure = chances >= THRESHOLD, np.abs(chances - targets).max(axis=-1)
+        """A mistake's probability is that of the image's surest wrong yes or no."""
+        probabilities, names = np.asarray(self.finish(outputs)), np.array(self.names)
+        said, sure = probabilities >= THRESHOLD, np.abs(probabilities - targets).max(axis=-1)
         return [
             {
                 "path": paths[row],

@@ -1,8 +1,8 @@
-"""Few labels beside many pictures without: the model labels those itself.
+"""Few labels beside many images without: the model labels those itself.
 
 It guesses each one's class from a barely changed view, which is easy, and must then give the same
 answer for a much changed view, which is not. Only guesses that it is sure of count (FixMatch: Sohn
-et al. 2020, arXiv:2001.07685). Blending such a picture with a labelled one is from MixMatch
+et al. 2020, arXiv:2001.07685). Blending such an image with a labelled one is from MixMatch
 (Berthelot et al. 2019, arXiv:1905.02249).
 """
 
@@ -16,7 +16,7 @@ from vit_jax.tasks.task import Augment
 
 
 class SemiSupervised(Classification):
-    """Each row of a batch is a labelled picture, and one whose label is not used."""
+    """Each row of a batch is a labelled image, and one whose label is not used."""
 
     labels = "optional"
     threshold: float = 0.8  # The least probability at which a guess counts.
@@ -45,24 +45,24 @@ class SemiSupervised(Classification):
         sure = jax.nn.softmax(guess).max(axis=-1) >= self.threshold
 
         labelled, changed = batch["images"], batch["changed_images"]
-        share = jnp.zeros(len(guess))  # Of the other picture in each blend.
+        blend = jnp.zeros(len(guess))  # Of the other image in each blend.
         if alpha := self.mixup_alpha:
             drawn = jax.vmap(lambda key: jax.random.beta(key, alpha, alpha))(batch["keys"])
-            share = jnp.minimum(drawn, 1 - drawn) * sure
-        step = share[:, None, None, None].astype(changed.dtype) * (changed - labelled)
+            blend = jnp.minimum(drawn, 1 - drawn) * sure
+        step = blend[:, None, None, None].astype(changed.dtype) * (changed - labelled)
         logits = model(labelled + step, train=True), model(changed - step, train=True)
-        return *logits, jax.nn.softmax(guess / self.temperature), sure, share
+        return *logits, jax.nn.softmax(guess / self.temperature), sure, blend
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        for_labelled, for_changed, guessed, sure, share = outputs
-        step = share[:, None] * (guessed - targets)
+        for_labelled, for_changed, guessed, sure, blend = outputs
+        step = blend[:, None] * (guessed - targets)
         known = super().loss(for_labelled, targets + step)
         taught = sure * super().loss(for_changed, guessed - step)["loss"]
         return known | {"loss": known["loss"] + self.weight * taught, "sure_share": sure}
 
     def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
         return {
-            "Labelled pictures, as augmented": batch["images"],
-            "Pictures whose class is guessed": batch["plain_images"],
+            "Labelled images, as augmented": batch["images"],
+            "Images whose class is guessed": batch["plain_images"],
             "Their views, which must get the same answer": batch["changed_images"],
         }

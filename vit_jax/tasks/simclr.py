@@ -1,6 +1,6 @@
-"""SimCLR (Chen et al. 2020, arXiv:2002.05709): find a picture's other view among the whole batch.
+"""SimCLR (Chen et al. 2020, arXiv:2002.05709): find an image's other view among the whole batch.
 
-Each picture is cropped and recoloured twice. What its two views still share is what it shows, so
+Each image is cropped and recoloured twice. What its two views still share is what it shows, so
 features by which they can be matched describe that.
 """
 

@@ -1,13 +1,28 @@
-"""An objective on pictures: its targets, its loss, its scores and its predictions."""
+"""A task is an objective: its targets, its loss, its metrics and its predictions.
+
+A training step calls `collate`, `views`, `forward` and `metrics`, in that order. An evaluation
+calls `evaluate`. To change a loss, edit a task's `loss`. To add a metric, return one more entry
+from `loss` (for training) or from `scores` (for a held-out split).
+"""
 
 import abc
 import inspect
-from collections.abc import Sequence
+import json
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import numpy as np
+from clu.metrics import Average
+
+from vit_jax import own_code
+from vit_jax.messages import InputError
+
+Metrics = dict[str, Average]  # Totals and counts, which add up over batches and devices.
+Predict = Callable[[Any, str], Iterable[Any]]  # From a split and a title to batches of outputs.
 
 
 class Augment(Protocol):
@@ -29,9 +44,10 @@ class Task(abc.ABC):
     main_score: str = "loss"  # The one of `scores` by which runs are compared,
     maximize: bool = False  # and whether more of it is better.
     categorical: bool = False  # Whether the labels are classes, which splits keep in proportion.
-    # "required"; "optional", where pictures without one are trained on too; or "tags", as `a;b`.
+    # "required"; "optional", where images without one are trained on too; or "tags", as `a;b`.
     labels: str = "required"
-    whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare pictures.
+    whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare images.
+    slow_to_score: bool = False  # If so, the test split is scored only at the end of a run.
     limits: ClassVar[dict[str, tuple[float, float]]] = {}  # Of the settings of a built-in task.
     finished: str = "outputs"  # What `finish` gives. It names the output of an ONNX file.
 
@@ -47,11 +63,17 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def study(self, labels: list[str]) -> None:
-        """Sees each training picture's label, as text, before anything else. It sets `names`."""
+        """Sees each training image's label, as text, before anything else. It sets `names`."""
 
     @abc.abstractmethod
     def targets(self, labels: list[str]) -> np.ndarray:
-        """The labels as numbers, with a row for each."""
+        """Turns labels into numbers, with a row for each."""
+
+    def collate(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
+        """Makes a batch on the host: each of the examples' arrays is stacked, beside `targets`."""
+        arrays = [name for name, value in examples[0].items() if isinstance(value, np.ndarray)]
+        batch = {name: np.stack([example[name] for example in examples]) for name in arrays}
+        return batch | {"targets": np.asarray(self.targets([x["label"] for x in examples]))}
 
     def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module | None:
         """Layers that only training needs, such as a decoder. They are no part of the MODEL."""
@@ -63,7 +85,7 @@ class Task(abc.ABC):
         return {"pixels": pixels, "targets": targets}
 
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
-        """The training pass, as arrays with a row for each picture. `model` has its weights.
+        """The training pass, as arrays with a row for each image. `model` has its weights.
 
         `batch` has the `views`, and the `helper` with its weights. Beside any `...pixels`, which
         go from 0 to 255, it has the normalised `...images`. Its `average` is the model with the
@@ -73,10 +95,78 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        """A value for each picture, by name. All are logged. The mean of "loss" is minimised."""
+        """Gives a value for each image, by name.
+
+        All are logged. The mean of "loss" is minimised.
+        """
+
+    def metrics(self, outputs: Any, batch: dict[str, Any]) -> Metrics:
+        """A batch's totals and counts. By default each example counts once, and padding not at all.
+
+        Override it to count tokens or pixels instead. A total may be an array, for `summarize`.
+        """
+        mask, name = batch["example_mask"], type(self).__name__
+        values = self.loss(outputs, batch["targets"])
+        if not isinstance(values, dict) or "loss" not in values:
+            raise InputError(f'{name}.loss must return a dict of values, with one called "loss".')
+        for key, value in values.items():
+            if jnp.shape(value) != mask.shape and not (self.whole_batch and jnp.ndim(value) == 0):
+                raise InputError(
+                    f"{name}.loss gave {key!r} the shape {jnp.shape(value)}. For {len(mask)} "
+                    f"images it must be {mask.shape}: a value for each, and not their mean. "
+                    "A loss that compares images with each other needs whole_batch = True."
+                )
+        each = {key: jnp.broadcast_to(x, mask.shape).astype("float32") for key, x in values.items()}
+        return {key: Average.from_model_output(value, mask) for key, value in each.items()}
+
+    def summarize(self, totals: Metrics) -> dict[str, float]:
+        """Turns `metrics` that have been added up into the numbers to report: by default, means."""
+        return {name: float(x.total / x.count) for name, x in totals.items() if x.count}
+
+    def evaluate(self, predict: Predict, splits: dict[str, Any]) -> dict[str, float]:
+        """Scores each held-out split during training. The names are SPLIT_SCORE."""
+        return {
+            f"{name}_{key}": value
+            for name, split in splits.items()
+            if name != "train"
+            for key, value in self.score_split(predict(split, f"Evaluating {name}"), split).items()
+        }
+
+    def score_split(self, outputs: Iterable[np.ndarray], split: Any) -> dict[str, float]:
+        """Scores one split.
+
+        `scores` gets all of it, if overridden. Otherwise `metrics` are summed.
+        """
+        labels = [split.label(row) for row in range(len(split))]
+        with own_code.blamed():
+            if type(self).scores is Task.scores and not self.whole_batch:
+                found = self.summarize(self._totals(outputs, labels))
+            else:
+                found = self.scores(np.concatenate(list(outputs)), np.asarray(self.targets(labels)))
+        try:
+            scores = {str(name): float(value) for name, value in found.items()}
+        except (TypeError, AttributeError, ValueError):
+            raise InputError(
+                f"{type(self).__name__}.scores must return a dict of numbers."
+            ) from None
+        # A score that is not defined on this split is left out. The loss stays, to show divergence.
+        kept = {name: x for name, x in scores.items() if math.isfinite(x) or name == "loss"}
+        return kept | {"examples": len(split)}
+
+    def _totals(self, outputs: Iterable[np.ndarray], labels: list[str]) -> Metrics:
+        totals: Metrics = {}
+        for part in outputs:
+            some, labels = labels[: len(part)], labels[len(part) :]
+            batch = {
+                "targets": jnp.asarray(self.targets(some)),
+                "example_mask": np.ones(len(some), bool),
+            }
+            found = jax.tree.map(np.float64, self.metrics(jnp.asarray(part), batch))
+            totals = jax.tree.map(np.add, totals, found) if totals else found
+        return totals
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """Of a whole held-out split, from the model's outputs. By default, the means of `loss`."""
+        """Scores a whole held-out split from its outputs: by default, the means of `loss`."""
         values = self.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(targets))
         return {name: float(np.mean(value)) for name, value in values.items()}
 
@@ -87,14 +177,19 @@ class Task(abc.ABC):
         return {}
 
     def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
-        """For the report: normalised images by title. `outputs` are given if there is a helper."""
-        return {"Training pictures, as augmented": batch["images"]}
+        """Gives the report normalised images by title. `outputs` are given if there is a helper."""
+        return {"Training images, as augmented": batch["images"]}
 
     def finish(self, outputs: Any) -> Any:
         """From the model's outputs to what a user wants. Exports trace it, so use `jax.numpy`."""
         return outputs
 
     def predictions(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-        """What `predict` gives for each picture."""
+        """What `predict` gives for each image."""
         rows = np.asarray(self.finish(outputs)).tolist()
         return [dict(zip(self.names, row, strict=True)) for row in rows]
+
+
+def as_plain(tree: Any) -> Any:
+    """Replaces arrays by lists and Python's numbers, as JSON takes them."""
+    return json.loads(json.dumps(tree, default=lambda array: array.tolist()))

@@ -1,4 +1,4 @@
-"""Numbers for a picture, as an imported regression model gives them: a label is `3.5` or `1;2`."""
+"""Numbers for an image, as an imported regression model gives them: a label is `3.5` or `1;2`."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The one training loop, and its state, step, optimiser and logs."""
+"""Training. Start at `train.py`, which reads from top to bottom, and then `step.py`."""

@@ -19,7 +19,7 @@ NEWTON_SCHULZ_STEPS = 5
 
 
 def muon(
-    rate: Callable[[Any], Any], momentum: float, weight_decay: float
+    learning_rate: Callable[[Any], Any], momentum: float, weight_decay: float
 ) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: Any, state: Any, params: Any = None, *, axis_name: str | None = None, **_: Any
@@ -31,7 +31,7 @@ def muon(
         optax.trace(momentum, nesterov=True),
         optax.GradientTransformationExtraArgs(optax.init_empty_state, update),  # type: ignore[arg-type]
         optax.add_decayed_weights(weight_decay),
-        optax.scale_by_learning_rate(rate),
+        optax.scale_by_learning_rate(learning_rate),
     )
 
 

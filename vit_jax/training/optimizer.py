@@ -1,27 +1,34 @@
 """The learning-rate schedule and the optimiser."""
 
 import dataclasses
+import difflib
 import inspect
 import math
 import re
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import optax
 from ml_collections import ConfigDict
 
+from vit_jax import own_code
+from vit_jax.config import default_config, typed
+from vit_jax.messages import InputError, cause_of, say_once
 from vit_jax.training.muon import muon
 
-Rate = Callable[[Any], Any]
+Schedule = Callable[[Any], Any]  # From the step to a learning rate, or to a fraction of its peak.
+# With the seed, these are arguments of the compiled step, so that changing them compiles nothing.
+TRACED = ("learning_rate", "muon_learning_rate", "weight_decay")
 
 
-def schedule(config: ConfigDict, steps_per_epoch: int) -> Rate:
-    """The share of the peak learning rate at each step. It takes Python numbers and arrays."""
+def schedule(config: ConfigDict, steps_per_epoch: int) -> Schedule:
+    """The fraction of the peak learning rate at each step. It takes Python numbers and arrays."""
     total = config.train.epochs * steps_per_epoch
     warmup = min(round(config.optimizer.warmup_epochs * steps_per_epoch), total // 5)
 
-    def share(step: Any) -> Any:
+    def fraction(step: Any) -> Any:
         cos, least = (math.cos, min) if isinstance(step, int) else (jnp.cos, jnp.minimum)
         done = (step - warmup) / (total - warmup)
         decayed = {"cosine": (1 + cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
@@ -29,7 +36,7 @@ def schedule(config: ConfigDict, steps_per_epoch: int) -> Rate:
         planned = (step < warmup) * rising + (step >= warmup) * decayed[config.optimizer.schedule]
         return least(planned, (step + 1) / (config.optimizer.min_warmup_steps + 1))
 
-    return share
+    return fraction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +49,6 @@ class Settings:
     momentum: float
     beta2: float
     clip_norm: float
-    rules: int
 
     def decayed(self, params: Any) -> dict[str, bool]:
         """Biases, norms, positions and learned tokens are left out of weight decay."""
@@ -63,31 +69,33 @@ class Settings:
         """A matrix that a layer made with `self.param`, and not with a Dense or a Conv."""
         table = re.search("embed|pos|token|table|bias|scale|register", name.rpartition("/")[2])
         shape: Any = getattr(x, "shape", ())  # In a partition, the others' parameters are blanks.
-        return self.rules > 1 and len(shape) > 1 and min(shape[0], shape[-1]) > 1 and not table
+        return len(shape) > 1 and min(shape[0], shape[-1]) > 1 and not table
 
 
-Maker = Callable[[Settings, Rate], optax.GradientTransformation]
+Maker = Callable[[Settings, Schedule], optax.GradientTransformation]
 
 
-def _adamw(s: Settings, share: Rate) -> optax.GradientTransformation:
-    rate = _times(s.learning_rate, share)
-    return optax.adamw(rate, s.momentum, s.beta2, weight_decay=s.weight_decay, mask=s.decayed)
-
-
-def _sgd(s: Settings, share: Rate) -> optax.GradientTransformation:
-    return optax.chain(
-        optax.trace(s.momentum),
-        optax.add_decayed_weights(s.weight_decay, s.decayed),
-        optax.scale_by_learning_rate(_times(s.learning_rate, share)),
+def _adamw(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
+    learning_rate = _times(s.learning_rate, fraction)
+    return optax.adamw(
+        learning_rate, s.momentum, s.beta2, weight_decay=s.weight_decay, mask=s.decayed
     )
 
 
-def _muon(s: Settings, share: Rate) -> optax.GradientTransformation:
+def _sgd(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
+    return optax.chain(
+        optax.trace(s.momentum),
+        optax.add_decayed_weights(s.weight_decay, s.decayed),
+        optax.scale_by_learning_rate(_times(s.learning_rate, fraction)),
+    )
+
+
+def _muon(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
     def labels(params: Any) -> dict[str, str]:
         return {name: "muon" if inner else "adamw" for name, inner in s.hidden(params).items()}
 
-    hidden = muon(_times(s.muon_learning_rate, share), s.momentum, s.weight_decay)
-    return optax.partition({"muon": hidden, "adamw": _adamw(s, share)}, labels)
+    hidden = muon(_times(s.muon_learning_rate, fraction), s.momentum, s.weight_decay)
+    return optax.partition({"muon": hidden, "adamw": _adamw(s, fraction)}, labels)
 
 
 OPTIMIZERS: dict[str, Maker] = {"adamw": _adamw, "muon": _muon, "sgd": _sgd}
@@ -97,33 +105,59 @@ def from_function(function: Callable[..., Any], fixed: dict[str, Any]) -> Maker:
     """For optax's optimisers and the user's. Each gets those `fixed` arguments that it takes."""
     accepted = inspect.signature(function).parameters
 
-    def make(s: Settings, share: Rate) -> optax.GradientTransformation:
+    def make(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
         offered = fixed | {"mask": s.decayed, "weight_decay_mask": s.decayed}
         arguments = {name: value for name, value in offered.items() if name in accepted}
-        made = function(learning_rate=_times(s.learning_rate, share), **arguments)
+        made = function(learning_rate=_times(s.learning_rate, fraction), **arguments)
         return made.gradient_transformation() if isinstance(made, optax.MultiSteps) else made
 
     return make
 
 
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    """The config's optimiser, from which optax transformations are made."""
+
+    make: Maker
+    settings: Settings
+    schedule: Schedule
+    scale: Callable[[str], float]  # Each parameter's learning rate, as a multiple of the config's.
+
+    def transformation(self, **traced: Any) -> optax.GradientTransformationExtraArgs:
+        """`traced` replace some of the settings, so that one compiled step serves any values."""
+        settings = dataclasses.replace(self.settings, **traced)
+        clip = (
+            optax.clip_by_global_norm(settings.clip_norm)
+            if settings.clip_norm
+            else optax.identity()
+        )
+
+        def by_layer(updates: Any, _: Any) -> Any:
+            return {name: self.scale(name) * update for name, update in updates.items()}
+
+        return optax.chain(clip, self.make(settings, self.schedule), optax.stateless(by_layer))
+
+    def learning_rate(self, step: int) -> float | None:
+        return applied_learning_rate(self.make, self.settings, self.schedule, step)
+
+
 def build_optimizer(
-    make: Maker, settings: Settings, share: Rate, rate_scale: Callable[[str], float] = lambda _: 1.0
-) -> optax.GradientTransformationExtraArgs:
-    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
-
-    def by_layer(updates: Any, _: Any) -> Any:
-        return {name: rate_scale(name) * update for name, update in updates.items()}
-
-    return optax.chain(clip, make(settings, share), optax.stateless(by_layer))
+    config: ConfigDict, steps_per_epoch: int, scale: Callable[[str], float] = lambda name: 1.0
+) -> Optimizer:
+    settings = typed(Settings, config.optimizer)
+    make = OPTIMIZERS.get(config.optimizer.name) or _named(config.optimizer, settings)
+    return Optimizer(make, settings, schedule(config, steps_per_epoch), scale)
 
 
-def applied_rate(make: Maker, settings: Settings, share: Rate, step: int) -> float | None:
+def applied_learning_rate(
+    make: Maker, settings: Settings, fraction: Schedule, step: int
+) -> float | None:
     """The learning rate at this step, or None where the optimiser does not show it.
 
     A user's function may rescale or ignore our schedule, so this reads the scalings in its chain.
     """
     if make in OPTIMIZERS.values():
-        return settings.learning_rate * share(step)
+        return settings.learning_rate * fraction(step)
 
     def factors(update: Any) -> list[float]:
         inner = inspect.getclosurevars(update).nonlocals if inspect.isfunction(update) else {}
@@ -138,11 +172,86 @@ def applied_rate(make: Maker, settings: Settings, share: Rate, step: int) -> flo
                 return [float(inner["step_size"])]
         return []
 
-    found = factors(make(settings, share).update)
+    found = factors(make(settings, fraction).update)
     # The learning rate's own factor turns the gradient round. Without it, these are other factors.
     descends = math.prod(math.copysign(1, x) for x in found) < 0
     return -math.prod(found) if descends else None
 
 
-def _times(peak: Any, share: Rate) -> Rate:
-    return lambda step: peak * share(step)
+def _times(peak: Any, fraction: Schedule) -> Schedule:
+    return lambda step: peak * fraction(step)
+
+
+# Optimisers from optax, and from the user's own file.
+
+
+def _named(options: ConfigDict, settings: Settings) -> Maker:
+    """Wraps an optimiser of optax or of the user's.
+
+    It keeps its betas unless the config sets them.
+    """
+    name, unset = options.name, default_config().optimizer
+    function = own_code.find(name) if own_code.is_reference(name) else _from_optax(name)
+    accepted = inspect.signature(function).parameters
+    fixed: dict[str, float] = {}
+    keys = {"weight_decay": ["weight_decay"], "momentum": ["b1", "momentum"], "beta2": ["b2"]}
+    for key, arguments in keys.items():
+        if (
+            options[key] != (0 if key == "weight_decay" else unset[key])
+            and not accepted.keys() & arguments
+        ):
+            say_once(f"Note: {name} takes no {arguments[0]}, so optimizer.{key} has no effect.")
+        if key == "weight_decay" or options[key] != unset[key]:
+            fixed |= dict.fromkeys(arguments, options[key])
+        for own in (accepted[a] for a in arguments if a in accepted and a not in fixed):
+            if own.default is own.empty:
+                fixed[own.name] = options[key]
+            elif own.default != options[key]:
+                say_once(
+                    f"Note: {name} keeps its own {own.name}={own.default}, since optimizer.{key} "
+                    f"is at our default of {options[key]}. Any other value would replace it."
+                )
+    make = from_function(function, fixed)
+    try:
+        with own_code.blamed():
+            made = make(settings, lambda step: 1.0)
+    except TypeError as error:
+        raise InputError(
+            f"optimizer.name={name} must take learning_rate, and need no other argument ({error})."
+        ) from error
+    if not (hasattr(made, "init") and hasattr(made, "update")):
+        raise InputError(f"{name} must return an optax transformation. It gave {type(made)}.")
+    return make
+
+
+def require_plain_updates(name: str, optimizer: Any, shapes: Any) -> None:
+    """Refuses an optimiser that needs the loss, or whose state cannot be stored."""
+    try:
+        with own_code.blamed():
+            jax.eval_shape(optimizer.update, shapes.params, shapes.opt_state, shapes.params)
+        if any(
+            jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(shapes.opt_state)
+        ):
+            raise TypeError("its state holds a random key")
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"optimizer.name={name} must need only gradients and parameters: {cause_of(error)}"
+        ) from error
+
+
+def _from_optax(name: str) -> Any:
+    offered = {
+        f"optax:{found}": function
+        for home in (optax.contrib, optax)
+        for found, function in vars(home).items()
+        if inspect.isfunction(function)
+        and "learning_rate" in inspect.signature(function).parameters
+    }
+    if name not in offered:
+        close = difflib.get_close_matches(f"optax:{name.removeprefix('optax:')}", offered, 2, 0.85)
+        raise InputError(
+            f"optimizer.name={name} is unknown."
+            + (f" Did you mean {' or '.join(close)}?" if close else "")
+            + f" Use {', '.join(OPTIMIZERS)}, optax:NAME or FILE.py:name."
+        )
+    return offered[name]

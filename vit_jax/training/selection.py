@@ -7,28 +7,27 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax.messages import InputError, as_text, say
-from vit_jax.parallel import hosts
-from vit_jax.training.progress import Progress
-from vit_jax.training.state import TrainState
-from vit_jax.training.trainer import Trainer
+from vit_jax.runtime import hosts
+from vit_jax.training.experiment import Experiment
+from vit_jax.training.monitor import Progress
+from vit_jax.training.step import TrainState
 from vit_jax.workdir.metadata import Weights
 
 
 class Selection:
-    def __init__(self, trainer: Trainer, progress: Progress, best: Weights | None) -> None:
-        self.trainer, self.plan, self.progress = trainer, trainer.plan, progress
-        self.best = best if self.plan.keep_best and progress.best else None
-        self.score, maximize = trainer.job.metadata.main_score
+    def __init__(self, experiment: Experiment, progress: Progress, best: Weights | None) -> None:
+        self.experiment, self.keys, self.progress = experiment, experiment.config.train, progress
+        self.best = best
+        self.score, maximize = experiment.metadata.main_score
         self.sign = 1 if maximize else -1
 
-    def score_the_start(self, state: TrainState) -> None:
-        if self.trainer.job.starts_trained and not self.progress.step:
-            self.progress.start = self.trainer.job.evaluate(state.variables(), last=False)
-            self.consider(state, self.progress.start)
+    def consider_start(self, state: TrainState, scores: dict[str, float]) -> None:
+        self.progress.start = scores
+        self.consider(state, scores)
 
     def consider(self, state: TrainState, scores: dict[str, float]) -> None:
-        """Of equal scores, the one with the lower loss is the better."""
-        if not (self.plan.keep_best or self.plan.patience):
+        """Keeps these weights if they are the best so far. Of equal scores, the lower loss wins."""
+        if not (self.keys.keep_best or self.keys.patience):
             return
         if f"val_{self.score}" not in scores:
             raise InputError(f"The task's main_score is {self.score}, which its scores lack.")
@@ -37,18 +36,21 @@ class Selection:
         progress.waited += 1
         if math.isfinite(rank[0]) and (not progress.best or rank > progress.best["rank"]):
             progress.best, progress.waited = {"step": progress.step, "rank": rank}, 0
-            if self.plan.keep_best:  # A copy, since the next step takes over the state's memory.
+            if self.keys.keep_best:  # A copy, since the next step takes over the state's memory.
                 self.best = {n: np.array(hosts.to_host(x)) for n, x in state.weights().items()}
-        if 0 < self.plan.patience <= progress.waited and progress.step < self.trainer.total_steps:
-            progress.gave_up_on = self.trainer.total_steps
+        if (
+            0 < self.keys.patience <= progress.waited
+            and progress.step < self.experiment.total_steps
+        ):
+            progress.gave_up_on = self.experiment.total_steps
 
     @property
     def gave_up(self) -> bool:
-        return self.progress.gave_up_on == self.trainer.total_steps
+        return self.progress.gave_up_on == self.experiment.total_steps
 
     def model(self, state: TrainState) -> dict[str, Any]:
         """The variables that are the MODEL, on the devices."""
-        best = self.best and self.trainer.placement.put_weights(self.best)
+        best = self.best and self.experiment.step.placement.put_weights(self.best)
         return unflatten_dict(best or state.weights(), sep="/")
 
     def results(self, state: TrainState) -> dict[str, Any]:
@@ -57,7 +59,7 @@ class Selection:
         earlier = self.best is not None and progress.best["step"] != progress.step
         if earlier or self.gave_up:
             scores = {name: x for name, x in scores.items() if not (earlier and "_raw" in name)}
-            scores |= self.trainer.job.evaluate(self.model(state), last=True)
+            scores |= self.experiment.evaluate(self.model(state), last=True)
         scores |= {"best_step": progress.best["step"]} if self.best is not None else {}
         scores |= {"stopped_early": True} if self.gave_up else {}
         scores |= {f"start_{n}": x for n, x in progress.start.items() if "_examples" not in n}
@@ -82,5 +84,5 @@ class Selection:
             advice = "Use init_from itself, or a lower learning rate, or train.keep_best=true."
             say(
                 f"Warning: training ended worse than it began: {name.replace('_', ' ')} went from "
-                f"{before} to {after}. " + advice * (self.best is None)
+                f"{before} to {after}. " + (advice if self.best is None else "")
             )

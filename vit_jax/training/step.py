@@ -1,49 +1,129 @@
-"""One update, as a pure function. It runs under `jax.jit`, `jax.shard_map` and `jax.pmap`."""
+"""One update, as a pure function. It runs under `jax.jit`, `jax.shard_map` and `jax.pmap`.
 
-from typing import Any
+state = TrainState.create(model.init(key, images, train=False), optimizer)
+batch = {"images": images, "targets": task.targets(labels)}
+state, metrics = train_step(state, batch, key, model=model, task=task, optimizer=optimizer)
+"""
 
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import flax.linen as nn
+import flax.struct
 import jax
 import jax.numpy as jnp
 import optax
-from flax.traverse_util import flatten_dict
+from clu.metrics import Average
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax.jobs.job import Batch, Job, Metrics
-from vit_jax.parallel.batch_norm import over_real_examples
-from vit_jax.parallel.placement import into_passes
-from vit_jax.training.state import Flat, TrainState
-from vit_jax.training.whole_batch import whole_batch_gradients
+from vit_jax.data.loader import Batch
+from vit_jax.messages import InputError
+from vit_jax.models.backbone import SOWN
+from vit_jax.runtime.batch_norm import masked_batch_norm
+from vit_jax.runtime.kernels.unread import without_unread
+from vit_jax.runtime.placement import join_micro_batches, split_micro_batches
+from vit_jax.tasks.task import Metrics, Task
+
+Variables = dict[str, Any]  # Nested, as Flax takes them.
+Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
+HELPER = "training_only"  # The parameters hold those of the task's helper under this name.
+TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
+
+
+class TrainState(flax.struct.PyTreeNode):
+    """Everything that changes during training."""
+
+    step: jax.Array
+    params: Flat  # What the optimiser changes.
+    batch_stats: Flat  # What the forward pass changes.
+    frozen: Flat  # What nothing changes.
+    opt_state: optax.OptState
+    ema: Flat  # A moving average of `params` and `batch_stats`, or empty.
+
+    @classmethod
+    def create(
+        cls,
+        variables: Variables,
+        optimizer: optax.GradientTransformation,
+        *,
+        ema: bool = False,
+        is_trained: Callable[[str], Any] = lambda name: True,
+    ) -> Self:
+        flat = flatten_dict({n: x for n, x in variables.items() if n not in SOWN}, sep="/")
+        params = {n: x for n, x in flat.items() if n.startswith("params/") and is_trained(n)}
+        stats = {name: value for name, value in flat.items() if name.startswith("batch_stats/")}
+        moving = params | stats
+        return cls(
+            step=jnp.zeros((), jnp.int32),
+            params=params,
+            batch_stats=stats,
+            frozen={name: value for name, value in flat.items() if name not in moving},
+            opt_state=optimizer.init(params),
+            ema=moving if ema else {},
+        )
+
+    def weights(self, *, averaged: bool = True) -> Flat:
+        """The model as it is evaluated and stored: the moving average, if there is one."""
+        weights = flatten_dict(self.variables(averaged=averaged), sep="/")
+        return {name: x for name, x in weights.items() if not name.startswith(TRAINING_ONLY)}
+
+    def variables(self, *, averaged: bool = True) -> Variables:
+        """With those that only training uses."""
+        flat = self.frozen | self.params | self.batch_stats | (self.ema if averaged else {})
+        return unflatten_dict(flat, sep="/")
+
+    def filled(self, named: dict[str, Any]) -> Self:
+        """A state of this shape, from what `named_arrays` gave."""
+        return jax.tree.unflatten(jax.tree.structure(self), [named[n] for n in self.named_arrays()])
+
+    def named_arrays(self) -> dict[str, Any]:
+        """Every array by its path, in the order of `jax.tree.leaves`."""
+        return {
+            jax.tree_util.keystr(path, simple=True, separator="/"): leaf
+            for path, leaf in jax.tree.leaves_with_path(self)
+        }
 
 
 def train_step(
     state: TrainState,
     batch: Batch,
-    loss_inputs: Any,
-    run_key: jax.Array,
+    key: jax.Array,
     *,
-    task: Job,
-    optimizer: optax.GradientTransformationExtraArgs,
-    passes: int = 1,
+    model: nn.Module,
+    task: Task,
+    optimizer: optax.GradientTransformation,
+    augment: Callable[[jax.Array, Batch], Batch] | None = None,
+    micro_batches: int = 1,
     ema_decay: float = 0.0,
     axis_name: str | None = None,
+    **options: Any,
 ) -> tuple[TrainState, Metrics]:
-    """With an `axis_name`, `batch` is one device's share. Give `shard_map` `check_vma=False`.
+    """Gives the next state, and the batch's metrics. `options` are the fields of `Loss`.
 
-    Losses are summed, and divided by their count only at the end. So the update is the same
-    however the batch is split into devices and passes, and padding counts for nothing.
+    Losses are summed, and divided by their count only at the end. So the update is the same however
+    the batch is split into devices and micro-batches, and padding counts for nothing. With an
+    `axis_name`, `batch` is one device's part of it. Give `shard_map` `check_vma=False`.
     """
-    augment_key, dropout_key = jax.random.split(jax.random.fold_in(run_key, state.step))
+    augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
     if axis_name:
         dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
-    parts = into_passes(task.augment(augment_key, batch), passes)
-    keys = jax.random.split(dropout_key, passes)
-    gradients = whole_batch_gradients if getattr(task, "whole_batch", False) else _gradients
-    grads, metrics, batch_stats = gradients(task, state, loss_inputs, parts, keys, axis_name)
+    mask = batch.get("example_mask", jnp.ones(len(batch["targets"]), bool))  # False for padding.
+    batch = (augment(augment_key, batch) if augment else batch) | {"example_mask": mask}
+
+    loss = Loss(model, task, state, axis_name, **options)
+    gradients = _whole_batch_gradients if task.whole_batch else _gradients
+    parts = split_micro_batches(batch, micro_batches)
+    grads, metrics, batch_stats = gradients(
+        loss, parts, jax.random.split(dropout_key, micro_batches)
+    )
     if axis_name:
         grads, metrics = jax.lax.psum((grads, metrics), axis_name)
         batch_stats = jax.tree.map(lambda x: _agreed(x, axis_name), batch_stats)
     grads = optax.tree.scale(1 / metrics["loss"].count, grads)
 
-    updates, opt_state = optimizer.update(grads, state.opt_state, state.params, axis_name=axis_name)
+    update = optax.with_extra_args_support(optimizer).update  # Muon shares its work by the axis.
+    updates, opt_state = update(grads, state.opt_state, state.params, axis_name=axis_name)
     params: Any = optax.apply_updates(state.params, updates)
     state = state.replace(params=params, batch_stats=batch_stats, opt_state=opt_state)
     if state.ema:
@@ -55,28 +135,156 @@ def train_step(
     return state.replace(step=state.step + 1), metrics
 
 
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """The task's loss on a micro-batch, as a function of the parameters."""
+
+    model: nn.Module
+    task: Task
+    state: TrainState
+    axis_name: str | None = None
+    helper: nn.Module | None = None  # The task's layers that only training needs.
+    constants: Any = None  # Arrays for the task, such as a teacher's weights.
+    precision: str = "float32"
+    skip_unread: bool = False  # See `runtime/kernels/unread.py`.
+    batch_sizes: tuple[int, int] | None = None  # The two sizes that a padded batch may really have.
+
+    def forward(
+        self, params: Flat, batch_stats: Flat, batch: Batch, key: jax.Array
+    ) -> tuple[Any, Flat, Flat]:
+        """The task's outputs, the losses that layers sowed, and the new batch statistics."""
+        variables = self._cast(unflatten_dict(self.state.frozen | params | batch_stats, sep="/"))
+
+        def through_the_task(model: nn.Module) -> Any:
+            given = {
+                n: x.astype(self.precision) if n.endswith("images") else x for n, x in batch.items()
+            }
+            given |= {"constants": self.constants, "average": model}
+            if self.state.ema:
+                given["average"] = self.model.bind(self._cast(self.state.variables()))
+            if self.helper:
+                given["helper"] = self.helper.bind({"params": variables["params"][HELPER]})
+            return self.task.forward(model, given)
+
+        def run() -> tuple[Any, Flat, Flat]:
+            outputs, sown = self.model.apply(
+                variables,
+                method=through_the_task,
+                # Flax draws from "params" for any stream that it is not given.
+                rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
+                mutable=["batch_stats", "outputs", "losses"],
+            )
+            losses = _for_each_example(sown.get("losses", {}), len(batch["example_mask"]))
+            stats = flatten_dict({"batch_stats": sown.get("batch_stats", {})}, sep="/")
+            return in_precision(outputs, "float32"), losses, stats
+
+        with masked_batch_norm(batch["example_mask"], self.axis_name):
+            return without_unread(run) if self.skip_unread else run()
+
+    def metrics(self, outputs: Any, sown_losses: Flat, batch: Batch) -> Metrics:
+        """Each sown loss is logged, and its mean is added to the mean that is minimised."""
+        metrics = self.task.metrics(outputs, batch)
+        for name, values in sown_losses.items():
+            sown, loss = Average.from_model_output(values, batch["example_mask"]), metrics["loss"]
+            added = sown.total * loss.count / jnp.maximum(sown.count, 1)
+            metrics = metrics | {name: sown, "loss": loss.replace(total=loss.total + added)}
+        return metrics
+
+    def total(self, params: Flat, batch_stats: Flat, batch: Batch, key: jax.Array) -> Any:
+        """The summed loss, beside the metrics and the new batch statistics."""
+        outputs, sown_losses, batch_stats = self.forward(params, batch_stats, batch, key)
+        metrics = self.metrics(outputs, sown_losses, batch)
+        return metrics["loss"].total, (metrics, batch_stats)
+
+    def _cast(self, variables: Variables) -> Variables:
+        return variables | {"params": in_precision(variables["params"], self.precision)}
+
+
+def _gradients(loss: Loss, parts: Batch, keys: jax.Array) -> tuple[Flat, Metrics, Flat]:
+    """Sums this device's gradients and metrics over its micro-batches, and gives new statistics."""
+    state = loss.state
+
+    def accumulate(carry: tuple[Flat, Flat], each: Any) -> tuple[tuple[Flat, Flat], Metrics]:
+        total, stats = carry
+        grads, (metrics, stats) = jax.grad(loss.total, has_aux=True)(state.params, stats, *each)
+        return (optax.tree.add(total, grads), stats), metrics
+
+    zeros = optax.tree.zeros_like(state.params)
+    (grads, stats), metrics = jax.lax.scan(accumulate, (zeros, state.batch_stats), (parts, keys))
+    return grads, jax.tree.map(lambda x: x.sum(axis=0), metrics), stats
+
+
+def _whole_batch_gradients(loss: Loss, parts: Batch, keys: jax.Array) -> tuple[Flat, Metrics, Flat]:
+    """The same for a loss that compares examples, and so must see those of every device.
+
+    The micro-batches keep only their outputs, and are computed again for the gradient (Gao et al.
+    2021, arXiv:2101.06983). So the memory is that of one, at the price of one more forward pass.
+    """
+
+    def total(params: Flat) -> tuple[jax.Array, tuple[Metrics, Flat]]:
+        def micro_batch(stats: Flat, each: Any) -> tuple[Flat, Any]:
+            part, key = each
+            outputs, losses, stats = loss.forward(params, stats, part, key)
+            return stats, (
+                outputs,
+                losses,
+                {name: part[name] for name in ("targets", "example_mask")},
+            )
+
+        again = jax.checkpoint(micro_batch, prevent_cse=False) if len(keys) > 1 else micro_batch
+        stats, rows = jax.lax.scan(again, loss.state.batch_stats, (parts, keys))
+        rows = join_micro_batches(rows)
+        if not loss.axis_name:
+            metrics = _without_padding(loss, rows)
+        else:  # Every device gets the same loss, so only the first one's counts.
+            metrics = _without_padding(loss, jax.lax.all_gather(rows, loss.axis_name, tiled=True))
+            is_first = jax.lax.axis_index(loss.axis_name) == 0
+            metrics = jax.tree.map(lambda x: x * is_first, metrics)
+        return metrics["loss"].total, (metrics, stats)
+
+    grads, (metrics, stats) = jax.grad(total, has_aux=True)(loss.state.params)
+    return grads, metrics, stats
+
+
+def _without_padding(loss: Loss, rows: Any) -> Metrics:
+    """Computes the metrics on the examples before the padding. Batches have at most two sizes."""
+
+    def of_first(count: int) -> Metrics:
+        return loss.metrics(*jax.tree.map(lambda x: x[:count], rows))
+
+    mask = rows[2]["example_mask"]
+    small, large = loss.batch_sizes or (len(mask), len(mask))
+    if small == large:
+        return of_first(large)
+    return jax.lax.cond(mask.sum() == large, lambda: of_first(large), lambda: of_first(small))
+
+
 def _agreed(statistic: jax.Array, axis_name: str) -> jax.Array:
-    """BatchNorm's statistics agree already. Those of other layers would drift apart."""
+    """Makes a statistic the same on all devices. Other layers' than BatchNorm would drift apart."""
     inexact = jnp.issubdtype(statistic.dtype, jnp.inexact)
     return (jax.lax.pmean if inexact else jax.lax.pmax)(statistic, axis_name)
 
 
-def _gradients(
-    job: Job, state: TrainState, inputs: Any, parts: Batch, keys: jax.Array, axis_name: str | None
-) -> tuple[Flat, Metrics, Flat]:
-    """This device's summed gradients and metrics, and the new statistics, one pass at a time."""
+def _for_each_example(sown: Any, examples: int) -> dict[str, jax.Array]:
+    """Losses of one name are summed over the layers. A single number counts for every example."""
+    losses: dict[str, Any] = {}
+    for (*_, name), values in flatten_dict(sown).items():
+        name = name if name.endswith("_loss") else f"{name}_loss"
+        for value in map(jnp.asarray, jax.tree.leaves(values)):
+            if value.shape not in ((), (examples,)):
+                raise InputError(
+                    f"The sown {name} has the shape {value.shape}. Sow one number, or one for each "
+                    f"of the {examples} examples. What nn.scan or nn.vmap stacks, sum first."
+                )
+            losses[name] = losses.get(name, jnp.zeros(examples)) + value.astype(jnp.float32)
+    return losses
 
-    def summed_loss(params: Flat, stats: Flat, part: Batch, key: jax.Array) -> tuple[Any, Any]:
-        variables = state.for_loss(params, stats)
-        with over_real_examples(part.get("real"), axis_name):
-            metrics, updated = job.loss(variables, inputs, part, key)
-        return metrics["loss"].total, (metrics, flatten_dict(updated, sep="/"))
 
-    def one_pass(carry: tuple[Flat, Flat], each: Any) -> tuple[tuple[Flat, Flat], Metrics]:
-        total, stats = carry
-        grads, (metrics, stats) = jax.grad(summed_loss, has_aux=True)(state.params, stats, *each)
-        return (optax.tree.add(total, grads), stats), metrics
+def in_precision(tree: Any, precision: str) -> Any:
+    """Flax layers compute in the type of their inputs and weights, so one cast sets all of them.
 
-    nothing = optax.tree.zeros_like(state.params)
-    (grads, stats), metrics = jax.lax.scan(one_pass, (nothing, state.batch_stats), (parts, keys))
-    return grads, jax.tree.map(jnp.sum, metrics), stats
+    Norms and the softmax still work in float32, and the gradient comes back through the cast.
+    """
+    return jax.tree.map(
+        lambda x: x.astype(precision) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+    )

@@ -1,1 +1,1 @@
-"""Pictures of runs and of models."""
+"""Figures and HTML pages about runs and models."""

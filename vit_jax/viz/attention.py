@@ -1,7 +1,6 @@
 """What a trained model attends to, taken from its real forward pass."""
 
 import dataclasses
-import re
 from typing import Any
 
 import flax.linen as nn
@@ -10,11 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from vit_jax.data.special_tokens import SOS
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
-from vit_jax.models import ViT, specs
-from vit_jax.models.special_tokens import SOS
 
 
 class NoAttention(InputError):
@@ -24,7 +22,7 @@ class NoAttention(InputError):
 @dataclasses.dataclass(frozen=True)
 class ImageAttention:
     weights: np.ndarray  # [layers, heads, queries, keys]
-    readout: np.ndarray  # [tokens]: each token's share in what the head reads.
+    readout: np.ndarray  # [tokens]: each token's weight in what the head reads.
     patches: np.ndarray  # [rows, columns]: which token each patch is.
 
     def on_grid(self, weights: np.ndarray) -> np.ndarray:
@@ -47,19 +45,20 @@ def rollout(weights: np.ndarray) -> np.ndarray:
 def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> dict[str, Any]:
     """The real forward pass. `swap` may replace the "first" block's input or the "last" output."""
     found: dict[str, Any] = {"blocks": []}
-    last = f"block_{getattr(model.module, 'depth', 0) - 1}"
+    blocks = model.backbone.blocks
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        path = context.module.path if context.method_name == "__call__" else None
-        if path == ("block_0",) and "first" not in found:
+        is_block = context.method_name == "__call__" and context.module.path in blocks
+        index = blocks.index(context.module.path) if is_block else None
+        if index == 0 and "first" not in found:
             found["first"] = args[0]
             args = ((swap or {}).get("first", args[0]), *args[1:])
         output = method(*args, **kwargs)
         if context.method_name == "add_positions" and args:
             found["placing"] = args[0], output
-        if path and len(path) == 1 and re.fullmatch(r"block_\d+", path[0]):
-            found["blocks"] = [*found["blocks"][: int(path[0][6:])], output]  # A subclass's, last.
-        if path == (last,):
+        if index is not None:  # A subclass's call ends after its parent's, and replaces it.
+            found["blocks"] = [*found["blocks"][:index], output]
+        if index == len(blocks) - 1:
             found["last"] = output
             return (swap or {}).get("last", output)
         return output
@@ -72,23 +71,23 @@ def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> 
 def attention_in(model: Classifier, sown: dict[str, Any]) -> jax.Array:
     layers = [
         weights
-        for index in range(model.module.depth if isinstance(model.module, ViT) else 0)
-        for path, found in flatten_dict(sown.get(f"block_{index}", {})).items()
+        for block in model.backbone.blocks
+        for path, found in flatten_dict(sown).items()
+        if path[: len(block)] == block and path[-1] == "attention"
         for weights in found
-        if path[-1] == "attention"
     ]
     if len({x.shape for x in layers}) != 1 or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
         raise NoAttention(
-            f"This {type(model.module).__name__} has no attention to draw. That takes a ViT whose "
-            'blocks all self.sow("intermediates", "attention", weights), in one shape.'
+            f"This {type(model.module).__name__} has no attention to draw. That takes a model "
+            'whose blocks all self.sow("intermediates", "attention", weights), in one shape.'
         )
     return jnp.concatenate(layers)
 
 
 def patch_tokens(model: Classifier) -> np.ndarray:
-    """[rows, columns]: the patches are the tokens that depend on the picture, wherever they are."""
-    module: Any = model.module
-    grid = specs.patch_grid(module, model.preprocessing.size)
+    """[rows, columns]: the patches are the tokens that depend on the image, wherever they are."""
+    if not (grid := model.backbone.grid):
+        raise NoAttention("This model has no grid of patches, to draw attention on.")
     noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.size, 3))
     tokens = jax.jit(lambda v, x: traced(model, v, x)["first"])(model.variables, np.float32(noise))
     varying = np.flatnonzero((np.array(tokens[0]) != np.array(tokens[1])).any(axis=-1))
@@ -98,11 +97,11 @@ def patch_tokens(model: Classifier) -> np.ndarray:
 
 
 def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttention]:
-    """For each of a batch of pictures that have been through `preprocessing.fit`."""
+    """For each of a batch of images that have been through `preprocessing.fit`."""
 
     @jax.jit
-    def look(variables: Any, picture: jax.Array) -> tuple[jax.Array, jax.Array]:
-        images = model.preprocessing.normalize(picture[None])
+    def look(variables: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
+        images = model.preprocessing.normalize(image[None])
         found = traced(model, variables, images)
         weights = attention_in(model, found["sown"])
 
@@ -112,7 +111,7 @@ def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttentio
         return weights, (jax.grad(outputs)(found["last"])[0] != 0).any(axis=-1)
 
     variables = jax.device_put(model.variables)
-    seen = [jax.device_get(look(variables, picture)) for picture in pixels]
+    seen = [jax.device_get(look(variables, image)) for image in pixels]
     patches = patch_tokens(model)
     # Each token that the head reads alone counts as much as the mean of all the patches.
     readout = (seen[0][1] | ~seen[0][1].any()).astype(float)
@@ -124,11 +123,11 @@ def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttentio
 
 def mean_distance(attention: ImageAttention, stride: int) -> np.ndarray:
     """How many pixels away each head looks, [layers, heads] (ViT paper, figure 7)."""
-    places, tokens = (
+    coords, tokens = (
         np.indices(attention.patches.shape).reshape(2, -1).T * stride,
         attention.patches.ravel(),
     )
-    distances = np.linalg.norm(places[:, None] - places[None], axis=-1)
+    distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
     weights = attention.weights[:, :, tokens][..., tokens]
     return (weights * distances).sum(axis=(2, 3)) / np.maximum(weights.sum(axis=(2, 3)), 1e-12)
 

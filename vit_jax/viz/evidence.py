@@ -1,12 +1,12 @@
-"""Which parts of a picture speak for a class, and which against it.
+"""Which parts of an image speak for a class, and which against it.
 
-Attention is the same whichever class is asked about, so it cannot say. Here the picture is painted
-over, and uncovered again a few patches at a time. Those patches share whatever the class's score
-then gains. That is done in many orders, and averaged. So the shares always add up to the score's
+Attention is the same whichever class is asked about, so it cannot say. Here the image is masked,
+and uncovered again a few patches at a time. Those patches share whatever the class's score
+then gains. That is done in many orders, and averaged. So the values always add up to the score's
 whole rise, and each is measured by the model itself.
 
 Over all possible orders they would be Shapley values. These orders keep the uncovered part in one
-piece, since a model has never seen a picture of scattered patches, and answers at random.
+piece, since a model has never seen an image of scattered patches, and answers at random.
 """
 
 import dataclasses
@@ -16,9 +16,8 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from vit_jax.inference.classifier import Classifier, runner_of, task_of
-from vit_jax.inference.image_runner import the_outputs
-from vit_jax.models import ViT, specs
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.tasks import Task
 
 STEPS = 16  # In each order.
@@ -29,28 +28,28 @@ CELLS = 16  # Along the longer side, for a model without patches.
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     maps: np.ndarray  # [outputs, rows, columns]. Each sums to `whole` - `blank`.
-    whole: np.ndarray  # [outputs]: the picture's score,
-    blank: np.ndarray  # and that of the paint alone.
+    whole: np.ndarray  # [outputs]: the image's score,
+    blank: np.ndarray  # and that of the fully masked image.
 
 
 @dataclasses.dataclass(frozen=True)
-class _PartlyPainted:
-    """Pictures that are made as they are asked for."""
+class _PartlyMasked:
+    """Images that are made as they are asked for."""
 
     pixels: np.ndarray
-    paint: np.ndarray
+    fill: np.ndarray
     cells: np.ndarray  # [rows, columns]: the cell that each pixel is in.
-    shown: np.ndarray  # [pictures, cells]
+    shown: np.ndarray  # [images, cells]
 
     def __len__(self) -> int:
         return len(self.shown)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return np.where(self.shown[rows][:, self.cells, None], self.pixels, self.paint)
+        return np.where(self.shown[rows][:, self.cells, None], self.pixels, self.fill)
 
 
 def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
-    """For a picture that has been through `preprocessing.fit`. The paint is the mean colour."""
+    """For an image that has been through `preprocessing.fit`. The fill is the mean colour."""
     grid = cell_grid(model)
     down, across = (np.arange(n) * cells // n for n, cells in zip(pixels.shape, grid, strict=False))
     large = sum(x.size for x in model.weights.values()) > LARGE
@@ -59,25 +58,25 @@ def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
     shown = turns[:, None] < np.arange(steps + 1)[:, None]
     different, copies = np.unique(shown.reshape(-1, turns.shape[1]), axis=0, return_inverse=True)
 
-    paint = np.round(255 * np.array(model.preprocessing.mean)).astype(np.uint8)
-    pictures: Any = _PartlyPainted(pixels, paint, down[:, None] * grid[1] + across, different)
-    scores = runner_of(model).run(the_outputs, pictures, "Evidence").astype(float)
-    if (task := task_of(model)).categorical:
+    fill = np.round(255 * np.array(model.preprocessing.mean)).astype(np.uint8)
+    images: Any = _PartlyMasked(pixels, fill, down[:, None] * grid[1] + across, different)
+    scores = model.runner.run(pick_outputs, images, "Evidence").astype(float)
+    if (task := model.task).categorical:
         scores = log_odds(scores)
     elif task.finished != "probabilities":  # A tag's logit is its log-odds already.
         scores = in_users_units(task, scores)
     scores = scores[copies].reshape(*shown.shape[:2], -1)  # [orders, steps + 1, outputs]
-    shares = [
+    gains = [
         gains[turn] / np.bincount(turn)[turn, None]
         for gains, turn in zip(np.diff(scores, axis=1), turns, strict=True)
     ]
-    return Evidence(np.mean(shares, axis=0).T.reshape(-1, *grid), scores[0, -1], scores[0, 0])
+    return Evidence(np.mean(gains, axis=0).T.reshape(-1, *grid), scores[0, -1], scores[0, 0])
 
 
 def cell_grid(model: Classifier) -> tuple[int, int]:
     rows, columns = size = model.preprocessing.size
-    if isinstance(model.module, ViT):
-        return specs.patch_grid(model.module, size)
+    if grid := model.backbone.grid:
+        return grid
     side = math.ceil(max(size) / CELLS)
     return math.ceil(rows / side), math.ceil(columns / side)
 

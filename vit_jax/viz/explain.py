@@ -1,4 +1,4 @@
-"""One picture of how a model read one image, or one sentence."""
+"""Draws one figure of how a model read an image or a sentence."""
 
 from typing import Any
 
@@ -6,19 +6,13 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
-from vit_jax.inference.classifier import (
-    Classifier,
-    logits_of,
-    names_classes,
-    predict_pixels,
-    require_head,
-)
-from vit_jax.inference.text_runner import DEFAULT_BEAM
+from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, listed, say
+from vit_jax.tasks.translation import DEFAULT_BEAM
 from vit_jax.viz import attention
-from vit_jax.viz.drawing import caption, show
 from vit_jax.viz.evidence import evidence_in
+from vit_jax.viz.figures import caption, show
 
 
 def explain_image(
@@ -32,7 +26,7 @@ def explain_image(
             raise
         say(f"Note: {error} Drawing the evidence for its answer instead.")
         figure = Figure(figsize=(9, 3.2), dpi=100, layout="constrained")
-        best = int(logits_of(model, pixels[None]).argmax())
+        best = int(model.outputs(pixels[None]).argmax())
         _overview(figure, model, pixels, None, best if wanted is None else wanted)
         return figure
     layers = chosen("layer", layer, len(seen.weights))
@@ -67,7 +61,7 @@ def _overview(
     panels = iter(figure.subplots(1, count))
     show(next(panels), pixels, "What the model sees")
     if model.class_names:
-        _prediction(next(panels), predict_pixels(model, pixels[None], top_k=5)[0])
+        _prediction(next(panels), model.predict_pixels(pixels[None], top_k=5)[0])
     if rollout is not None:
         _overlay(next(panels), pixels, rollout, "Attention rollout")
     if wanted is not None:
@@ -80,7 +74,7 @@ def _prediction(axes: Axes, found: dict[str, Any]) -> None:
     if names_classes(found):
         axes.barh(range(len(found["labels"])), found["probabilities"], color="#9ecae1")
         pairs = zip(found["labels"], found["probabilities"], strict=True)
-        title, lines = "Top classes", [f"{chance:.1%}  {caption(name)}" for name, chance in pairs]
+        title, lines = "Top classes", [f"{p:.1%}  {caption(name)}" for name, p in pairs]
     else:
         values = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in found.items()}
         title, lines = "Prediction", [caption(f"{name}: {x}") for name, x in values.items()][:8]
@@ -139,8 +133,8 @@ def chosen(name: str, number: int | None, count: int) -> list[int]:
 
 
 def class_number(model: Classifier, label: str) -> int:
-    """By its whole name, or by one of the synonyms in a name such as "tabby, tabby cat"."""
-    require_head(model)
+    """Finds a class by its whole name, or by one synonym in a name such as "tabby, tabby cat"."""
+    model.require_head()
     names, wanted = model.class_names, label.casefold()
     if label in names:
         return names.index(label)

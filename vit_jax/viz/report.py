@@ -7,33 +7,36 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 
-from vit_jax.comparison.groups import Comparison, compare_trials
-from vit_jax.comparison.table import cells
-from vit_jax.comparison.trials import Trial, find_trials
-from vit_jax.data.images.examples import sample
-from vit_jax.inference.classifier import Classifier, require_head, runner_of, task_of
-from vit_jax.inference.evaluation import Subject
-from vit_jax.inference.loader import open_model
-from vit_jax.inference.witness import Trust
+from vit_jax import own_code
+from vit_jax.config import typed
+from vit_jax.data.augment import Augmentation
+from vit_jax.data.image_split import ImageSplit
+from vit_jax.data.sampling import sample
+from vit_jax.inference import evaluation
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.loader import LoadOptions, open_model
 from vit_jax.messages import InputError, as_text, say
-from vit_jax.models import ViT
+from vit_jax.sweeps.compare import Comparison, Trial, cells, compare_trials, find_trials
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
-from vit_jax.viz import model_plots
+from vit_jax.training.step import HELPER
+from vit_jax.training.views import Views
+from vit_jax.viz import figures
 from vit_jax.viz.attention import NoAttention
-from vit_jax.viz.comparisons import against
-from vit_jax.viz.curves import draw_curves, metric_names
-from vit_jax.viz.drawing import caption, plain_text
+from vit_jax.viz.figures import against, caption, plain_text
 from vit_jax.viz.pages import render, small, uri
-from vit_jax.viz.training_views import training_views
 from vit_jax.workdir import runs
+from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.curves import draw_curves, metric_names
 from vit_jax.workdir.metadata import Metadata
 
-SHOWN_PICTURES = 16
-MOST_MISTAKES = 500  # With --data.
+SHOWN_IMAGES = 16
+MAX_MISTAKES = 500  # With --data.
 MAX_PLOTS = 8
-MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 pictures of 224x224.
+MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 images of 224x224.
 
 
 @dataclasses.dataclass
@@ -48,12 +51,15 @@ class Run:
     left_out: list[str] = dataclasses.field(default_factory=list)
 
 
-def render_report(workdirs: Sequence[str], trust: Trust, source: str = "") -> str:
+def render_report(workdirs: Sequence[str], load_options: LoadOptions, source: str = "") -> str:
     trials = find_trials(workdirs)
     shared = os.path.commonpath([trial.folder.parent for trial in trials])
     comparison, notes = _compared(trials)
-    if trust.precision != "float32":
-        notes = [*notes, f"The scores for each class and the mistakes are in {trust.precision}."]
+    if load_options.precision != "float32":
+        notes = [
+            *notes,
+            f"The scores for each class and the mistakes are in {load_options.precision}.",
+        ]
     # Of a sweep, the first seed of each group is drawn, and only the best group's is looked into.
     named = {os.path.abspath(runs.as_workdir(name)) for name in workdirs}
     rows = comparison.rows if comparison else [{"workdirs": [str(t.folder)]} for t in trials]
@@ -67,7 +73,7 @@ def render_report(workdirs: Sequence[str], trust: Trust, source: str = "") -> st
     with plain_text():
         for run in found:
             if not run.metadata.reads_text and str(run.folder) in opened:
-                _look_inside(run, trust, source)
+                _look_inside(run, load_options, source)
             for reason in run.left_out:
                 say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
@@ -107,62 +113,100 @@ def _read_run(trial: Trial, name: str) -> Run:
     return Run(name, trial.folder, trial.metadata, lines, trial.results or latest, state)
 
 
-def _look_inside(run: Run, trust: Trust, source: str) -> None:
+def _look_inside(run: Run, load_options: LoadOptions, source: str) -> None:
     try:
-        model = open_model(run.folder, trust)
+        model = open_model(run.folder, load_options)
     except InputError as error:
         if source:
             raise
         return run.left_out.append(f"Everything that needs the model is left out: {error}")
-    if isinstance(model.module, ViT):
-        if "params/positions" in model.weights:
+    if model.backbone.grid:
+        if np.ndim(model.weights.get("params/positions", 0)) == 3:
             with contextlib.suppress(NoAttention):
-                run.parts["positions"] = uri(model_plots.position_similarity(model))
-        if not model.module.stem and "params/patches/kernel" in model.weights:
-            run.parts["filters"] = uri(model_plots.patch_filters(model))
-    subject = Subject(runner_of(model), task_of(model), model.metadata)
+                run.parts["positions"] = uri(figures.position_similarity(model))
+        kernel = model.weights.get("params/patches/kernel", np.zeros(0))
+        if kernel.ndim == 4 and kernel.shape[2] == 3 and not getattr(model.module, "stem", None):
+            run.parts["filters"] = uri(figures.patch_filters(model))
     if source:
-        require_head(model)
-        _add_scores(run, subject, source)
+        model.require_head()
+        _add_scores(run, model, source)
     try:
-        if model.class_names and not source and model.metadata.config.get("data.hold_out", True):
-            _add_scores(run, subject, "")
-        _add_pictures(run, model, subject)
+        if model.class_names and not source and model.metadata.config["data.hold_out"]:
+            _add_scores(run, model, "")
+        _add_images(run, model)
     except InputError as error:
         run.left_out.append(f"Everything that needs the data is left out: {error}")
 
 
-def _add_scores(run: Run, subject: Subject, source: str) -> None:
-    name, found = subject.find(source, None)
-    task, examples = subject.task, found.splits[name]
-    pixels = int(np.prod(subject.runner.preprocessing.size))
+def _add_scores(run: Run, model: Classifier, source: str) -> None:
+    found = evaluation.find(model, source, None)
+    name, task, examples = found.name, model.task, found.examples
+    pixels = int(np.prod(model.preprocessing.size))
     limit = 0 if source else max(MAX_SCORED_PIXELS // pixels, len(task.names))
-    split = subject.read(
-        name, examples.take(sample(examples.labels * task.categorical, limit, 0)), True
-    )
-    if len(examples) <= limit:
+    rows = sample(examples.labels * task.categorical, limit, 0)
+    split = evaluation.read(model, name, examples.take(rows), skip_unreadable=True)
+    if found.needs_check and len(examples) <= limit:
         run.metadata.require_same_data(name, split.fingerprint())
-    scores, outputs, targets = subject.assess(split, found.class_names, top_k=5)
+    scores, outputs, targets = evaluation.assess(model, split, top_k=5)
     if not isinstance(task, Classification) or "per_class" not in scores:
         return
-    mistakes = task.mistakes(outputs, targets, split.examples.names)
-    for wrong in mistakes[: MOST_MISTAKES if source else MISTAKES_KEPT]:
-        wrong["picture"] = small(split.examples.read(wrong["path"]))
+    mistakes = task.mistakes(outputs, targets, split.examples.ids)
+    for wrong in mistakes[: MAX_MISTAKES if source else MISTAKES_KEPT]:
+        wrong["image"] = small(split.examples.read(wrong["path"]))
     about = {"split": name, "source": source, "whole": len(examples), "mistakes": mistakes}
     run.parts["scores"] = scores | about
     if "confusion" in scores:
-        run.parts["confusion"] = uri(model_plots.confusion_matrix(scores))
-        run.parts["reliability"] = uri(model_plots.reliability(scores))
+        run.parts["confusion"] = uri(figures.confusion_matrix(scores))
+        run.parts["reliability"] = uri(figures.reliability(scores))
 
 
-def _add_pictures(run: Run, model: Classifier, subject: Subject) -> None:
-    _, found = subject.find("", "train")
-    train = found.splits["train"].labelled() if model.class_names else found.splits["train"]
-    groups = np.maximum(train.labels, 0) * subject.task.categorical
-    split = subject.read("train", train.take(sample(groups, SHOWN_PICTURES, seed=0)), True)
-    views = training_views(model, run.folder, split, found.class_names)
+def _add_images(run: Run, model: Classifier) -> None:
+    train = evaluation.find(model, "", "train").examples
+    train = train.labelled() if model.class_names else train
+    rows = sample(np.maximum(train.labels, 0) * model.task.categorical, SHOWN_IMAGES, seed=0)
+    split = evaluation.read(model, "train", train.take(rows), skip_unreadable=True)
+    views = training_views(model, run.folder, split)
     run.parts["views"] = {title: list(map(uri, pixels)) for title, pixels in views.items()}
-    if isinstance(model.module, ViT):
+    if model.backbone.blocks:
         with contextlib.suppress(NoAttention):
-            pixels = split.spread_sample(2**15)
-            run.parts["distance"] = uri(model_plots.attention_distance(model, pixels))
+            pixels = split.even_sample(2**15)
+            run.parts["distance"] = uri(figures.attention_distance(model, pixels))
+
+
+# What a run's training step sees and, for a task that reconstructs, what it makes of that.
+
+
+def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[str, np.ndarray]:
+    """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
+    task, preprocessing, weights = model.task, model.preprocessing, dict(model.weights)
+    views = Views(task, typed(Augmentation, model.metadata.as_config().augment), preprocessing)
+    helper = task.helper(model.module, preprocessing.size)
+    for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():
+        if name.startswith(f"params/params/{HELPER}/"):
+            weights[name.removeprefix("params/")] = array
+
+    def draw(variables: Any, batch: dict[str, Any]) -> list[Any]:
+        def run(bound: Any) -> Any:
+            inputs = views(jax.random.key(0), batch) | {"average": bound}
+            if helper:
+                inputs["helper"] = helper.bind({"params": variables["params"][HELPER]})
+            return task.pictures(task.forward(bound, inputs) if helper else None, inputs)
+
+        found, _ = model.module.apply(variables, method=run, rngs=jax.random.key(1), mutable=True)
+        titles.extend(found)
+        return list(found.values())
+
+    titles: list[str] = []
+    order = np.random.default_rng(0).permutation(len(split))
+    others = {
+        "unlabelled_pixels": split.pixels(order[::-1]),
+        "visits": order,
+        "example_index": order,
+    }
+    with own_code.blamed():
+        batch = task.collate([split[row] for row in order]) | others
+        drawn = jax.jit(draw)(unflatten_dict(weights, sep="/"), batch)
+    levels = (np.array(x) * preprocessing.std + preprocessing.mean for x in drawn)
+    return {
+        t: np.rint(255 * x.clip(0, 1)).astype(np.uint8) for t, x in zip(titles, levels, strict=True)
+    }

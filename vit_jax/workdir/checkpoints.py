@@ -16,7 +16,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vit_jax.cache import checksum
 from vit_jax.messages import InputError, RunError, cause_of, say
-from vit_jax.workdir.metadata import Weights, is_intact, sealed
+from vit_jax.workdir import upgrade
+from vit_jax.workdir.metadata import FORMAT_VERSION, Weights, is_intact, sealed
 
 Record = dict[str, Any]
 
@@ -28,7 +29,7 @@ class DamagedCheckpoint(InputError):
 
 
 class Checkpoints:
-    """Each has `model` (for inference), `state` (to resume) and `record` (checksums, totals)."""
+    """A workdir's checkpoints. Each has `model` (for inference), `state` and `record`."""
 
     def __init__(self, workdir: Path) -> None:
         self.folder = workdir.absolute() / "checkpoints"
@@ -45,7 +46,7 @@ class Checkpoints:
         """Returns once the checkpoint is complete. Only then is an older one deleted."""
         items = {"model": model, "state": state}
         record: Record = {name: checksum(arrays) for name, arrays in items.items()}
-        record |= {"progress": progress, "witness": witness}
+        record |= {"progress": progress, "witness": witness, "format_version": FORMAT_VERSION}
         args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
         for name, arrays in items.items():
             args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
@@ -87,10 +88,10 @@ class Checkpoints:
 
     def _model(self, step: int) -> tuple[Weights, Record]:
         items, record = self._restore(step, "model")
-        return items["model"], record.get("witness", {})
+        return items["model"], record["witness"]
 
     def newest_model(self) -> tuple[Weights, Record]:
-        """The weights, and their witness."""
+        """Gives the newest weights, and their reference outputs."""
         while steps := self.steps():
             try:
                 return self._model(steps[-1])
@@ -144,7 +145,7 @@ class Checkpoints:
             raise DamagedCheckpoint(
                 f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
             ) from error
-        return items, record
+        return items, upgrade.record(record, self.folder.parent)
 
     @contextlib.contextmanager
     def _manager(self, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
@@ -166,7 +167,7 @@ class Checkpoints:
 
 @contextlib.contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
-    """Orbax takes [ ], * and ? in a path for a pattern, and TensorStore | for a separator."""
+    """Gives a path to the folder without [ ] * ? or |, which Orbax and TensorStore misread."""
     if not glob.has_magic(str(folder)) and "|" not in str(folder) and str(folder).isprintable():
         yield folder
         return
@@ -177,7 +178,7 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """When one array fails, Orbax raises, and its threads print a traceback for each other one."""
+    """Silences the tracebacks that Orbax's threads print for the other arrays when one fails."""
 
     def is_news(record: logging.LogRecord) -> bool:
         return "exception was never retrieved" not in record.getMessage()

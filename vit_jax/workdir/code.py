@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cache import Arrays, cached_arrays, digest
+from vit_jax.cache import cached_rows, digest
 from vit_jax.files import write_whole
 from vit_jax.own_code import PACKAGE, meaning_of
 
@@ -21,15 +21,14 @@ _NOT_TRAINING = tuple(
         "cli/",
         "viz/",
         "export/",
-        "curation/",
-        "comparison/",
-        "studies/",
+        "sweeps/",
+        "inference/audit.py",
+        "inference/search.py",
+        "workdir/curves.py",
         "messages.py",
         "__",
     )
 )
-
-
 # Read on import, since the files may be edited while a run of the old ones goes on.
 _SOURCES = {
     f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": file.read_bytes()
@@ -40,15 +39,16 @@ _SOURCES = {
 
 @functools.cache
 def _package_files() -> dict[str, str]:
-    def parse() -> Arrays:
-        return {"meanings": np.array(list(map(meaning_of, _SOURCES.values())))}
-
-    meanings = cached_arrays(digest("meanings", _SOURCES), parse)["meanings"]
+    """Parsing the whole package takes a second, so only the files that are new are parsed."""
+    sources = list(_SOURCES.values())
+    ids = np.array([digest(source) for source in sources])
+    key = digest("meanings", _SOURCES["vit_jax/own_code.py"])
+    meanings = cached_rows(key, ids, lambda rows: [meaning_of(sources[row]) for row in rows])
     return dict(zip(_SOURCES, meanings.tolist(), strict=True))
 
 
 def training_files(files: dict[str, str]) -> dict[str, str]:
-    """Those of these hashes whose files can change a run's result."""
+    """Keeps the hashes of those files that can change a run's result."""
     return {name: x for name, x in files.items() if not name.startswith(_NOT_TRAINING)}
 
 
@@ -67,7 +67,7 @@ class Code:
         return digest(sorted(self.files.items()))[:16]
 
     def changed_since(self, before: dict[str, str]) -> list[str]:
-        """A file of the user's that is not in use now, such as an optimiser's, does not count."""
+        """Lists the files that differ. A user's file that is not in use now does not count."""
         now = self.files
         names = {*now, *(name for name in before if name.startswith("vit_jax/"))}
         renamed = set(before.values()) & {now[name] for name in self.own}
@@ -86,7 +86,7 @@ class Code:
 
 
 def _checkout() -> tuple[str | None, bytes]:
-    """The commit and what differs from it. An installed package has neither."""
+    """Gives the git commit and the uncommitted diff. An installed package has neither."""
 
     def git(*words: str, check: bool = True) -> bytes:
         command = ["git", "--no-optional-locks", "-C", str(PACKAGE.parent), *words]

@@ -1,4 +1,4 @@
-"""`metadata.json`: everything but the weights that it takes to use a model."""
+"""A stored model's files: `metadata.json`, with all but the weights, and safetensors of arrays."""
 
 import dataclasses
 import importlib.metadata
@@ -7,13 +7,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import safetensors
+import safetensors.numpy
+from ml_collections import ConfigDict
 
 import vit_jax
-from vit_jax.cache import digest
+from vit_jax.cache import checksum, digest, recall, remember
+from vit_jax.config.keys import default_config, nest
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
+from vit_jax.workdir import upgrade
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_FILE = "metadata.json"
 MAX_JSON_BYTES = 2**24
 # Where the inputs are may change. What they hold is compared by its fingerprint.
@@ -32,7 +37,7 @@ def _versions() -> dict[str, str]:
 @dataclasses.dataclass(frozen=True)
 class Metadata:
     task: str
-    model: dict[str, Any]  # See `models/specs.py`.
+    model: dict[str, Any]  # See `workdir/modules.py`.
     preprocessing: dict[str, Any]
     class_names: list[str]
     config: dict[str, Any] = dataclasses.field(default_factory=dict)  # By dotted key.
@@ -42,7 +47,7 @@ class Metadata:
     code: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # Each that trained it.
     extensions: list[dict[str, int]] = dataclasses.field(default_factory=list)  # By --extend.
     objective: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `main_score`.
-    witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # `inference/witness.py`.
+    witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `changed_code.py`.
 
     @property
     def reads_text(self) -> bool:
@@ -51,19 +56,19 @@ class Metadata:
     @property
     def main_score(self) -> tuple[str, bool]:
         """The score by which runs are compared, and whether more of it is better."""
-        usual = "bleu" if self.reads_text else "accuracy"
-        return self.objective.get("score", usual), self.objective.get("maximize", True)
+        return self.objective["score"], self.objective["maximize"]
+
+    def as_config(self) -> ConfigDict:
+        """The run's config. An imported model has none, and gets the defaults."""
+        values = {key: tuple(x) if isinstance(x, list) else x for key, x in self.config.items()}
+        return nest(values) if values else default_config()
 
     def to_json(self) -> dict[str, Any]:
-        """As it is after a trip through the file, where tuples become lists."""
+        """Gives the fields as they would be read back from the file, with lists for tuples."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
-    def config_for(self, split: str | None) -> dict[str, Any]:
-        """The run's config. A test split that was hidden for tuning is given if asked by name."""
-        return self.config | ({"data.score_test": True} if split == "test" else {})
-
     def require_same_data(self, split: str, fingerprint: str) -> None:
-        """In changed data, a held-out split would be drawn anew, and take in training examples."""
+        """Refuses changed data, whose held-out split might now hold training examples."""
         stored = self.inputs.get(f"{split} data")
         hidden = split == "test" and not self.config["data.score_test"]  # So it has no fingerprint.
         if stored != fingerprint and not hidden:
@@ -91,8 +96,8 @@ class Metadata:
             )
         if not is_intact(fields):
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
-        names = {field.name for field in dataclasses.fields(cls)}  # Format 1 lacks some.
-        return cls(**{name: fields[name] for name in names & fields.keys()})
+        fields = upgrade.metadata(fields)
+        return cls(**{x.name: fields[x.name] for x in dataclasses.fields(cls)})
 
 
 def sealed(fields: dict[str, Any]) -> dict[str, Any]:
@@ -120,3 +125,52 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
     write_whole(path, (json.dumps(fields, indent=2) + "\n").encode())
+
+
+# An exported folder: `metadata.json`, and a safetensors file of weights and their checksum.
+
+
+WEIGHTS_FILE = "weights.safetensors"
+FAMILIARITY_FILE = "familiarity.safetensors"  # Also in the workdir of a finished run.
+
+
+def write_exported(folder: Path, metadata: Metadata, weights: Weights) -> None:
+    folder.mkdir()
+    metadata.write(folder)
+    write_arrays(folder / WEIGHTS_FILE, weights)
+
+
+def write_arrays(path: Path, arrays: Weights) -> None:
+    arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    write_whole(path, safetensors.numpy.save(arrays, {"checksum": checksum(arrays)}))
+
+
+def read_arrays(path: Path) -> Weights:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            if checksum(arrays) != (file.metadata() or {}).get("checksum"):
+                raise ValueError("its checksum is wrong")
+    except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Copy or export it again.") from error
+    return arrays
+
+
+def remember_data(metadata: Metadata) -> None:
+    """Notes an export's data source in this machine's cache. The export itself holds no path."""
+    keys = ("data.source", "data.unlabelled", "data.archive")
+    if metadata.config.get("data.source"):
+        remember(
+            _key(metadata), {key: np.array(x) for key, x in metadata.config.items() if key in keys}
+        )
+
+
+def with_data(metadata: Metadata) -> Metadata:
+    if not metadata.config or metadata.config["data.source"]:
+        return metadata
+    paths = {key: str(x) for key, x in (recall(_key(metadata)) or {}).items() if str(x)}
+    return dataclasses.replace(metadata, config=metadata.config | paths)
+
+
+def _key(metadata: Metadata) -> str:
+    return digest("data of", sorted(metadata.inputs.items()))

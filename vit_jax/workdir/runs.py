@@ -15,8 +15,7 @@ from vit_jax.messages import InputError, cannot_write, listed
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import Code
-from vit_jax.workdir.exported import WEIGHTS_FILE
-from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, Metadata
+from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, WEIGHTS_FILE, Metadata
 
 METRICS_FILE = "metrics.jsonl"
 RESULTS_FILE = "results.json"
@@ -25,17 +24,17 @@ CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
 
 
-Completer = Callable[[Metadata], Metadata]  # Gives a stored run today's keys and fields.
+Completer = Callable[[Metadata], Metadata]  # Gives a stored run what may differ when it resumes.
 
 
 def as_workdir(name: str | Path) -> Path:
     return local_path(name, "--workdir")
 
 
-def rules_of(workdir: Path) -> int | None:
-    """Those that the run in this folder began with, if there is one."""
+def stored_run(workdir: Path) -> Metadata | None:
+    """The run that has begun in this folder, if there is one."""
     is_run = (workdir / METADATA_FILE).is_file() and _has_begun(workdir)
-    return Metadata.read(workdir).config.get("rules", 1) if is_run else None
+    return Metadata.read(workdir) if is_run else None
 
 
 def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
@@ -47,7 +46,7 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
     )
     if in_source and not metadata.reads_text:
         raise InputError(
-            f"--workdir={workdir} is in the folder of pictures, where its files would be taken for "
+            f"--workdir={workdir} is in the folder of images, where its files would be taken for "
             "a class. Choose one outside it."
         )
     if not (workdir / METADATA_FILE).exists():
@@ -92,31 +91,27 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
         raise InputError(
             f"{workdir} holds a different run, and was left as it is. What differs "
             f"(stored -> now):{listed(changes)}\nUndo that to resume, or choose another --workdir."
-            + " To carry it on to more epochs, add --extend."
-            * longer
+            + (" To carry it on to more epochs, add --extend." if longer else "")
         )
 
 
 def setting(key: str, value: Any) -> Any:
-    """What of a config value decides a run's result. Files are known by what they hold."""
+    """Gives the part of a config value that decides a run's result. A file's path does not."""
     if key.startswith(("runtime.", *LOCATIONS)):
         return None
     return value.rpartition(":")[2] if is_reference(value) else value
 
 
-def note_code(workdir: Path, complete: Completer, code: Code, step: int) -> None:
-    """Records the code that trains from `step` on, and any keys that are newer than the run."""
-    stored = Metadata.read(workdir)
+def note_code(workdir: Path, stored: Metadata, code: Code, step: int) -> None:
+    """Writes the metadata, with the code that trains from `step` on."""
     entries = [entry for entry in stored.code if entry["from_step"] < step]
     if not entries or entries[-1]["source"] != code.source:
         entries.append({"from_step": step} | code.write(workdir))
-    updated = dataclasses.replace(complete(stored), code=entries)
-    if updated.to_json() != stored.to_json():
-        updated.write(workdir)
+    dataclasses.replace(stored, code=entries).write(workdir)
 
 
 def _has_begun(workdir: Path) -> bool:
-    """A run that failed before it logged anything, say for lack of memory, has nothing to lose."""
+    """Says whether a run has logged or saved anything. One that has not may be overwritten."""
     return any((workdir / name).exists() for name in (METRICS_FILE, RESULTS_FILE, "checkpoints"))
 
 
@@ -135,9 +130,8 @@ def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[No
     except OSError as error:
         raise cannot_write(workdir, error, "--workdir") from error
     try:
-        check_reusable(
-            workdir, metadata, complete
-        )  # Another process may have come and gone meanwhile.
+        # Another process may have come and gone meanwhile.
+        check_reusable(workdir, metadata, complete)
         if not _has_begun(workdir):
             metadata.write(workdir)
         yield

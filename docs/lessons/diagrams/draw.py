@@ -63,7 +63,7 @@ class Drawing:
 
 
 def learning(d: Drawing) -> tuple[int, int]:
-    steps = ("picture\n64 pixels", DATA), ("model", LEARNED), ("logits\n10 scores", DATA)
+    steps = ("image\n64 pixels", DATA), ("model", LEARNED), ("logits\n10 scores", DATA)
     d.chain(60, 90, *steps, ("softmax", FIXED), ("probabilities", DATA), ("loss", FIXED))
     d.box(660, 24, "label", DATA, (96, 30))
     d.line((660, 39), (660, 67))
@@ -146,7 +146,7 @@ def decoder(d: Drawing) -> tuple[int, int]:
 def vit(d: Drawing) -> tuple[int, int]:
     tints = ("#c6def5", "#9cc5ec", "#7fb2e5", DATA)
     d.grid(70, 342, 2, 38, lambda row, column: tints[2 * row + column])
-    d.text(70, 394, "picture")
+    d.text(70, 394, "image")
     d.line((114, 356), (284, 356))
     d.text(198, 343, "cut into patches", 13)
     for index, x in enumerate(range(230, 551, 80)):
@@ -199,7 +199,7 @@ def reach(d: Drawing) -> tuple[int, int]:
 
         d.grid(x, 76, 7, 18, fill)
         d.text(x, 156, name)
-    d.text(260, 184, "The places that can affect the dark one, without pooling", 13)
+    d.text(260, 184, "The positions that can affect the dark one, without pooling", 13)
     return 520, 200
 
 
@@ -208,7 +208,7 @@ def positions(d: Drawing) -> tuple[int, int]:
     d.chain(84, 126, *steps, ("weights", DATA), width=116)
     ways = (
         ("add a table:\nlearned, or waves", LEARNED),
-        ("turn them:\nRoPE", FIXED),
+        ("rotate them:\nRoPE", FIXED),
         ("add a bias:\nrelative", LEARNED),
     )
     for index, (words, fill) in enumerate(ways):
@@ -219,13 +219,13 @@ def positions(d: Drawing) -> tuple[int, int]:
 
 def without_labels(d: Drawing) -> tuple[int, int]:
     d.text(40, 18, "SimCLR")
-    d.box(52, 76, "picture", DATA, (80, 46))
+    d.box(52, 76, "image", DATA, (80, 46))
     for y, name in ((46, "one view"), (106, "another")):
         d.line((92, 76), (110, 76), (110, y), (132, y))
         d.chain(180, y, (name, DATA), ("the ViT", LEARNED), ("features", DATA))
         d.line((468, y), (488, y), (488, 76), head=False)
     d.line((488, 76), (512, 76))
-    d.box(610, 76, "loss: near each other,\nand far from other pictures", FIXED, (196, 46))
+    d.box(610, 76, "loss: near each other,\nand far from other images", FIXED, (196, 46))
     d.text(30, 160, "MAE")
     d.grid(
         52, 208, 4, 15, lambda row, column: "#7fb2e5" if (row * 3 + column) % 4 == 1 else "white"
@@ -236,7 +236,7 @@ def without_labels(d: Drawing) -> tuple[int, int]:
         208,
         ("the visible\nquarter", DATA),
         ("the ViT", LEARNED),
-        ("a small\npainter", LEARNED),
+        ("a small\nfill iner", LEARNED),
     )
     d.line((468, 208), (512, 208))
     d.box(610, 208, "loss: the error in\nthe hidden patches", FIXED, (196, 46))
@@ -245,9 +245,7 @@ def without_labels(d: Drawing) -> tuple[int, int]:
 
 def two_towers(d: Drawing) -> tuple[int, int]:
     d.chain(64, 36, ("4 captions", DATA), ("text tower", LEARNED), ("4 vectors v", DATA), width=104)
-    d.chain(
-        64, 130, ("4 pictures", DATA), ("picture tower", LEARNED), ("4 vectors u", DATA), width=104
-    )
+    d.chain(64, 130, ("4 images", DATA), ("image tower", LEARNED), ("4 vectors u", DATA), width=104)
     d.line((372, 36), (470, 36), (470, 78))
     d.line((372, 130), (418, 130))
     d.grid(470, 130, 4, 26, lambda row, column: "#1f5fa8" if row == column else DATA)

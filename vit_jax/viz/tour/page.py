@@ -1,14 +1,21 @@
-"""One file from a template, its scripts and the numbers."""
+"""Builds the page as one file: a template, its scripts, and the recorded arrays, packed small."""
 
+import base64
+import contextlib
+import dataclasses
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import flax.linen as nn
+import jax
 import matplotlib
 import numpy as np
+from scipy import special
 
 from vit_jax.messages import InputError, printable, say
 from vit_jax.viz.pages import render
-from vit_jax.viz.tour.packing import MEGABYTES, TOO_LARGE
 
 # Both are told apart by lightness and by blue against yellow, which most colour-blind eyes keep.
 _COLOURS = {"amount": "viridis", "signed": "PuOr_r"}
@@ -16,17 +23,17 @@ _SCRIPTS = ("arrays", "widgets", "attention")
 
 
 def page_of(kind: str, title: str, model: Any, about: dict[str, Any], cases: list[Any]) -> str:
-    """Each case's `layers` are those of `about["share"]`. If they are too large, one more goes."""
+    """Each case's `layers` are those of `about["budget"]`. If they are too large, one more goes."""
     while True:
-        share = about.get("share")
-        kept = {"layers": share.layers, "notes": share.notes} if share else {}
+        budget = about.get("budget")
+        kept = {"layers": budget.layers, "notes": budget.notes} if budget else {}
         page = _rendered(kind, title, model, about | kept, cases)
         if len(page.encode(errors="backslashreplace")) < MEGABYTES * 10**6:
             break
-        if not share or len(share.layers) == 1:
+        if not budget or len(budget.layers) == 1:
             raise InputError(TOO_LARGE)
-        spare = int(share.layers[0] == about["start"]["layer"])
-        for layers in (share.layers, *(case["layers"] for case in cases)):
+        spare = int(budget.layers[0] == about["start"]["layer"])
+        for layers in (budget.layers, *(case["layers"] for case in cases)):
             del layers[spare]
     for note in (about | kept)["notes"]:
         say(f"Note: {note}")
@@ -39,7 +46,7 @@ def _rendered(kind: str, title: str, model: Any, about: dict[str, Any], cases: l
         for name, scale in _COLOURS.items()
     }
     files = [Path(__file__).with_name(f"{name}.js") for name in (*_SCRIPTS, kind)]
-    plain = {name: value for name, value in about.items() if name not in ("module", "share")}
+    plain = {name: value for name, value in about.items() if name not in ("module", "budget")}
     return render(
         f"tour/{kind}.html",
         title=printable(title),
@@ -48,3 +55,103 @@ def _rendered(kind: str, title: str, model: Any, about: dict[str, Any], cases: l
         data={"model": plain, "cases": cases, "colours": colours},
         **about,
     )
+
+
+# Arrays as text that a page can hold. `arrays.js` unpacks them.
+
+
+MEGABYTES = 15
+EXACT = 23  # The bits that a float32 has after its leading 1.
+_BITS = (EXACT, 10, 7, 5)
+TOO_LARGE = (
+    f"Even one layer's attention would not fit in a page of {MEGABYTES} MB. Give fewer images or "
+    "sentences, or draw a figure with --out=FILE.png."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Budget:
+    """Which layers a page keeps, and in how many bits."""
+
+    bits: int
+    layers: list[int]
+    depth: int
+
+    @property
+    def notes(self) -> list[str]:
+        limit, notes = f"To stay under {MEGABYTES} MB, this page", []
+        if self.bits < EXACT:
+            notes += [f"{limit} rounds its vectors and attention weights by up to {self.error}."]
+        if len(self.layers) < self.depth:
+            kept = ", ".join(map(str, self.layers))
+            notes += [f"{limit} has the attention of layer {kept} only. Fewer inputs leave more."]
+        return notes
+
+    @property
+    def error(self) -> str:
+        return f"{100 * 2.0 ** -(self.bits + 1):.2g}%"
+
+
+def budget_that_fits(numbers_in_a_layer: int, depth: int, wanted: int | None = None) -> Budget:
+    """Estimates what fits in a page. It drops digits first, and then layers but for `wanted`."""
+
+    def room(bits: int) -> int:
+        # Sign and exponent compress to about 4 bits, and base64 spends a letter on 6.
+        return MEGABYTES * 10**6 * 6 // (bits + 4) // numbers_in_a_layer
+
+    bits = next((bits for bits in _BITS if room(bits) >= depth), _BITS[-1])
+    layers = np.linspace(depth - 1, 0, min(room(bits), depth)).round().astype(int)
+    if not len(layers):
+        raise InputError(TOO_LARGE)
+    if wanted is not None:
+        layers[np.abs(layers - wanted).argmin()] = wanted
+    return Budget(bits, sorted(layers.tolist()), depth)
+
+
+def packed(array: np.ndarray, bits: int = EXACT) -> dict[str, Any]:
+    """Packs an array as all first bytes, then all second bytes and so on, which compresses well."""
+    words, spare = np.ascontiguousarray(array, "<f4").reshape(-1).view("<u4"), EXACT - bits
+    words = (words + (1 << spare >> 1)) >> spare << spare
+    planes = words.astype("<u4").view(np.uint8).reshape(-1, 4).T
+    packer = zlib.compressobj(strategy=zlib.Z_RLE)
+    data = b"".join(packer.compress(x.tobytes()) + packer.flush(zlib.Z_FULL_FLUSH) for x in planes)
+    return {"shape": array.shape, "packed": base64.b64encode(data + packer.flush()).decode()}
+
+
+def all_packed(tree: Any, bits: int = EXACT) -> Any:
+    return jax.tree.map(lambda x: packed(x, bits) if isinstance(x, np.ndarray) else x, tree)
+
+
+# What went into one attention layer and what came out, recorded as the model runs.
+
+
+Recorded = dict[tuple[str, ...], dict[str, Any]]
+
+
+@contextlib.contextmanager
+def recording_heads() -> Iterator[Recorded]:
+    """Yields each layer's query, key and bias by its path. A subclass that changes them and then
+    calls its parent is recorded after the change."""
+    found: Recorded = {}
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        path, is_attend = context.module.path, context.method_name == "attend" and len(args) >= 3
+        if is_attend and all(getattr(x, "ndim", 0) == 4 for x in args[:2]):
+            found[path] = {"query": args[0][0].swapaxes(0, 1), "key": args[1][0].swapaxes(0, 1)}
+        output = method(*args, **kwargs)
+        if context.method_name == "score_bias" and output is not None and path in found:
+            found[path]["bias"] = output[0]
+        return output
+
+    with nn.intercept_methods(intercept):
+        yield found
+
+
+def layer_of(weights: np.ndarray, recorded: dict[str, np.ndarray]) -> dict[str, Any]:
+    """`plain` says whether the weights, [heads, queries, keys], follow from the equation alone."""
+    query, key = recorded.get("query"), recorded.get("key")
+    if query is None or key is None or (*query.shape[:2], key.shape[1]) != weights.shape:
+        return {"weights": weights}
+    scores = query @ key.mT * query.shape[-1] ** -0.5 + recorded.get("bias", 0)
+    expected = special.softmax(np.where(weights > 0, scores, -1e30), axis=-1)
+    return recorded | {"weights": weights, "plain": bool(np.allclose(expected, weights, atol=1e-3))}

@@ -6,14 +6,12 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from vit_jax.data.special_tokens import SOS
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import printable
-from vit_jax.models.special_tokens import SOS
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.explain import chosen, translated
-from vit_jax.viz.tour.heads import layer_of, recording_heads
-from vit_jax.viz.tour.packing import all_packed, share_that_fits
-from vit_jax.viz.tour.page import page_of
+from vit_jax.viz.tour.page import all_packed, budget_that_fits, layer_of, page_of, recording_heads
 
 KINDS = {
     "encoder": ("encoder", "attn"),
@@ -30,7 +28,7 @@ def sentence_page(
     pairs = [translated(model, sentence) for sentence in sentences]
     lengths = np.array([len(source) + len(target) for source, target in pairs])
     numbers = (module.num_heads * lengths**2 + 3 * module.width * lengths).sum()
-    share = share_that_fits(int(numbers), module.depth, layer)
+    budget = budget_that_fits(int(numbers), module.depth, layer)
 
     @jax.jit
     def look(variables: Any, source: jax.Array, inputs: jax.Array) -> Any:
@@ -48,14 +46,14 @@ def sentence_page(
         case["translation"] = printable(model.tokenizer.decode(target))
         for name, tokens in (("source", source), ("inputs", inputs), ("target", target)):
             case[name] = [printable(x.strip("▁") or "▁") for x in model.tokenizer.pieces(tokens)]
-        layers: list[dict[str, Any]] = [{} for _ in share.layers]
+        layers: list[dict[str, Any]] = [{} for _ in budget.layers]
         for kind, (stack, name) in KINDS.items():
-            for kinds, index in zip(layers, share.layers, strict=True):
+            for kinds, index in zip(layers, budget.layers, strict=True):
                 path = f"{stack}_{index}", name
                 if (*path, "attention") not in sown:
                     raise NoAttention("This model's layers do not sow their attention weights.")
                 kinds[kind] = layer_of(sown[*path, "attention"][0][0], recorded.get(path, {}))
-        cases.append(case | {"layers": all_packed(layers, share.bits)})
-    about = {"share": share, "heads": module.num_heads}
-    about |= {"start": {"layer": share.layers[-1] if layer is None else layer, "head": head or 0}}
+        cases.append(case | {"layers": all_packed(layers, budget.bits)})
+    about = {"budget": budget, "heads": module.num_heads}
+    about |= {"start": {"layer": budget.layers[-1] if layer is None else layer, "head": head or 0}}
     return page_of("sentences", title, model, about | {"module": module}, cases)

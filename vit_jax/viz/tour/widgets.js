@@ -123,7 +123,7 @@ function guideTour() {
   mark();
 }
 
-// `opening(case)` gives what is chosen when the reader turns to that picture or sentence.
+// `opening(case)` gives what is chosen when the reader turns to that image or sentence.
 async function start(build, labelOf, opening) {
   await unpackAll(cases);
   const open = (index) => choose({ case: index, ...opening(cases[index]) });

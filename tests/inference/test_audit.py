@@ -1,0 +1,90 @@
+import json
+import shutil
+import tracemalloc
+
+import numpy as np
+from PIL import Image
+
+import vit_jax
+from tests.support import snapshot, write_colours
+from vit_jax.inference import audit
+from vit_jax.inference import audit as findings
+from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.tasks import neighbours
+
+
+def clusters(count, classes=4):
+    random = np.random.default_rng(0)
+    labels = np.arange(count) % classes
+    return 2 * random.normal(size=(classes, 32))[labels] + random.normal(size=(count, 32)), labels
+
+
+def test_changed_labels_are_found_with_the_true_ones():
+    features, labels = clusters(200)
+    given, changed = labels.copy(), [3, 50, 77, 120, 199]
+    given[changed] = (given[changed] + 1) % 4
+    found = findings.wrong_labels(features, given, np.arange(200))
+    assert [(row, better) for row, better, _ in found] == [(n, labels[n]) for n in changed]
+
+
+def test_a_wrong_label_is_not_defended_by_its_own_copies():
+    features, labels = clusters(60)
+    odd = features[0] + 6 * np.eye(32)[0]
+    features, labels = np.r_[features, [odd] * 10], np.r_[labels, [1] * 10]
+    found = findings.wrong_labels(features, labels, np.minimum(np.arange(70), 60))
+    assert [row for row, _, _ in found] == list(range(60, 70))
+
+
+def test_strangers_stand_out_even_with_their_copies():
+    features = np.r_[clusters(100)[0], [np.random.default_rng(1).normal(size=32)] * 7]
+    found = findings.outliers(features, np.minimum(np.arange(107), 100))
+    assert [row for row, _ in found] == list(range(100, 107))
+
+
+def test_the_nearest_need_no_matrix_of_all_pairs(monkeypatch):
+    monkeypatch.setattr(neighbours, "BLOCK", 2**16)
+    features = neighbours.unit(clusters(3000)[0])
+    tracemalloc.start()
+    _, rows = neighbours.nearest(None, features, 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3000**2 / 2
+    np.testing.assert_array_equal(rows[:99], np.argsort(-features[:99] @ features.T)[:, 1:4])
+
+
+def test_the_command_names_files_and_changes_none(trained, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(findings, "SAME_MEANING", 1.1)  # This model sees nothing but the colour.
+    data = write_colours(tmp_path / "data/train", 12, seed=3).parent
+    wrong = (data / "train/red/0.png").rename(data / "train/blue/<b>.png")
+    (data / "test/green").mkdir(parents=True)
+    copy, original = data / "test/green/copy.jpg", data / "train/green/1.png"
+    Image.open(original).resize((64, 64)).save(copy, quality=98, subsampling=0)
+    shutil.copy(__file__, data / "train/red/broken.png")
+    before, page = snapshot(data), tmp_path / "audit.html"
+
+    status, out, err = cli("audit", data, f"--model={trained}", "--json", f"--out={page}")
+    found = list(map(json.loads, out.splitlines()))
+    assert (status, snapshot(data), "broken.png" in err) == (0, before, True)
+    assert found == vit_jax.audit(data, trained)
+    assert [
+        (x["path"], x.get("suggestion") or x["same_as"]) for x in found if x["kind"] != "outlier"
+    ] == [
+        (str(wrong), "red"),
+        (str(copy), str(original)),
+    ]
+    text = page.read_text(encoding="utf-8")
+    assert "&lt;b&gt;.png" in text
+    assert "in another split" in text
+    assert "<b>" not in text
+
+
+def test_the_default_model_runs_in_the_precision_that_is_asked_for(
+    cli, trained, colours, monkeypatch
+):
+    keys, precisions = {"init_from": trained, "data.image_size": 8}, []
+    monkeypatch.setattr(audit, "load_config", lambda name: vit_jax.load_config(name, keys))
+    real = ImageRunner.cached
+    monkeypatch.setattr(
+        ImageRunner, "cached", lambda x, *more: precisions.append(x.precision) or real(x, *more)
+    )
+    assert (cli("audit", colours, "--precision=bfloat16")[0], precisions) == (0, ["bfloat16"])

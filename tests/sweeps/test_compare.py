@@ -1,0 +1,121 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import vit_jax
+from tests.support import ROOT, tiny_config
+from vit_jax.models import ViT
+from vit_jax.sweeps.compare import verdict, welch_interval
+from vit_jax.workdir.metadata import Metadata
+
+STORED = Metadata.read(ROOT / "tests/fixtures/format_1/workdir")
+
+
+def runs(folder, scores, changes=None, **fields):
+    """A record for each score, with no weights. None is a run that diverged."""
+    made = []
+    for seed, score in enumerate(scores):
+        (run := folder / f"{len(list(folder.iterdir())):02}").mkdir()
+        config = STORED.config | (changes or {}) | {"seed": seed}
+        dataclasses.replace(STORED, config=config, **fields).write(run)
+        results = {"val_accuracy": score, "test_accuracy": 0.0, "val_loss": score, "tflop": 2.0}
+        (run / ("diverged.json" if score is None else "results.json")).write_text(
+            json.dumps(results)
+        )
+        made.append(run)
+    return made
+
+
+def test_groups_intervals_and_verdicts(cli, tmp_path):
+    scores = {
+        0.1: [0.50, 0.52, 0.51],
+        0.2: [0.50, 0.53],
+        0.4: [0.70, 0.74, 0.71],
+        0.05: [0.3, 0.31],
+    }
+    for rate, each in scores.items():
+        runs(tmp_path, each, {"optimizer.learning_rate": rate, "runtime.devices": int(rate * 20)})
+    status, out, err = cli("compare", tmp_path, "--json")
+    rows = sorted(map(json.loads, out.splitlines()), key=lambda row: row["workdirs"])
+    assert (status, [row["verdict"] for row in rows]) == (
+        0,
+        ["baseline", "unclear", "better", "worse"],
+    )
+    assert [row["settings"] for row in rows] == [
+        {"optimizer.learning_rate": rate} for rate in scores
+    ]
+    expected = stats.ttest_ind(scores[0.4], scores[0.1], equal_var=False).confidence_interval()
+    assert rows[2]["interval"] == pytest.approx(list(expected))
+    assert [rows[0][key] for key in ("runs", "mean", "std", "tflop")] == pytest.approx(
+        [3, 0.51, 0.01, 2]
+    )
+    assert "many comparisons" in err
+    assert "0.4, is at the edge" in err
+    assert "71.67% ± 2.08% 2 +20.67" in " ".join(cli("compare", tmp_path)[1].split())
+    assert [row["verdict"] for row in vit_jax.compare(tmp_path, metric="loss")][2] == "worse"
+
+
+@pytest.mark.parametrize(
+    ("scores", "fields", "note"),
+    [
+        ([0.9], {}, "One seed gives no verdict"),
+        ([0.9, 0.91, None], {}, "1 run(s) diverged"),
+        ([0.9, 0.91], {"inputs": {"val data": "other"}}, "scored on different data"),
+    ],
+)
+def test_a_doubtful_lead_gets_no_verdict(tmp_path, capsys, scores, fields, note):
+    folders = runs(tmp_path, [0.5, 0.51]) + runs(tmp_path, scores, {"train.epochs": 9}, **fields)
+    assert vit_jax.compare(*folders)[1]["verdict"] == "unclear"
+    assert note in capsys.readouterr().err
+
+
+def test_runs_of_other_code_are_another_group(tmp_path):
+    for version, scores in (("old", [0.5, 0.51]), ("new", [0.6, 0.61])):
+        runs(
+            tmp_path, scores, code=[{"source": version, "files": {"a.py": version, "b.py": "same"}}]
+        )
+    _, edited = vit_jax.compare(tmp_path)
+    assert (edited["settings"], edited["code"], edited["verdict"]) == ({}, ["a.py"], "better")
+
+
+@pytest.mark.parametrize(("seeds", "spread"), [((5, 5), 1), ((3, 6), 2)])
+def test_equal_arms_are_called_different_one_time_in_twenty(seeds, spread):
+    random = np.random.default_rng(0)
+    arms = (
+        [random.normal(0, s, n) for s, n in zip((1, spread), seeds, strict=True)]
+        for _ in range(2000)
+    )
+    wrong = np.mean([verdict(welch_interval(*pair), True) != "unclear" for pair in arms])
+    assert 0.035 < wrong < 0.065
+
+
+def test_an_edit_to_code_that_does_not_train_splits_no_group(tmp_path):
+    def entry(version):
+        files = dict.fromkeys(("vit_jax/cli/parser.py", "vit_jax/viz/report.py"), version)
+        return {"source": version, "files": files | {"vit_jax/models/vit.py": "same"}}
+
+    runs(tmp_path, [0.5], code=[entry("a")])
+    (resumed,) = runs(tmp_path, [0.6], code=[entry("b"), entry("c")])
+    stored = Metadata.read(resumed)
+    dataclasses.replace(stored, config=stored.config | {"seed": 1}).write(resumed)
+    assert [row["values"] for row in vit_jax.compare(tmp_path)] == [[0.5, 0.6]]
+
+
+def test_modules_with_no_file_are_known_by_what_they_compute(colours, tmp_path):
+    def cell(gain):
+        names = {"__name__": "notebook", "GAIN": gain}
+        text = "import flax.linen as nn\nclass Net(nn.Module):\n  @nn.compact\n"
+        text += "  def __call__(self, x, *, train): return GAIN * nn.Dense(3)(x.mean((1, 2)))"
+        exec(text, names)
+        return names["Net"]()
+
+    vits = [ViT(3, 4, width, 1, 2) for width in (8, 16)]
+    for n, (module, seed) in enumerate(
+        zip([*map(cell, (1, 1, 2)), *vits], (0, 1, 0, 0, 0), strict=True)
+    ):
+        config = tiny_config(colours, {"train.epochs": 1, "seed": seed})
+        vit_jax.train(config, tmp_path / str(n), module=module)
+    assert [row["runs"] for row in vit_jax.compare(tmp_path)] == [2, 1, 1, 1]

@@ -1,0 +1,48 @@
+"""Lowering a step for an accelerator runs JAX's checks of its limits. `.ci/run` does them all."""
+
+import dataclasses
+import types
+
+import jax
+import numpy as np
+import pytest
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+import vit_jax
+from vit_jax.config import packaged_configs
+from vit_jax.runtime.kernels import LayerOptions
+from vit_jax.training.train import prepare
+
+CASES = [
+    pytest.param(
+        name, platform, marks=[] if (name, platform) == ("mini_vit", "cuda") else pytest.mark.slow
+    )
+    for name in packaged_configs()
+    for platform in ("cuda", "tpu")
+]
+
+
+@pytest.mark.parametrize(("name", "platform"), CASES)
+def test_the_step_lowers(name, platform, colours, trained, monkeypatch):
+    if jax.default_backend() != "gpu":
+        stand_in = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
+        monkeypatch.setattr(cudnn, "cuda_versions", stand_in)
+    jax.clear_caches()
+    config = vit_jax.load_config(name, {"train.precision": "bfloat16", "runtime.devices": 2})
+    config.data.source = "toy" if config.task == "translation" else str(colours)
+    if config.task != "translation":
+        config.teacher = str(trained) if config.model.distill_token else ""
+        if config.init_from:
+            config.init_from, config.transfer.freeze_blocks = str(trained), 0
+            config.data.image_size = 16
+    experiment = prepare(config)
+    layers = LayerOptions({"cuda": "gpu"}.get(platform, platform))
+    step, rows = experiment.step, len(experiment.step.indices)
+    step.placement = dataclasses.replace(step.placement, layers=layers)
+    batch = experiment.loader.sample(np.zeros(1, int))
+    batch = {n: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for n, x in batch.items()}
+
+    text = step.trace(step.shapes, batch).lower(lowering_platforms=(platform,)).as_text()
+    assert "all_reduce" in text
+    if name in ("mini_vit", "deit"):
+        assert ("cudnn$fmha" in text) == (platform == "cuda")

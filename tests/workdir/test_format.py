@@ -1,0 +1,85 @@
+"""What each format stored, every release must open. Never write a released one's fixtures again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.fixtures import make
+from tests.support import ROOT, snapshot
+from vit_jax.workdir.metadata import FORMAT_VERSION, Metadata, read_json, sealed
+from vit_jax.workdir.runs import read_metrics
+
+FIXTURES = ROOT / "tests" / "fixtures"
+FORMATS = range(1, FORMAT_VERSION + 1)
+QUICK = {(1, "folder"), (1, "table"), (1, "sentences"), (2, "folder"), (2, "probe"), (3, "folder")}
+
+
+def stored(number, name="expected.json"):
+    folder = FIXTURES / f"format_{number}"
+    return folder, json.loads((folder / name).read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("number", "name"), [*((n, "export") for n in FORMATS), (1, "workdir"), (2, "workdir")]
+)
+def test_an_image_model_predicts_as_it_did(number, name):
+    folder, expected = stored(number)
+    prediction = vit_jax.load(folder / name).predict(make.IMAGE)
+    assert prediction.labels == expected["labels"]
+    np.testing.assert_allclose(prediction.probabilities, expected["probabilities"], atol=1e-5)
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_a_workdir_on_the_digits_resumes_to_the_same_end(number, tmp_path):
+    folder, expected = stored(number)
+    workdir = shutil.copytree(folder / "workdir", tmp_path / "run")
+    before = read_metrics(workdir)
+    results = vit_jax.train(vit_jax.load_config("quickstart", expected["overrides"]), workdir)
+    assert read_metrics(workdir)[: len(before)] == before
+    assert results["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-3)
+
+
+def test_a_translation_model_translates_as_it_did():
+    model = vit_jax.load(FIXTURES / "format_1" / "translation")
+    assert model.translate("ein Hund", beam=1) == "a dog"
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [
+        pytest.param(number, name, marks=[] if (number, name) in QUICK else pytest.mark.slow)
+        for number in FORMATS
+        for name in make.RUNS
+    ],
+)
+def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, monkeypatch):
+    folder, expected = stored(number, "runs.json")
+    monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path / "cache"))
+    make.write_data(tmp_path / "data")
+    config, options = make.arguments(name, tmp_path / "data", folder)
+    workdir, expected = shutil.copytree(folder / name, tmp_path / "run"), expected[name]
+    fields = read_json(workdir / "metadata.json")
+    fields["config"]["data.source"] = config.data.source  # It was in a temporary folder.
+    (workdir / "metadata.json").write_text(json.dumps(sealed(fields)), encoding="utf-8")
+
+    before, lines = snapshot(workdir), read_metrics(workdir)
+    scores = vit_jax.load(workdir, **options).evaluate()
+    assert scores["loss"] == pytest.approx(expected["stored_loss"], rel=1e-4)
+    assert snapshot(workdir) == before
+
+    results = vit_jax.train(config, workdir, **options)
+    assert (results["step"], results["val_examples"]) == (
+        expected["step"],
+        expected["val_examples"],
+    )
+    assert read_metrics(workdir)[: len(lines)] == lines
+    if (number, name) != (1, "matrix"):  # Its matrix goes on with Muon, where it had Adam.
+        assert results["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+    if name != "probe":  # That one was finished, and is left as it is.
+        assert read_json(workdir / "metadata.json")["format_version"] == FORMAT_VERSION
+        assert "rules" not in Metadata.read(workdir).config
+        scores = vit_jax.load(workdir, **options).evaluate()
+        assert scores["loss"] == pytest.approx(results["val_loss"], rel=1e-4)

@@ -1,1 +1,0 @@
-"""From a config to the parts of a run. Nothing below this folder is given a whole config."""

@@ -1,0 +1,52 @@
+"""What several commands do with their flags: opening the MODEL, and writing to --out."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+from vit_jax.files import local_path, write_whole
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.loader import LoadOptions, load_classifier, open_model
+from vit_jax.messages import InputError, cannot_write
+
+
+def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
+    precision = getattr(arguments, "precision", "float32")
+    batch_size = getattr(arguments, "batch_size", 0)
+    return LoadOptions.of(arguments.code, arguments.allow_changed_code, precision, batch_size)
+
+
+def exact_model(arguments: argparse.Namespace) -> Any:
+    """Opens the MODEL in float32, whatever --precision says."""
+    options = LoadOptions.of(
+        arguments.code, arguments.allow_changed_code, "float32", arguments.batch_size
+    )
+    return open_model(arguments.model, options)
+
+
+def named_model(arguments: argparse.Namespace) -> Any:
+    return open_model(arguments.model, load_options_of(arguments))
+
+
+def named_classifier(arguments: argparse.Namespace, purpose: str) -> Classifier:
+    return load_classifier(arguments.model, load_options_of(arguments), purpose)
+
+
+# The file that --out names.
+
+
+def check_suffix(out: str, *suffixes: str) -> str:
+    suffix = local_path(out, "--out").suffix.lower().removeprefix(".")
+    if suffix not in suffixes:
+        raise InputError(f"--out={out} must end in .{' or .'.join(suffixes)}.")
+    return suffix
+
+
+def write_output(out: str, content: bytes, tell: Callable[[str], None] = print) -> None:
+    path = local_path(out, "--out")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, content)
+    except OSError as error:
+        raise cannot_write(out, error, "--out") from error
+    tell(f"Wrote {out}")

@@ -1,1 +1,0 @@
-"""Whether one group of runs is better than another. It reads their records, and loads no model."""

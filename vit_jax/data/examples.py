@@ -1,0 +1,134 @@
+"""Examples that a source has found, but whose images have not been read yet."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.cache import file_stamp
+from vit_jax.data.decoding import AS_DECLARED, DecodeOptions, UnreadableImage, read_image
+from vit_jax.data.loader import on_all_cores
+from vit_jax.messages import InputError, listed
+
+T = TypeVar("T")
+
+THREADED_PIXELS = 100 * 100
+NO_LABEL = -1
+UNSPLIT = "all"  # The name of the only split of a source that has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Examples:
+    """One split of a source. It has a length, and `examples[row]` gives a dict."""
+
+    ids: Sequence[str]  # A path, or a dataset and a row in it. No two sources share one.
+    labels: np.ndarray  # Indices into `class_names`, or NO_LABEL.
+    class_names: Sequence[str] = ()  # Each different label as text. A source's splits share them.
+    decode: Callable[[str, DecodeOptions], Image.Image] = read_image
+    stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.
+    reading: DecodeOptions = AS_DECLARED
+
+    @classmethod
+    def of_files(cls, paths: Sequence[str]) -> Self:
+        """Makes examples that have no labels."""
+        return cls(paths, np.full(len(paths), NO_LABEL, np.int32))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, row: int) -> dict[str, Any]:
+        return {"id": self.ids[row], "image": self.read(self.ids[row]), "label": self.label(row)}
+
+    def label(self, row: int) -> str:
+        """The label as text, which is empty if there is none."""
+        return "" if self.labels[row] == NO_LABEL else self.class_names[self.labels[row]]
+
+    def read(self, id: str) -> Image.Image:
+        return self.decode(id, self.reading)
+
+    def read_each(self, use: Callable[[Image.Image], T]) -> Iterator[T | UnreadableImage]:
+        """What `use` makes of each image, or why the image cannot be read.
+
+        Decoding a small image is nearly all Python, so threads are used only for larger ones.
+        """
+        small = True
+
+        def one(row: int) -> T | UnreadableImage:
+            nonlocal small
+            try:
+                image = self[row]["image"]
+            except UnreadableImage as error:
+                return error
+            small = image.width * image.height < THREADED_PIXELS
+            return use(image)
+
+        rows = iter(range(len(self)))
+        for row in rows:
+            yield one(row)
+            if not small:
+                yield from on_all_cores(one, rows)
+
+    def read_with(self, **changes: int) -> Self:
+        return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
+
+    def take(self, rows: np.ndarray) -> Self:
+        ids = [self.ids[row] for row in rows]
+        return dataclasses.replace(self, ids=ids, labels=self.labels[rows])
+
+    def labelled(self) -> Self:
+        return self.take(np.flatnonzero(self.labels != NO_LABEL))
+
+    def without_labels(self) -> Self:
+        return dataclasses.replace(self, labels=np.full(len(self), NO_LABEL, np.int32))
+
+    def relabelled(self, wanted: Sequence[str], what: str = "The data") -> Self:
+        """Numbers the labels by a model's class names, whichever classes these examples have."""
+        if list(self.class_names) == list(wanted):
+            return self
+        index = {name: number for number, name in enumerate(wanted)}
+        present = [self.class_names[n] for n in np.unique(self.labels) if n != NO_LABEL]
+        if unknown := [name for name in present if name and name not in index]:
+            raise InputError(
+                f"{what} has classes that the model is not trained on:{listed(unknown, 10)}\n"
+                f"Rename or remove them. The model's classes are:{listed(wanted, 10)}"
+            )
+        table = np.array([*(index.get(x, NO_LABEL) for x in self.class_names), NO_LABEL], np.int32)
+        return dataclasses.replace(self, labels=table[self.labels], class_names=wanted)
+
+
+Source = dict[str, Examples]  # By split: "train", "val" and "test", or UNSPLIT.
+
+
+def class_names_of(source: Source) -> list[str]:
+    return list(next(iter(source.values())).class_names)
+
+
+def source_of_files(splits: dict[str, list[tuple[str, str]]]) -> Source:
+    """Makes a source from each split's (path, label) pairs."""
+    class_names = sorted({label for pairs in splits.values() for _, label in pairs})
+    index = {name: number for number, name in enumerate(class_names)}
+    return {
+        split: Examples(
+            [path for path, _ in pairs],
+            np.array([index[label] for _, label in pairs], np.int32),
+            class_names,
+        )
+        for split, pairs in splits.items()
+        if pairs
+    }
+
+
+def joined(parts: Iterable[Examples]) -> Examples:
+    """All the parts, with the first one's class names. Each image is read by its own source."""
+    parts = list(parts)
+    owners = {id: part for part in parts for id in part.ids}
+    return Examples(
+        [id for part in parts for id in part.ids],
+        np.concatenate([part.labels for part in parts]),
+        parts[0].class_names,
+        lambda id, reading: owners[id].decode(id, reading),
+        lambda id: owners[id].stamp(id),
+        parts[0].reading,
+    )

@@ -1,1 +1,0 @@
-"""Pictures: finding them in a SOURCE, decoding them, and augmenting them."""

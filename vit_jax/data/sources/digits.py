@@ -1,0 +1,28 @@
+"""1,797 digits of 8x8 pixels (Alpaydin and Kaynak 1998), as scikit-learn embeds them."""
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.cache import digest
+from vit_jax.data.examples import Examples, Source
+from vit_jax.data.sampling import hold_out
+
+
+def open_digits() -> Source:
+    """Opens the digits. A fixed, stratified fifth of them is the test split."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)
+    stamp = digest(pixels)
+    examples = Examples(
+        ids=[f"digits/{row}" for row in range(len(pixels))],
+        labels=digits.target.astype(np.int32),
+        class_names=[str(digit) for digit in range(10)],
+        decode=lambda name, _: Image.fromarray(pixels[int(name.removeprefix("digits/"))]).convert(
+            "RGB"
+        ),
+        stamp=lambda _: stamp,
+    )
+    train, test = hold_out(examples.labels, 0.2, seed=0)
+    return {"train": examples.take(train), "test": examples.take(test)}

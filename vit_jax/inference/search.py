@@ -1,0 +1,72 @@
+"""Embeds image files, and finds those that are most like another image or a sentence."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vit_jax.data.decoding import UnreadableImage
+from vit_jax.data.examples import Examples
+from vit_jax.data.image_split import ImageSplit
+from vit_jax.data.sources.folder import named_images
+from vit_jax.data.splitting import UNREADABLE, content_hashes
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.loader import LoadOptions, load_classifier
+from vit_jax.messages import InputError, listed, say
+from vit_jax.tasks.neighbours import nearest, unit
+
+
+def search(
+    model: Classifier | str | Path,
+    folder: str | Path,
+    *,
+    like: Any = None,
+    text: str | None = None,
+    top_k: int = 10,
+) -> list[dict[str, Any]]:
+    """Gives each image's `path` with its `score`, the cosine of the features, best first."""
+    if (like is None) == (text is None):
+        raise InputError("Give either an image (--like) or some words (--text).")
+    if top_k < 1 or (text is not None and not text.strip()):
+        raise InputError("top_k must be 1 or more." if top_k < 1 else "--text needs some words.")
+    if not isinstance(model, Classifier):
+        model = load_classifier(model, LoadOptions(), "search")
+    query = (
+        model.embed([like]) if text is None else model.require_text_tower("--text").embed([text])
+    )
+    split, features, problems = embed_paths(model, [folder])
+    if problems:
+        say(f"Warning: passing over {len(problems):,} that cannot be read:{listed(problems)}")
+    (scores,), (rows,) = nearest(unit(query), unit(features), top_k)
+    pairs = zip(rows, scores, strict=True)
+    return [{"path": split.examples.ids[row], "score": float(score)} for row, score in pairs]
+
+
+# Images that are read only as far as their features are not yet known.
+
+
+def readable(model: Classifier, examples: Examples) -> tuple[ImageSplit, list[str]]:
+    """Gives the images that can be read, and what is wrong with each of the others."""
+    examples = examples.read_with(**model.preprocessing.reading)
+    hashes, problems = content_hashes(examples), []
+    for row in np.flatnonzero(hashes == UNREADABLE).tolist():
+        try:
+            examples.read(examples.ids[row])
+        except UnreadableImage as error:
+            problems.append(f"{examples.ids[row]}: {error}")
+    split = ImageSplit(examples, model.preprocessing, hashes, None, 0.0)
+    return split.take(np.flatnonzero(hashes != UNREADABLE)), problems
+
+
+def embed_paths(
+    model: Classifier, paths: Iterable[str | Path]
+) -> tuple[ImageSplit, np.ndarray, list[str]]:
+    """The images in these files and folders, their features, and what could not be read."""
+    named = dict(named_images(paths))
+    files = [path for path, why in named.items() if not why]
+    split, problems = readable(model, Examples.of_files(files))
+    problems += [f"{path}: {why}" for path, why in named.items() if why]
+    if not len(split):
+        raise InputError(f"There is no image that can be read:{listed(problems)}")
+    return split, model.runner.cached(split, "Features"), problems

@@ -1,1 +1,0 @@
-"""A job joins a task, a model and data into what the loop trains."""

@@ -1,0 +1,15 @@
+"""Where each token is in the image, for the kinds of position that act inside attention."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Real
+
+# A row and a column, counted in patches. A token that stands for no patch is at (-1, -1).
+Coords = Real[Array, "#batch tokens 2"]
+
+
+def grid_coords(rows: int, columns: int, before: int, after: int) -> Coords:
+    """Of `before` learned tokens, the patches row by row, and `after` more learned tokens."""
+    patches = jnp.stack(
+        [jnp.arange(rows * columns) // columns, jnp.arange(rows * columns) % columns], -1
+    )
+    return jnp.concatenate([jnp.full((before, 2), -1), patches, jnp.full((after, 2), -1)])[None]

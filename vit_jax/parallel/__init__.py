@@ -1,1 +1,0 @@
-"""How work is spread: over devices, hosts and micro-batches."""

@@ -1,0 +1,99 @@
+"""Runs a function of (weights, inputs) over any number of examples, in a few fixed shapes."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from vit_jax.data.loader import read_batches
+from vit_jax.messages import progress_bar
+from vit_jax.runtime import jaxprs
+from vit_jax.runtime.placement import (
+    Placement,
+    explain_out_of_memory,
+    join_micro_batches,
+    split_micro_batches,
+)
+
+Read = Callable[[np.ndarray], Any]  # From rows to their inputs.
+
+ACCELERATOR_BATCH = 64  # The most for each device, unless the placement has a micro-batch.
+ACTIVATION_BYTES = 2**31  # What a batch's activations may take on each device.
+LIVE_ARRAYS = 3  # About so many arrays of the largest size are alive at once.
+MAX_MICRO_BATCHES = 8
+OUT_OF_MEMORY = (
+    "Out of device memory ({cause}). Take fewer examples at once: lower --batch-size (from Python, "
+    "batch_size=), or in training set runtime.micro_batch."
+)
+
+
+class Forward:
+    def __init__(self, function: Callable[[Any, Any], jax.Array], placement: Placement) -> None:
+        self.function, self.placement = function, placement
+        self._sizes: dict[Any, int] = {}
+
+        def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
+            with placement.layers.applied():
+                outputs = jax.lax.map(
+                    lambda x: function(weights, x), split_micro_batches(inputs, micro_batches)
+                )
+            return join_micro_batches(outputs)
+
+        self._run = jax.jit(in_micro_batches, static_argnums=2, out_shardings=placement.replicated)
+
+    def batch_size(self, weights: Any, read: Read) -> int:
+        """The user's choice, or as many as a CPU's caches or an accelerator's memory take well."""
+        placement = self.placement
+        if placement.batch_size or placement.micro_batch:
+            return (
+                placement.batch_size
+                or placement.mesh.size * placement.micro_batch * MAX_MICRO_BATCHES
+            )
+        example = read(np.zeros(1, int))
+        if (shapes := tuple(x.shape for x in jax.tree.leaves(example))) not in self._sizes:
+            pair = jax.tree.map(lambda x: x[[0, 0]], example)
+            with placement.layers.applied():
+                traces = [jax.make_jaxpr(self.function)(weights, x) for x in (example, pair)]
+            memory = placement.mesh.local_devices[0].memory_stats() or {}
+            room = min(ACTIVATION_BYTES, memory.get("bytes_limit", math.inf) / 4)
+            fitting = int(room / LIVE_ARRAYS / max(jaxprs.bytes_per_example(*traces), 1))
+            self._sizes[shapes] = min(max(fitting, 1), ACCELERATOR_BATCH)
+        return placement.mesh.size * self._sizes[shapes]
+
+    def __call__(self, weights: Any, read: Read, count: int, **options: Any) -> np.ndarray:
+        """The outputs for `read(rows)`, over rows 0 to `count`. Each is there exactly once."""
+        return np.concatenate(list(self.batches(weights, read, count, **options)))
+
+    def batches(
+        self,
+        weights: Any,
+        read: Read,
+        count: int,
+        *,
+        streamed: bool = False,
+        title: str | None = None,
+    ) -> Iterator[np.ndarray]:
+        """The same outputs a batch at a time, so that they need not fit in memory together."""
+        size = min(self.batch_size(weights, read), 1 << (count - 1).bit_length())
+        micro_batches = self.placement.micro_batches_for(size)
+        indices = self.placement.local_indices(size, micro_batches)
+        starts = range(0, count, size)
+
+        def padded(start: int) -> Any:
+            rows, copies = np.unique(np.minimum(start + indices, count - 1), return_inverse=True)
+            return jax.tree.map(lambda x: x[copies], read(rows))
+
+        def launch() -> Iterator[jax.Array]:
+            for inputs in read_batches(padded, starts, streamed=streamed):
+                yield self._run(weights, self.placement.put_batch(inputs), micro_batches)
+
+        options = {"desc": title, "disable": not title, "leave": False, "delay": 3}
+        launched = progress_bar(launch(), total=len(starts), unit=" batches", **options)
+        with explain_out_of_memory(OUT_OF_MEMORY):
+            # Each is fetched one batch late, so that the devices work while the next is read.
+            late = itertools.pairwise(itertools.chain(launched, [None]))
+            for start, (output, _) in zip(starts, late, strict=True):
+                yield np.asarray(output)[: min(size, count - start)]

@@ -1,0 +1,217 @@
+"""The table of kernels: which method each stands in for, and when it may.
+
+Flax's own layers are known by their exact class and their fields. Ours may have been edited or
+subclassed, so each of those has a formula that `guard.py` holds the live method to.
+"""
+
+import dataclasses
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from vit_jax.models.attention import Attention
+from vit_jax.models.blocks import Mlp
+from vit_jax.models.stems import ConvLayer
+from vit_jax.runtime.kernels import cpu, formulas, guard
+from vit_jax.runtime.kernels.unread import kernel_for_each
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    layer: type[nn.Module]
+    method: str
+    fast: Callable[..., Array | None]  # Takes the layer and the arguments. None declines.
+    formula: Callable[..., Array] | None = None  # Takes the same. It is what `fast` computes.
+    stands_for: str = ""
+    wanted: Callable[..., bool] = lambda layer, **_: True  # Takes the layer and the keywords.
+
+
+def _params(layer: nn.Module) -> Any:
+    return nn.unbox(layer.variables["params"])
+
+
+def _same_type(x: Array, kernel: Array) -> tuple[Array, Array]:
+    dtype = jnp.result_type(x, kernel)
+    return x.astype(dtype), kernel.astype(dtype)
+
+
+def _with_bias(rows: Array, bias: Array | None, shape: tuple[int, ...]) -> Array:
+    return (rows if bias is None else rows + bias[None]).reshape(*shape[:-1], rows.shape[-1])
+
+
+def _bias(layer: Any) -> Array | None:
+    return _params(layer)["bias"] if layer.use_bias else None
+
+
+@kernel_for_each("row")
+def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
+    x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
+    return _with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
+
+
+def _dense(layer: nn.Dense, x: Array) -> Array | None:
+    kernel = _params(layer)["kernel"]
+    usual = guard.only_sets(layer, "features", "use_bias")
+    fits = kernel.shape == (x.shape[-1], layer.features)
+    return fast_affine(x, kernel, _bias(layer)) if usual and fits else None
+
+
+def _tied_output(layer: nn.Embed, x: Array) -> Array | None:
+    usual = guard.only_sets(layer, "num_embeddings", "features")
+    return fast_affine(x, layer.embedding.T) if usual else None
+
+
+def _conv(layer: nn.Conv, x: Array) -> Array | None:
+    if not guard.only_sets(layer, "features", "kernel_size", "strides", "padding", "use_bias"):
+        return None
+    kernel = _params(layer)["kernel"]
+    size = kernel.shape[:2]
+    if x.ndim != 4 or isinstance(layer.kernel_size, int):
+        return None
+    if kernel.shape != (*layer.kernel_size, x.shape[-1], layer.features) or kernel.ndim != 4:
+        return None
+    strides = (layer.strides or 1,) * 2 if isinstance(layer.strides, int | None) else layer.strides
+    if tuple(strides) == size and not (x.shape[1] % size[0] or x.shape[2] % size[1]):
+        if layer.padding in ("VALID", "SAME"):
+            return fast_affine(cpu.patches(x, size), kernel, _bias(layer))
+    elif tuple(strides) == (1, 1) and layer.padding == "SAME" and size[0] % 2 and size[1] % 2:
+        x, kernel = _same_type(x, kernel)
+        if size != (3, 3) or x.dtype != jnp.float32:
+            return fast_affine(cpu.windows(x, size), kernel, _bias(layer))
+        rows = fast_winograd(x, kernel).reshape(-1, layer.features)
+        return _with_bias(rows, _bias(layer), x.shape)
+    return None
+
+
+@jax.jit
+def fast_winograd(x: Array, kernel: Array) -> Array:
+    return cpu.conv_3x3(x, kernel)
+
+
+@jax.jit
+def fast_max_pool(x: Array) -> Array:
+    return cpu.max_pool(x)
+
+
+@kernel_for_each("row")
+def fast_layer_norm(x: Array, epsilon: float, scale: Array, bias: Array | None = None) -> Array:
+    rows = cpu.standardize(x.reshape(-1, x.shape[-1]).astype(jnp.float32), epsilon)
+    return _with_bias(rows * scale[None], bias, x.shape).astype(jnp.result_type(x, scale))
+
+
+def _layer_norm(layer: nn.LayerNorm, x: Array) -> Array | None:
+    if not guard.only_sets(layer, "epsilon", "use_bias"):
+        return None
+    y = fast_layer_norm(x, layer.epsilon, _params(layer)["scale"], _bias(layer))
+    # Post-norm puts every norm on the residual path, where each would redo all those before it.
+    return y if getattr(layer.parent, "pre_norm", True) else cpu.stored(y)
+
+
+@kernel_for_each("row")
+def fast_gelu(x: Array) -> Array:
+    return cpu.gelu(x)
+
+
+@kernel_for_each("row")
+def fast_relu(x: Array) -> Array:
+    """A ReLU that is no faster, but that `unread.py` knows to work on each row alone."""
+    return nn.relu(x)
+
+
+@kernel_for_each("query")
+def fast_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    return cpu.attention(query, key, value, mask)
+
+
+@kernel_for_each("biased query")
+def fast_biased_attention(query: Array, key: Array, value: Array, bias: Array) -> Array:
+    return cpu.attention(query, key, value, None, bias)
+
+
+@kernel_for_each("query")
+def fused_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
+    """cuDNN's flash attention, which never stores the weights. It takes only 16-bit inputs."""
+    head_dim = query.shape[-1]
+    supported = query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
+    if mask is not None or not supported or query.shape != key.shape:
+        return formulas.attention(query, key, value, mask)
+    batch, tokens = query.shape[:2]
+    if tokens % 2 == 0:
+        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    # JAX always hands cuDNN a bias, if an empty one, and its gradient then needs an even length.
+    padded = [jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value)]
+    lengths = jnp.full(batch, tokens, jnp.int32)
+    output = jax.nn.dot_product_attention(
+        *padded, key_value_seq_lengths=lengths, implementation="cudnn"
+    )
+    return output[:, :tokens]
+
+
+def attention_kernel(
+    plain: Callable[..., Array], biased: Callable[..., Array] | None = None
+) -> Kernel:
+    def without_weights(layer: Attention, train: bool = False, **_: Any) -> bool:
+        return not (train and layer.dropout) and not layer.is_mutable_collection("intermediates")
+
+    def formula(layer: Attention, *inputs: Any, train: bool) -> Array:
+        query, key, value, mask = inputs
+        return formulas.attention(query, key, value, mask, layer.score_bias())
+
+    def fast(layer: Attention, *inputs: Any, train: bool) -> Array | None:
+        query, key, value, mask = inputs
+        if len({(len(x), x.shape[2]) for x in (query, key, value)}) > 1:  # Heads share a key.
+            return None
+        if (bias := layer.score_bias()) is None:
+            return plain(query, key, value, mask)
+        whole = bias.shape[1:] == (query.shape[2], query.shape[1], key.shape[1])
+        return biased(query, key, value, bias) if biased and whole and mask is None else None
+
+    equation = "softmax(Q K^T / sqrt(head_dim)) V"
+    return Kernel(Attention, "attend", fast, formula, equation, without_weights)
+
+
+def _of_input(function: Callable[[Array], Array]) -> Callable[..., Array]:
+    return lambda layer, x: function(x)
+
+
+def _activation(name: str, kernel: Callable[..., Array], formula: Callable[..., Array]) -> Kernel:
+    def chosen(layer: Mlp, **_: Any) -> bool:
+        return layer.activation == name
+
+    return Kernel(Mlp, "activate", _of_input(kernel), _of_input(formula), name, chosen)
+
+
+KERNELS: dict[str | None, list[Kernel]] = {
+    "cpu": [
+        Kernel(nn.Dense, "__call__", _dense),
+        Kernel(nn.Embed, "attend", _tied_output),
+        Kernel(nn.Conv, "__call__", _conv),
+        Kernel(nn.LayerNorm, "__call__", _layer_norm),
+        _activation("gelu", fast_gelu, formulas.gelu),
+        _activation("relu", fast_relu, nn.relu),
+        attention_kernel(fast_attention, fast_biased_attention),
+        Kernel(
+            ConvLayer,
+            "max_pool",
+            _of_input(fast_max_pool),
+            _of_input(formulas.max_pool),
+            "2x2 maxima",
+        ),
+    ],
+    "gpu": [attention_kernel(fused_attention)],
+}
+
+
+def platform_of(devices: Sequence[Any]) -> str:
+    """Gives the key of `KERNELS` for these devices. cuDNN attention needs Ampere or later."""
+    capabilities = [str(getattr(device, "compute_capability", "")) for device in devices]
+    # ROCm gives "gfx..." in place of a number.
+    fused = all(re.fullmatch(r"([89]|\d\d)\.\d+", each) for each in capabilities)
+    return (
+        "gpu without cuDNN" if devices[0].platform == "gpu" and not fused else devices[0].platform
+    )

@@ -1,0 +1,351 @@
+"""Compares groups of runs, with confidence intervals.
+
+It reads their records, and loads no model.
+"""
+
+import dataclasses
+import itertools
+import math
+import os
+import re
+import statistics
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from vit_jax.config.keys import CLASSIFICATION, COMMON, Key, flatten
+from vit_jax.messages import InputError, as_text, is_fraction, listed, printable, say
+from vit_jax.workdir import runs
+from vit_jax.workdir.code import training_files
+from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
+
+SWEEP_FILE = "sweep.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    folder: Path
+    metadata: Metadata
+    config: dict[str, Any]  # By dotted key.
+    results: dict[str, Any] | None  # None until it has finished.
+    diverged: bool
+    varied: tuple[str, ...] = ()  # By its sweep.
+
+    @property
+    def first_config(self) -> dict[str, Any]:
+        """Gives the config that the run began with, before any --extend."""
+        extensions = self.metadata.extensions
+        return self.config | ({"train.epochs": extensions[0]["from_epochs"]} if extensions else {})
+
+    @classmethod
+    def read(cls, folder: Path, varied: Iterable[str] = ()) -> "Trial":
+        metadata, file = Metadata.read(folder), folder / runs.RESULTS_FILE
+        if not metadata.config:
+            raise InputError(f"{folder} holds a model that was not trained here, and no run.")
+        config = flatten(metadata.as_config())
+        results = read_json(file) if file.is_file() else None
+        diverged = (folder / runs.DIVERGED_FILE).is_file()
+        return cls(folder, metadata, config, results, diverged, tuple(varied))
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / METADATA_FILE).is_file()
+
+
+def varied_in(sweep: Path) -> dict[str, list[Any]]:
+    """Each key's values, in the order in which they were first asked for."""
+    file = sweep / SWEEP_FILE
+    stored = read_json(file).get("vary", {}) if file.is_file() else {}
+    return {key: [tuple(x) if isinstance(x, list) else x for x in stored[key]] for key in stored}
+
+
+def trials_in(sweep: Path) -> list[Trial]:
+    """Reads a folder's runs in the order of the sweep's values, so that the baseline is first."""
+    vary = varied_in(sweep)
+
+    def order(trial: Trial) -> tuple[list[int], bool, int]:
+        values = [(trial.first_config.get(key), known) for key, known in vary.items()]
+        ranks = [known.index(x) if x in known else len(known) for x, known in values]
+        return ranks, bool(trial.metadata.extensions), trial.config["seed"]
+
+    folders = sorted(sweep.iterdir()) if sweep.is_dir() else []
+    return sorted((Trial.read(folder, vary) for folder in folders if is_run(folder)), key=order)
+
+
+def find_trials(names: Iterable[str | Path]) -> list[Trial]:
+    found: dict[Path, Trial] = {}
+    for folder in (Path(os.path.abspath(runs.as_workdir(name))) for name in names):
+        if not (trials := [Trial.read(folder)] if is_run(folder) else trials_in(folder)):
+            raise InputError(f"{folder} holds no run. Name the --workdir of a run or of a sweep.")
+        found |= {trial.folder: found.get(trial.folder, trial) for trial in trials}
+    return list(found.values())
+
+
+# Runs that differ only in their seed are a group. Each group is compared with the first.
+
+
+MANY = 3
+_BOOKKEEPING = ("seed", "train.log_every", "train.checkpoint_every")
+_FILES = {
+    "data.source": "train data",
+    "init_from": "init_from's weights",
+    "teacher": "teacher's weights",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    metric: str
+    maximize: bool
+    rows: list[dict[str, Any]]  # What `compare --json` prints.
+    notes: list[str]
+
+    @property
+    def best(self) -> dict[str, Any]:
+        scored = [row for row in self.rows if row["mean"] is not None]
+        return (max if self.maximize else min)(scored, key=lambda row: row["mean"])
+
+
+def compare(*folders: str | Path, metric: str | None = None) -> list[dict[str, Any]]:
+    """A row for each group of runs in these workdirs and sweeps. The first is the baseline."""
+    names = [
+        name for each in folders for name in (each if isinstance(each, list | tuple) else [each])
+    ]
+    comparison = compare_trials(find_trials(names), metric)
+    for note in comparison.notes:
+        say(f"Note: {note}")
+    return comparison.rows
+
+
+def compare_trials(trials: list[Trial], metric: str | None = None) -> Comparison:
+    notes = []
+    if waiting := [t.folder for t in trials if t.results is None and not t.diverged]:
+        notes.append(f"These have not finished, and are left out:{listed(waiting, 5)}")
+    ended = [trial for trial in trials if trial.folder not in waiting]
+    metric, maximize = _metric([trial for trial in ended if trial.results], metric)
+    varied = {key for trial in trials for key in trial.varied}
+
+    by_seed: dict[str, dict[int, Trial]] = {}
+    for trial in ended:
+        seeds = by_seed.setdefault(_identity(trial, varied), {})
+        if (twin := seeds.setdefault(trial.config["seed"], trial)) is not trial:
+            notes.append(f"{trial.folder} repeats {twin.folder}, seed and all, and is left out.")
+    groups = [list(seeds.values()) for seeds in by_seed.values()]
+    keys = _differing([group[0] for group in groups], varied)
+    rows = [_row(group, groups[0], keys, metric, maximize) for group in groups]
+    comparison = Comparison(metric, maximize, rows, notes)
+    notes += _cautions(comparison)
+    return comparison
+
+
+def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
+    if not finished:
+        raise InputError("None of these runs has finished, so there is nothing to compare.")
+    main, maximize = finished[0].metadata.main_score
+    results = [trial.results or {} for trial in finished]
+    shared = [n for n in results[0] if all(type(each.get(n)) in (int, float) for each in results)]
+    # Wall time includes compiling, which the first trial of a sweep does for all the others.
+    name = "step_seconds" if asked == "seconds" and "step_seconds" in shared else asked or main
+    if not (
+        metric := next((n for n in (name, f"val_{name}", f"test_{name}") if n in shared), None)
+    ):
+        raise InputError(
+            f"Not every run has a {name} on one split. Choose a --metric from:{listed(shared, 50)}"
+        )
+    if metric.partition("_")[2] != main:
+        maximize = not re.search("loss|error|seconds|tflop|parameters|(^|_)r?m[as]e($|_)", metric)
+    return metric, maximize
+
+
+def _settings(trial: Trial, varied: set[str]) -> dict[str, Any]:
+    """Gives the config keys that decide a run's result, without its seed and its files' paths."""
+    settings = {
+        key: value if key in varied else runs.setting(key, value)
+        for key, value in trial.config.items()
+        if key in varied or key not in _BOOKKEEPING
+    }
+    if not any(key.startswith("model.") for key in trial.metadata.config):  # It had a `module=`.
+        settings["module"] = trial.metadata.model.get("description") or _described(
+            trial.metadata.model
+        )
+    settings["extended at"] = [each["at_step"] for each in trial.metadata.extensions] or None
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def _described(spec: Any) -> str:
+    if not isinstance(spec, dict):
+        return repr(spec)
+    (_, name), *fields = spec.items()
+    return f"{name}({', '.join(f'{key}={_described(value)}' for key, value in fields)})"
+
+
+def _code(trial: Trial) -> list[dict[str, str]]:
+    """Gives each version of the code that trained a run, with only the files that count."""
+    versions = (training_files(entry["files"]) for entry in trial.metadata.code)
+    return [files for files, _ in itertools.groupby(versions)]
+
+
+def _identity(trial: Trial, varied: set[str]) -> str:
+    parts = (_settings(trial, varied), trial.metadata.inputs, *_code(trial))
+    return repr([sorted(part.items()) for part in parts])
+
+
+def _differing(firsts: list[Trial], varied: set[str]) -> list[str]:
+    def differ(values: Iterable[Any]) -> bool:
+        return len(set(map(repr, values))) > 1
+
+    each = [_settings(trial, varied) for trial in firsts]
+    keys = [key for key in {k: 0 for s in each for k in s} if differ(s.get(key) for s in each)]
+    for key, content in _FILES.items():  # A file's place matters only if its content differs.
+        moved = differ(trial.config.get(key) for trial in firsts)
+        if key not in keys and moved and differ(t.metadata.inputs.get(content) for t in firsts):
+            keys.append(key)
+    return keys
+
+
+def _row(
+    group: list[Trial], baseline: list[Trial], keys: list[str], metric: str, maximize: bool
+) -> dict[str, Any]:
+    values, base = ([t.results[metric] for t in each if t.results] for each in (group, baseline))
+    first, is_baseline = group[0], group is baseline
+    settings = _settings(first, set()) | first.config
+    costs = [t.results["tflop"] for t in group if t.results and "tflop" in t.results]
+    interval = None if is_baseline else welch_interval(values, base)
+    split = f"{metric.partition('_')[0]} data"
+    same_data = first.metadata.inputs.get(split) == baseline[0].metadata.inputs.get(split)
+    found = verdict(interval if same_data else None, maximize)
+    # The runs that survived flatter a group in which others diverged.
+    if any(trial.diverged for trial in {"better": group, "worse": baseline}.get(found, [])):
+        found = "unclear"
+    return {
+        "settings": {
+            key: list(x) if isinstance(x := settings.get(key), tuple) else x for key in keys
+        },
+        "code": _changed_files(first, baseline[0]),
+        "metric": metric,
+        "runs": len(values),
+        "diverged": len(group) - len(values),
+        "mean": statistics.fmean(values) if values else None,
+        "std": statistics.stdev(values) if len(values) > 1 else None,
+        "tflop": statistics.fmean(costs) if costs else None,
+        "difference": statistics.fmean(values) - statistics.fmean(base)
+        if values and base
+        else None,
+        "interval": interval,
+        "verdict": "baseline" if is_baseline else found,
+        "same_data": same_data,
+        "values": values,
+        "workdirs": [str(trial.folder) for trial in group],
+    }
+
+
+def _changed_files(trial: Trial, baseline: Trial) -> list[str]:
+    now, before = _code(trial), _code(baseline)
+    if not now or not before:
+        return ["not recorded"] if now or before else []
+    pairs = itertools.product(now, before) if now != before else ()
+    return sorted({name for a, b in pairs for name in a | b if a.get(name) != b.get(name)})
+
+
+def _cautions(comparison: Comparison) -> Iterator[str]:
+    rows = comparison.rows
+    if not all(row["same_data"] for row in rows):
+        yield "Some runs were scored on different data from the baseline's, and get no verdict."
+    if len(rows) > 1 and any(row["runs"] == 1 for row in rows):
+        yield "One seed gives no verdict. Run two or more; five is a good start."
+    if diverged := sum(row["diverged"] for row in rows):
+        yield f"{diverged} run(s) diverged. They are not in the means."
+    if (count := sum(row["interval"] is not None for row in rows)) >= MANY:
+        yield (
+            f"That is many comparisons: of {count}, chance alone gives a verdict to about "
+            f"{0.05 * count:.2g}. Confirm a winner with new seeds."
+        )
+    if comparison.metric.startswith("test_") and len(rows) > 1:
+        yield "This compares on test. To choose settings, compare on val: data.score_test=false."
+    for key, value in comparison.best["settings"].items():
+        tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
+        enough = len(tried) >= (2 if isinstance(value, float) else 3)
+        if enough and value and value in (min(tried), max(tried)):
+            larger, limits = value == max(tried), (COMMON | CLASSIFICATION).get(key, Key(0))
+            if limits.accepts(math.nextafter(value, math.inf if larger else -math.inf)):
+                yield (
+                    f"The best {key}, {value}, is at the edge of the range that was tried. Try a "
+                    f"{'larger' if larger else 'smaller'} one."
+                )
+
+
+# How far apart two means are, given how much each one's seeds differ.
+
+
+def welch_interval(values: Sequence[float], baseline: Sequence[float]) -> list[float] | None:
+    """Gives Welch's 95% interval for mean(values) - mean(baseline).
+
+    There is none for one seed, or for seeds that all agree, since those show no variance.
+    """
+    if min(len(values), len(baseline)) < 2 or not (np.ptp(values) or np.ptp(baseline)):
+        return None
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns where one group's seeds all agree.
+        test = stats.ttest_ind(values, baseline, equal_var=False)
+    return [float(end) for end in test.confidence_interval()]
+
+
+def verdict(interval: list[float] | None, maximize: bool) -> str:
+    if interval is None or interval[0] <= 0 <= interval[1]:
+        return "unclear"
+    return "better" if (interval[0] > 0) == maximize else "worse"
+
+
+# A comparison as text, for the terminal and for the report.
+
+
+def cells(comparison: Comparison) -> list[list[str]]:
+    """The header, and then a row for each group."""
+    metric, rows = comparison.metric, comparison.rows
+    coded = any(row["code"] for row in rows)
+
+    def signed(value: float) -> str:
+        return f"{100 * value:+.2f}" if is_fraction(metric) else f"{value:+.3g}"
+
+    def line(row: dict[str, Any]) -> list[str]:
+        score = "" if row["mean"] is None else as_text(metric, row["mean"])
+        score += "" if row["std"] is None else f" ± {as_text(metric, row['std'])}"
+        compared = row["verdict"] != "baseline" and row["difference"] is not None
+        files = [name.removeprefix("vit_jax/") for name in row["code"]]
+        return [
+            *("-" if value is None else str(value) for value in row["settings"].values()),
+            *(
+                [", ".join(files[:2]) + (f" and {len(files) - 2} more" if len(files) > 2 else "")]
+                if coded
+                else []
+            ),
+            f"{row['runs']}" + (f" ({row['diverged']} diverged)" if row["diverged"] else ""),
+            score,
+            "" if row["tflop"] is None else f"{row['tflop']:.3g}",
+            signed(row["difference"]) if compared else "",
+            " to ".join(map(signed, row["interval"] or ())),
+            row["verdict"],
+        ]
+
+    header = [
+        *rows[0]["settings"],
+        *(["changed code"] if coded else []),
+        "runs",
+        f"{metric.replace('_', ' ')} ± std",
+    ]
+    header += [
+        "TFLOP",
+        "difference" + (" (points)" if is_fraction(metric) else ""),
+        "95% interval",
+        "verdict",
+    ]
+    return [[printable(cell) for cell in row] for row in (header, *map(line, rows))]
+
+
+def as_table(comparison: Comparison) -> str:
+    table = cells(comparison)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)

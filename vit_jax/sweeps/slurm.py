@@ -1,0 +1,101 @@
+"""A sweep's trials as a Slurm job array, through submitit."""
+
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vit_jax.config.keys import flatten, nest
+from vit_jax.inference.loader import LoadOptions
+from vit_jax.messages import InputError, RunError, cause_of, listed, progress_bar, say
+from vit_jax.sweeps.sweep import Planned, run_trial
+from vit_jax.training.monitor import Interrupted
+from vit_jax.training.train import prepare
+
+try:
+    import submitit
+except ImportError as error:
+    raise InputError("--slurm needs an extra. Run: pip install submitit") from error
+
+MAX_REQUEUES = 100
+DEFAULT_CPUS = 4  # Slurm's own default is one, which would starve an accelerator of images.
+
+
+class _Job(submitit.helpers.Checkpointable):
+    """One trial as a job. After pre-emption or a time limit, submitit queues it again to resume."""
+
+    def __call__(self, values: dict[str, Any], folder: Path, load_options: LoadOptions) -> str:
+        trial = Planned(nest(values), folder)
+        experiment = prepare(trial.config, None, load_options, folder)
+        while True:
+            try:
+                return run_trial(trial, experiment)
+            except Interrupted:  # Slurm's SIGTERM has it save. To exit now would forgo the requeue.
+                continue
+
+
+def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts the options to the types that submitit needs, and checks them before a job runs."""
+    parameters: dict[str, Any] = {"timeout_min": 60} | dict(options)
+    if not any(name.endswith("cpus_per_gpu") for name in parameters):
+        parameters.setdefault("cpus_per_task", DEFAULT_CPUS)
+    if "slurm_time" in parameters:  # submitit can requeue only if it has the limit in minutes.
+        parameters["timeout_min"] = _minutes(parameters.pop("slurm_time"))
+    for name, value in parameters.items():
+        if isinstance(value, str) and name.endswith(("_setup", "_teardown")):
+            parameters[name] = [value]
+        elif isinstance(value, str) and name.endswith("_srun_args"):
+            parameters[name] = shlex.split(value)
+    return parameters
+
+
+def _minutes(time: object) -> int:
+    """Parses a time in any of Slurm's forms: M, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    if not (found := re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", str(time))):
+        raise InputError(f"--slurm: slurm_time={time} must be minutes, or as 02:00:00 or 1-12.")
+    parts = [int(part) for part in found[2].split(":")]
+    has_hours = found[1] or len(parts) == 3
+    hours, minutes, seconds = [*([] if has_hours else [0]), *parts, 0, 0][:3]
+    return (int(found[1] or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+
+
+def submit(
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], load_options: LoadOptions
+) -> list[Any]:
+    """`options` are submitit's parameters. With `cluster=local`, the jobs are processes here."""
+    parameters = _parameters(options)
+    cluster = parameters.pop("cluster", "slurm")
+    try:
+        executor = submitit.AutoExecutor(
+            folder / ".slurm", cluster, slurm_max_num_timeout=MAX_REQUEUES
+        )
+        executor.update_parameters(**parameters)
+    except (RuntimeError, ValueError, NameError, AssertionError, TypeError) as error:
+        raise InputError(f"--slurm: {error}") from error
+    try:
+        with executor.batch():
+            return [
+                executor.submit(_Job(), flatten(t.config), t.folder, load_options) for t in trials
+            ]
+    except submitit.core.utils.FailedJobError as error:
+        raise RunError(f"Slurm refused the jobs: {cause_of(error)}") from error
+
+
+def run_on_slurm(
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], load_options: LoadOptions
+) -> None:
+    if not trials:
+        return
+    jobs = submit(trials, folder, options, load_options)
+    say(f"Submitted {len(jobs)} job(s). They go on if you stop waiting: then use compare later.")
+    finishing = submitit.helpers.as_completed(jobs, poll_frequency=2)
+    failed = [
+        job for job in progress_bar(finishing, total=len(jobs), unit=" trials") if job.exception()
+    ]
+    if failed:
+        raise RunError(
+            f"{len(failed)} trial(s) failed. Run the same command to resume them. Their logs are:"
+            f"{listed(job.paths.stderr for job in failed)}"
+        )

@@ -1,0 +1,244 @@
+"""A sweep: every combination of some values, with several seeds, each as an ordinary workdir."""
+
+import dataclasses
+import datetime
+import itertools
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from vit_jax.cache import digest
+from vit_jax.config import load_config, resolve
+from vit_jax.config.builders import resolved_for_run
+from vit_jax.config.combinations import check_combinations
+from vit_jax.config.keys import flatten
+from vit_jax.inference.loader import LoadOptions
+from vit_jax.messages import InputError, RunError, as_text, cannot_write, say
+from vit_jax.sweeps.compare import (
+    SWEEP_FILE,
+    Comparison,
+    compare_trials,
+    is_run,
+    trials_in,
+    varied_in,
+)
+from vit_jax.training.experiment import Experiment
+from vit_jax.training.monitor import Diverged
+from vit_jax.training.optimizer import OPTIMIZERS, TRACED
+from vit_jax.training.run import Run
+from vit_jax.training.train import fit, prepare
+from vit_jax.workdir import runs
+from vit_jax.workdir.metadata import write_json
+
+MAX_TRIALS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Planned:
+    config: ConfigDict
+    folder: Path
+    varied: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def program(self) -> str:
+        """A key for the compiled step. Trials with the same key share their data and their code."""
+        ours = self.config.optimizer.name in OPTIMIZERS  # Others get their decay as a constant.
+        free = {"seed", *(f"optimizer.{name}" for name in (TRACED if ours else ["learning_rate"]))}
+        return repr(sorted((k, v) for k, v in flatten(self.config).items() if k not in free))
+
+    @property
+    def ended(self) -> bool:
+        return any(
+            (self.folder / name).exists() for name in (runs.RESULTS_FILE, runs.DIVERGED_FILE)
+        )
+
+
+def plan_trials(
+    config: ConfigDict | str | Path,
+    overrides: Mapping[str, Any],
+    vary: Mapping[str, Sequence[Any]],
+    seeds: int,
+    sweep: Path,
+) -> list[Planned]:
+    _check_request(overrides, vary, seeds)
+    found = sorted(trials_in(sweep), key=lambda trial: not trial.metadata.extensions)
+    # An extended trial answers to both its lengths, unless another was planned at that length.
+    existing = {_identity(t.config, vary): t for t in found}
+    existing |= {_identity(t.first_config, vary): t for t in found}
+    planned: dict[Path, Planned] = {}
+    for values in itertools.product(*vary.values()):
+        chosen = dict(zip(vary, values, strict=True))
+        changes = {"data.score_test": False} | dict(overrides) | chosen
+        try:
+            read = load_config if isinstance(config, str | Path) else resolve
+            base = resolved_for_run(read(config, changes), None)
+            check_combinations(base, own_module=False)
+        except InputError as error:
+            trial = ", ".join(f"{key}={value}" for key, value in chosen.items())
+            raise InputError(
+                f"No trial was started. With {trial or 'this config'}: {error}"
+            ) from error
+        for seed in range(base.seed, base.seed + seeds):
+            each = resolve(base, {"seed": seed})
+            identity = _identity(flatten(each), vary)
+            stored = existing.get(identity)
+            folder = stored.folder if stored else sweep / _name(each, vary)
+            if stored and stored.metadata.extensions:
+                each = resolve(each, {"train.epochs": stored.config["train.epochs"]})
+            planned[folder] = Planned(each, folder, {key: base[key] for key in vary})
+    trials = list(planned.values())
+    programs = list(dict.fromkeys(trial.program for trial in trials))
+    return sorted(trials, key=lambda trial: programs.index(trial.program))
+
+
+def record_values(sweep: Path, trials: list[Planned], keys: Sequence[str]) -> None:
+    """Adds to `sweep.json`, whose first values are the baseline for `compare`."""
+    vary = varied_in(sweep)
+    for key in keys:
+        vary[key] = list(dict.fromkeys([*vary.get(key, ()), *(t.varied[key] for t in trials)]))
+    sweep.mkdir(parents=True, exist_ok=True)
+    write_json(sweep / SWEEP_FILE, {"vary": vary})
+
+
+def _check_request(
+    overrides: Mapping[str, Any], vary: Mapping[str, Sequence[Any]], seeds: int
+) -> None:
+    count = seeds
+    for key, values in vary.items():
+        if key == "seed":
+            raise InputError("To vary the seed, give --seeds=N. They count from the config's seed.")
+        if key in overrides or isinstance(values, str) or not len(values):
+            raise InputError(f"Give {key} once, with a list of values: --vary={key}=V1,V2.")
+        count *= len(values)
+    if not 1 <= count <= MAX_TRIALS:
+        raise InputError(f"That is {count:,} trials. A sweep has from 1 to {MAX_TRIALS:,}.")
+
+
+def _identity(config: dict[str, Any], varied: Mapping[str, Any]) -> str:
+    settings = {k: v if k in varied else runs.setting(k, v) for k, v in config.items()}
+    return repr(sorted(settings.items()))
+
+
+def _name(config: ConfigDict, varied: Mapping[str, Any]) -> str:
+    """Names a trial's folder: readably where the values allow it, and uniquely in any case."""
+    parts = [f"{key.rpartition('.')[2]}={config[key]}" for key in varied]
+    name = ",".join(re.sub(r"=.*/", "=", part) for part in parts)
+    plain = re.sub(r"[^\w.=,+-]+", "_", name)[:120]
+    suffix = "" if plain == ",".join(parts) else f"-{digest(parts)[:6]}"
+    return f"{plain}{suffix}{(',' if parts else '')}seed={config.seed}"
+
+
+# Runs every trial of a sweep that has not ended, each as an ordinary workdir.
+
+
+DIVERGED_FOLDER = ".diverged"
+
+
+def sweep(
+    config: ConfigDict | str | Path,
+    workdir: str | Path,
+    vary: Mapping[str, Sequence[Any]] | None = None,
+    *,
+    seeds: int = 3,
+    overrides: Mapping[str, Any] | None = None,
+    shard: tuple[int, int] = (1, 1),
+    slurm: Mapping[str, Any] | None = None,
+    code: str | Path | Sequence[str | Path] = (),
+    allow_changed_code: bool = False,
+) -> list[dict[str, Any]]:
+    """Trains every combination of the values with each seed, and returns what `compare` does.
+
+    The test split stays unseen, unless `overrides` has {"data.score_test": True}.
+    """
+    load_options = LoadOptions.of(code, allow_changed_code)
+    folder = runs.as_workdir(workdir)
+    trials = plan_trials(config, overrides or {}, vary or {}, seeds, folder)
+    comparison = run_trials(trials, folder, list(vary or {}), shard, slurm, load_options)
+    for note in comparison.notes if comparison else ():
+        say(f"Note: {note}")
+    return comparison.rows if comparison else []
+
+
+def run_trials(
+    trials: list[Planned],
+    folder: Path,
+    keys: list[str],
+    shard: tuple[int, int],
+    slurm: Mapping[str, Any] | None,
+    load_options: LoadOptions,
+) -> Comparison | None:
+    """Runs the trials that have not ended, and compares all that have, if there are any."""
+    if is_run(folder):
+        raise InputError(f"{folder} holds a single run. Give the sweep another --workdir.")
+    if not 0 <= shard[0] <= shard[1] > 0:
+        raise InputError(f"--shard={shard[0]}/{shard[1]} must be I/N, with I from 1 to N.")
+    if any(trial.config.runtime.coordinator for trial in trials):
+        raise InputError("A sweep runs each trial on one host. To use many, give each a --shard.")
+    last, retried = None, []
+    for trial, last in _experiments(trials, load_options):
+        if Run(trial.folder).may_have_been_fixed(last):
+            retried.append(trial)
+        else:
+            Run(trial.folder).check(last)
+    mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
+    try:
+        record_values(folder, trials, keys)
+        for trial in filter(mine.__contains__, retried):
+            _set_aside(trial.folder)
+    except OSError as error:
+        raise cannot_write(folder, error, "--workdir") from error
+    waiting = [trial for trial in mine if not trial.ended]
+    say(f"{len(mine)} trial(s), of which {len(waiting)} are still to run.")
+    if slurm is not None:
+        from vit_jax.sweeps.slurm import run_on_slurm
+
+        run_on_slurm(waiting, folder, slurm, load_options)
+    else:
+        _run_here(waiting, load_options, last if trials[0].program == trials[-1].program else None)
+    found = trials_in(folder)
+    if mine and not any(trial.results for trial in found):
+        raise RunError("Every trial diverged. Try a lower optimizer.learning_rate.")
+    return compare_trials(found) if any(trial.results for trial in found) else None
+
+
+def _set_aside(workdir: Path) -> None:
+    """Moves a diverged trial's files away, so that it starts afresh with the corrected code."""
+    (home := workdir.parent / DIVERGED_FOLDER).mkdir(exist_ok=True)
+    kept = workdir.rename(Path(tempfile.mkdtemp(prefix="", dir=home), workdir.name))
+    say(f"{workdir.name} diverged with other code or data, and starts again. It is now {kept}.")
+
+
+def _experiments(
+    trials: list[Planned], load_options: LoadOptions, ready: Experiment | None = None
+) -> Iterator[tuple[Planned, Experiment]]:
+    """Prepares the trials' experiments one at a time, since each holds its data in memory."""
+    for _, group in itertools.groupby(trials, lambda trial: trial.program):
+        experiment, ready = ready, None
+        for trial in group:
+            experiment = experiment or prepare(trial.config, None, load_options, trial.folder)
+            yield trial, experiment.with_config(trial.config)
+
+
+def _run_here(trials: list[Planned], load_options: LoadOptions, ready: Experiment | None) -> None:
+    started = time.perf_counter()
+    for done, (trial, experiment) in enumerate(_experiments(trials, load_options, ready), start=1):
+        say(f"Trial {done}/{len(trials)}: {trial.folder.name}")
+        outcome = run_trial(trial, experiment)
+        left = round((time.perf_counter() - started) / done * (len(trials) - done))
+        say(f"  {outcome}." + (f" About {datetime.timedelta(seconds=left)} left." if left else ""))
+
+
+def run_trial(trial: Planned, experiment: Experiment) -> str:
+    """Trains one trial, and gives a line that says how it ended."""
+    try:
+        results = fit(experiment, Run(trial.folder, brief=True))
+    except Diverged as error:
+        return str(error).partition(". ")[0]
+    score = experiment.metadata.main_score[0]
+    shown = [name for name in (f"val_{score}", f"test_{score}") if name in results]
+    return ", ".join(f"{name.replace('_', ' ')} {as_text(name, results[name])}" for name in shown)

@@ -1,0 +1,202 @@
+"""A run's data: its splits, decoded or tokenized, and the loader that makes batches of them."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from vit_jax import own_code
+from vit_jax.cache import digest
+from vit_jax.config import typed
+from vit_jax.config.combinations import scratch_image_size
+from vit_jax.config.keys import flatten
+from vit_jax.data import image_split
+from vit_jax.data.examples import NO_LABEL, Source, class_names_of
+from vit_jax.data.loader import Loader, Sampler
+from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.sources import parallel_text
+from vit_jax.data.splitting import DataOptions, split_images, split_sentences
+from vit_jax.data.tokenizer import Tokenizer
+from vit_jax.inference.classifier import Classifier
+from vit_jax.messages import InputError, listed
+from vit_jax.runtime import hosts
+from vit_jax.tasks import Task
+from vit_jax.training.views import growing_sizes
+from vit_jax.workdir import runs
+from vit_jax.workdir.splits import StoredSplits
+
+if TYPE_CHECKING:
+    from vit_jax.training.model import Model
+
+MAX_CLASSES_SHOWN = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    splits: dict[str, Any]  # Each is an `ImageSplit`, or `EncodedPairs` of sentences.
+    preprocessing: Any  # A `Preprocessing` for images, or a `Tokenizer`.
+    fingerprints: dict[str, str]  # A resumed run must have the same.
+    description: str
+    options: DataOptions
+
+    @functools.cached_property
+    def stored_splits(self) -> StoredSplits:
+        found = {name: getattr(x, "examples", None) or x.text for name, x in self.splits.items()}
+        return StoredSplits.of(self.options, found)
+
+
+def load_dataset(
+    config: ConfigDict, task: Task, pretrained: Classifier | None, workdir: Path | None
+) -> Dataset:
+    """Also lets the task study the labels, which tells it how many outputs it needs."""
+    options = typed(DataOptions, config.data)
+    stored = hosts.on_primary(lambda: _stored_run(config, options, workdir)) if workdir else None
+    splits = StoredSplits(**stored["splits"]).restore(options) if stored else None
+    preprocessing = stored["preprocessing"] if stored and splits else None
+    if config.task == "translation":
+        data = _sentences(config, task, options, splits, preprocessing)
+    else:
+        data = _images(config, task, options, splits, preprocessing, pretrained)
+    if stored and splits:  # The files are the same, whatever today's decoders make of them.
+        kept = {name: stored["inputs"][name] for name in data.fingerprints}
+        return dataclasses.replace(data, fingerprints=kept)
+    return data
+
+
+def _stored_run(config: ConfigDict, options: DataOptions, workdir: Path) -> dict[str, Any] | None:
+    """What the run in the workdir stored about its data, unless it asked for other data."""
+    if not (metadata := runs.stored_run(workdir)):
+        return None
+    asked, before = flatten(config), flatten(metadata.as_config())
+    keys = [key for key in asked if key.startswith(("data.", "task"))]
+    if any(runs.setting(key, asked[key]) != runs.setting(key, before.get(key)) for key in keys):
+        return None
+    splits = StoredSplits.read(workdir, metadata, options)
+    if not splits:
+        return None
+    return {
+        "splits": vars(splits),
+        "inputs": metadata.inputs,
+        "preprocessing": metadata.preprocessing,
+    }
+
+
+def _images(
+    config: ConfigDict,
+    task: Task,
+    options: DataOptions,
+    source: Source | None,
+    stored: dict[str, Any] | None,
+    pretrained: Classifier | None,
+) -> Dataset:
+    source = source or split_images(options, task.categorical, task.labels)
+    _study(task, source)
+    preprocessing = (
+        Preprocessing.from_json(stored) if stored else _preprocessing(config, pretrained)
+    )
+    splits = image_split.read_splits(
+        source,
+        preprocessing,
+        stream=config.runtime.stream,
+        skip_unreadable=config.data.skip_unreadable,
+    )
+    image_split.warn_of_leaks(splits)
+    if not stored and not pretrained:
+        preprocessing = preprocessing.measured_on(splits["train"].even_sample())
+
+    fingerprints = {f"{name} data": split.fingerprint() for name, split in splits.items()}
+    if task.names and not task.categorical:
+        fingerprints["labels"] = digest(class_names_of(source))[:16]
+    return Dataset(splits, preprocessing, fingerprints, _describe(splits, task), options)
+
+
+def _preprocessing(config: ConfigDict, pretrained: Classifier | None) -> Preprocessing:
+    resize, bit_depth = config.data.resize, config.data.bit_depth
+    if not pretrained:
+        return Preprocessing(
+            scratch_image_size(config), resize.replace("auto", "crop"), bit_depth=bit_depth
+        )
+    # A run rounds in the usual way whatever it starts from, so that every export can follow it.
+    changes: dict[str, Any] = {"rounding": Preprocessing.rounding, "trim": Preprocessing.trim}
+    changes |= {"bit_depth": bit_depth} if bit_depth else {}
+    changes |= {"resize": resize, "crop_fraction": 1.0} if resize != "auto" else {}
+    return dataclasses.replace(pretrained.preprocessing, **changes)
+
+
+def _study(task: Task, source: Source) -> None:
+    """Also turns every label into a target, so that a bad one stops the run before it starts."""
+    name, texts = type(task).__name__, class_names_of(source)
+    if task.categorical:
+        task.names = texts
+    with own_code.blamed():
+        task.study([texts[label] for label in source["train"].labelled().labels])
+        if not isinstance(getattr(task, "names", None), list | tuple):
+            raise InputError(
+                f"{name}.study must set self.names, a list with a name for each output."
+            )
+        task.names = [str(output) for output in task.names]
+        for some in (texts[start : start + 1024] for start in range(0, len(texts), 1024)):
+            targets = np.asarray(task.targets(some))
+            if targets.shape[:1] != (len(some),) or targets.dtype.kind not in "biuf":
+                raise InputError(f"{name}.targets must give numbers, with a row for each label.")
+            finite = np.isfinite(targets).reshape(len(some), -1).all(axis=1)
+            if bad := [label for label, good in zip(some, finite, strict=True) if not good]:
+                raise InputError(f"{name}.targets is not finite for the labels:{listed(bad)}")
+
+
+def _describe(splits: dict[str, image_split.ImageSplit], task: Task) -> str:
+    train = splits["train"]
+    rows, columns = train.preprocessing.size
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    parts = [f"{sizes} images of {rows}x{columns}", *(["streamed"] if train.streamed else [])]
+    if hidden := int((train.labels == NO_LABEL).sum()):
+        parts.append(f"{len(train) - hidden:,} of the first with labels")
+    if task.names:
+        names = listed(task.names, MAX_CLASSES_SHOWN).replace("\n  ", ", ")[2:]
+        parts.append(f"{len(task.names)} {'classes' if task.categorical else 'output(s)'}: {names}")
+    return ", ".join(parts)
+
+
+def _sentences(
+    config: ConfigDict,
+    task: Task,
+    options: DataOptions,
+    text: dict[str, Any] | None,
+    stored: dict[str, Any] | None,
+) -> Dataset:
+    text, keys = text or split_sentences(options), config.data
+    parallel_text.warn_of_leaks(text)
+    task.study(text["train"].targets)
+    if stored:
+        tokenizer = Tokenizer(**stored)
+    else:
+        both_sides = text["train"].sources + text["train"].targets
+        tokenizer = Tokenizer.learn(both_sides, keys.vocab_size, keys.max_length)
+    splits = {
+        name: parallel_text.encode_pairs(pairs, tokenizer, skip_too_long=keys.skip_too_long)
+        for name, pairs in text.items()
+    }
+
+    fingerprints = {f"{name} data": pairs.fingerprint() for name, pairs in splits.items()}
+    sizes = ", ".join(f"{len(pairs):,} {name}" for name, pairs in splits.items())
+    description = f"{sizes} sentence pairs, {tokenizer.vocab_size:,} pieces"
+    return Dataset(splits, tokenizer, fingerprints, description, options)
+
+
+def build_loader(config: ConfigDict, task: Task, data: Dataset, model: "Model") -> Loader:
+    train, batch_size = data.splits["train"], config.train.batch_size
+    if config.task == "translation":  # Sentences of one length go together, to need little padding.
+        return Loader(
+            train, task.collate, Sampler(train.padded_lengths, batch_size, config.seed, group=True)
+        )
+    sampler = Sampler(
+        train.labels, batch_size, config.seed, config.augment.repeats, config.data.balance_classes
+    )
+    # With labels for only some images, an epoch shows each image beside a labelled one.
+    few_labels = task.labels == "optional" and task.names
+    labelled_rows = np.flatnonzero(train.labels != NO_LABEL) if few_labels else None
+    sizes = growing_sizes(config.train.image_sizes, data.preprocessing.size, model.module)
+    return Loader(model.splits["train"], task.collate, sampler, labelled_rows, sizes)

@@ -1,0 +1,193 @@
+"""What `train.prepare` builds: all that a run needs but its workdir, and how it is evaluated."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax.traverse_util import flatten_dict
+from ml_collections import ConfigDict
+
+from vit_jax import own_code
+from vit_jax.cache import checksum
+from vit_jax.config.builders import own_references
+from vit_jax.config.keys import flatten
+from vit_jax.data.examples import NO_LABEL
+from vit_jax.data.loader import Batch, Loader, read_batches
+from vit_jax.data.sampling import sample
+from vit_jax.inference.familiarity import MAX_REMEMBERED, Familiarity
+from vit_jax.inference.image_runner import batches_of, forward_of, pick_head_inputs
+from vit_jax.inference.loader import LoadOptions
+from vit_jax.messages import InputError
+from vit_jax.tasks import Task
+from vit_jax.tasks.translation import TextRunner
+from vit_jax.training.compiled import CompiledStep
+from vit_jax.training.dataset import Dataset
+from vit_jax.training.model import Model
+from vit_jax.training.optimizer import OPTIMIZERS, build_optimizer, require_plain_updates
+from vit_jax.training.probe import FeatureSplit
+from vit_jax.training.step import TrainState, Variables
+from vit_jax.workdir.changed_code import ReferenceOutputs
+from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.modules import attributes_of, spec_of
+
+MAX_STEPS = 2**31 - 1  # The step is counted in 32 bits.
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    config: ConfigDict
+    options: LoadOptions
+    task: Task
+    data: Dataset
+    model: Model
+    loader: Loader
+    step: CompiledStep
+
+    @property
+    def total_steps(self) -> int:
+        return self.config.train.epochs * self.loader.sampler.steps_per_epoch
+
+    @property
+    def parameters(self) -> int:
+        weights = self.step.shapes.weights()
+        return sum(x.size for name, x in weights.items() if name.startswith("params/"))
+
+    def batches(self, steps: range, planned_steps: int | None = None) -> Iterator[Batch]:
+        """Gives each step's batch, on the devices.
+
+        `planned_steps` is the length before --extend.
+        """
+        loader = dataclasses.replace(self.loader, planned_steps=planned_steps or self.total_steps)
+        read = functools.partial(loader.batch, indices=self.step.indices)
+        return map(
+            self.step.placement.put_batch, read_batches(read, steps, streamed=loader.split.streamed)
+        )
+
+    def evaluate(self, variables: Variables, *, last: bool = False) -> dict[str, float]:
+        """The task's scores on the held-out splits, named SPLIT_SCORE."""
+        skips_test = self.task.slow_to_score and not last
+        splits = {n: x for n, x in self.model.splits.items() if n != "test" or not skips_test}
+        return self.task.evaluate(functools.partial(self._predict, variables), splits)
+
+    def evaluate_state(self, state: TrainState, *, last: bool) -> dict[str, float]:
+        """With a moving average, the weights themselves are scored too, as SPLIT_SCORE_raw."""
+        scores = self.evaluate(state.variables(), last=last)
+        raw = self.evaluate(state.variables(averaged=False)) if state.ema else {}
+        return scores | {f"{name}_raw": raw[name] for name in raw if not name.endswith("_examples")}
+
+    @functools.cached_property
+    def _predict(self) -> Any:
+        """A function from variables, a split and a title to the model's outputs, in batches."""
+        module: Any = self.model.trained
+        preprocessing, placement = self.data.preprocessing, self.step.placement
+        if self.metadata.reads_text:
+            runner = TextRunner(module, preprocessing, placement, self.config.decode.length_penalty)
+            return lambda variables, split, title: runner.predict(variables, split)
+        if isinstance(self.loader.split, FeatureSplit):
+            head = jax.jit(functools.partial(module.apply, train=False))
+            return lambda variables, split, title: [np.asarray(head(variables, split.features))]
+        return functools.partial(batches_of, forward_of(module, preprocessing, placement))
+
+    def familiarity(self, variables: Variables) -> Familiarity | None:
+        """A classifier that began from pretrained weights can tell images unlike its own."""
+        if not (self.model.init_from and self.task.names):
+            return None
+        forward = forward_of(
+            self.model.module, self.data.preprocessing, self.step.placement, pick_head_inputs
+        )
+
+        def features(name: str, rows: np.ndarray) -> np.ndarray:
+            if isinstance(split := self.model.splits[name], FeatureSplit):
+                return split.features[rows]
+            parts = batches_of(forward, variables, split.take(rows), f"Features of {name}")
+            return np.concatenate(list(parts))
+
+        labels = self.data.splits["train"].labels
+        known = np.flatnonzero(labels != NO_LABEL)
+        trained = features(
+            "train", known[sample(labels[known] * self.task.categorical, MAX_REMEMBERED, seed=0)]
+        )
+        if "val" not in self.data.splits:
+            return Familiarity.fit(trained, trained[:0])
+        rows = sample(np.zeros(len(self.data.splits["val"]), int), MAX_REMEMBERED, seed=0)
+        return Familiarity.fit(trained, features("val", rows))
+
+    @functools.cached_property
+    def metadata(self) -> Metadata:
+        config, task, inputs = self.config, self.task, dict(self.data.fingerprints)
+        if self.model.init_from:
+            inputs["init_from's weights"] = self.model.init_from
+        if self.step.constants:
+            inputs["teacher's weights"] = checksum(flatten_dict(self.step.constants, sep="/"))[:16]
+        own = own_code.name_of(type(task)) if own_code.is_reference(config.task) else None
+        return Metadata(
+            own or config.task,
+            spec_of(self.model.module),
+            dataclasses.asdict(self.data.preprocessing),
+            task.names,
+            flatten(config),
+            inputs,
+            task_attributes=attributes_of(task) if own or "loss" in config else {},
+            objective={"score": task.main_score, "maximize": task.maximize},
+        )
+
+    @functools.cached_property
+    def reference(self) -> ReferenceOutputs:
+        """It shows whether the code still computes what it did when a checkpoint was saved."""
+        own = own_references(self.config)
+        optimizer = [own_code.find(own["optimizer.name"])] if "optimizer.name" in own else []
+        return ReferenceOutputs(self.model.module, self.metadata, self.task, *optimizer)
+
+    def checked(self) -> Self:
+        """Makes the checks that need every part, before anything is compiled or written."""
+        config, step = self.config, self.step
+        if self.total_steps > MAX_STEPS:
+            raise InputError(
+                f"That is {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. "
+                "Lower train.epochs."
+            )
+        if (config.train.keep_best or config.train.patience) and "val" not in self.data.splits:
+            raise InputError(
+                "train.keep_best and train.patience choose by a val split, and never by test. This "
+                "data has none: hold one out, with --config.data.val_fraction=0.1."
+            )
+        optimizer = step.optimizer.transformation()
+        if config.optimizer.name not in OPTIMIZERS:
+            require_plain_updates(config.optimizer.name, optimizer, step.shapes)
+        if self.reference.code.own:  # A fault in the user's code shows when the step is traced.
+            batch, rows = self.loader.sample(np.zeros(1, int)), self.loader.sampler.largest_batch
+            batch = jax.tree.map(
+                lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.typeof(x).dtype), batch
+            )
+            function = functools.partial(step.function, optimizer=optimizer)
+            jax.eval_shape(
+                function, step.shapes, batch, jax.random.key(0), constants=step.constants
+            )
+        return self
+
+    def with_config(self, config: ConfigDict) -> Self:
+        """The experiment of a config that differs only in its seed and its `TRACED` settings."""
+        sampler = self.loader.sampler.with_seed(config.seed)
+        optimizer = build_optimizer(config, sampler.steps_per_epoch, self.model.learning_rate_scale)
+        loader, step = (
+            dataclasses.replace(self.loader, sampler=sampler),
+            self.step.with_values(config.seed, optimizer),
+        )
+        other = dataclasses.replace(self, config=config, loader=loader, step=step)
+        vars(other).update(_predict=self._predict, reference=self.reference)  # They are compiled.
+        return other
+
+    def describe(self) -> str:
+        step, steps_per_epoch = self.step, self.loader.sampler.steps_per_epoch
+        each = len(step.indices) // len(step.placement.mesh.local_devices) // step.micro_batches
+        unit = "sentences" if self.metadata.reads_text else "images"
+        return (
+            f"Devices: {step.placement.describe()}, "
+            f"each with {step.micro_batches} x {each} {unit} a step\n"
+            f"Data:    {self.config.data.source}: {self.data.description}\n"
+            f"Model:   {type(self.model.module).__name__}, {self.parameters:,} parameters\n"
+            f"Steps:   {self.total_steps:,} ({steps_per_epoch:,} an epoch)"
+        )

@@ -1,0 +1,262 @@
+"""A run's model: its architecture and first weights, from the config or from another model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+from ml_collections import ConfigDict
+
+from vit_jax.cache import checksum
+from vit_jax.config import typed
+from vit_jax.config.builders import build_image_model, inference_runtime
+from vit_jax.data.augment import Augmentation
+from vit_jax.data.loader import Batch
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.loader import LoadOptions, load_classifier
+from vit_jax.messages import InputError, listed, say, say_once
+from vit_jax.models import Transformer, initialization
+from vit_jax.models.backbone import HEADS, STORED, Backbone, fields_of
+from vit_jax.runtime.placement import cpu_micro_batch
+from vit_jax.tasks import Task
+from vit_jax.tasks.distillation import Distillation
+from vit_jax.tasks.translation import CPU_MICRO_BATCH
+from vit_jax.training import probe
+from vit_jax.training.dataset import Dataset
+from vit_jax.training.step import TRAINING_ONLY, Variables, in_precision
+from vit_jax.training.views import Views
+from vit_jax.workdir.metadata import Weights
+from vit_jax.workdir.module_checks import check_outputs, traced, warn_of_extra_positions
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    module: nn.Module  # What is stored as the MODEL.
+    trained: nn.Module  # What the step runs: the same, or for a probe its head alone.
+    splits: dict[str, Any]  # What `trained` reads: the data, or for a probe its features.
+    cpu_micro_batch: int  # How many examples' activations fit in a core's cache.
+    init: Callable[[jax.Array, Any], Variables]  # From a key and `init_inputs` to first weights.
+    init_inputs: Any = None  # They are an argument, since constants would be compiled in.
+    views: Callable[[jax.Array, Batch], Batch] | None = None
+    helper: nn.Module | None = None
+    learning_rate_scale: Callable[[str], float] = lambda name: 1.0  # For each parameter. 0 freezes.
+    init_from: str = ""  # A fingerprint of the pretrained weights, if there are any.
+    is_trained: bool = False  # Whether it can do the task before any training.
+
+
+def load_init_from(config: ConfigDict, options: LoadOptions) -> Classifier | None:
+    if config.task == "translation" or not config.init_from:
+        return None
+    return load_classifier(config.init_from, options, "init_from", config.data.image_size)
+
+
+def build_model(
+    config: ConfigDict,
+    task: Task,
+    data: Dataset,
+    module: nn.Module | None,
+    pretrained: Classifier | None,
+) -> Model:
+    if config.task == "translation":
+        return _transformer(config, data)
+    model = (
+        _pretrained(config, task, data, pretrained)
+        if pretrained
+        else _from_scratch(config, task, data, module)
+    )
+    if config.transfer.method == "linear_probe":
+        return _probe(config, model, data)
+    views = Views(task, typed(Augmentation, config.augment), data.preprocessing)
+    return dataclasses.replace(
+        model, views=views, helper=task.helper(model.module, data.preprocessing.size)
+    )
+
+
+def _transformer(config: ConfigDict, data: Dataset) -> Model:
+    module = Transformer(data.preprocessing.vocab_size, **config.model.to_dict())
+
+    def init(key: jax.Array, _: None) -> Variables:
+        tokens = jnp.ones((1, 2), jnp.int32)
+        return dict(module.init(key, tokens, tokens, train=False, mutable=STORED))
+
+    return Model(module, module, data.splits, CPU_MICRO_BATCH, init)
+
+
+def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Module | None) -> Model:
+    module: Any = build_image_model(config, len(task.names)) if given is None else given
+    size, choices = data.preprocessing.size, config.init.to_dict() if "init" in config else {}
+    check_outputs(module, size, len(task.names))
+
+    def sincos_positions(params: Any) -> Any:
+        if not (hasattr(module, "patch_grid") and "positions" in params):
+            return {}
+        warn_of_extra_positions(module, params["positions"].shape[1], module.patch_grid(size))
+        return initialization.sincos_positions(params, module.patch_grid(size))
+
+    initializers = {
+        "positions": sincos_positions,
+        "attention": initialization.mimetic_attention,
+        "branches": initialization.zero_branches,
+        "convolutions": initialization.identity_convolutions,
+    }
+
+    def init(key: jax.Array, pixels: jax.Array) -> Variables:
+        images = data.preprocessing.normalize(pixels)  # Whitening is measured on real images.
+        variables = dict(module.init(key, images, train=False, mutable=STORED))
+        params = flatten_dict(variables["params"], sep="/")
+        for name, initializer in initializers.items():
+            if choices and choices[name] != "random":
+                if not (changed := initializer(params)):
+                    say_once(
+                        f"Note: init.{name}={choices[name]} knows none of this model's layers."
+                    )
+                params |= changed
+        return variables | {"params": unflatten_dict(params, sep="/")}
+
+    sample = data.splits["train"].even_sample()
+    return Model(module, module, data.splits, cpu_micro_batch(module, size), init, sample)
+
+
+def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifier) -> Model:
+    transfer, size = config.transfer, data.preprocessing.size
+    module, weights = _with_options(source.module, config.model), source.weights
+    keeps_head = source.class_names == task.names and transfer.method == "finetune"
+    keeps_head &= getattr(source.module, "pool", None) == getattr(module, "pool", None)
+    keeps_head &= bool(task.names) and not transfer.new_head
+    if keeps_head:
+        say("Keeping the head of init_from, which has the same classes as the data.")
+    else:
+        if task.names:
+            say(f"Giving init_from a new head, with {len(task.names)} output(s).")
+        module, weights = _with_new_head(module, weights, len(task.names), size)
+
+    _warn_of_changes(config.data, source, data)
+
+    backbone = functools.cache(lambda: Backbone.of(module, size))
+    if transfer.freeze_blocks and transfer.freeze_blocks > len(backbone().blocks):
+        raise InputError(
+            f"transfer.freeze_blocks={transfer.freeze_blocks}, but init_from has "
+            f"{len(backbone().blocks)} blocks. Set it lower: 0 trains everything."
+        )
+
+    def learning_rate_scale(name: str) -> float:
+        """Early layers hold general features, which need the least change."""
+        if name.startswith(TRAINING_ONLY):
+            return 1.0
+        layer, last = backbone().layers[name], len(backbone().blocks) + 1
+        is_frozen = transfer.freeze_blocks and layer <= transfer.freeze_blocks
+        return 0.0 if is_frozen else transfer.layer_decay ** (last - layer)
+
+    return Model(
+        module,
+        module,
+        data.splits,
+        cpu_micro_batch(module, size),
+        lambda key, weights: unflatten_dict(weights, sep="/"),
+        weights,
+        learning_rate_scale=learning_rate_scale,
+        init_from=checksum(source.weights)[:16],
+        is_trained=keeps_head or not task.names,  # Features are scored with no head.
+    )
+
+
+def _with_options(source: Any, keys: ConfigDict) -> nn.Module:
+    """The pretrained architecture, with the config's dropout and pooling."""
+    fields = fields_of(source)
+    if lacking := [
+        f"model.{name}" for name in ("dropout", "drop_path") if keys[name] and name not in fields
+    ]:
+        say(f"Warning: the model of init_from has no use for {', '.join(lacking)}.")
+    if not hasattr(source, "pooled"):  # A model of the user's own keeps its rates, unless asked.
+        return source.clone(
+            **{n: keys[n] for n in ("dropout", "drop_path") if keys[n] and n in fields}
+        )
+    pool = source.pool if keys.pool == "auto" else keys.pool
+    if pool.removesuffix("+mean") != source.pool.removesuffix("+mean"):
+        fits = "cls or cls+mean" if "cls" in source.pool else source.pool
+        raise InputError(f"model.pool={pool} does not fit the tokens of init_from. Use {fits}.")
+    return source.clone(pool=pool, dropout=keys.dropout, drop_path=keys.drop_path)
+
+
+def _with_new_head(
+    module: Any, weights: Weights, outputs: int, size: tuple[int, int]
+) -> tuple[nn.Module, Weights]:
+    """The head starts at zero, so that its first gradients do not disturb the layers below."""
+    linear = {"head": "linear"} if getattr(module, "head", None) == "mlp" else {}
+    module = module.clone(num_classes=outputs, **linear)
+    shapes = flatten_dict(
+        traced(module, jax.ShapeDtypeStruct((1, *size, 3), "float32"))[1], sep="/"
+    )
+    if outputs and "params/head/kernel" not in shapes:
+        raise InputError('To be given a new head, the model must end in an nn.Dense named "head".')
+    body = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
+    return module, body | {
+        n: np.zeros(x.shape, x.dtype) for n, x in shapes.items() if n.startswith(HEADS)
+    }
+
+
+def _warn_of_changes(keys: ConfigDict, source: Classifier, data: Dataset) -> None:
+    """For a run that goes on from an earlier one on the same data, and is compared with it."""
+    before = source.metadata.as_config().data
+    if before.source != keys.source:
+        return
+    if "val" in data.splits and data.fingerprints["val data"] != source.metadata.inputs.get(
+        "val data"
+    ):
+        say(
+            "Warning: this val split is not init_from's, and may hold images that init_from was "
+            "trained on, which flatters the score. Train that again on today's data first."
+        )
+    for key, inherited in (("image_size", ()), ("resize", "auto")):
+        if inherited not in (before[key], keys[key]) and before[key] != keys[key]:
+            say(f"Warning: init_from had data.{key}={before[key]}, and this run has {keys[key]}.")
+
+
+def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
+    """The state still holds the whole model, with all but its head frozen."""
+    runtime, precision = inference_runtime(config), config.transfer.precision
+    backbone = ImageRunner(model.module, model.init_inputs, data.preprocessing, runtime, precision)
+    return dataclasses.replace(
+        model,
+        trained=probe.head_of(backbone),
+        splits={name: probe.FeatureSplit(x, backbone, name) for name, x in data.splits.items()},
+        cpu_micro_batch=config.train.batch_size,
+        views=probe.features_as_inputs,
+        learning_rate_scale=lambda name: float(name.startswith("params/head/")),
+    )
+
+
+def with_teacher(config: ConfigDict, task: Task, options: LoadOptions) -> tuple[Task, Any]:
+    """The task that the step minimises, and the teacher's variables if there is a teacher."""
+    if config.task == "translation" or not config.teacher:
+        return task, None
+    teacher = load_classifier(config.teacher, options, "teacher")
+    teacher.require_head()
+    if not teacher.task.categorical:
+        raise InputError(f"teacher={config.teacher} must give each image one class, and does not.")
+    if only := [
+        f"{name} ({'data' if name in task.names else 'teacher'})"
+        for name in sorted(set(teacher.class_names) ^ set(task.names))
+    ]:
+        raise InputError(
+            f"teacher={config.teacher} must have the same classes as the data. Only one of the "
+            f"two has:{listed(only, 10)}\nTrain the teacher on this data first."
+        )
+    order, own = np.array([teacher.class_names.index(n) for n in task.names]), teacher.preprocessing
+    precision = config.train.precision
+
+    def logits(variables: Any, pixels: jax.Array) -> jax.Array:
+        """At the teacher's own resolution and normalisation, in the student's order of classes."""
+        method = "bicubic" if own.interpolation == "bicubic" else "bilinear"
+        images = own.normalize(jax.image.resize(pixels, (len(pixels), *own.size, 3), method))
+        params, images = in_precision((variables["params"], images), precision)
+        found: Any = teacher.module.apply(variables | {"params": params}, images, train=False)
+        return found[:, order]
+
+    return Distillation(**vars(task), **config.distill.to_dict(), teacher=logits), teacher.variables

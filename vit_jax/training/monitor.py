@@ -1,0 +1,226 @@
+"""Watches the loop: adds up its metrics, keeps its time, hears signals, and says what is due."""
+
+import contextlib
+import dataclasses
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from clu.metrics import Average
+from tqdm import tqdm
+
+from vit_jax.data.loader import Batch
+from vit_jax.messages import RunError
+from vit_jax.runtime import hosts
+from vit_jax.tasks.task import Metrics
+from vit_jax.training.experiment import Experiment
+
+Sums = dict[str, list[Any]]  # Each metric's total and count, as plain numbers or lists.
+
+
+@dataclasses.dataclass
+class Progress:
+    """The running totals of a run. Each checkpoint stores them, so they go on after a resume."""
+
+    step: int = 0
+    examples: int = 0
+    seconds: float = 0.0  # All wall time.
+    training_seconds: float = 0.0  # Without start-up, compilation and evaluation.
+    step_seconds: float = 0.0  # Also without the first decoding, logs and checkpoints.
+    since_log: Sums = dataclasses.field(default_factory=dict)
+    this_epoch: Sums = dataclasses.field(default_factory=dict)
+    scores: dict[str, float] = dataclasses.field(default_factory=dict)  # The latest.
+    start: dict[str, float] = dataclasses.field(default_factory=dict)  # Of a trained first model.
+    best: dict[str, Any] = dataclasses.field(default_factory=dict)  # Its step, and its `val` score.
+    waited: int = 0  # Evaluations since then.
+    gave_up_on: int = 0  # The planned number of steps, if patience ran out before it.
+
+
+class Monitor:
+    def __init__(
+        self,
+        experiment: Experiment,
+        progress: Progress,
+        wall: "Stopwatch",
+        bar: tqdm,
+        signals: list[int],
+    ) -> None:
+        self.experiment, self.progress, self.wall = experiment, progress, wall
+        self.bar, self.signals, self.keys = bar, signals, experiment.config.train
+        self.step, self.stop_signal = progress.step, 0
+        self._running: list[Metrics] = []  # Of the steps that the devices may still be computing.
+        self._scores: dict[str, float] = {}
+        self._clock = Stopwatch()
+
+    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Gives the batches until the run's end, a signal, or the end of its patience."""
+        total = self.experiment.total_steps
+        for batch in batches:
+            yield batch
+            self.progress.training_seconds += self._clock.lap()  # Logging and saving.
+            if self.progress.gave_up_on == total:
+                return
+            if self.stop_signal and self.step < total:
+                saved = f"Stopped, and saved step {self.step} of {total}."
+                raise Interrupted(f"{saved} Run the same command to resume.", self.stop_signal)
+
+    def count(self, metrics: Metrics) -> None:
+        self.step += 1
+        self._running.append(metrics)
+        # All hosts must stop at the same step, so they compare their signals when they log.
+        if self.log_is_due or jax.process_count() == 1:
+            self.stop_signal = hosts.largest(max(self.signals, default=0))
+        # One step stays in flight, so that the devices work while the next batch is read.
+        in_flight = 0 if self.log_is_due or self.checkpoint_is_due or self._ends_an_epoch else 1
+        while len(self._running) > in_flight:
+            self._add(self._running.pop(0))
+
+        step = self.experiment.step
+        seconds, step.compile_seconds = self._clock.lap() - step.compile_seconds, 0.0
+        self.progress.training_seconds += seconds
+        self.progress.step_seconds += seconds
+        self.progress.seconds += self.wall.lap()
+        if self._ends_an_epoch:
+            self.progress.scores |= self._take_means(self.progress.this_epoch)
+
+    def add_scores(self, scores: dict[str, float]) -> None:
+        self._scores = scores
+        self.progress.scores |= scores
+        self.progress.seconds += self.wall.lap()
+        self._clock.lap()  # Evaluation is not training time.
+
+    def take_line(self) -> dict[str, Any]:
+        """A line for the log, with the means since the last one."""
+        epoch = self.step / self.experiment.loader.sampler.steps_per_epoch
+        line = {"step": self.step, "epoch": epoch, "seconds": round(self.progress.seconds, 3)}
+        if (
+            learning_rate := self.experiment.step.optimizer.learning_rate(self.step - 1)
+        ) is not None:
+            line["learning_rate"] = learning_rate
+        line |= self._take_means(self.progress.since_log) | (
+            self._scores if self.evaluation_is_due else {}
+        )
+        self.bar.set_postfix_str(f"loss {line['train_loss']:.3f}", refresh=False)
+        return line
+
+    @property
+    def is_last_step(self) -> bool:
+        return self.step == self.experiment.total_steps
+
+    @property
+    def evaluation_is_due(self) -> bool:
+        period = self.keys.eval_every_epochs * self.experiment.loader.sampler.steps_per_epoch
+        return self.is_last_step or (period > 0 and self.step % period == 0)
+
+    @property
+    def log_is_due(self) -> bool:
+        return self.evaluation_is_due or self.step % self.keys.log_every == 0
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        ends = self.is_last_step or self.stop_signal or self.progress.gave_up_on
+        return bool(ends) or self.step % self.keys.checkpoint_every == 0
+
+    @property
+    def _ends_an_epoch(self) -> bool:
+        return self.step % self.experiment.loader.sampler.steps_per_epoch == 0
+
+    def _add(self, metrics: Metrics) -> None:
+        """Waits for the devices to finish the oldest step, and adds its metrics to the sums."""
+        progress = self.progress
+        progress.examples += len(self.experiment.loader.sampler.rows(progress.step))
+        progress.step += 1
+        self.bar.update()
+        for name, average in jax.device_get(metrics).items():
+            if np.isfinite(average.total).all():
+                for sums in (progress.since_log, progress.this_epoch):
+                    pairs = zip(
+                        sums.get(name, (0.0, 0.0)), (average.total, average.count), strict=True
+                    )
+                    sums[name] = [np.add(old, new, dtype=float).tolist() for old, new in pairs]
+            elif name == "loss":  # Another metric may be undefined on a batch, and is left out.
+                raise diverged(f"The loss is {average.total} at step {progress.step}")
+
+    def _take_means(self, sums: Sums) -> dict[str, float]:
+        totals = {name: Average(*map(np.array, pair)) for name, pair in sums.items()}
+        sums.clear()
+        return {
+            f"train_{name}": float(x) for name, x in self.experiment.task.summarize(totals).items()
+        }
+
+
+class Diverged(RunError):
+    pass
+
+
+def diverged(what: str) -> Diverged:
+    return Diverged(
+        f"{what}: training has diverged. The checkpoints from before are untouched. Start again in "
+        "another --workdir with a lower optimizer.learning_rate, more optimizer.warmup_epochs, or "
+        "optimizer.clip_norm=1."
+    )
+
+
+class Stopwatch:
+    def __init__(self, started: Any = None) -> None:
+        self._last = started or time.perf_counter()
+
+    def lap(self) -> float:
+        """The seconds since the lap before."""
+        before, self._last = self._last, time.perf_counter()
+        return self._last - before
+
+
+# Ctrl-C and SIGTERM ask the loop to save and stop. A second one stops it at once.
+#
+# SIGUSR2 warns a Slurm job of its time limit. The loop saves, and only then is the signal
+# passed on to the handler that was there before, which queues the job again.
+
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+_WARNINGS = (signal.SIGUSR2,) if hasattr(signal, "SIGUSR2") else ()
+GRACE_SECONDS = 60  # The warning comes 90 s ahead. A long evaluation must not cost the requeue.
+
+
+class Interrupted(KeyboardInterrupt):
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.exit_status = 128 + number
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yields a list to which a signal adds its number."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()  # No other may set handlers.
+    before: dict[int, Any] = {
+        number: signal.getsignal(number) for number in (*_STOPS, *_WARNINGS) if in_main
+    }
+    pending: dict[int, threading.Timer] = {}
+
+    def restore(numbers: Iterable[int]) -> None:
+        for number in numbers:
+            signal.signal(number, before[number] or signal.SIG_DFL)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore(_STOPS if number in _STOPS else _WARNINGS)
+        if number in _WARNINGS and callable(before[number]):
+            pending[number] = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), number))
+            pending[number].start()
+
+    for number in before:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore(before)
+        for number, timer in pending.items():
+            if not timer.finished.is_set():
+                timer.cancel()
+                signal.raise_signal(number)

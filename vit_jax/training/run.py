@@ -1,0 +1,323 @@
+"""A workdir while an experiment trains in it: the lock, restoring, logs, checkpoints and results.
+
+On many hosts, only the first one reads or writes it.
+"""
+
+import contextlib
+import dataclasses
+import io
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vit_jax.config.own_keys import REQUIRED, keys_for
+from vit_jax.files import write_whole
+from vit_jax.messages import InputError, RunError, as_text, cause_of, progress_bar, say
+from vit_jax.runtime import hosts
+from vit_jax.runtime.placement import explain_out_of_memory
+from vit_jax.tensorflow import import_tensorflow
+from vit_jax.training.experiment import Experiment
+from vit_jax.training.flops import training_flops
+from vit_jax.training.monitor import (
+    Diverged,
+    Monitor,
+    Progress,
+    Stopwatch,
+    deferred_signals,
+    diverged,
+)
+from vit_jax.training.selection import Selection
+from vit_jax.training.step import TrainState
+from vit_jax.workdir import runs, upgrade
+from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.code import training_files
+from vit_jax.workdir.curves import draw_curves
+from vit_jax.workdir.metadata import (
+    FAMILIARITY_FILE,
+    LOCATIONS,
+    Metadata,
+    Weights,
+    read_json,
+    write_arrays,
+    write_json,
+)
+from vit_jax.workdir.modules import is_stored
+
+
+class Run:
+    """The loop's view of its workdir. A `brief` run, as in a sweep, prints and draws less."""
+
+    experiment: Experiment
+    progress: Progress
+    selection: Selection
+
+    def __init__(
+        self, workdir: Path, *, extend: bool = False, brief: bool = False, started: float = 0.0
+    ) -> None:
+        self.workdir, self.checkpoints = workdir, Checkpoints(workdir)
+        self.extend, self.brief, self.wall = extend, brief, Stopwatch(started)
+        self._tensorboard: _TensorBoard | None = None
+        self._drawn_at = 0
+
+    def check(self, experiment: Experiment) -> None:
+        """Refuses a workdir that holds another run, or this one from other code."""
+        self.experiment, workdir = experiment, self.workdir
+        if self.extend and not self.checkpoints.steps():
+            raise InputError(f"{workdir} holds no run to extend. Leave out --extend.")
+        runs.check_reusable(workdir, experiment.metadata, self._as_resumed)
+        if saved := self.checkpoints.newest_intact_model():
+            weights, outputs = saved
+            allowed = experiment.options.allow_changed_code
+            experiment.reference.require(
+                outputs, weights, workdir, allow_changed_code=allowed, resuming=True
+            )
+
+    def may_have_been_fixed(self, experiment: Experiment) -> bool:
+        """Whether the run here diverged, with other code, data or libraries than today's."""
+        if not (self.workdir / runs.DIVERGED_FILE).is_file():
+            return False
+        stored, now = Metadata.read(self.workdir), experiment.metadata
+        before = training_files(stored.code[-1]["files"]) if stored.code else {}
+        same_code = before == training_files(experiment.reference.training_code.files)
+        return not same_code or (stored.inputs, stored.versions) != (now.inputs, now.versions)
+
+    def _as_resumed(self, stored: Metadata, step: int = 0) -> Metadata:
+        """The stored run with what may differ: where its inputs are, new fields, more epochs."""
+        today, epochs = self.experiment.metadata, self.experiment.config.train.epochs
+        keys = keys_for(today.config)  # A class of the user's own may have gained a field.
+        config = {n: keys[n].default for n in today.config if keys[n].default is not REQUIRED}
+        config |= stored.config | {n: x for n, x in today.config.items() if n in LOCATIONS}
+        if is_stored(self.experiment.model.module, stored):
+            stored = dataclasses.replace(stored, model=today.model)
+        if not (self.extend and config["train.epochs"] < epochs):
+            return dataclasses.replace(stored, config=config)
+        note = {"at_step": step, "from_epochs": config["train.epochs"], "to_epochs": epochs}
+        return dataclasses.replace(
+            stored, config=config | {"train.epochs": epochs}, extensions=[*stored.extensions, note]
+        )
+
+    @contextlib.contextmanager
+    def claimed(self, experiment: Experiment) -> Iterator[None]:
+        """Holds the workdir for this process, and explains what goes wrong in it."""
+
+        def claim() -> None:
+            self.check(experiment)
+            stack.enter_context(runs.claim(self.workdir, experiment.metadata, self._as_resumed))
+
+        self.experiment = experiment
+        try:
+            with contextlib.ExitStack() as stack, explain_out_of_memory():
+                hosts.on_primary(claim)
+                stack.callback(self._close_tensorboard)
+                try:
+                    yield
+                except Diverged as error:
+                    if hosts.is_primary():
+                        write_json(self.workdir / runs.DIVERGED_FILE, {"error": str(error)})
+                    raise
+        except OSError as error:
+            raise RunError(
+                f"Could not write to {self.workdir}: {cause_of(error)}. Fix that, and run the same "
+                "command to resume."
+            ) from error
+
+    def restore(self) -> Weights | None:
+        """The state of the newest checkpoint, if any. What was logged after it is dropped."""
+        stored: Weights = {}
+        shapes = self.experiment.step.shapes
+
+        def read() -> dict[str, Any]:
+            state, progress = self.checkpoints.resume() or ({}, {})
+            stored.update(state and upgrade.state(state, shapes.named_arrays()))
+            # Work that a kill undid still took time.
+            seconds = [line["seconds"] for line in runs.read_metrics(self.workdir)]
+            runs.rewind_metrics(self.workdir, progress.get("step", 0))
+            return progress | {"seconds": max([*seconds, progress.get("seconds", 0.0)])}
+
+        self.progress = Progress(**hosts.on_primary(read))
+        return _from_primary(stored, shapes.named_arrays()) if self.progress.step else None
+
+    @property
+    def remaining_steps(self) -> range:
+        total = self.experiment.total_steps
+        return range(total if self.progress.gave_up_on == total else self.progress.step, total)
+
+    def results_if_finished(self) -> dict[str, Any] | None:
+        file = self.workdir / runs.RESULTS_FILE
+        if self.remaining_steps or not hosts.on_primary(file.exists):
+            return None
+        say(f"The run in {self.workdir} is finished. For a new one, choose another --workdir.")
+        return hosts.on_primary(lambda: read_json(file))
+
+    def begin(self) -> None:
+        """Records the code and the splits that train from here on, and opens the logs."""
+        experiment, progress, keys = self.experiment, self.progress, self.experiment.config
+
+        def record() -> list[dict[str, int]]:
+            for outdated in (runs.RESULTS_FILE, runs.DIVERGED_FILE, FAMILIARITY_FILE):
+                (self.workdir / outdated).unlink(missing_ok=True)
+            if self.remaining_steps:
+                experiment.data.stored_splits.write(self.workdir)
+                stored = self._as_resumed(Metadata.read(self.workdir), progress.step)
+                runs.note_code(
+                    self.workdir, stored, experiment.reference.training_code, progress.step
+                )
+            return Metadata.read(self.workdir).extensions
+
+        extensions = hosts.on_primary(record)
+        self.first_epochs = extensions[0]["from_epochs"] if extensions else keys.train.epochs
+        self.planned_steps = self.first_epochs * experiment.loader.sampler.steps_per_epoch
+        if self.remaining_steps and progress.gave_up_on:  # It has been extended since.
+            progress.gave_up_on = progress.waited = 0
+        best = None
+        if keys.train.keep_best and progress.best:
+            model = self.checkpoints.newest_model()[0] if hosts.is_primary() else {}
+            best = _from_primary(model, experiment.step.shapes.weights())
+        self.selection = Selection(experiment, progress, best)
+
+        if hosts.is_primary() and not self.brief:
+            say(
+                experiment.describe()
+                + (f"\nResuming from step {progress.step:,}." if progress.step else "")
+            )
+        if hosts.is_primary() and keys.runtime.tensorboard:
+            self._tensorboard = _TensorBoard(self.workdir)
+
+    @contextlib.contextmanager
+    def monitored(self, state: TrainState) -> Iterator[Monitor]:
+        """Compiles the step first, so that until the loop begins a Ctrl-C stops at once."""
+        experiment, steps = self.experiment, self.remaining_steps
+        if steps:  # There are none after a kill between the last checkpoint and the results.
+            experiment.step.compiled(state, next(experiment.batches(steps[:1], self.planned_steps)))
+            experiment.step.compile_seconds = 0.0
+            self.progress.training_seconds += experiment.loader.split.seconds
+        if self._tensorboard:
+            self._tensorboard.wait()
+        quiet = not (steps and hosts.is_primary())
+        bar = progress_bar(
+            total=steps.stop,
+            initial=steps.start,
+            unit=" steps",
+            disable=quiet,
+            leave=not self.brief,
+        )
+        with bar, deferred_signals() as signals:
+            yield Monitor(experiment, self.progress, self.wall, bar, signals)
+
+    def log(self, line: dict[str, Any], *, evaluated: bool) -> None:
+        if not hosts.is_primary():
+            return
+        runs.append_metrics(self.workdir, line)
+        if self._tensorboard:
+            self._tensorboard.write(line)
+        if evaluated and not self.brief:
+            scores = self.progress.scores
+            shown = [name for name in scores if not name.endswith(("_examples", "_raw"))]
+            headline = ", ".join(
+                f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown
+            )
+            say(f"Epoch {int(line['epoch'])}/{self.experiment.config.train.epochs}: {headline}")
+            self._draw_curves()
+
+    def save(self, state: TrainState) -> None:
+        progress = self.progress
+        arrays = {name: hosts.to_host(array) for name, array in state.named_arrays().items()}
+        if not all(np.isfinite(array).all() for array in arrays.values()):
+            raise diverged(f"The weights are not finite at step {progress.step}")
+        model = self.selection.best or {
+            name: hosts.to_host(x) for name, x in state.weights().items()
+        }
+
+        def write() -> None:
+            outputs = self.experiment.reference.of(model)
+            self.checkpoints.save(
+                progress.step, model, arrays, dataclasses.asdict(progress), outputs
+            )
+
+        hosts.on_primary(write)
+
+    def finish(self, state: TrainState) -> dict[str, Any]:
+        """Writes `results.json`, and gives its content."""
+        experiment, progress = self.experiment, self.progress
+        self._close_tensorboard()
+        results: dict[str, Any] = {"step": progress.step, "parameters": experiment.parameters}
+        results |= self.selection.results(state)
+        familiarity = experiment.familiarity(self.selection.model(state))
+        if self.planned_steps != experiment.total_steps:
+            results["extended_from_epochs"] = self.first_epochs
+        results |= {
+            "tflop": training_flops(experiment, state, progress.step, self.planned_steps) / 1e12,
+            "step_seconds": progress.step_seconds,
+            "images_per_second": progress.examples / progress.training_seconds,
+            "seconds": progress.seconds + self.wall.lap(),
+        }
+        if hosts.is_primary():
+            if self._drawn_at != progress.step:
+                self._draw_curves()
+            if familiarity:
+                write_arrays(self.workdir / FAMILIARITY_FILE, vars(familiarity))
+            write_json(self.workdir / runs.RESULTS_FILE, results)
+        return results
+
+    def _draw_curves(self) -> None:
+        self._drawn_at = self.progress.step
+        if lines := runs.read_metrics(self.workdir):
+            draw_curves({"": lines}).savefig(drawn := io.BytesIO(), format="png")
+            write_whole(self.workdir / runs.CURVES_FILE, drawn.getvalue())
+
+    def _close_tensorboard(self) -> None:
+        board, self._tensorboard = self._tensorboard, None
+        if board:
+            board.close()
+
+
+def _from_primary(arrays: Weights, shapes: dict[str, Any]) -> Weights:
+    """The first host's arrays, on every host. The others have none, and know only their shapes."""
+    return hosts.from_primary(
+        {n: arrays[n] if arrays else np.zeros(x.shape, x.dtype) for n, x in shapes.items()}
+    )
+
+
+class _TensorBoard:
+    """clu's writer, on a thread of its own: importing TensorFlow takes as long as compiling."""
+
+    def __init__(self, workdir: Path) -> None:
+        self._folder = workdir / runs.TENSORBOARD_FOLDER
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._writer = self._thread.submit(self._open)
+        self._writes: list[Future[None]] = []
+        # Events can't be cut back to a step, so they are written anew, and a run has one curve.
+        for line in runs.read_metrics(workdir):
+            self.write(line)
+
+    def _open(self) -> Any:
+        import_tensorflow()
+        from clu import metric_writers
+
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return metric_writers.SummaryWriter(str(self._folder))
+
+    def write(self, line: dict[str, Any]) -> None:
+        def write() -> None:
+            scalars = {name: value for name, value in line.items() if name != "step"}
+            self._writer.result().write_scalars(line["step"], scalars)
+            self._writer.result().flush()
+
+        self._writes.append(self._thread.submit(write))
+
+    def close(self) -> None:
+        self._writes.append(self._thread.submit(lambda: self._writer.result().close()))
+        self._thread.shutdown()
+        self.wait()
+
+    def wait(self) -> None:
+        errors = (future.exception() for future in (self._writer, *self._writes))
+        if error := next(filter(None, errors), None):
+            raise RunError(
+                f"Could not write the TensorBoard files in {self._folder}: {cause_of(error)}. Fix "
+                "that, or go on without them: run again with --config.runtime.tensorboard=false."
+            ) from error

@@ -1,0 +1,231 @@
+"""Brings what formats 1 and 2 stored up to date, as it is read. Nothing else knows those formats.
+
+Reading changes no file. A run that trains on is written in today's format from then on.
+"""
+
+import dataclasses
+import io
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.cache import digest
+from vit_jax.config.keys import keys_of
+from vit_jax.config.own_keys import ARCHITECTURE
+from vit_jax.data import decoding
+from vit_jax.data.examples import UNSPLIT, Examples, Source, source_of_files
+from vit_jax.data.sampling import hold_out
+from vit_jax.data.sources import is_files, open_source, table
+from vit_jax.data.sources.names import SPLIT_NAMES
+from vit_jax.data.splitting import DataOptions
+from vit_jax.files import MAX_CORPUS_BYTES, MAX_TABLE_BYTES, read_text
+from vit_jax.messages import InputError
+from vit_jax.own_code import meaning_of
+
+Json = dict[str, Any]
+_VIT_OPTIONS = {
+    "positions": "learned",
+    "registers": 0,
+    "qk_norm": False,
+    "patch_dropout": 0.0,
+    "patch_overlap": 0,
+}
+_NOT_TRAINING = ("vit_jax/curation/", "vit_jax/comparison/", "vit_jax/studies/")
+
+
+def metadata(fields: Json) -> Json:
+    """The fields of `metadata.json`. In any format, a key that a run lacks gets its default."""
+    if fields["format_version"] < 3:
+        score = "bleu" if fields["task"] == "translation" else "accuracy"
+        fields = {"task_attributes": {}, "code": [], "extensions": [], "witness": {}} | fields
+        fields["objective"] = fields.get("objective") or {"score": score, "maximize": True}
+        fields["model"] = _module(fields["model"])
+        for entry in fields["code"]:
+            entry["files"] = {
+                n: x for n, x in entry["files"].items() if not n.startswith(_NOT_TRAINING)
+            }
+    if config := {key: value for key, value in fields["config"].items() if key != "rules"}:
+        is_ours = "model.size" in config or fields["task"] == "translation"
+        keys = keys_of(config["task"]).items()
+        defaults = {
+            name: key.default for name, key in keys if is_ours or not name.startswith(ARCHITECTURE)
+        }
+        config = json.loads(json.dumps(defaults)) | config
+    return fields | {"config": config}
+
+
+def _module(spec: Any) -> Any:
+    """`ModernViT` became the one `ViT`, and the field `skip_unread` became only a config key."""
+    if not isinstance(spec, dict):
+        return [_module(each) for each in spec] if isinstance(spec, list) else spec
+    if text := spec.get("description"):
+        return spec | {"description": re.sub(r" skip_unread = \w+|\bModern(?=ViT\()", "", text)}
+    is_vit = "distill_token" in spec
+    spec = {key: _module(x) for key, x in spec.items() if not (is_vit and key == "skip_unread")}
+    if spec.get("module") in ("ViT", "ModernViT"):
+        spec |= {"module": "ViT"} | {key: x for key, x in _VIT_OPTIONS.items() if key not in spec}
+    return spec
+
+
+def record(fields: Json, workdir: Path) -> Json:
+    """A checkpoint's record. The user's files are hashed anew, from the workdir's copies."""
+    if "format_version" in fields:
+        return fields
+    progress, witness = fields["progress"], fields.get("witness", {})
+    progress = {"step_seconds": progress.get("training_seconds", 0.0)} | progress
+    for name, old in witness.get("meanings", {}).items():
+        entries = (x for x in _stored(workdir)["code"] if x["files"].get(name) == old)
+        copies = (workdir / "code" / entry["source"] / name for entry in entries)
+        if copy := next(filter(Path.is_file, copies), None):
+            witness["meanings"][name] = meaning_of(copy.read_bytes())
+    return fields | {"progress": progress, "witness": witness}
+
+
+def state(stored: Json, wanted: Json) -> Json:
+    """Upgrades an optimiser's state. In format 1, Adam had any matrix not called `kernel`.
+
+    Such a matrix now belongs to Muon, and takes its momentum along.
+    """
+    for name in wanted.keys() - stored.keys():
+        parameter = name.partition("/trace/")[2]
+        stored[name] = next(x for n, x in stored.items() if n.endswith(f"/mu/{parameter}"))
+    return stored
+
+
+def splits(folder: Path, data: DataOptions) -> dict[str, Any] | None:
+    """The examples of a run that began in format 1, if its data is still what it was.
+
+    Format 2 read and split data as today's code does, so its runs need nothing from here. A change
+    to either must first move what format 2 did into this file.
+    """
+    stored = _stored(folder)
+    if stored["format_version"] > 2 or stored["config"].get("rules", 1) > 1:
+        return None
+    found = _sentences(data, stored) if stored["task"] == "translation" else _images(data, stored)
+    same = {f"{name} data": x for name, (_, x) in found.items()}.items() <= stored["inputs"].items()
+    return {name: split for name, (split, _) in found.items()} if same else None
+
+
+def _stored(folder: Path) -> Json:
+    return json.loads((folder / "metadata.json").read_bytes())
+
+
+def _by_position(found: dict[str, Any], strata: Any, data: DataOptions) -> dict[str, Any]:
+    splits = data.wanted({"train" if name == UNSPLIT else name: x for name, x in found.items()})
+    if fraction := data.fraction_to_hold_out(splits):
+        kept, held = hold_out(strata(splits["train"]), fraction, data.split_seed)
+        splits |= {"val": splits["train"].take(held), "train": splits["train"].take(kept)}
+    return {name: x.take(data.sample_of(name, strata(x))) for name, x in splits.items() if len(x)}
+
+
+def _sentences(data: DataOptions, stored: Json) -> dict[str, tuple[Any, str]]:
+    """Text was not composed (NFC) before it was hashed, and a carriage return ended a line."""
+    from vit_jax.data.sources.parallel_text import encode_pairs, open_parallel
+    from vit_jax.data.tokenizer import Tokenizer, tidy
+
+    def as_it_was(file: str, lines: list[int]) -> list[str]:
+        text = read_text(Path(file), MAX_CORPUS_BYTES, newline="")
+        if "\n" in text and re.search(r"\r(?!\n)", text):
+            raise InputError(
+                f"{file} has carriage returns that this run took for the ends of lines. "
+                "Replace them by line feeds."
+            )
+        every = re.split(r"\r\n?|\n", text)
+        return [tidy(every[line - 1]) for line in lines]
+
+    tokenizer, found = Tokenizer(**stored["preprocessing"]), {}
+    source = open_parallel(data.source, data.languages)
+    for name, pairs in _by_position(source, lambda x: np.zeros(len(x), int), data).items():
+        encoded = encode_pairs(pairs, tokenizer, skip_too_long=True)
+        text = old = encoded.text
+        if is_files(data.source):
+            sources, targets = (as_it_was(file, text.lines) for file in text.files)
+            old = dataclasses.replace(text, sources=sources, targets=targets)
+        found[name] = text, dataclasses.replace(encoded, text=old).fingerprint()
+    return found
+
+
+def _images(data: DataOptions, stored: Json) -> dict[str, tuple[Examples, str]]:
+    if not is_files(data.source):
+        source = open_source(data.source, data.archive)
+    else:
+        source = (_folder if os.path.isdir(data.source) else _table)(Path(data.source))
+    found = {}
+    for name, examples in _by_position(source, lambda x: x.labels, data).items():
+        examples = examples.relabelled(stored["class_names"])
+        undecoded = dataclasses.replace(examples, decode=_decoder(examples))
+        hashes = list(undecoded.read_each(decoding.image_hash))
+        rows = np.flatnonzero([isinstance(each, int) for each in hashes])
+        content = digest(np.array([hashes[row] for row in rows], np.uint64), examples.labels[rows])
+        found[name] = examples.take(rows), f"{len(rows)} images, fingerprint {content[:16]}"
+    return found
+
+
+def _decoder(examples: Examples) -> Any:
+    """Images were decoded whole, without their colour profile or their declared depth."""
+
+    def decode(id: str, _: Any) -> Image.Image:
+        try:
+            image = Image.open(io.BytesIO(encoded(id)), formats=decoding.formats())
+            image.load()
+            image.info.pop("icc_profile", None)
+            return decoding.to_rgb(image, decoding.DecodeOptions(bit_depth=16))
+        except Exception as error:  # As in `read_image`.
+            raise decoding.UnreadableImage(str(error)) from error
+
+    owner = getattr(examples.decode, "__self__", None)  # TFDS's reader. The digits have no files.
+    encoded = owner.encoded if owner else lambda id: Path(id).read_bytes()
+    return decode if owner or examples.decode is decoding.read_image else examples.decode
+
+
+def _folder(root: Path) -> Source:
+    """Only the exact names of splits counted, and a file server's own folders were read too."""
+
+    def visible(folder: Path) -> list[Path]:
+        return sorted(x for x in folder.iterdir() if x.name[0] != "." and x.name != "__MACOSX")
+
+    def is_image(path: Path) -> bool:
+        return path.name.lower().endswith(decoding.EXTENSIONS) and not path.is_dir()
+
+    def images(path: Path, parents: tuple[Path, ...]) -> Iterator[str]:
+        if path.is_dir() and path.resolve() not in parents:
+            for inner in visible(path):
+                yield from images(inner, (*parents, path.resolve()))
+        elif is_image(path):
+            yield str(path)
+
+    def labelled(folder: Path) -> list[tuple[str, str]]:
+        return [
+            (path, unicodedata.normalize("NFC", each.name))
+            for each in filter(Path.is_dir, visible(folder))
+            for path in images(each, (folder.resolve(),))
+        ]
+
+    folders, found = list(filter(Path.is_dir, visible(root))), dict[str, Any]()
+    named = [each for each in folders if each.name.lower() in SPLIT_NAMES]
+    for each in named:
+        inner = visible(each)
+        if any(map(Path.is_dir, inner)) and (named == folders or not any(map(is_image, inner))):
+            found.setdefault(SPLIT_NAMES[each.name.lower()], []).extend(labelled(each))
+    return source_of_files(found or {UNSPLIT: labelled(root)})
+
+
+def _table(file: Path) -> Source:
+    """Only a column named as the split was one, and labels kept their invisible characters."""
+    read = table.find_header(file, read_text(file, MAX_TABLE_BYTES), "required")
+    cells, found = (
+        {name: read.column(index) for name, index in read.columns.items()},
+        dict[str, Any](),
+    )
+    for row, (path, label) in enumerate(zip(cells["path"], cells["label"], strict=True)):
+        split = SPLIT_NAMES[cells["split"][row].lower()] if "split" in cells else UNSPLIT
+        pair = table.as_written(file, path), unicodedata.normalize("NFC", label)
+        found.setdefault(split, set()).add(pair)
+    return source_of_files({split: sorted(pairs) for split, pairs in found.items()})
