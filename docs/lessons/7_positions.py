@@ -26,7 +26,7 @@ import numpy as np
 from course import checks, same
 
 from vit_jax.models import ModernViT
-from vit_jax.models.coords import grid_coords
+from vit_jax.models.places import grid_places
 from vit_jax.models.positions import grid_sinusoids, sinusoids
 from vit_jax.models.qk_norm import QKNorm
 from vit_jax.models.relative import RelativeBias
@@ -59,7 +59,7 @@ plt.show()
 # As a complex number, a pair is rotated by multiplying it with $e^{i\,\text{angle}}$.
 
 # %%
-coords = grid_coords(8, 8, before=0, after=0)  # [1, 64, 2]: each patch's row and column.
+coords = grid_places(8, 8, before=0, after=0)  # [1, 64, 2]: each patch's row and column.
 vector = np.float32([1, 1, 1, 1, 0, 0, 0, 0])
 speeds = 100.0 ** -np.array([0, 0.5])  # Radians for each patch: a fast hand, and a slow one.
 # Channels c and c + 4 are a pair. Two pairs follow the row, and two the column.

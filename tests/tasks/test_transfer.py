@@ -72,7 +72,7 @@ def test_finetuning_runs_in_training_mode(trained, colours):
     @jax.jit
     def both(key):
         logits = run.model.module.apply(state.variables(), batch["images"], train=False, rngs=key)
-        return Loss(run.model.trained, run.task, state).total(state.params, {}, batch, key)[
+        return Loss(run.model.in_step, run.task, state).total(state.params, {}, batch, key)[
             0
         ], logits
 

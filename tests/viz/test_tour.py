@@ -81,13 +81,13 @@ def test_packing_rounds_no_more_than_it_says(bits):
 
 
 def test_past_its_size_a_page_keeps_fewer_digits_then_fewer_layers_then_refuses():
-    assert packing.share_that_fits(40_000, 4).notes == []
-    rounded = packing.share_that_fits(600_000, 12)
+    assert packing.budget_that_fits(40_000, 4).notes == []
+    rounded = packing.budget_that_fits(600_000, 12)
     assert (rounded.bits, len(rounded.layers), "0.39%" in rounded.notes[0]) == (7, 12, True)
-    fewer = packing.share_that_fits(3_000_000, 12, wanted=3)
+    fewer = packing.budget_that_fits(3_000_000, 12, wanted=3)
     assert fewer.layers == [0, 3, 11] and "layer 0, 3, 11 only" in fewer.notes[1]
     with pytest.raises(InputError, match="would not fit"):
-        packing.share_that_fits(2 * 10**7, 12)
+        packing.budget_that_fits(2 * 10**7, 12)
 
 
 @pytest.mark.slow
@@ -190,7 +190,11 @@ def test_a_reader_gets_the_models_numbers_by_menu_pointer_and_keyboard(visit):
     ("module", "stages", "words"),
     [
         (ModernViT(2, 4, 8, 1, 2, positions="relative", registers=2), 8, "Bias for their offset"),
-        (ModernViT(2, 4, 8, 1, 2, positions="rope", pool="attention"), 8, "turned by their places"),
+        (
+            ModernViT(2, 4, 8, 1, 2, positions="rope", pool="attention"),
+            8,
+            "rotated by their positions",
+        ),
         (VIT.clone(stem=ConvStem((4,), (0,)), patch_size=2, distill_token=True), 8, "convolutions"),
         (VIT.clone(block_cls=functools.partial(EncoderBlock, attention_cls=Squared)), 8, "changed"),
         (VIT.clone(num_classes=0, pool="cls+mean"), 6, "also reads the mean"),

@@ -8,7 +8,7 @@ import pytest
 
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state, tiny_config, write_colours
-from vit_jax.data import splitting
+from vit_jax.data import sources, splitting
 from vit_jax.messages import InputError
 from vit_jax.workdir.splits import SPLITS_FILE
 
@@ -36,3 +36,12 @@ def test_a_damaged_file_is_named_and_may_be_deleted(workdir):
         vit_jax.load(workdir).evaluate()
     (workdir / SPLITS_FILE).unlink()
     assert vit_jax.load(workdir).evaluate()["examples"] == 12
+
+
+def test_a_change_to_any_named_source_is_seen(tmp_path, monkeypatch):
+    found = sources.open_source(str(write_colours(tmp_path / "data", 4)))["all"]
+    monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})
+    vit_jax.train(tiny_config("mine", {"train.epochs": 1}), tmp_path / "run")
+    found.labels[:] = (found.labels + 1) % 3
+    with pytest.raises(InputError, match="has changed since training"):
+        vit_jax.load(tmp_path / "run").evaluate()

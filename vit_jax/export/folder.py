@@ -8,6 +8,7 @@ from typing import Any
 
 from vit_jax.cache import checksum
 from vit_jax.config import typed
+from vit_jax.data.sources import NAMED, TOY_CORPUS
 from vit_jax.data.splitting import DataOptions
 from vit_jax.inference.loader import read_stored
 from vit_jax.messages import InputError, RunError
@@ -50,5 +51,7 @@ def _without_path(key: str, value: Any) -> Any:
     if is_reference(value):
         return Path(value).name
     if key in LOCATIONS:
-        return value if re.fullmatch(r"(hf|tfds):.*|digits|toy", value) else ""
+        return (
+            value if re.fullmatch(r"(hf|tfds):.*", value) or value in (*NAMED, TOY_CORPUS) else ""
+        )
     return "" if key in ("runtime.coordinator", "runtime.listen_on") else value

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models.coords import Coords
+from vit_jax.models.places import Coords
 from vit_jax.models.qk_norm import QKNorm
 from vit_jax.models.relative import Bias, RelativeBias
 from vit_jax.models.rope import rotated

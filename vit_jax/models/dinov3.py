@@ -6,7 +6,7 @@ the same angles at a finer grain, and none that training never saw.
 
 import jax.numpy as jnp
 
-from vit_jax.models.coords import Coords
+from vit_jax.models.places import Coords
 from vit_jax.models.vit import ViT
 
 

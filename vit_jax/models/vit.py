@@ -15,9 +15,9 @@ from jaxtyping import Array, Float
 
 from vit_jax.models.attention_pool import AttentionPool
 from vit_jax.models.blocks import EncoderBlock, Tokens
-from vit_jax.models.coords import Coords, grid_coords
 from vit_jax.models.overlap import with_margins
 from vit_jax.models.patch_dropout import kept_tokens
+from vit_jax.models.places import Coords, grid_places
 from vit_jax.models.positions import grid_sinusoids
 from vit_jax.models.registers import Registers
 from vit_jax.models.stems import ConvStem, WhitenPatches
@@ -64,9 +64,8 @@ class ViT(nn.Module):
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
         x = self.embed(images, train=train)  # [batch, 65, 128]
-        x, coords = self.drop_patches(x, images, train=train)  # By default it keeps them all.
-        if self.positions_in_attention:
-            x = self.encode(x, train=train, coords=coords)
+        if self.patch_dropout or self.positions_in_attention:  # Later options. See below.
+            x = self._encode_with_coords(x, images, train=train)
         else:
             x = self.encode(x, train=train)  # [batch, 65, 128]
         return self.readout(x, train=train)  # [batch, 10]
@@ -176,17 +175,18 @@ class ViT(nn.Module):
 
     def token_coords(self, rows: int, columns: int) -> Coords:
         """The row and column of each token that `embed` gives for this grid of patches."""
-        return grid_coords(rows, columns, len(self.learned), self.registers)
+        return grid_places(rows, columns, len(self.learned), self.registers)
 
-    def drop_patches(self, x: Array, images: Images, *, train: bool) -> tuple[Array, Coords]:
-        """The tokens that patch dropout keeps, and their coordinates."""
+    def _encode_with_coords(self, x: Tokens, images: Images, *, train: bool) -> Array:
+        """Encodes the tokens that patch dropout keeps, and tells attention where they are."""
         rows, columns = self.patch_grid(images.shape[1:3])
         coords = self.token_coords(rows, columns)
-        if not (train and self.patch_dropout):
-            return x, coords
-        counts = len(x), len(self.learned), rows * columns, self.registers
-        kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
-        return jnp.take_along_axis(x, kept[..., None], axis=1), coords[0, kept]
+        if train and self.patch_dropout:
+            counts = len(x), len(self.learned), rows * columns, self.registers
+            kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
+            x, coords = jnp.take_along_axis(x, kept[..., None], axis=1), coords[0, kept]
+        where = {"coords": coords} if self.positions_in_attention else {}
+        return self.encode(x, train=train, **where)
 
     @property
     def positions_in_attention(self) -> bool:

@@ -38,6 +38,7 @@ class Classification(Task):
         }
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
+        """Scores held-out data by plain cross-entropy, whatever `loss` is, so that runs compare."""
         from scipy import special  # It is slow to import, and `predict` has no need of it.
 
         labels = targets.argmax(-1)

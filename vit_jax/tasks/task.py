@@ -104,6 +104,7 @@ class Task(abc.ABC):
         """A batch's totals and counts. By default each example counts once, and padding not at all.
 
         Override it to count tokens or pixels instead. A total may be an array, for `summarize`.
+        In evaluation, `batch` has only `targets` and `example_mask`.
         """
         mask, name = batch["example_mask"], type(self).__name__
         values = self.loss(outputs, batch["targets"])

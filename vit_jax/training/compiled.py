@@ -58,7 +58,7 @@ class CompiledStep:
                 variables,
                 optimizer.transformation(),
                 ema=config.train.ema_decay > 0,
-                is_trained=model.learning_rate_scale,
+                is_trainable=lambda name: model.learning_rate_scale(name) > 0,
             )
 
         self._create = jax.jit(create)

@@ -81,7 +81,7 @@ class Experiment:
     @functools.cached_property
     def _predict(self) -> Any:
         """A function from variables, a split and a title to the model's outputs, in batches."""
-        module: Any = self.model.trained
+        module: Any = self.model.in_step
         preprocessing, placement = self.data.preprocessing, self.step.placement
         if self.metadata.reads_text:
             runner = TextRunner(module, preprocessing, placement, self.config.decode.length_penalty)

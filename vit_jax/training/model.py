@@ -38,8 +38,8 @@ from vit_jax.workdir.module_checks import check_outputs, traced, warn_of_extra_p
 @dataclasses.dataclass(frozen=True)
 class Model:
     module: nn.Module  # What is stored as the MODEL.
-    trained: nn.Module  # What the step runs: the same, or for a probe its head alone.
-    splits: dict[str, Any]  # What `trained` reads: the data, or for a probe its features.
+    in_step: nn.Module  # What the step runs: the same, or for a probe its head alone.
+    splits: dict[str, Any]  # What `in_step` reads: the data, or for a probe its features.
     cpu_micro_batch: int  # How many examples' activations fit in a core's cache.
     init: Callable[[jax.Array, Any], Variables]  # From a key and `init_inputs` to first weights.
     init_inputs: Any = None  # They are an argument, since constants would be compiled in.
@@ -47,7 +47,7 @@ class Model:
     helper: nn.Module | None = None
     learning_rate_scale: Callable[[str], float] = lambda name: 1.0  # For each parameter. 0 freezes.
     init_from: str = ""  # A fingerprint of the pretrained weights, if there are any.
-    is_trained: bool = False  # Whether it can do the task before any training.
+    is_usable: bool = False  # Whether it can do the task before any training.
 
 
 def load_init_from(config: ConfigDict, options: LoadOptions) -> Classifier | None:
@@ -162,7 +162,7 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
         weights,
         learning_rate_scale=learning_rate_scale,
         init_from=checksum(source.weights)[:16],
-        is_trained=keeps_head or not task.names,  # Features are scored with no head.
+        is_usable=keeps_head or not task.names,  # Features are scored with no head.
     )
 
 
@@ -224,7 +224,7 @@ def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
     backbone = ImageRunner(model.module, model.init_inputs, data.preprocessing, runtime, precision)
     return dataclasses.replace(
         model,
-        trained=probe.head_of(backbone),
+        in_step=probe.head_of(backbone),
         splits={name: probe.FeatureSplit(x, backbone, name) for name, x in data.splits.items()},
         cpu_micro_batch=config.train.batch_size,
         views=probe.features_as_inputs,

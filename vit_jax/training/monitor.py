@@ -149,8 +149,12 @@ class Monitor:
     def _take_means(self, sums: Sums) -> dict[str, float]:
         totals = {name: Average(*map(np.array, pair)) for name, pair in sums.items()}
         sums.clear()
+        loss = {"loss": totals["loss"].total / totals["loss"].count}
+        means = loss | self.experiment.task.summarize(totals)
         return {
-            f"train_{name}": float(x) for name, x in self.experiment.task.summarize(totals).items()
+            f"train_{name}": float(x)
+            for name, x in (dict.fromkeys(totals) | means).items()
+            if x is not None
         }
 
 

@@ -48,10 +48,10 @@ class TrainState(flax.struct.PyTreeNode):
         optimizer: optax.GradientTransformation,
         *,
         ema: bool = False,
-        is_trained: Callable[[str], Any] = lambda name: True,
+        is_trainable: Callable[[str], Any] = lambda name: True,
     ) -> Self:
         flat = flatten_dict({n: x for n, x in variables.items() if n not in SOWN}, sep="/")
-        params = {n: x for n, x in flat.items() if n.startswith("params/") and is_trained(n)}
+        params = {n: x for n, x in flat.items() if n.startswith("params/") and is_trainable(n)}
         stats = {name: value for name, value in flat.items() if name.startswith("batch_stats/")}
         moving = params | stats
         return cls(
@@ -105,6 +105,10 @@ def train_step(
     the batch is split into devices and micro-batches, and padding counts for nothing. With an
     `axis_name`, `batch` is one device's part of it. Give `shard_map` `check_vma=False`.
     """
+    if ema_decay and not state.ema:
+        raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
+    if len(batch["targets"]) % micro_batches:
+        raise InputError(f"micro_batches={micro_batches} must divide the batch. Pad it.")
     augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
     if axis_name:
         dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))

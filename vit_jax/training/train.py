@@ -64,6 +64,7 @@ def prepare(
 
     # 2. The model, and the batches in the form that it takes.
     model = build_model(config, task, data, module, pretrained)
+    # The objective is the task itself, or with a teacher the task plus distillation.
     objective, teacher_variables = with_teacher(config, task, options)
     loader = build_loader(config, task, data, model)
 
@@ -71,7 +72,7 @@ def prepare(
     optimizer = build_optimizer(config, loader.sampler.steps_per_epoch, model.learning_rate_scale)
     step = functools.partial(
         train_step,
-        model=model.trained,
+        model=model.in_step,
         task=objective,
         augment=model.views,
         helper=model.helper,
@@ -89,10 +90,10 @@ def fit(experiment: Experiment, run: Run) -> dict[str, Any]:
         stored = run.restore()
         if results := run.results_if_finished():
             return results
-        run.begin()
+        run.begin()  # Records the code and the splits, and sets up `run.selection`.
         state = experiment.step.initial_state(stored)
         del stored  # The devices have it now.
-        if experiment.model.is_trained and run.progress.step == 0:
+        if experiment.model.is_usable and run.progress.step == 0:
             run.selection.consider_start(state, experiment.evaluate(state.variables()))
 
         # 5. The loop. The monitor counts the steps, and says what is due after each.
@@ -105,7 +106,7 @@ def fit(experiment: Experiment, run: Run) -> dict[str, Any]:
                 if monitor.evaluation_is_due:
                     scores = experiment.evaluate_state(state, last=monitor.is_last_step)
                     monitor.add_scores(scores)
-                    run.selection.consider(state, scores)
+                    run.selection.consider(state, scores)  # For keep_best and patience.
 
                 # 7. Log and save.
                 if monitor.log_is_due:

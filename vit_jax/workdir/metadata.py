@@ -124,7 +124,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, fields: dict[str, Any]) -> None:
-    write_whole(path, (json.dumps(fields, indent=2) + "\n").encode())
+    content = (json.dumps(fields, indent=2) + "\n").encode()
+    if not (path.is_file() and path.read_bytes() == content):
+        write_whole(path, content)
 
 
 # An exported folder: `metadata.json`, and a safetensors file of weights and their checksum.

@@ -138,11 +138,16 @@ def _absolute(id: str, root: str) -> str:
 
 def _contents(data: DataOptions, ids: dict[str, list[str]]) -> str:
     """Hashes the name and size of each file in the sources, and the bytes of those in use."""
-    root, listing = _root(data), []
+    root, listing = _root(data), list[Any]()
     used = [_absolute(id, root) for each in ids.values() for id in each if id.startswith("./")]
     for source in filter(None, (data.source, data.unlabelled)):
         if source.startswith("tfds:"):
             source = str(tfds.folder_of(source.removeprefix("tfds:"), data.archive))
+        elif ids and not is_files(source):
+            found = open_source(source, data.archive).values()
+            listing += [
+                (id, x.label(row), x.stamp(id)) for x in found for row, id in enumerate(x.ids)
+            ]
         if os.path.isfile(source):
             used.append(source)
         elif os.path.isabs(source):

@@ -7,7 +7,7 @@ from jaxtyping import Array, Real
 Coords = Real[Array, "#batch tokens 2"]
 
 
-def grid_coords(rows: int, columns: int, before: int, after: int) -> Coords:
+def grid_places(rows: int, columns: int, before: int, after: int) -> Coords:
     """Of `before` learned tokens, the patches row by row, and `after` more learned tokens."""
     patches = jnp.stack(
         [jnp.arange(rows * columns) // columns, jnp.arange(rows * columns) % columns], -1
