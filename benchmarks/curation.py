@@ -48,13 +48,16 @@ def audit() -> None:
             image.save(copy := file.with_suffix(".jpg"), quality=int(random.integers(60, 96)))
             pairs.add(frozenset(map(str, (file, copy))))
         found = vit_jax.audit(scratch)
-    doubted = {x["path"]: x["suggestion"] for x in found if x["kind"] == "label"}
+    listed = {x["path"] for x in found if x["kind"] == "label"}
+    doubted = {x["path"]: x["suggestion"] for x in found if x.get("sure")}
     twins = {frozenset((x["path"], x["same_as"])) for x in found if x["kind"] == "duplicate"}
     hits = doubted.keys() & changed.keys()
     figures = {
         "changed labels: precision": f"{len(hits) / len(doubted):.3f}",
         "changed labels: recall": f"{len(hits) / len(changed):.3f}",
         "of those found, with the right suggestion": sum(doubted[x] == changed[x] for x in hits),
+        "with the less sure: precision": f"{len(listed & changed.keys()) / len(listed):.3f}",
+        "with the less sure: recall": f"{len(listed & changed.keys()) / len(changed):.3f}",
         "copies found, of 100": len(twins & pairs),
         "other pairs called copies": len(twins - pairs),
         "images called outliers": sum(x["kind"] == "outlier" for x in found),
@@ -78,7 +81,8 @@ def familiarity() -> None:
                     parents=True, exist_ok=True
                 )
                 file.rename(folder / file.name)
-        harness.train("linear_probe", {"data.source": f"{scratch}/known"}, Path(scratch, "run"))
+        keys = {"data.source": f"{scratch}/known", "data.val_fraction": 0.1, "data.group": "none"}
+        harness.train("linear_probe", keys, Path(scratch, "run"))
         files = write_sample(args.split, 2000, 1, Path(scratch, "shown"))
         found = vit_jax.load(Path(scratch, "run")).predict(files)
     known = np.array([file.parent.name in args.known.split(",") for file in files])

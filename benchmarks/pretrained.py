@@ -13,9 +13,9 @@ from scipy.special import softmax
 import vit_jax
 from benchmarks import harness
 from vit_jax.data.decoding import read_image
+from vit_jax.data.neighbours import unit
 from vit_jax.data.sources.folder import find_images
 from vit_jax.export import export
-from vit_jax.tasks.neighbours import unit
 
 VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
 TOWERS = (

@@ -118,9 +118,20 @@ def ctrl_c_at(step):
         yield
 
 
-def splits_of(config, *arguments):
+def splits_of(config, *needs, **more):
     """Which examples a config trains on, and which it holds out."""
     from vit_jax.config import typed
-    from vit_jax.data.splitting import DataOptions, split_images
+    from vit_jax.data.splitting import DataOptions, Needs, split_images
 
-    return split_images(typed(DataOptions, config.data), *arguments)
+    return split_images(typed(DataOptions, config.data), Needs(*needs, **more))
+
+
+def scene(seed, side=64):
+    """A smooth image with some detail. No two seeds look alike."""
+    coarse = np.random.default_rng(seed).integers(256, size=(5, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((side, side), Image.Resampling.BICUBIC)
+
+
+def save(image, file, **options):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    image.save(file, **options)

@@ -42,7 +42,7 @@ def test_the_functions():
         "sweep",
         "train",
     ]
-    assert arguments(vit_jax.audit) == "source model"
+    assert arguments(vit_jax.audit) == "source model table"
     assert arguments(vit_jax.search) == "model folder like text top_k"
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
@@ -61,7 +61,7 @@ def test_the_functions():
             {
                 "predict": "images top_k labels prompt",
                 "embed": "images",
-                "evaluate": "source split top_k skip_unreadable",
+                "evaluate": "source split top_k skip_unreadable table",
             },
         ),
         (

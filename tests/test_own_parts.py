@@ -37,6 +37,7 @@ def own(folder, text):
     return file
 
 
+@pytest.mark.slow
 def test_a_learned_temperature_learns_resumes_and_is_used(cli, colours, tmp_path):
     keys = {"model.attention": f"{TEMPERATURE}:TemperatureAttention", "model.temperature": 2}
     with ctrl_c_at(4):
@@ -55,6 +56,7 @@ def test_a_learned_temperature_learns_resumes_and_is_used(cli, colours, tmp_path
     assert 1e-3 < np.abs(learned - np.log(2)).max() < 0.2
 
 
+@pytest.mark.slow
 def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path):
     keys = {key: value for key, value in TINY.items() if key != "model.num_heads"}
     keys |= {"model.name": f"{MIXER}:Mixer", "model.token_hidden": 8, "data.source": colours}
@@ -74,6 +76,7 @@ def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path)
     )
 
 
+@pytest.mark.slow
 def test_regression_from_a_table_through_every_command(cli, tmp_path):
     levels = np.linspace(-40, 40, 40).round(2)  # No two images share a label.
     for n, level in enumerate(levels):

@@ -180,6 +180,7 @@ def test_a_table_with_an_impossible_file_name_is_refused(cli, trained, tmp_path)
 def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, workdir):
     tuning = tiny_config(colours, {"data.score_test": False, "data.eval_limit": 9})
     prepare(tuning).metadata.write(workdir)
+    prepare(tuning).seen.write(workdir)
     (workdir / "splits.json.gz").unlink()
     assert json.loads(cli("evaluate", workdir, "--json")[1])["split"] == "val"
     scores = json.loads(cli("evaluate", workdir, "--split=test", "--json")[1])
@@ -264,7 +265,7 @@ def test_evaluate_repeats_the_runs_own_score(cli, trained):
 
 
 def test_labels_follow_the_models_class_names(cli, trained, tmp_path):
-    write_colours(tmp_path, 5, classes=["blue", "red"])
+    write_colours(tmp_path, 5, seed=5, classes=["blue", "red"])
     scores = json.loads(cli("evaluate", trained, f"--data={tmp_path}", "--json")[1])
     assert (scores["accuracy"], scores["examples"]) == (1, 10)
     assert list(scores["per_class"]) == ["blue", "red"]

@@ -24,7 +24,8 @@ def test_an_image_stays_on_its_side_and_its_copies_join_it(tmp_path):
     for index, file in enumerate(sorted((tmp_path / "red").iterdir())):
         Image.open(file).save(tmp_path / f"red/copy of {index}.bmp")
         file.rename(tmp_path / ("blue" if index % 2 else "red") / f"moved {index}.png")
-    shutil.move(write_colours(tmp_path / "new", 30, seed=9) / "green", tmp_path / "green/new")
+    for file in list(write_colours(tmp_path / "new", 30, seed=9).glob("green/*")):
+        file.rename(tmp_path / f"green/new {file.name}")
     shutil.rmtree(tmp_path / "new")
     after = sides(tmp_path)
     assert all(before[name] < after[name] for name in ("train", "val"))

@@ -1,4 +1,4 @@
-import shutil
+import itertools
 
 import numpy as np
 import pytest
@@ -8,7 +8,6 @@ from PIL import Image
 
 from tests import support
 from tests.support import tiny_config, write_colours
-from vit_jax.data.image_split import read_splits, warn_of_leaks
 from vit_jax.data.loader import Sampler
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out
@@ -83,23 +82,52 @@ def test_flat_splits_point_to_their_table_and_classes_may_sound_like_splits(tmp_
         splits_of(tmp_path)
 
 
-def test_a_sliver_of_the_range_gets_a_warning_and_the_model_remembers_its_depth(tmp_path, capsys):
+def test_a_cameras_depth_comes_from_the_training_set_and_the_model_remembers_it(tmp_path):
     for name, value in (("dark", 100), ("light", 1023)):
         (tmp_path / name).mkdir()
         for n in range(2):
-            Image.fromarray(np.full((8, 8), value - n, np.uint16)).save(
-                tmp_path / name / f"{n}.png"
-            )
-    prepare(tiny_config(tmp_path))
-    assert "--config.data.bit_depth=10" in capsys.readouterr().err
-    run = prepare(tiny_config(tmp_path, {"data.bit_depth": 10}))
-    assert "bit_depth" not in capsys.readouterr().err
+            pixels = np.full((8, 8), value - 40 * n, np.uint16)
+            Image.fromarray(pixels).save(tmp_path / name / f"{n}.png")
+    run = prepare(tiny_config(tmp_path))
     remembered = Preprocessing.from_json(run.metadata.to_json()["preprocessing"])
+    assert remembered.bit_depth == 10
+    assert max(x.array.max() for x in run.data.splits.values()) == 255
+    assert fitted(tmp_path / "light/0.png", remembered).min() == 255
+
+
+def test_a_tiffs_further_pages_are_not_dropped_unasked(tmp_path):
+    for file in list(write_colours(tmp_path, 2).glob("*/0.png")):
+        page = Image.open(file)
+        page.save(file.with_suffix(".tif"), save_all=True, append_images=[page.rotate(90)])
+    with pytest.raises(InputError, match=r"it has 2 pages.*data\.first_page=true"):
+        prepare(tiny_config(tmp_path))
     assert (
-        run.data.splits["train"].array.max()
-        == fitted(tmp_path / "light/0.png", remembered).min()
-        == 255
+        sum(
+            map(len, prepare(tiny_config(tmp_path, {"data.first_page": True})).data.splits.values())
+        )
+        == 9
     )
+
+
+@pytest.mark.parametrize(
+    ("labels", "task", "message"),
+    [
+        (["cat", "Cat", "dog"], "classification", "'Cat' and 'cat'"),
+        (["cat;Dog", "dog"], "multi_label", "'Dog' and 'dog'"),
+        (["cat", "dog", "#N/A"], "classification", "missing label"),
+        (["cat|dog", "dog"], "classification", "multi_label"),
+        ([str(age) for age in range(20, 45)], "classification", "regression"),
+        (["images", "annotations"], "classification", "folder of masks"),
+    ],
+)
+def test_labels_that_look_like_something_else_are_refused(colours, tmp_path, labels, task, message):
+    rows = zip(sorted(colours.rglob("*.png")), itertools.cycle(labels))
+    (table := tmp_path / "t.csv").write_text(
+        "path,label\n" + "".join(f"{x},{y}\n" for x, y in rows)
+    )
+    with pytest.raises(InputError, match=rf"(?s){message}.*data\.check_labels=false"):
+        prepare(tiny_config(table, {"task": task}))
+    assert prepare(tiny_config(table, {"task": task, "data.check_labels": False})).task.names
 
 
 def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):
@@ -125,13 +153,6 @@ def test_limits_take_a_seeded_sample_of_every_class(colours):
 
 def test_tuning_can_leave_the_test_split_unseen(colours):
     assert list(splits_of(colours, {"data.score_test": False})) == ["train", "val"]
-
-
-def test_an_image_in_two_splits_gets_a_warning(colours, tmp_path, capsys):
-    data = shutil.copytree(colours, tmp_path / "data")
-    shutil.copy(data / "train/red/3.png", data / "test/red/copy.png")
-    warn_of_leaks(read_splits(splits_of(data), Preprocessing((8, 8))))
-    assert f"{data}/train/red/3.png = {data}/test/red/copy.png" in capsys.readouterr().err
 
 
 @given(st.lists(st.integers(0, 4), min_size=1, max_size=60), st.floats(0.01, 0.99))

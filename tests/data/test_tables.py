@@ -1,21 +1,20 @@
 import contextlib
 import csv
-import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vit_jax.data.sources import open_source
-from vit_jax.data.sources.names import warn_of_slips
+from vit_jax.data.sources.table import TableOptions
 from vit_jax.messages import InputError
 
 EXPECTED = [("a/1.png", "007"), ("a/2.png", "NA")]
 
 
-def read(folder, data):
+def read(folder, data, kind="required", **options):
     (folder / "labels.csv").write_bytes(data.encode() if isinstance(data, str) else data)
-    source = open_source(str(folder / "labels.csv"))
+    source = open_source(str(folder / "labels.csv"), "", kind, TableOptions(**options))
     return {
         name: [
             (p.removeprefix(f"{folder}/"), s.class_names[c])
@@ -52,14 +51,71 @@ def test_ids_find_their_files_unless_several_fit(tmp_path):
     assert found == ["5", "train/3.png", "train/4.jpg"]  # The first is reported as missing.
 
 
-def test_a_column_that_may_be_a_split_gets_a_warning(tmp_path, capsys):
-    assert read(tmp_path, "path,label,fold\na/1.png,007,0\na/2.png,NA,1\n") == {"all": EXPECTED}
-    assert "the column fold" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("Image Index,Finding Labels\na,hat|scarf\nb,\nc,scarf", {}),
+        ("path,tags\na,hat scarf\nb,\nc,scarf", {"tag_separator": "space"}),
+        ("""path,tags\na,"['hat', 'scarf']"\nb,[]\nc,"[""scarf""]\"""", {}),
+        (
+            'annotator,choice,id,image\n1,"{""choices"": [""hat"", ""scarf""]}",1,a'
+            "\n1,,2,b\n1,scarf,3,c",
+            {},
+        ),
+        ("ImageID,Label,Confidence\na,hat,1\na,scarf,1\nb,hat,0\nc,hat,0\nc,scarf,1", {}),
+        ("path,hat,scarf\na,1,1\nb,-1,-1\nc,-1,1", {}),
+        ("path,url,hat,scarf\na,u1,1,1\nb,u2,0,0\nc,u3,0,1", {}),
+        ("path,hat,scarf\na,1.0,-1.0\nb,,0.0\nc,,1.0", {"minus_one": "yes"}),
+        (
+            "path,hat,scarf,blurred,site\na,1,1,0,x\nb,0,0,1,y\nc,0,1,1,z",
+            {"label_column": "hat,scarf"},
+        ),
+    ],
+)
+def test_the_common_forms_of_tags(tmp_path, text, options):
+    found = read(tmp_path, text, "tags", **options)
+    assert found == {"all": [("a", "hat;scarf"), ("b", ""), ("c", "scarf")]}
 
 
-def test_labels_that_look_like_slips_are_named(capsys):
-    warn_of_slips(["#N/A", "-1", "1", "Cat", "cat", "dog", "none"])
-    assert re.findall(r"\n  (.*)", capsys.readouterr().err) == ["'Cat' and 'cat'", "#N/A"]
+@pytest.mark.parametrize(
+    ("text", "kind", "key", "value", "labels"),
+    [
+        ("path,species,site\na,owl,north", "required", "label_column", "species", "owl"),
+        ("path,species,site\na,owl,north", "optional", "label_column", "species", "owl"),
+        ("path,label_1,category\na,owl,checked", "required", "label_column", "label_1", "owl"),
+        ("path,car,train\na,1,1", "tags", "split_column", "none", "car;train"),
+        ("path,label,fixed\na,cat,owl\nb,owl,owl", "required", "label_column", "fixed", "owl"),
+        ("path,tags\na,red car", "tags", "tag_separator", "space", "car;red"),
+        ("path,hat,scarf\na,-1,1\nb,0,0", "tags", "minus_one", "no", "scarf"),
+        ("path,label,partition\na,owl,0", "required", "split_column", "none", "owl"),
+        ("scan,label\na,owl", "required", "path_column", "scan", "owl"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_the_key_that_settles_it(
+    tmp_path, text, kind, key, value, labels
+):
+    with pytest.raises(InputError, match=rf"(?s)columns are: {text.split(',')[0]}, .*data\.{key}="):
+        read(tmp_path, text, kind)
+    assert read(tmp_path, text, kind, **{key: value})["all"][0] == ("a", labels)
+
+
+def test_a_tag_may_be_called_target_but_a_column_that_denies_tags_must_be_named(tmp_path):
+    assert read(tmp_path, "path,bow,target\na,1,1", "tags") == {"all": [("a", "bow;target")]}
+    with pytest.raises(InputError, match="present may say whether"):
+        read(tmp_path, "path,label,present\na,hat,1\na,scarf,0", "tags")
+
+
+def test_a_table_in_each_split_and_a_workbook(tmp_path):
+    for split in ("train", "valid"):
+        (tmp_path / split).mkdir()
+        (tmp_path / split / "_classes.csv").write_text("filename, hat, scarf\na.jpg, 1, 1\n")
+    source = open_source(str(tmp_path), labels="tags")
+    assert {name: x.label(0) for name, x in source.items()} == dict.fromkeys(
+        ("train", "val"), "hat;scarf"
+    )
+    (tmp_path / "labels.xlsx").touch()
+    with pytest.raises(InputError, match="Save it as CSV"):
+        open_source(str(tmp_path / "labels.xlsx"))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +139,7 @@ def test_a_split_column(tmp_path, header, train, val):
         ("path,label\n1.png,a\n1.png,b\n", "'a' on line 2 and 'b' on line 3"),
         ('path,label\n1.png,"a\n2.png,b\n', "line break"),
         ('id,label,note\n0,a\n1,b,"dim\n2,a\n3,b\n', "line 3 opens a quote"),
-        ("id,partition\n1,train\n2,test\n", "no header row"),
+        ("id,partition\n1,train\n2,test\n", "has no labels"),
         ("number,breed\n1,a\n", "no header row"),
         ('path,label,note\n1.png,a,"dim\n2.png,b,ok\n', "line 2 opens a quote"),
         ('note,path,label\n"dim,1.png,a\nok,2.png,b\n5",3.png,b', "line 2 opens a quote"),

@@ -26,7 +26,7 @@ from vit_jax.inference import Classifier
 from vit_jax.messages import InputError
 from vit_jax.models import ConvStem, Mlp, ModernViT, ResNet, ViT, blocks
 from vit_jax.tasks import IMAGE_TASKS
-from vit_jax.tasks.values import Values
+from vit_jax.tasks.regression import Values
 from vit_jax.workdir import code
 from vit_jax.workdir import modules as specs
 from vit_jax.workdir.metadata import Metadata

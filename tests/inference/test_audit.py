@@ -7,10 +7,10 @@ from PIL import Image
 
 import vit_jax
 from tests.support import snapshot, write_colours
+from vit_jax.data import neighbours
 from vit_jax.inference import audit
 from vit_jax.inference import audit as findings
 from vit_jax.inference.image_runner import ImageRunner
-from vit_jax.tasks import neighbours
 
 
 def clusters(count, classes=4):
@@ -24,7 +24,9 @@ def test_changed_labels_are_found_with_the_true_ones():
     given, changed = labels.copy(), [3, 50, 77, 120, 199]
     given[changed] = (given[changed] + 1) % 4
     found = findings.wrong_labels(features, given, np.arange(200))
-    assert [(row, better) for row, better, _ in found] == [(n, labels[n]) for n in changed]
+    assert [(row, better) for row, better, _, sure in found if sure] == [
+        (n, labels[n]) for n in changed
+    ]
 
 
 def test_a_wrong_label_is_not_defended_by_its_own_copies():
@@ -32,7 +34,7 @@ def test_a_wrong_label_is_not_defended_by_its_own_copies():
     odd = features[0] + 6 * np.eye(32)[0]
     features, labels = np.r_[features, [odd] * 10], np.r_[labels, [1] * 10]
     found = findings.wrong_labels(features, labels, np.minimum(np.arange(70), 60))
-    assert [row for row, _, _ in found] == list(range(60, 70))
+    assert [row for row, *_, sure in found if sure] == list(range(60, 70))
 
 
 def test_strangers_stand_out_even_with_their_copies():
@@ -53,7 +55,6 @@ def test_the_nearest_need_no_matrix_of_all_pairs(monkeypatch):
 
 
 def test_the_command_names_files_and_changes_none(trained, tmp_path, cli, monkeypatch):
-    monkeypatch.setattr(findings, "SAME_MEANING", 1.1)  # This model sees nothing but the colour.
     data = write_colours(tmp_path / "data/train", 12, seed=3).parent
     wrong = (data / "train/red/0.png").rename(data / "train/blue/<b>.png")
     (data / "test/green").mkdir(parents=True)
@@ -70,11 +71,11 @@ def test_the_command_names_files_and_changes_none(trained, tmp_path, cli, monkey
         (x["path"], x.get("suggestion") or x["same_as"]) for x in found if x["kind"] != "outlier"
     ] == [
         (str(wrong), "red"),
-        (str(copy), str(original)),
+        (str(original), str(copy)),  # The larger one is kept.
     ]
     text = page.read_text(encoding="utf-8")
     assert "&lt;b&gt;.png" in text
-    assert "in another split" in text
+    assert all(words in text for words in ("in another split", "8x8 copy", "(64x64)", "broken.png"))
     assert "<b>" not in text
 
 
@@ -88,3 +89,14 @@ def test_the_default_model_runs_in_the_precision_that_is_asked_for(
         ImageRunner, "cached", lambda x, *more: precisions.append(x.precision) or real(x, *more)
     )
     assert (cli("audit", colours, "--precision=bfloat16")[0], precisions) == (0, ["bfloat16"])
+
+
+def test_a_check_that_did_not_run_says_so(cli, trained, colours, tmp_path):
+    out = cli("audit", colours / "test/red", f"--model={trained}", f"--out={tmp_path}/a.html")[1]
+    for text in (out, (tmp_path / "a.html").read_text(encoding="utf-8")):
+        assert "Likely wrong labels: not checked, since the images have no labels" in text
+        assert "Like no other image: not checked" in text
+    assert (
+        "labels: not checked, since this model was trained"
+        in cli("audit", colours, f"--model={trained}")[1]
+    )

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn.calibration import calibration_curve
 
 import vit_jax
@@ -14,10 +15,8 @@ from vit_jax.tasks.classification import accuracy_interval, calibration
 
 
 def test_the_interval_is_wilsons():
-    z, count, share = 1.959964, 263, 81 / 263
-    half = z * np.sqrt(share * (1 - share) / count + z**2 / 4 / count**2)
-    expected = [(share + z**2 / 2 / count + x) / (1 + z**2 / count) for x in (-half, half)]
-    assert_close(accuracy_interval(np.arange(count) < 81), expected)
+    expected = binomtest(81, 263).proportion_ci(method="wilson")
+    assert_close(accuracy_interval(81 / 263, 263), list(expected))
 
 
 def test_the_reliability_curve_is_scikit_learns():
@@ -33,10 +32,18 @@ def test_the_reliability_curve_is_scikit_learns():
 @pytest.mark.parametrize("held_out", [0, 20, 2000])
 def test_the_threshold_accepts_95_in_100_of_new_images(held_out):
     features = np.random.default_rng(0).normal(size=(8000, 16)) + 5 * np.eye(16)[0]
-    fitted = Familiarity.fit(features[:1000], features[1000 : 1000 + held_out])
+    fitted = Familiarity.fit(features[:1000], features[1000 : 1000 + held_out], np.arange(1000))
     accepted = [each["familiar"] for each in fitted.of(features[3000:])]
     assert np.mean(accepted) == pytest.approx(0.95, abs=0.015)
     assert not any(each["familiar"] for each in fitted.of(-features[:100]))
+
+
+def test_several_shots_of_each_subject_do_not_make_new_subjects_unfamiliar():
+    random = np.random.default_rng(0)
+    subjects = random.normal(size=(1000, 16)) + 5 * np.eye(16)[0]
+    shots = subjects[:100].repeat(8, axis=0) + 0.05 * random.normal(size=(800, 16))
+    fitted = Familiarity.fit(shots, shots[:0], np.arange(800) // 8)
+    assert np.mean([each["familiar"] for each in fitted.of(subjects[100:])]) > 0.9
 
 
 def test_a_probe_and_its_export_know_a_stranger(trained, colours, tmp_path, cli):

@@ -1,6 +1,7 @@
 """A model of the user's own is frozen, probed and explained like ours."""
 
 import numpy as np
+import pytest
 
 import vit_jax
 from tests.support import TINY
@@ -29,6 +30,7 @@ def test_blocks_layers_and_grid():
     assert Backbone.of(ResNet(3, ConvStem((4,), (0,))), (8, 8)).grid is None
 
 
+@pytest.mark.slow
 def test_an_own_model_is_frozen_probed_and_explained(colours, tmp_path, cli):
     (file := tmp_path / "mine.py").write_text(OWN)
     keys = {key: value for key, value in TINY.items() if not key.startswith("model.")}
@@ -45,7 +47,10 @@ def test_an_own_model_is_frozen_probed_and_explained(colours, tmp_path, cli):
         after = vit_jax.load(workdir, code=file).weights
         return {n.split("/")[1] for n in before if not np.array_equal(before[n], after[n])}
 
-    assert changed("finetune", **{"transfer.freeze_blocks": 1}) == {"late", "head"}
+    assert changed("finetune", **{"transfer.freeze_blocks": 1, "transfer.from_probe": False}) == {
+        "late",
+        "head",
+    }
     assert changed("linear_probe", **{"augment.crop_padding": 0}) == {"head"}
     page = tmp_path / "page.html"
     assert (

@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 
 import vit_jax
 from tests.support import ROOT, assert_close
+from vit_jax.data.neighbours import unit
 from vit_jax.inference.zero_shot import SUGGESTED
 from vit_jax.pretrained import two_towers as captions
-from vit_jax.tasks.neighbours import unit
 
 
 @pytest.fixture(scope="module")

@@ -104,6 +104,7 @@ def test_an_edit_to_code_that_does_not_train_splits_no_group(tmp_path):
     assert [row["values"] for row in vit_jax.compare(tmp_path)] == [[0.5, 0.6]]
 
 
+@pytest.mark.slow
 def test_modules_with_no_file_are_known_by_what_they_compute(colours, tmp_path):
     def cell(gain):
         names = {"__name__": "notebook", "GAIN": gain}

@@ -98,6 +98,7 @@ def test_a_pre_empted_slurm_job_saves_is_queued_again_and_resumes(colours, tmp_p
     assert [line["step"] for line in read_metrics(trial.folder)] == list(range(2, 901, 2))
 
 
+@pytest.mark.slow
 def test_a_diverged_trial_is_retried_after_a_fix_and_an_extended_one_is_kept(
     cli, colours, tmp_path, monkeypatch
 ):

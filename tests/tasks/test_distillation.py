@@ -31,12 +31,13 @@ def test_a_student_learns_from_its_teacher_alone_and_outlives_it(
         (data / old).rename(data / new)
     options = {"teacher": workdir, "distill.kind": kind, "distill.weight": 1.0}
     options |= {"model.distill_token": token, "data.image_size": 12, "train.epochs": 8}
+    options |= {"data.hold_out": False}
     vit_jax.train(tiny_config(data, options), tmp_path / "student")
     shutil.rmtree(workdir)
     assert vit_jax.load(tmp_path / "student").evaluate(colours)["accuracy"] == 1
 
 
 def test_a_teacher_with_other_classes_is_refused(trained, tmp_path):
-    write_colours(tmp_path, 3, classes=["red", "blue"])
+    write_colours(tmp_path, 3, seed=5, classes=["red", "blue"])
     with pytest.raises(InputError, match=r"same classes.*\n  green \(teacher\)"):
         prepare(tiny_config(tmp_path, {"teacher": trained}))

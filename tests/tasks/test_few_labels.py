@@ -204,6 +204,7 @@ def test_the_view_for_the_guess_is_only_shifted_and_flipped(colours):
     assert not any(map(moves, pixels, views["changed_pixels"]))
 
 
+@pytest.mark.slow
 def test_hidden_labels_cannot_change_the_weights(colours, tmp_path):
     train = partly_labelled(colours, labelled=6)["train"]
     assert np.bincount(train.labels + 1).tolist() == [24, 2, 2, 2]
@@ -233,6 +234,7 @@ def test_held_out_images_never_enter_pretraining(colours, tmp_path):
     assert len(splits["train"]) == 30 - len(seen["val"]) + 2
 
 
+@pytest.mark.slow
 def test_collapsed_features_get_a_warning(tmp_path, cli):
     (tmp_path / "same").mkdir()
     for index in range(4):
@@ -246,7 +248,7 @@ def test_collapsed_features_get_a_warning(tmp_path, cli):
 
 
 def test_the_neighbours_vote_as_in_scikit_learn(monkeypatch):
-    monkeypatch.setattr(neighbours, "BLOCK", 500)
+    monkeypatch.setattr("vit_jax.data.neighbours.BLOCK", 500)
     random = np.random.default_rng(0)
     bank, asked = random.normal(size=(100, 6)) + 2, random.normal(size=(23, 6)) + 2
     labels, mean = random.integers(4, size=100), bank.mean(axis=0)

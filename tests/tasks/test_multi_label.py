@@ -58,7 +58,7 @@ def test_one_column_of_marks_beside_ids_is_a_tag(yes, no, tmp_path):
 
 @pytest.mark.parametrize(
     ("rows", "kind", "message"),
-    [("a.png,1,1", "required", "multi_label"), ("a.png,1,2", "tags", "line 2: dog must be 0 or 1")],
+    [("a.png,1,1", "required", "multi_label"), ("a.png,1,2", "tags", "nor 1 for dog on line 2")],
 )
 def test_odd_marks_are_refused(rows, kind, message, tmp_path):
     text = f"path,cat,dog\n{rows}\nb.png,0,1\nc.png,1,0\n"

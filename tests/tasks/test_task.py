@@ -28,6 +28,7 @@ class Overlap(Classification):
 """
 
 
+@pytest.mark.slow
 def test_a_mean_iou_is_that_of_the_whole_split_and_not_a_mean_over_batches(colours, tmp_path):
     (file := tmp_path / "overlap.py").write_text(OVERLAP)
     keys = {"task": f"{file}:Overlap", "optimizer.learning_rate": 1e-6, "train.epochs": 1}

@@ -26,6 +26,7 @@ def config(name, source, start, overrides=None):
     }
     if name == "finetune":
         values |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 1}
+        values |= {"transfer.from_probe": False}
     return vit_jax.load_config(name, RUNTIME | values | (overrides or {}))
 
 
@@ -81,18 +82,15 @@ def test_finetuning_runs_in_training_mode(trained, colours):
     assert_equal(one[1], other[1])
 
 
-def test_going_on_from_a_probe_warns_of_what_spoils_the_comparison(workdir, tmp_path, capsys):
+def test_going_on_from_a_probe_warns_of_other_preprocessing(workdir, tmp_path, capsys):
     def warnings(overrides):
         prepare(config("finetune", data, workdir, overrides))
         return "".join(re.findall("Warning: .*", capsys.readouterr().err))
 
-    data, padded = write_colours(tmp_path / "data", 10), {"data.resize": "pad"}
+    data, padded = write_colours(tmp_path / "data", 10, seed=4), {"data.resize": "pad"}
     prepare(config("linear_probe", data, workdir, padded)).metadata.write(workdir)
     assert warnings(padded) == ""
     assert warnings({}) == "Warning: init_from had data.resize=pad, and this run has crop."
-    (data / "red/0.png").rename(data / "blue/moved.png")
-    assert warnings(padded) == ""  # The held-out images are still the same.
-    assert "images that init_from was trained on" in warnings(padded | {"data.split_seed": 1})
 
 
 def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state
-from vit_jax.data.sources.parallel_text import open_parallel, toy_corpus, warn_of_leaks
+from vit_jax.data.sources.parallel_text import open_parallel, toy_corpus
 from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
@@ -28,7 +28,7 @@ PAIRS = {
 }
 SMALL = {"model.width": 16, "model.depth": 1, "train.epochs": 60, "train.eval_every_epochs": 0}
 SMALL |= {"optimizer.learning_rate": 0.02, "model.residual_dropout": 0.01, "data.max_length": 12}
-SMALL |= {"runtime.devices": 1, "runtime.tensorboard": False}
+SMALL |= {"runtime.devices": 1, "runtime.tensorboard": False, "data.score_seen": True}
 
 
 def write(folder, split, sources, targets):
@@ -163,12 +163,6 @@ def test_only_a_line_feed_ends_a_line(tmp_path):
     write(tmp_path, "train", "a\rb\nc\n", "x\ny\rz\n")
     pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
     assert (pairs.sources, pairs.targets) == (["a b", "c"], ["x", "y z"])
-
-
-def test_a_sentence_in_two_splits_gets_a_warning(tmp_path, capsys):
-    write(write(tmp_path, "train", "a\nb", "x\ny"), "test", "c\nb", "z\ny")
-    warn_of_leaks(open_parallel(str(tmp_path), ("de", "en")))
-    assert re.search(r"1 sentence.* train and test.*\n  line 2: b", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ def test_a_run_is_extended_only_on_request_and_says_so(cli, workdir, colours):
     assert results["tflop"] == pytest.approx(2 * (3 * products - pixels_gradient) * 180 / 1e12)
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_the_model_and_patience_ends_the_run(colours, tmp_path):
     keys = {"train.keep_best": True, "train.patience": 2, "train.eval_every_epochs": 1}
     with pytest.raises(InputError, match="never by test"):
@@ -50,6 +51,7 @@ def test_a_start_that_is_never_beaten_stays_the_model(trained, colours, tmp_path
     keys = {"init_from": trained, "data.source": colours, "data.image_size": "", "train.epochs": 1}
     keys |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 0, "data.val_fraction": 0.2}
     keys |= {"optimizer.learning_rate": 300, "train.keep_best": True, "runtime.tensorboard": False}
+    keys |= {"data.score_seen": True, "transfer.from_probe": False}
     results = vit_jax.train(
         vit_jax.load_config("finetune", keys | {"runtime.devices": 1}), tmp_path
     )

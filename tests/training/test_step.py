@@ -133,6 +133,7 @@ def test_the_update_is_the_mean_gradient_of_the_real_examples(colours):
     assert_close(state.variables(), jax.tree.map(lambda x, g: x - 0.1 * g, before, grads))
 
 
+@pytest.mark.slow
 def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
     options = HYBRID | MIXED | {"optimizer.name": "muon", "optimizer.learning_rate": 1e-9}
     options["runtime.fast_layers"] = False  # They take long to compile, and have their own tests.

@@ -202,6 +202,7 @@ class Mine(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.1, deterministic=not train)(x))
 
 
+@pytest.mark.slow
 def test_the_callers_own_module_resumes_exactly_with_ema_and_batch_statistics(colours, tmp_path):
     config = tiny_config(colours, {"optimizer.learning_rate": 0.5, "train.ema_decay": 0.9})
     results = vit_jax.train(config, tmp_path / "a", module=Mine())
@@ -265,6 +266,7 @@ def test_tensorboard_shows_one_curve_after_a_resume(colours, tmp_path):
     np.testing.assert_allclose(losses, [line["train_loss"] for line in logged(tmp_path)], 1e-6)
 
 
+@pytest.mark.slow
 def test_what_is_imported_and_when(trained, colours, tmp_path):
     script = f"""
 import sys, vit_jax

@@ -14,7 +14,7 @@ from vit_jax.workdir.runs import read_metrics
 
 FIXTURES = ROOT / "tests" / "fixtures"
 FORMATS = range(1, FORMAT_VERSION + 1)
-QUICK = {(1, "folder"), (1, "table"), (1, "sentences"), (2, "folder"), (2, "probe"), (3, "folder")}
+QUICK = {(1, "table"), (2, "tags"), (2, "probe"), (3, "folder")}
 
 
 def stored(number, name="expected.json"):
@@ -33,6 +33,7 @@ def test_an_image_model_predicts_as_it_did(number, name):
 
 
 @pytest.mark.parametrize("number", [1, 2])
+@pytest.mark.slow
 def test_a_workdir_on_the_digits_resumes_to_the_same_end(number, tmp_path):
     folder, expected = stored(number)
     workdir = shutil.copytree(folder / "workdir", tmp_path / "run")
@@ -52,7 +53,7 @@ def test_a_translation_model_translates_as_it_did():
     [
         pytest.param(number, name, marks=[] if (number, name) in QUICK else pytest.mark.slow)
         for number in FORMATS
-        for name in make.RUNS
+        for name in stored(number, "runs.json")[1]
     ],
 )
 def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from vit_jax.messages import InputError
 from vit_jax.workdir.splits import SPLITS_FILE
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_examples_when_splitting_changes_and_the_data_moves(tmp_path, monkeypatch):
     data = write_colours(tmp_path / "data", 12)
     straight = vit_jax.train(tiny_config(data), tmp_path / "straight")
@@ -38,6 +39,7 @@ def test_a_damaged_file_is_named_and_may_be_deleted(workdir):
     assert vit_jax.load(workdir).evaluate()["examples"] == 12
 
 
+@pytest.mark.slow
 def test_a_change_to_any_named_source_is_seen(tmp_path, monkeypatch):
     found = sources.open_source(str(write_colours(tmp_path / "data", 4)))["all"]
     monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})

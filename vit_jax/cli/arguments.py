@@ -1,9 +1,11 @@
 """What several commands do with their flags: opening the MODEL, and writing to --out."""
 
 import argparse
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from vit_jax.data.sources.table import TableOptions
 from vit_jax.files import local_path, write_whole
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier, open_model
@@ -14,6 +16,12 @@ def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
     precision = getattr(arguments, "precision", "float32")
     batch_size = getattr(arguments, "batch_size", 0)
     return LoadOptions.of(arguments.code, arguments.allow_changed_code, precision, batch_size)
+
+
+def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:
+    """Gives those of the flags for reading a table that the user has set."""
+    names = (field.name for field in dataclasses.fields(TableOptions))
+    return {name: value for name in names if (value := getattr(arguments, name))}
 
 
 def exact_model(arguments: argparse.Namespace) -> Any:

@@ -4,7 +4,7 @@ import argparse
 import json
 from typing import Any
 
-from vit_jax.cli.arguments import named_model
+from vit_jax.cli.arguments import named_model, table_options_of
 from vit_jax.inference import Classifier
 from vit_jax.messages import InputError, as_text, printable
 
@@ -15,14 +15,19 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
     model = named_model(arguments)
     images = isinstance(model, Classifier)
     options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
+    options |= table_options_of(arguments)
     if images and arguments.beam:
         raise InputError("--beam is for translation models. Leave it out.")
     if not images:
         options = {"beam": arguments.beam} if arguments.beam else {}
     scores = model.evaluate(arguments.data, arguments.split, **options)
     if arguments.json:
-        print(json.dumps(scores))
-    elif {"accuracy", "accuracy_interval", "per_class"} <= scores.keys():
+        return print(json.dumps(scores))
+    if scores.get("trained_on"):
+        print("The model was trained on these examples, so this says nothing about new ones.")
+    if scores.get("out_of_fold"):
+        print("Each image was scored by a head that was trained without it (out of fold).")
+    if {"accuracy", "accuracy_interval", "per_class"} <= scores.keys():
         _print_classification(scores)
     elif images:
         print(f"{scores['split']}: {_numbers(scores)}, {scores['examples']:,} examples")
@@ -50,7 +55,11 @@ def _print_classification(scores: dict[str, Any]) -> None:
         f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
         f"{others}{', ' if others else ''}{scores['examples']:,} examples"
     )
-    print("The accuracy's 95% interval is {:.2%} to {:.2%}.".format(*scores["accuracy_interval"]))
+    low, high = scores["accuracy_interval"]
+    counted = (
+        f", counting {scores['groups']:,} groups" if scores["groups"] < scores["examples"] else ""
+    )
+    print(f"The accuracy's 95% interval is {low:.2%} to {high:.2%}{counted}.")
     if "voters" in scores:
         print(f"With no head, each image's nearest among {scores['voters']:,} others vote on it.")
     _print_classes(scores)

@@ -6,15 +6,22 @@ import json
 import os
 from typing import Any
 
-from vit_jax.cli.arguments import check_suffix, exact_model, load_options_of, write_output
+from vit_jax.cli.arguments import (
+    check_suffix,
+    exact_model,
+    load_options_of,
+    table_options_of,
+    write_output,
+)
 from vit_jax.data.sources.folder import named_images
+from vit_jax.data.sources.table import TableOptions
 from vit_jax.inference import Classifier
 from vit_jax.inference.audit import audit_source
 from vit_jax.inference.inputs import fitted
-from vit_jax.messages import InputError, printable, say
+from vit_jax.messages import InputError, listed, printable, say
 from vit_jax.viz.explain import explain_image, explain_sentence
 from vit_jax.viz.figures import plain_text
-from vit_jax.viz.pages import KINDS, describe, render_audit
+from vit_jax.viz.pages import describe, render_audit, sections
 from vit_jax.viz.report import render_report
 from vit_jax.viz.tour.images import image_page
 from vit_jax.viz.tour.sentences import sentence_page
@@ -82,7 +89,10 @@ def _figure(model: Any, arguments: argparse.Namespace, form: str) -> bytes:
 
 def run_report(arguments: argparse.Namespace) -> None:
     check_suffix(arguments.out, "html", "htm")
-    page = render_report(arguments.workdirs, load_options_of(arguments), arguments.data or "")
+    table = table_options_of(arguments)
+    page = render_report(
+        arguments.workdirs, load_options_of(arguments), arguments.data or "", table
+    )
     write_output(arguments.out, page.encode(errors="backslashreplace"))
 
 
@@ -92,13 +102,16 @@ def run_report(arguments: argparse.Namespace) -> None:
 def run_audit(arguments: argparse.Namespace) -> None:
     if arguments.out:
         check_suffix(arguments.out, "html", "htm")
-    audit = audit_source(arguments.source, arguments.model, load_options_of(arguments))
-    for kind, (title, _) in KINDS.items():
-        found = [each for each in audit.findings if each["kind"] == kind]
-        (say if arguments.json else print)(f"{title}: {len(found):,} of {len(audit.images):,}")
+    table = TableOptions(**table_options_of(arguments))
+    audit = audit_source(arguments.source, arguments.model, load_options_of(arguments), table)
+    (say if arguments.json else print)(f"{len(audit.images):,} images were read.")
+    for _, heading, found in sections(audit):
+        (say if arguments.json else print)(heading)
         for each in found:
             line = printable(f"  {each['score']:5.2f}  {each['path']}: {describe(each)}")
             print(json.dumps(each) if arguments.json else line)
+    if problems := list(map(": ".join, audit.unreadable.items())):
+        (say if arguments.json else print)(f"Files that cannot be read:{listed(problems, 50)}")
     if arguments.out:
         page = render_audit(arguments.source, audit)
         write_output(arguments.out, page.encode(errors="backslashreplace"), say)

@@ -220,4 +220,16 @@ def _commands(program: str) -> dict[str, _Parser]:
     add = command("translate", "Translates sentences.").add_argument
     add("text", metavar="TEXT", nargs="*", default=[], help="default: each line of standard input")
     add("--beam", type=_count, default=5, metavar="N", help="1 is greedy search (default: 5)")
+    for name in ("evaluate", "report", "audit"):
+        _add_table_flags(commands[name])
     return commands
+
+
+def _add_table_flags(parser: _Parser) -> None:
+    add = parser.add_argument_group("reading a table, as the config's data keys do").add_argument
+    add("--path-column", metavar="NAME")
+    add("--label-column", metavar="NAME", help="or several columns of 0 and 1, as cat,dog")
+    add("--split-column", metavar="NAME", help="or none")
+    add("--tag-separator", metavar="TEXT", help="such as | or space")
+    add("--minus-one", choices=("no", "yes"), help="what -1 means in a tag's column")
+    add("--group", metavar="NAME", help="the column that relates images")

@@ -37,6 +37,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
         raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
     model.require_head()
     top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
+    images = list(named_images(arguments.paths))
     table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
     if arguments.csv:  # The header must not wait for an image that can be read.
         blank = np.zeros((1, len(model.class_names)), np.float32)
@@ -46,13 +47,13 @@ def run_predict(arguments: argparse.Namespace) -> int:
             *_columns(model.predictions_from(blank, top_k)[0]),
         ]
         columns += ["error", *(["familiarity", "familiar"] if model.familiarity else [])]
+        if not all(text.isascii() for text in (*model.class_names, *(path for path, _ in images))):
+            sys.stdout.write("\ufeff")  # Without this mark, Excel does not read the file as UTF-8.
         table.writerow(map(_cell, columns))
 
     status = 0
     ranks = len(model.class_names) if tagged and arguments.csv else top_k
-    for path, error, found in _results(
-        model, arguments.paths, ranks, max(CHUNK, arguments.batch_size)
-    ):
+    for path, error, found in _results(model, images, ranks, max(CHUNK, arguments.batch_size)):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
@@ -97,7 +98,7 @@ def _cell(value: Any) -> str:
 
 
 def _results(
-    model: Classifier, paths: list[str], top_k: int, chunk_size: int
+    model: Classifier, images: list[tuple[str, str]], top_k: int, chunk_size: int
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Each path, with why it could not be read or else its prediction."""
 
@@ -107,7 +108,7 @@ def _results(
         except UnreadableImage as error:
             return named[0], str(error)
 
-    found = on_all_cores(read, named_images(paths), ahead=chunk_size)
+    found = on_all_cores(read, images, ahead=chunk_size)
     while chunk := list(itertools.islice(found, chunk_size)):
         pixels = np.array([x for _, x in chunk if not isinstance(x, str)])
         predictions = iter(model.predict_pixels(pixels, top_k))

@@ -22,7 +22,9 @@ def run_train(arguments: argparse.Namespace) -> None:
 
     workdir = runs.as_workdir(arguments.workdir) if arguments.workdir else None
     run = Run(workdir, extend=arguments.extend, started=arguments.started) if workdir else None
-    experiment = prepare(config, None, load_options_of(arguments), workdir)
+    experiment = prepare(
+        config, None, load_options_of(arguments), workdir, dry_run=arguments.dry_run
+    )
     if run and not arguments.dry_run:
         keep_freed_memory()
         results = fit(experiment, run)

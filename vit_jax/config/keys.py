@@ -75,6 +75,8 @@ COMMON = {
     "data.split_seed": between(0, 2**32 - 1, 0),  # Picks those three, whatever `seed` is.
     # Turn it off while tuning, so that only `val` is seen. With no `val`, a tenth is held out.
     "data.score_test": Key(True),
+    # Score examples even if they are in `train` too, or init_from or the teacher trained on them.
+    "data.score_seen": Key(False),
     "train.epochs": at_least(1, 20),
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
     "train.accumulate": between(1, 2**16, 1),  # Micro-batches for each update, to save memory.
@@ -116,6 +118,8 @@ CLASSIFICATION = {
     "init_from": Key(""),  # A MODEL to start from. It sets the architecture and the normalisation.
     "transfer.method": one_of("finetune", "linear_probe"),
     "transfer.precision": one_of(*PRECISIONS),  # Of a probe's features.
+    # Fine-tuning fits the head first, as a probe, and keeps that unless it beats it on `val`.
+    "transfer.from_probe": Key(True),
     "transfer.new_head": Key(False),  # Replace its head even if it has the data's classes.
     "transfer.layer_decay": between(0, 1, 1.0),  # Each block's learning rate over the next one's.
     "transfer.freeze_blocks": at_least(0, 0),  # The first N, and all that comes before them.
@@ -128,10 +132,20 @@ CLASSIFICATION = {
     # Train at these heights, each for an equal part of the run: 24,32,32. None: data.image_size.
     "train.image_sizes": counts(1, MAX_SIDE, 1000),
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
-    # How many bits of a 16-bit file hold the image. 0: as init_from has it, or as files declare.
+    # How many bits of a 16-bit file hold the image. 0: as declared, or as the training set has it.
     "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
-    "data.hold_out": Key(True),  # False trains on all of a source that has no splits: no score.
+    "data.first_page": Key(False),  # Take a TIFF's first page for the image, and ignore its others.
+    # How to read a table. Where one is empty, a well-known header is used. "none": there is none.
+    "data.path_column": Key(""),
+    "data.label_column": Key(""),  # Or several columns of 0 and 1, as cat,dog.
+    "data.split_column": Key(""),
+    "data.tag_separator": Key(""),  # Between the tags in a cell, such as | or space.
+    "data.minus_one": one_of("", "no", "yes"),  # What -1 means in a tag's column.
+    "data.check_labels": Key(True),  # Refuse labels that look like slips, numbers or masks.
+    # Which images stay on one side of a split: auto, none, folder, or those that share a column.
+    "data.group": Key("auto"),
+    "data.hold_out": Key(True),  # False trains on every image, of every split, and gives no score.
     "data.labelled": at_least(0, 0),  # Keep this many labels, balanced by class. 0: all.
     "data.unlabelled": Key(""),  # A SOURCE of further images, for a task that needs no labels.
     "data.skip_unreadable": Key(False),

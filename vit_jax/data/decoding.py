@@ -8,15 +8,23 @@ import io
 import math
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL import (
+    ExifTags,
+    Image,
+    ImageCms,
+    ImageOps,
+    ImageSequence,
+    PngImagePlugin,
+    UnidentifiedImageError,
+)
 from PIL.JpegImagePlugin import JpegImageFile
 
-from vit_jax.messages import InputError, say_once
+from vit_jax.messages import InputError
 
 # Pillow warns of what is handled below. `catch_warnings` around each call is not thread-safe.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePlugin")
@@ -47,6 +55,7 @@ class UnreadableImage(InputError):
 class DecodeOptions:
     bit_depth: int = 0  # How many bits of a deep image are in use. 0: as its file declares.
     side: int = 0  # How many pixels will be wanted along the shorter side, at most. 0: all.
+    first_page: bool = True  # Whether to take a TIFF's first page for all of it, or to refuse it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +72,7 @@ AS_DECLARED = DecodeOptions()
 def read_image(file: str | Path | BinaryIO, reading: DecodeOptions = AS_DECLARED) -> Image.Image:
     """Decodes an image as a viewer shows it: upright, in 8-bit sRGB, and its first frame.
 
-    For an image of over 8 bits, `info["peak"]` is its largest value as a fraction of white.
+    For a 16-bit image that declares no depth, `info["used_bits"]` is how many its values need.
     """
     try:
         # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
@@ -101,6 +110,11 @@ def image_hash(image: Image.Image) -> int:
 
 
 def _decoded(image: Image.Image, reading: DecodeOptions, stream: BinaryIO) -> Image.Image:
+    if not reading.first_page and (pages := _pages(image)) > 1:
+        raise UnreadableImage(
+            f"it has {pages} pages, and only the first would be seen; save them as one RGB image, "
+            "or train with --config.data.first_page=true"
+        )
     width, large = image.width, LARGE_PIXELS < image.width * image.height <= MAX_PIXELS
     if not (large and isinstance(image, JpegImageFile)):
         return to_rgb(image, reading, stream)
@@ -112,6 +126,15 @@ def _decoded(image: Image.Image, reading: DecodeOptions, stream: BinaryIO) -> Im
         data, smallest = stream.read(), dataclasses.replace(reading, side=1)
         rgb.info["eighth"] = lambda: read_image(io.BytesIO(data), smallest)
     return rgb
+
+
+def _pages(image: Any) -> int:
+    """Counts a TIFF's pages of full size. The smaller ones are previews of the first."""
+    if image.format != "TIFF" or image.n_frames == 1:
+        return 1
+    size, sizes = image.size, [page.size for page in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return sizes.count(size)
 
 
 def to_rgb(
@@ -126,13 +149,14 @@ def to_rgb(
         raise UnreadableImage("its 32-bit values do not say what white is; save it in 8 or 16 bits")
     low = low_bytes(image, stream) if depth.bits else None
     profile = image.info.get("icc_profile")
-    image, peak = _upright(image), None
+    is_open = depth.deep and not depth.bits and image.mode != "F"  # Its depth is not settled.
+    image, peak = _upright(image), 0.0
     if image.mode.startswith(("I", "F")) or low:
         image, peak = _in_8_bits(image, low and _upright(low), depth)
     elif depth.deep:
-        peak = (int(np.asarray(image)[..., :3].max()) + 1) / 256
+        peak = (int(np.asarray(image)[..., :3].max()) + 0.99) / 256
     image = _opaque(in_srgb(image, profile) if profile else image)
-    image.info = {} if peak is None else {"peak": float(peak)}
+    image.info = {"used_bits": max(8, int(peak * 65535).bit_length())} if is_open else {}
     return image
 
 
@@ -193,7 +217,7 @@ def formats() -> list[str]:
 # Images with over 8 bits for a sample: what their values mean.
 
 
-SLIVER = 0.25  # Of the range. Values of 14 bits stay below it in a 16-bit file.
+MAX_CAMERA_BITS = 14  # Cameras put 10, 12 or 14 bits in a 16-bit file, and often do not say so.
 
 
 def declared_depth(image: Any, stream: BinaryIO | None, bit_depth: int) -> Depth:
@@ -248,17 +272,6 @@ def low_bytes(image: Any, stream: BinaryIO | None) -> Image.Image | None:
     ]
     other.load()
     return other
-
-
-def warn_of_sliver(peaks: Sequence[float], what: str) -> None:
-    """Warns if 16-bit images use little of their range. `peaks` are fractions of white."""
-    if 0 < (peak := max(peaks, default=0)) <= SLIVER:
-        bits = max(9, math.ceil(math.log2(peak * 65535)))
-        say_once(
-            f"Warning: {what} use only {peak:.1%} of their range, so most contrast is lost. "
-            f"If they hold {bits}-bit values in 16-bit files, train with "
-            f"--config.data.bit_depth={bits}, which the model remembers."
-        )
 
 
 # From the colours of an embedded ICC profile to sRGB, which is what models are trained on.

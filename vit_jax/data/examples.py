@@ -29,6 +29,8 @@ class Examples:
     decode: Callable[[str, DecodeOptions], Image.Image] = read_image
     stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.
     reading: DecodeOptions = AS_DECLARED
+    # Anything else that is known of each example, such as its subject, its "group" or its "fold".
+    columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of_files(cls, paths: Sequence[str]) -> Self:
@@ -39,7 +41,8 @@ class Examples:
         return len(self.ids)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        return {"id": self.ids[row], "image": self.read(self.ids[row]), "label": self.label(row)}
+        example = {"id": self.ids[row], "image": self.read(self.ids[row]), "label": self.label(row)}
+        return example | {name: column[row] for name, column in self.columns.items()}
 
     def label(self, row: int) -> str:
         """The label as text, which is empty if there is none."""
@@ -70,12 +73,16 @@ class Examples:
             if not small:
                 yield from on_all_cores(one, rows)
 
-    def read_with(self, **changes: int) -> Self:
+    def read_with(self, **changes: Any) -> Self:
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
 
     def take(self, rows: np.ndarray) -> Self:
         ids = [self.ids[row] for row in rows]
-        return dataclasses.replace(self, ids=ids, labels=self.labels[rows])
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return dataclasses.replace(self, ids=ids, labels=self.labels[rows], columns=columns)
+
+    def with_columns(self, columns: dict[str, np.ndarray]) -> Self:
+        return dataclasses.replace(self, columns=self.columns | columns)
 
     def labelled(self) -> Self:
         return self.take(np.flatnonzero(self.labels != NO_LABEL))
@@ -123,6 +130,7 @@ def source_of_files(splits: dict[str, list[tuple[str, str]]]) -> Source:
 def joined(parts: Iterable[Examples]) -> Examples:
     """All the parts, with the first one's class names. Each image is read by its own source."""
     parts = list(parts)
+    shared = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
     owners = {id: part for part in parts for id in part.ids}
     return Examples(
         [id for part in parts for id in part.ids],
@@ -131,4 +139,5 @@ def joined(parts: Iterable[Examples]) -> Examples:
         lambda id, reading: owners[id].decode(id, reading),
         lambda id: owners[id].stamp(id),
         parts[0].reading,
+        {name: np.concatenate([part.columns[name] for part in parts]) for name in shared},
     )

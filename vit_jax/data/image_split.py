@@ -11,7 +11,7 @@ import PIL
 from PIL import Image
 
 from vit_jax.cache import Arrays, cached_arrays, cached_rows, digest
-from vit_jax.data.decoding import UnreadableImage, hash_of, image_hash, warn_of_sliver
+from vit_jax.data.decoding import MAX_CAMERA_BITS, UnreadableImage, hash_of, image_hash
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, listed, progress_bar, say
@@ -88,19 +88,17 @@ def read_splits(
     size = sum(map(len, splits.values())) * 3 * preprocessing.size[0] * preprocessing.size[1]
     keep = stream == "never" or (stream == "auto" and size <= MAX_BYTES_IN_MEMORY)
     geometry = preprocessing.geometry if keep else None
-    read, problems, peaks = {}, [], []
+    read, problems = {}, []
     for name, examples in splits.items():
         started = time.perf_counter()
         examples = examples.read_with(**preprocessing.reading)
         scan = _cached_scan(name, examples, geometry)
-        peaks += scan["peaks"].tolist()
         bad = scan["bad rows"]
         problems += [f"{examples.ids[r]}: {why}" for r, why in zip(bad, scan["why"], strict=True)]
         good = examples.take(np.delete(np.arange(len(examples)), bad))
         read[name] = ImageSplit(
             good, preprocessing, scan["hashes"], scan.get("pixels"), time.perf_counter() - started
         )
-    warn_of_sliver(peaks, f"the {len(peaks):,} deep images")
     if problems:
         report = f"{len(problems):,} image(s) cannot be read:{listed(problems, 50)}"
         if not skip_unreadable or not all(map(len, read.values())):
@@ -128,11 +126,10 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
     hashes = np.empty(len(examples), np.uint64)
     pixels = np.empty((len(examples), *geometry.size, 3) if geometry else 0, np.uint8)
     problems: dict[int, str] = {}
-    peaks = []
 
-    def use(image: Image.Image) -> tuple[int, float | None, np.ndarray | None]:
+    def use(image: Image.Image) -> tuple[int, np.ndarray | None]:
         fitted = geometry.fit(image) if geometry else None
-        return image_hash(image), image.info.get("peak"), fitted
+        return image_hash(image), fitted
 
     options = {"desc": f"Reading {split}", "unit": " images", "leave": False, "delay": 1}
     results = progress_bar(examples.read_each(use), total=len(examples), **options)
@@ -141,52 +138,53 @@ def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arr
             problems[row] = str(found)
             continue
         index = row - len(problems)
-        hashes[index], peak, fitted = found
-        peaks += [] if peak is None else [peak]
+        hashes[index], fitted = found
         if geometry:
             pixels[index] = fitted
     count = len(examples) - len(problems)
     return {
         "hashes": hashes[:count],
-        "peaks": np.array(peaks, float),
         "bad rows": np.array(list(problems), int),
         "why": np.array(list(problems.values()), str),
     } | ({"pixels": pixels[:count]} if geometry else {})
 
 
-def warn_of_leaks(splits: dict[str, ImageSplit]) -> None:
-    """Warns of images that are in two splits, which flatter the held-out score."""
-    names = list(splits)
-    for index, first in enumerate(names):
-        for second in names[index + 1 :]:
-            one, other = splits[first], splits[second]
-            _, rows, twins = np.intersect1d(one.hashes, other.hashes, return_indices=True)
-            pairs = [
-                f"{one.examples.ids[row]} = {other.examples.ids[twin]}"
-                for row, twin in zip(rows, twins, strict=True)
-            ]
-            if pairs:
-                say(
-                    f"Warning: {len(pairs):,} image(s) are in both {first} and {second}, which "
-                    f"flatters the score:{listed(pairs, 5)}"
-                )
+# What is known of an image's content, whatever its name or its file's format.
 
 
-def content_hashes(examples: Examples) -> np.ndarray:
-    """Hashes each image's pixels. Only files that are new or were unreadable are decoded."""
+THUMBNAIL = Preprocessing((12, 12), "squash", interpolation="bilinear")
+SUMMARY = np.dtype([("hash", "u8"), ("used_bits", "u1"), ("thumbnail", "u1", (*THUMBNAIL.size, 3))])
+
+
+def summaries(examples: Examples) -> np.ndarray:
+    """Gives each image's SUMMARY. Only files that are new or were unreadable are decoded."""
     if not len(examples):
-        return np.zeros(0, np.uint64)
-    examples = examples.read_with(side=1)
+        return np.zeros(0, SUMMARY)
+    examples = examples.read_with(side=1, first_page=True)
+
+    def summary(image: Image.Image) -> tuple[int, int, np.ndarray]:
+        return image_hash(image), image.info.get("used_bits", 0), THUMBNAIL.fit(image)
 
     def compute(rows: np.ndarray) -> np.ndarray:
         options = {"total": len(rows), "desc": "Reading", "unit": " images", "leave": False}
-        found = progress_bar(examples.take(rows).read_each(image_hash), delay=1, **options)
-        hashes = (UNREADABLE if isinstance(x, UnreadableImage) else x for x in found)
-        return np.fromiter(hashes, np.uint64)
+        found = progress_bar(examples.take(rows).read_each(summary), delay=1, **options)
+        return np.array(
+            [(UNREADABLE, 0, 0) if isinstance(x, UnreadableImage) else x for x in found], SUMMARY
+        )
 
     stamps = (repr((name, examples.stamp(name))).encode() for name in examples.ids)
     ids = np.fromiter(map(hash_of, stamps), np.uint64)
-    hashes = cached_rows(digest("hashes", DECODER, examples.reading), ids, compute)
-    failed = np.flatnonzero(hashes == UNREADABLE)
-    hashes[failed] = compute(failed)
-    return hashes
+    found = cached_rows(digest("summaries", DECODER, examples.reading), ids, compute)
+    failed = np.flatnonzero(found["hash"] == UNREADABLE)
+    found[failed] = compute(failed)
+    return found
+
+
+def content_hashes(examples: Examples) -> np.ndarray:
+    return summaries(examples)["hash"].copy()
+
+
+def bit_depth_of(examples: Examples) -> int:
+    """Gives the depth that a camera has left unsaid in these 16-bit files, or else 0."""
+    used = int(summaries(examples)["used_bits"].max(initial=0))
+    return used + used % 2 if used <= MAX_CAMERA_BITS else 0

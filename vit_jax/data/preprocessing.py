@@ -25,6 +25,8 @@ class Preprocessing:
     rounding: str = "transformers"  # Or "timm": whose rules give sizes and offsets in whole pixels.
     trim: tuple[int, int] = (0, 0)  # Rows and columns that are fitted too, and cut from the end.
 
+    first_page: bool = True  # See `DecodeOptions`.
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         tuples: dict[str, Any] = {
@@ -33,9 +35,10 @@ class Preprocessing:
         return cls(**(fields | tuples))
 
     @property
-    def reading(self) -> dict[str, int]:
+    def reading(self) -> dict[str, Any]:
         """The fields of a `DecodeOptions` that gives `fit` all that it needs."""
-        return {"bit_depth": self.bit_depth, "side": round(max(self.size) / self.crop_fraction)}
+        side = round(max(self.size) / self.crop_fraction)
+        return {"bit_depth": self.bit_depth, "side": side, "first_page": self.first_page}
 
     @property
     def geometry(self) -> Self:

@@ -1,27 +1,38 @@
-"""Which of a source's examples a run trains on, which it holds out, and which labels it sees."""
+"""Which of a source's examples a run trains on, which it holds out, and which labels it sees.
+
+The rule is that nothing is scored on what it, or a model that it builds on, has been trained on.
+"""
 
 import dataclasses
-from collections.abc import Collection
+import math
+from collections.abc import Callable, Collection
 from typing import TypeVar
 
 import numpy as np
 
+from vit_jax.data.copies import components, copy_links, links_of
 from vit_jax.data.decoding import hash_of
 from vit_jax.data.examples import NO_LABEL, UNSPLIT, Examples, Source, class_names_of, joined
-from vit_jax.data.image_split import UNREADABLE, content_hashes
+from vit_jax.data.groups import effective_size, grouped, near_copy_links, require_subjects_apart
+from vit_jax.data.image_split import UNREADABLE, ImageSplit, bit_depth_of, content_hashes
 from vit_jax.data.sampling import hold_out, sample
 from vit_jax.data.sources import is_files, open_source
-from vit_jax.data.sources.names import warn_of_slips
+from vit_jax.data.sources.names import check_classes, check_spelling
 from vit_jax.data.sources.parallel_text import Pairs, open_parallel
-from vit_jax.messages import InputError, say
+from vit_jax.data.sources.table import NONE, TableOptions
+from vit_jax.messages import InputError, listed, say
 
 T = TypeVar("T")
 
 DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be scored on.
+MIN_VAL_GROUPS = 50  # With fewer, fine-tuning cannot be told from the probe that it began with.
+MIN_GROUPS_TO_TUNE = 500
+FOLDS, MAX_FOLDS = 5, 10
+_SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
 
 
-@dataclasses.dataclass(frozen=True)
-class DataOptions:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataOptions(TableOptions):
     """The config's `data` keys of the same names. The later ones are for images or for text."""
 
     source: str
@@ -35,6 +46,8 @@ class DataOptions:
     unlabelled: str = ""
     archive: str = ""
     bit_depth: int = 0
+    check_labels: bool = True
+    score_seen: bool = False
     source_language: str = ""
     target_language: str = ""
 
@@ -57,31 +70,80 @@ class DataOptions:
         return sample(strata, limit, self.split_seed)
 
 
-def split_images(data: DataOptions, categorical: bool = True, labels: str = "required") -> Source:
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a run's task and its starting weights ask of the splits."""
+
+    categorical: bool = True  # Other labels, such as numbers, are not kept in proportion.
+    labels: str = "required"  # Where they are "optional", training images may have `NO_LABEL`.
+    cross_validation: bool = False  # A probe can train once for each fold, in place of a `val`.
+    # It chooses its weights by a `val`, and so wants one even beside a `test`, if it can spare one.
+    val: bool = False
+    # The hashes of the images that its starting weights or its teacher were trained on.
+    seen: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+    features: Callable[[Examples], np.ndarray] | None = None  # They show near-copies.
+    bit_depth: int = 0  # Of its starting weights.
+
+
+def split_images(data: DataOptions, needs: Needs) -> Source:
     """Gives `train`, and whichever of `val` and `test` exist or are held out.
 
-    Labels that are not `categorical`, such as numbers, are not kept in proportion or compared.
-    Where `labels` are "optional", some training images may have `NO_LABEL`.
+    Under cross-validation `val` is part of `train`, and both have the column "fold".
     """
-    found = _with_train(open_source(data.source, data.archive, labels), data.source, data.bit_depth)
-    if categorical:
-        warn_of_slips(class_names_of(found))
-    if labels == "optional":
-        return _partly_labelled(found, data, categorical)
-    splits = _limited(_divided(found, data, categorical), data, categorical)
-    if data.labelled:
-        splits["train"] = splits["train"].take(_labels_kept(splits["train"], data, categorical))
-    return splits
+    found = _with_train(open_source(data.source, data.archive, needs.labels, data), data.source)
+    depth = data.bit_depth
+    if not depth:
+        depth = max(needs.bit_depth, bit_depth_of(found["train"]) if is_files(data.source) else 0)
+    if data.check_labels and is_files(data.source) and needs.categorical:
+        check_classes(joined(found.values()))
+    elif data.check_labels and needs.labels == "tags":
+        check_spelling(sorted({tag for x in class_names_of(found) for tag in x.split(";") if tag}))
+    if not data.hold_out:
+        found = {"train": joined(found.values())}
+    if not data.score_seen:
+        require_subjects_apart(found)
+    return divide({name: x.read_with(bit_depth=depth) for name, x in found.items()}, data, needs)
+
+
+def independent_count(examples: Examples) -> float:
+    return effective_size(_groups(examples))
+
+
+def can_spare_val(train: Examples) -> bool:
+    return independent_count(train) >= MIN_GROUPS_TO_TUNE
+
+
+def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
+    if needs.labels == "optional":
+        return _partly_labelled(found, data, needs)
+    if needs.val and "val" not in found:  # With too little data to choose by, it keeps its probe.
+        train = found["train"]
+        if not data.train_limit and data.hold_out:
+            found = found | {"train": (train := _grouped(train, data, needs, by_features=True))}
+        enough = can_spare_val(train) and (data.train_limit or math.inf) >= MIN_GROUPS_TO_TUNE
+        needs = dataclasses.replace(needs, val=enough, cross_validation=not enough)
+    if needs.cross_validation and len(found) == 1 and data.hold_out and not data.val_fraction:
+        whole = _labels_kept_only(
+            _limited(_of_trained_classes(found, data, needs), data, needs.categorical), data, needs
+        )
+        return _in_folds(whole["train"], data, needs)
+    splits = _limited(_with_val(found, data, needs), data, needs.categorical)
+    return _labels_kept_only(splits, data, needs)
 
 
 def split_sentences(data: DataOptions) -> dict[str, Pairs]:
-    """The same for parallel text."""
+    """The same for parallel text. All the pairs that have one source sentence stay together."""
     splits = data.wanted(open_parallel(data.source, data.languages))
     if not splits.get("train"):
         raise InputError(f"{data.source} has no sentence pairs in train.{data.source_language}.")
     if fraction := data.fraction_to_hold_out(splits):
-        kept, held = hold_out(np.zeros(len(splits["train"]), int), fraction, data.split_seed)
-        splits |= {"val": splits["train"].take(held), "train": splits["train"].take(kept)}
+        train, numbers = splits["train"], dict[str, int]()
+        groups = [numbers.setdefault(sentence, len(numbers)) for sentence in train.sources]
+        is_held = np.isin(
+            groups, hold_out(np.zeros(len(numbers), int), fraction, data.split_seed)[1]
+        )
+        splits |= {"val": train.take(np.flatnonzero(is_held))}
+        splits |= {"train": train.take(np.flatnonzero(~is_held))}
     return {
         name: pairs.take(data.sample_of(name, np.zeros(len(pairs), int)))
         for name, pairs in splits.items()
@@ -89,37 +151,187 @@ def split_sentences(data: DataOptions) -> dict[str, Pairs]:
     }
 
 
-def _with_train(source: Source, name: str, bit_depth: int) -> Source:
-    found = {
-        "train" if split == UNSPLIT else split: examples.read_with(bit_depth=bit_depth)
-        for split, examples in source.items()
-    }
+def _with_train(source: Source, name: str) -> Source:
+    found = {"train" if split == UNSPLIT else split: x for split, x in source.items()}
     if "train" not in found:
         raise InputError(f"{name} has no train split, only {', '.join(found)}. Add one.")
     return found
 
 
-def _divided(found: Source, data: DataOptions, categorical: bool) -> Source:
-    splits, train = data.wanted(found), found["train"]
-    fraction, names = data.fraction_to_hold_out(splits), train.class_names
-    trained = [names[n] for n in np.unique(train.labels)] if categorical else names
-    if categorical and len(trained) < 2:
+def _of_trained_classes(splits: Source, data: DataOptions, needs: Needs) -> Source:
+    train = splits["train"]
+    names = train.class_names
+    trained = [names[n] for n in np.unique(train.labels)] if needs.categorical else names
+    if needs.categorical and len(trained) < 2:
         have = f"are all of one class, {trained[0]!r}" if trained else "have no labels"
         raise InputError(
             f"The training images of {data.source} {have}. A classifier needs two or more: add a "
             "class or, if the class folders are further down, name the folder that holds them."
         )
-    if fraction:
-        choice = train.labels * categorical, fraction, data.split_seed
-        if is_files(data.source):  # A folder may grow, and a packaged dataset does not.
-            kept, held = hold_out_by_content(content_hashes(train), *choice)
-        else:
-            kept, held = hold_out(*choice)
-        splits |= {"val": train.take(held), "train": train.take(kept)}
-    return {
-        name: split.relabelled(trained, f"The {name} split")
-        for name, split in splits.items()
-        if len(split)
+    return {name: x.relabelled(trained, f"The {name} split") for name, x in splits.items()}
+
+
+def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
+    splits = _of_trained_classes(data.wanted(found), data, needs)
+    required = data.fraction_to_hold_out(splits)
+    is_wanted = needs.val and data.hold_out and "val" not in splits
+    if is_wanted and not data.val_fraction:
+        required = 0.0
+    if not (fraction := required or (DEFAULT_VAL_FRACTION if is_wanted else 0)):
+        return splits
+    if not required:  # Enough to choose by, and no more than a tenth of what is trained on.
+        count = independent_count(splits["train"])
+        fraction = (
+            max(1.5 * MIN_VAL_GROUPS, fraction * min(count, data.train_limit or count)) / count
+        )
+    # With a limit, features are computed only for the sample. `without_leaks` then uses them.
+    train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
+    unseen, labels = _unseen(train, needs), train.labels * needs.categorical
+    if not unseen.any():
+        if required or len(splits) == 1:
+            raise all_seen("val")
+        return splits
+    if not unseen.all():  # A start that held out a tenth leaves just enough, so all of it is taken.
+        fraction = 1.0 if unseen.mean() < 1.5 * fraction else fraction / unseen.mean()
+
+    if (folds := _given_folds(train)) is not None:
+        count = folds.max() + 1
+        taken = np.clip(round(data.val_fraction * count), 1, count - 1)
+        is_held = ((folds - data.split_seed) % count < taken) & unseen
+    elif is_files(data.source):  # A folder may grow, and a packaged dataset does not.
+        is_held = hold_out_by_content(_group_draws(train, data), labels, fraction, unseen)
+    else:
+        rows = np.flatnonzero(unseen)
+        held = rows if fraction == 1 else rows[hold_out(labels[rows], fraction, data.split_seed)[1]]
+        is_held = np.isin(np.arange(len(train)), held)
+    splits |= {
+        "val": train.take(np.flatnonzero(is_held)),
+        "train": train.take(np.flatnonzero(~is_held)),
+    }
+    return {name: split for name, split in splits.items() if len(split)}
+
+
+def _in_folds(train: Examples, data: DataOptions, needs: Needs) -> Source:
+    train = with_folds(_grouped(train, data, needs, by_features=True), data, needs.categorical)
+    if not (unseen := _unseen(train, needs)).any():
+        raise all_seen("val")
+    val = _limited({"val": train.take(np.flatnonzero(unseen))}, data, needs.categorical)
+    return {"train": train} | val
+
+
+def with_folds(examples: Examples, data: DataOptions, categorical: bool) -> Examples:
+    """Adds the column "fold". Each group goes to the fold that has the fewest of its class."""
+    if (folds := _given_folds(examples)) is None:
+        groups, labels = _groups(examples), examples.labels * categorical
+        _, firsts, group_of, sizes = np.unique(groups, True, True, True)
+        filled, fold_of = np.zeros((labels.max() + 1, FOLDS)), np.zeros(len(firsts), int)
+        for group in np.lexsort((_group_draws(examples, data)[firsts], -sizes)):
+            own = filled[labels[firsts[group]]]
+            fold_of[group] = np.lexsort((filled.sum(axis=0), own))[0]
+            own[fold_of[group]] += sizes[group]
+        folds = fold_of[group_of]
+    return examples.with_columns({"fold": folds})
+
+
+def _given_folds(examples: Examples) -> np.ndarray | None:
+    """Reads a table's `fold` column. A group that it divides goes to one of its folds."""
+    names, folds = np.unique(examples.columns.get("given fold", ()), return_inverse=True)
+    if len(names) < 2:
+        return None
+    _, firsts, group_of = np.unique(_groups(examples), return_index=True, return_inverse=True)
+    folds = np.unique(folds[firsts][group_of] % MAX_FOLDS, return_inverse=True)[1]
+    return folds if folds.any() else None
+
+
+def _grouped(examples: Examples, data: DataOptions, needs: Needs, *, by_features: bool) -> Examples:
+    # A packaged dataset's makers have chosen its examples.
+    if not is_files(data.source) or "group" in examples.columns:
+        return examples
+    features = (
+        needs.features(examples)
+        if needs.features and by_features and data.group == "auto"
+        else None
+    )
+    return grouped(examples, data.group, features, needs.categorical)
+
+
+def _groups(examples: Examples) -> np.ndarray:
+    return examples.columns.get("group", np.arange(len(examples)))
+
+
+def _unseen(examples: Examples, needs: Needs) -> np.ndarray:
+    """Says which examples are in a group of which no earlier model was trained on any image."""
+    if not len(needs.seen):
+        return np.ones(len(examples), bool)
+    groups = _groups(examples)
+    return ~np.isin(groups, groups[np.isin(content_hashes(examples), needs.seen)])
+
+
+def all_seen(split: str) -> InputError:
+    return InputError(
+        f"init_from or the teacher has been trained on every image that could be in {split}, so a "
+        "score on them would flatter. Add new images, or train that model again with some held "
+        f"out. {_SCORE_SEEN}"
+    )
+
+
+def without_leaks(
+    splits: dict[str, ImageSplit], data: DataOptions, needs: Needs
+) -> tuple[dict[str, ImageSplit], dict[str, int]]:
+    """Takes copies of held-out images out of `train`, and seen images out of the other splits.
+
+    It also gives the counts, for `results.json`.
+    """
+    train, held = splits["train"], {name: x for name, x in splits.items() if name != "train"}
+    if not held or data.score_seen or "fold" in train.examples.columns:
+        return splits, {}
+    counts, parts = {}, [train, *held.values()]
+    links = links_of(np.concatenate([part.hashes for part in parts]))
+    if is_files(data.source) and data.group != "none":
+        links = copy_links(joined(part.examples for part in parts))
+    if (
+        needs.features
+        and data.train_limit
+        and data.group == "auto"
+        and "group" in train.examples.columns
+    ):
+        both = joined([train.examples, splits.get("val", train.take(np.zeros(0, int))).examples])
+        links += near_copy_links(needs.features(both), both.labels, needs.categorical)
+    groups = components(sum(map(len, parts)), links)
+    leaks = np.isin(groups[: len(train)], groups[len(train) :])
+    if leaks.all():
+        raise InputError(f"Every training image is also a held-out one. {_SCORE_SEEN}")
+    if leaks.any():
+        names = listed(train.examples.take(np.flatnonzero(leaks)).ids, 5)
+        say(f"Leaving {leaks.sum():,} image(s) out of train, whose copies are held out:{names}")
+        counts["copies_left_out"], train = int(leaks.sum()), train.take(np.flatnonzero(~leaks))
+    for name, split in held.items():
+        if (seen := np.isin(split.hashes, needs.seen)).all():
+            raise all_seen(name)
+        if seen.any():
+            say(f"Leaving {seen.sum():,} image(s) out of {name}, which an earlier model saw.")
+            counts["seen_left_out"] = counts.get("seen_left_out", 0) + int(seen.sum())
+            held[name] = split.take(np.flatnonzero(~seen))
+    return {"train": train} | held, counts
+
+
+def without_repeats(splits: dict[str, Pairs]) -> tuple[dict[str, Pairs], dict[str, int]]:
+    """Takes the sentences that are held out, too, out of `train`."""
+    held = {x for name, pairs in splits.items() if name != "train" for x in pairs.sources}
+    train = splits["train"]
+    if not (kept := [row for row, sentence in enumerate(train.sources) if sentence not in held]):
+        raise InputError(f"Every training sentence is also a held-out one. {_SCORE_SEEN}")
+    if not (count := len(train) - len(kept)):
+        return splits, {}
+    say(f"Leaving {count:,} sentence(s) out of train, since they are also held out.")
+    return splits | {"train": train.take(kept)}, {"copies_left_out": count}
+
+
+def _labels_kept_only(splits: Source, data: DataOptions, needs: Needs) -> Source:
+    if not data.labelled:
+        return splits
+    return splits | {
+        "train": splits["train"].take(_labels_kept(splits["train"], data, needs.categorical))
     }
 
 
@@ -138,22 +350,28 @@ def _labels_kept(train: Examples, data: DataOptions, categorical: bool) -> np.nd
     return balanced_sample(content_hashes(train), groups, data.labelled, data.split_seed)
 
 
-def _partly_labelled(found: Source, data: DataOptions, needs_classes: bool) -> Source:
+def _partly_labelled(found: Source, data: DataOptions, needs: Needs) -> Source:
     """Splits data in which labels are optional. No copy of a held-out image is trained on."""
     classes = [name for name in class_names_of(found) if name]
     found = {split: examples.relabelled(classes) for split, examples in found.items()}
     labelled = {split: x.labelled() for split, x in found.items() if len(x.labelled())}
     held, pool = [x for split, x in found.items() if split != "train"], [found["train"]]
     splits: Source = {}
-    if needs_classes or len(np.unique(pool[0].labelled().labels)) > 1:
+    if needs.categorical or len(np.unique(pool[0].labelled().labels)) > 1:
         labelled.setdefault("train", pool[0].labelled())
-        splits = _divided(labelled, data, True)
+        splits = _with_val(labelled, data, dataclasses.replace(needs, categorical=True))
         held += [splits["val"]] if "val" in splits else []
         splits = _limited(splits, data, True)
         pool = [pool[0].take(np.flatnonzero(pool[0].labels == NO_LABEL))]
     if data.unlabelled:
-        further = open_source(data.unlabelled, labels="optional")
-        others = _with_train(further, data.unlabelled, data.bit_depth)
+        further = open_source(
+            data.unlabelled, labels="optional", table=TableOptions(label_column=NONE)
+        )
+        depth = found["train"].reading.bit_depth
+        others = {
+            n: x.read_with(bit_depth=depth)
+            for n, x in _with_train(further, data.unlabelled).items()
+        }
         pool, held = [*pool, others.pop("train")], [*held, *others.values()]
 
     parts = [_limited({"train": x.without_labels()}, data, False)["train"] for x in pool if len(x)]
@@ -190,19 +408,27 @@ def draws(hashes: np.ndarray, seed: int, purpose: str) -> np.ndarray:
     return np.array([hash_of(f"{purpose} {seed} {each}".encode()) / 2**64 for each in hashes])
 
 
+def _group_draws(examples: Examples, data: DataOptions) -> np.ndarray:
+    """Gives each image its group's number from 0 to 1. An image that cannot be read has none."""
+    hashes, groups = content_hashes(examples), _groups(examples)
+    least = np.full(groups.max() + 1, np.iinfo(np.uint64).max)
+    np.minimum.at(least, groups[hashes != UNREADABLE], hashes[hashes != UNREADABLE])
+    return np.where(hashes == UNREADABLE, np.inf, draws(least[groups], data.split_seed, "val"))
+
+
 def hold_out_by_content(
-    hashes: np.ndarray, labels: np.ndarray, fraction: float, seed: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the rows to keep and to hold out. A class of two or more is on both sides."""
-    drawn = draws(hashes, seed, "val")
-    drawn[hashes == UNREADABLE] = np.inf  # They would give a class's side nothing.
-    held, kept = [drawn[drawn < fraction]], []
+    drawn: np.ndarray, labels: np.ndarray, fraction: float, allowed: np.ndarray
+) -> np.ndarray:
+    """Says which rows to hold out. A class of two or more groups is on both sides."""
+    drawn = np.where(allowed, drawn, np.inf)
+    held, kept = [drawn[drawn < fraction]], [drawn[:0]]
     for label in np.unique(labels):
         own = np.unique(drawn[(labels == label) & np.isfinite(drawn)])
-        held.append(own[:-1][:1])
-        kept.append(own[-1:])
-    is_held = np.isin(drawn, np.setdiff1d(np.concatenate(held), np.concatenate(kept)))
-    return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+        if allowed[labels == label].all():  # Otherwise the others are there to train on.
+            kept.append(own[-1:])
+            own = own[:-1]
+        held.append(own[:1])
+    return np.isin(drawn, np.setdiff1d(np.concatenate(held), np.concatenate(kept)))
 
 
 def balanced_sample(hashes: np.ndarray, labels: np.ndarray, count: int, seed: int) -> np.ndarray:

@@ -136,8 +136,13 @@ def scores_of(model: Any, workdir: Path, precision: str) -> Scores:
     }
     if not recorded:
         return Scores()
+    kind = ""
+    if "folds" in results:
+        kind = f" They are out-of-fold, from {results['folds']} heads trained like this one."
+    if results.get("chosen_by_val"):
+        kind = " The weights were chosen by val, so its scores are a little high."
     if not (reason := _difference(model, workdir, results, precision)):
-        return Scores(recorded, "The run recorded these with the same weights and code.")
+        return Scores(recorded, f"The run recorded these with the same weights and code.{kind}")
     say(f"Scoring the model again for its card, since {reason}.")
     try:
         found = {
@@ -153,7 +158,7 @@ def scores_of(model: Any, workdir: Path, precision: str) -> Scores:
             "scored again on the run's held-out data."
         )
     values = {name: found[name] for name in recorded if name in found}
-    return Scores(values, f"These were measured at export, since {reason}.")
+    return Scores(values, f"These were measured at export, since {reason}.{kind}")
 
 
 def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: str) -> str:

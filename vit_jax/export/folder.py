@@ -8,7 +8,7 @@ from typing import Any
 
 from vit_jax.cache import checksum
 from vit_jax.config import typed
-from vit_jax.data.sources import NAMED, TOY_CORPUS
+from vit_jax.data.sources import NAMED, TOY_CORPUS, is_at_hand
 from vit_jax.data.splitting import DataOptions
 from vit_jax.inference.loader import read_stored
 from vit_jax.messages import InputError, RunError
@@ -17,6 +17,7 @@ from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     LOCATIONS,
+    OUT_OF_FOLD_FILE,
     remember_data,
     write_arrays,
     write_exported,
@@ -33,12 +34,16 @@ def write_folder(model: Any, folder: Path) -> str:
     write_exported(folder, metadata, model.weights)
     if familiarity := getattr(model, "familiarity", None):
         write_arrays(folder / FAMILIARITY_FILE, vars(familiarity))
+    if out_of_fold := getattr(model, "out_of_fold", None):
+        write_arrays(folder / OUT_OF_FOLD_FILE, vars(out_of_fold))
+    if len(model.seen.all):
+        model.seen.write(folder)
     reference.code.write(folder, with_diff=False)
     read, weights = read_stored(folder)
     if read.to_json() != metadata.to_json() or checksum(weights) != checksum(model.weights):
         raise RunError("The export did not read back as it was written, so it was not kept.")
     remember_data(model.metadata)
-    if model.metadata.config.get("data.source"):
+    if is_at_hand(model.metadata.config.get("data.source", "")):
         data = typed(DataOptions, model.metadata.as_config().data)
         with contextlib.suppress(InputError, OSError):  # An export does not need the data.
             if splits := StoredSplits.read(model.folder, model.metadata, data):

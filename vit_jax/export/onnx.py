@@ -10,8 +10,10 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.decoding import BACKGROUND
+from vit_jax.data.neighbours import unit
 from vit_jax.data.sampling import sample
 from vit_jax.data.sources import open_source
+from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.export.card import onnx_snippet
 from vit_jax.inference import evaluation, int8
 from vit_jax.inference.classifier import Classifier
@@ -26,7 +28,6 @@ from vit_jax.inference.onnx_graph import (
 )
 from vit_jax.messages import InputError, say
 from vit_jax.tasks.multi_label import THRESHOLD
-from vit_jax.tasks.neighbours import unit
 
 
 def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") -> str:
@@ -81,7 +82,7 @@ LEAST_AGREEMENT = 0.98
 def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
     """Gives images to check int8 on, and their description: the source's, or the run's own."""
     if source:
-        splits = open_source(source, labels="optional")
+        splits = open_source(source, labels="optional", table=TableOptions(label_column=NONE))
         name = next(n for n in ("val", "test", *splits) if n in splits)
     else:
         try:

@@ -29,6 +29,7 @@ from vit_jax.models.backbone import Backbone
 from vit_jax.tasks import Task
 from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.seen import Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Classifier:
     task: Task
     folder: Path | None = None  # The workdir or the export, unless the model was imported.
     familiarity: Familiarity | None = None
+    out_of_fold: evaluation.OutOfFold | None = None  # Of a probe that was cross-validated.
     text_tower: Any = None  # Of CLIP or SigLIP.
     precision: str = "float32"
     batch_size: int = 0
@@ -79,6 +81,11 @@ class Classifier:
     @functools.cached_property
     def backbone(self) -> Backbone:
         return Backbone.of(self.module, self.preprocessing.size)
+
+    @functools.cached_property
+    def seen(self) -> Seen:
+        """What it was trained on here. An imported model's training images are not known."""
+        return (self.folder and Seen.read(self.folder)) or evaluation.recovered_seen(self)
 
     def predict(
         self,
@@ -117,9 +124,13 @@ class Classifier:
         *,
         top_k: int = 5,
         skip_unreadable: bool = False,
+        **table: str,
     ) -> dict[str, Any]:
-        """Scores a split of a SOURCE. By default, the test or val split that training scored."""
-        return evaluation.evaluate(self, str(source or ""), split, top_k, skip_unreadable)
+        """Scores a split of a SOURCE. By default, the test or val split that training scored.
+
+        Images that the model was trained on are left out. `table` are keys such as `label_column`.
+        """
+        return evaluation.evaluate(self, str(source or ""), split, top_k, skip_unreadable, table)
 
     def outputs(self, pixels: Pixels) -> np.ndarray:
         """The raw outputs, such as logits, for pixels that already have the model's size."""

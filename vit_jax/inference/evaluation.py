@@ -1,6 +1,9 @@
 """Scores a loaded image model on labelled data: the run's own, or a source that the user names."""
 
+import contextlib
 import dataclasses
+import os
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,15 +11,19 @@ import numpy as np
 from vit_jax import own_code
 from vit_jax.config import typed
 from vit_jax.data.examples import UNSPLIT, Examples, Source
-from vit_jax.data.image_split import ImageSplit, read_splits
-from vit_jax.data.sources import open_source
-from vit_jax.data.splitting import DataOptions, split_images
+from vit_jax.data.groups import effective_size, group_numbers
+from vit_jax.data.image_split import ImageSplit, content_hashes, read_splits
+from vit_jax.data.sources import absolute_source, is_at_hand, open_source
+from vit_jax.data.sources.table import NONE, TableOptions
+from vit_jax.data.splitting import DataOptions, Needs, split_images
 from vit_jax.inference.image_runner import pick_outputs
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, say, say_once
 from vit_jax.pretrained import imagenet
 from vit_jax.tasks import Task, neighbours
-from vit_jax.tasks.classification import where_it_fails
+from vit_jax.tasks.classification import accuracy_interval, where_it_fails
 from vit_jax.tasks.task import as_plain
+from vit_jax.workdir.metadata import OUT_OF_FOLD_FILE
+from vit_jax.workdir.seen import Seen
 from vit_jax.workdir.splits import restored_splits
 
 if TYPE_CHECKING:
@@ -28,44 +35,116 @@ class Found:
     name: str  # Of the split to score.
     splits: Source
     needs_check: bool = False  # The run's data was split anew, and may have changed.
+    is_own: bool = False  # Whether it is the run's own data.
+    as_trained: bool = False  # Whether the user asked for the training images.
 
     @property
     def examples(self) -> Examples:
         return self.splits[self.name]
 
 
+@dataclasses.dataclass(frozen=True)
+class OutOfFold:
+    """A probe's output for each training image, from a head that was trained without its fold."""
+
+    hashes: np.ndarray
+    outputs: np.ndarray
+
+    def of(self, hashes: np.ndarray) -> np.ndarray:
+        order = np.argsort(self.hashes)
+        return self.outputs[order[np.searchsorted(self.hashes, hashes, sorter=order)]]
+
+
 def evaluate(
-    model: "Classifier", source: str, split: str | None, top_k: int, skip_unreadable: bool
+    model: "Classifier",
+    source: str,
+    split: str | None,
+    top_k: int,
+    skip_unreadable: bool,
+    table: dict[str, str] | None = None,
 ) -> dict[str, Any]:
-    found = find(model, source, split)
+    found = find(model, source, split, table)
     skip = skip_unreadable or (not source and model.metadata.config["data.skip_unreadable"])
     data = read(model, found.name, found.examples, skip)
     if found.needs_check:
         model.metadata.require_same_data(found.name, data.fingerprint())
     if not len(data := data.take(np.flatnonzero(data.labels >= 0))):
         raise InputError("These images have no labels. Name some that do, with --data=SOURCE.")
+    data, about = without_seen(model, found, data)
     if model.task.names:
-        return {"split": found.name} | assess(model, data, top_k)[0]
+        return about | assess(model, data, top_k)[0]
     train = found.splits.get("train") if found.name != "train" else None
     bank = (
         read(model, "train", train.take(neighbours.bank_rows(train.labels)), skip)
         if train
         else None
     )
-    return {"split": found.name} | _by_neighbours(model, data, bank, top_k)
+    return about | _with_groups(_by_neighbours(model, data, bank, top_k), data)
 
 
-def find(model: "Classifier", source: str, split: str | None) -> Found:
+def without_seen(
+    model: "Classifier", found: Found, data: ImageSplit
+) -> tuple[ImageSplit, dict[str, Any]]:
+    """Leaves out the images that the model was trained on, and says what kind of score is left."""
+    about: dict[str, Any] = {"split": found.name, "seen_examples": 0}
+    if "fold" in data.examples.columns and not found.as_trained:
+        return data, about | {"out_of_fold": True}
+    data = dataclasses.replace(
+        data,
+        examples=dataclasses.replace(
+            data.examples, columns={n: x for n, x in data.examples.columns.items() if n != "fold"}
+        ),
+    )
+    seen = np.isin(data.hashes, model.seen.all)
+    if found.as_trained or (found.is_own and model.metadata.config["data.score_seen"]):
+        return data, about | {"trained_on": bool(seen.any())}
+    if seen.all():
+        raise InputError(
+            f"The model was trained on all {len(data):,} of these images, so they give no honest "
+            "score. Name others, or leave out --data for the run's own held-out score. To score "
+            "them all the same, add --split=train."
+        )
+    if seen.any():
+        say(f"Leaving out {seen.sum():,} image(s) that the model was trained on.")
+        data = data.take(np.flatnonzero(~seen))
+    return data, about | {"seen_examples": int(seen.sum())}
+
+
+def recovered_seen(model: "Classifier") -> Seen:
+    """For a run with no record of what it saw, reads its training split again if it can."""
+    with contextlib.suppress(InputError):
+        if is_at_hand(model.metadata.config.get("data.source", "")):
+            train = find(model, "", "train").examples.read_with(**model.preprocessing.reading)
+            is_probe = model.metadata.config["transfer.method"] == "linear_probe"
+            return Seen().after(content_hashes(train), head_only=is_probe)
+    if model.metadata.config:
+        say_once(
+            f"Note: {model.folder} has no record of what it trained on, so that is not checked."
+        )
+    return Seen()
+
+
+def find(
+    model: "Classifier", source: str, split: str | None, table: dict[str, str] | None = None
+) -> Found:
     """Finds the split to score. Where the model has classes, its labels are numbered by them."""
-    task, needs_check = model.task, False
+    task, needs_check, config = model.task, False, model.metadata.config
     if source:
-        splits = open_source(source, labels=task.labels.replace("optional", "required"))
+        options = typed(TableOptions, model.metadata.as_config().data)  # As the run read its own.
+        if options.split_column != NONE and config.get("data.source") != absolute_source(source):
+            options = dataclasses.replace(options, split_column="")
+        options = dataclasses.replace(options, **table or {})
+        splits = open_source(
+            source, labels=task.labels.replace("optional", "required"), table=options
+        )
+        if split == "train" and UNSPLIT in splits:
+            splits = {"train": splits[UNSPLIT]}
     else:
         splits, needs_check = _own_splits(model, split)
     name = split or next((n for n in ("test", "val", UNSPLIT) if n in splits), "train")
     if name not in splits:
         raise InputError(f"There is no split {name!r}. Choose from {', '.join(splits)}.")
-    if not (split or source or model.metadata.config["data.hold_out"]) and name == "train":
+    if not (split or source) and name == "train":
         raise InputError(
             "This run trained on every image. Name others with --data=SOURCE, or score those all "
             "the same with --split=train."
@@ -74,7 +153,7 @@ def find(model: "Classifier", source: str, split: str | None) -> Found:
         spelled = imagenet.respelled(list(splits[name].class_names), task.names)
         examples = dataclasses.replace(splits[name], class_names=spelled)
         splits = {name: examples.relabelled(task.names, f"The data ({source or name})")}
-    return Found(name, splits, needs_check)
+    return Found(name, splits, needs_check, is_own=not source, as_trained=split == "train")
 
 
 def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
@@ -90,7 +169,12 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
     if stored := restored_splits(model.folder, metadata, data, split):
         return stored, False
     data = dataclasses.replace(data, score_test=data.score_test or split == "test")
-    return split_images(data, model.task.categorical, model.task.labels), True
+    task = model.task
+    was_in_folds = bool(model.folder and (model.folder / OUT_OF_FOLD_FILE).is_file())
+    depth = model.preprocessing.bit_depth
+    return split_images(
+        data, Needs(task.categorical, task.labels, was_in_folds, bit_depth=depth)
+    ), True
 
 
 def read(model: "Classifier", name: str, examples: Examples, skip_unreadable: bool) -> ImageSplit:
@@ -100,14 +184,43 @@ def read(model: "Classifier", name: str, examples: Examples, skip_unreadable: bo
 
 def assess(model: "Classifier", data: ImageSplit, top_k: int) -> tuple[dict[str, Any], Any, Any]:
     """The scores and details, then the outputs and targets if the details needed them whole."""
-    task, batches = model.task, model.runner.batches(pick_outputs, data, "Evaluating")
+    task, batches = model.task, _outputs(model, data)
     if type(task).details is Task.details:
-        return task.score_split(batches, data), None, None
+        return _with_groups(task.score_split(batches, data), data), None, None
     outputs = np.concatenate(list(batches))
     with own_code.blamed():
         targets = np.asarray(task.targets([data.label(row) for row in range(len(data))]))
         details = task.details(outputs, targets, data.examples.ids, top_k)
-    return task.score_split([outputs], data) | as_plain(details), outputs, targets
+    return (
+        _with_groups(task.score_split([outputs], data) | as_plain(details), data),
+        outputs,
+        targets,
+    )
+
+
+def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
+    if "fold" not in data.examples.columns:
+        return model.runner.batches(pick_outputs, data, "Evaluating")
+    if not model.out_of_fold or model.precision not in (
+        "float32",
+        model.metadata.config["transfer.precision"],
+    ):
+        raise InputError(
+            "This probe was trained on every image. Its score comes from the out-of-fold outputs "
+            "of the finished run, with its code and precision. Name other images, with --data."
+        )
+    return [model.out_of_fold.of(data.hashes)]
+
+
+def _with_groups(scores: dict[str, Any], data: ImageSplit) -> dict[str, Any]:
+    """Related images are no independent evidence, so the interval counts their groups."""
+    examples = data.examples
+    if (groups := examples.columns.get("group")) is None:
+        on_disk = os.path.isabs(examples.ids[0])
+        groups = group_numbers(examples)[0] if on_disk else data.hashes
+    if "accuracy_interval" in scores and "accuracy" in scores:
+        scores["accuracy_interval"] = accuracy_interval(scores["accuracy"], effective_size(groups))
+    return scores | {"groups": len(np.unique(groups))}
 
 
 def _by_neighbours(

@@ -10,7 +10,7 @@ from typing import Self
 
 import numpy as np
 
-from vit_jax.tasks.neighbours import nearest, unit
+from vit_jax.data.neighbours import nearest, unit
 
 ACCEPTED = 0.95  # The fraction of held-out images that count as familiar.
 MAX_REMEMBERED = 2000
@@ -23,15 +23,19 @@ class Familiarity:
     threshold: np.ndarray
 
     @classmethod
-    def fit(cls, trained: np.ndarray, held_out: np.ndarray) -> Self:
+    def fit(cls, trained: np.ndarray, held_out: np.ndarray, groups: np.ndarray) -> Self:
         """Sets the threshold from held-out images.
 
-        If those are few, training images help to set it.
+        If those are few, training images help to set it, each scored against the other `groups`.
         """
         bank = unit(trained).astype(np.float16)
         scores = _scores(unit(held_out), bank) if len(held_out) else np.zeros(0, np.float32)
-        if len(scores) < ENOUGH_HELD_OUT and len(bank) > 1:
-            scores = np.concatenate([scores, _scores(None, bank)])
+        if len(scores) < ENOUGH_HELD_OUT and len(np.unique(groups)) > 1:
+            others = [
+                _scores(bank[groups == n].astype(np.float32), bank[groups != n])
+                for n in np.unique(groups)
+            ]
+            scores = np.concatenate([scores, *others])
         # The rank at which a new image of the same kind is accepted that often, or more.
         rank = max(int((1 - ACCEPTED) * (len(scores) + 1)) - 1, 0)
         return cls(bank, np.sort(scores)[rank : rank + 1] - 1e-5)
@@ -43,6 +47,6 @@ class Familiarity:
         ]
 
 
-def _scores(features: np.ndarray | None, bank: np.ndarray) -> np.ndarray:
+def _scores(features: np.ndarray, bank: np.ndarray) -> np.ndarray:
     """Gives the mean cosine to the nearest few training images, since one may be an outlier."""
     return nearest(features, bank.astype(np.float32), 5)[0].mean(axis=1)

@@ -8,10 +8,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.decoding import DecodeOptions, UnreadableImage, read_image, to_rgb, warn_of_sliver
+from vit_jax.data.decoding import (
+    MAX_CAMERA_BITS,
+    DecodeOptions,
+    UnreadableImage,
+    read_image,
+    to_rgb,
+)
 from vit_jax.data.loader import on_all_cores
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, say_once
 
 _CHANNELS = (1, 3, 4)
 _LAYOUT = (
@@ -58,10 +64,11 @@ def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
 
 
 def fitted_image(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
-    if "peak" in image.info and not preprocessing.bit_depth:
-        # Rounded up to whole bits, so that a folder of such images gets few warnings.
-        peak = 2.0 ** np.ceil(np.log2(max(image.info["peak"], 2**-7)))
-        warn_of_sliver([peak], "some deep images")
+    if image.info.get("used_bits", 16) <= MAX_CAMERA_BITS and not preprocessing.bit_depth:
+        say_once(
+            "Warning: some 16-bit images use under a quarter of their range, and are read as dark, "
+            "as a viewer shows them. A model that is trained on such images learns their depth."
+        )
     return preprocessing.fit(image)
 
 

@@ -10,6 +10,7 @@ import flax.linen as nn
 from vit_jax.config import default_config
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.onnx_graph import require_extra
 from vit_jax.inference.precision import require_known
@@ -21,6 +22,7 @@ from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     METADATA_FILE,
+    OUT_OF_FOLD_FILE,
     WEIGHTS_FILE,
     Metadata,
     Weights,
@@ -111,9 +113,9 @@ def _stored(
     folder, (metadata, weights) = local_path(model, "A MODEL"), read_stored(model)
     metadata = with_data(metadata)
 
-    def require_same_code(module: nn.Module, task: Any) -> None:
+    def require_same_code(module: nn.Module, task: Any) -> bool:
         reference = ReferenceOutputs(module, metadata, task)
-        reference.require(
+        return reference.require(
             metadata.witness, weights, model, allow_changed_code=options.allow_changed_code
         )
 
@@ -128,8 +130,9 @@ def _stored(
     module = stored_module(metadata, options.files, model) if module is None else module
     loaded = Classifier(module, weights, metadata, task, folder)
     # A caller who passes another module than the one that was trained means it to differ.
-    if not given or is_stored(_with_module(loaded, module).module, metadata):
-        require_same_code(module, task)
+    is_meant = not given or is_stored(_with_module(loaded, module).module, metadata)
+    if is_meant and require_same_code(module, task) and (folder / OUT_OF_FOLD_FILE).is_file():
+        loaded.out_of_fold = OutOfFold(**read_arrays(folder / OUT_OF_FOLD_FILE))
     if size:
         return _at_size(loaded, size)
     if (folder / FAMILIARITY_FILE).is_file():

@@ -9,12 +9,12 @@ import numpy as np
 from vit_jax.data.decoding import UnreadableImage
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
+from vit_jax.data.neighbours import nearest, unit
 from vit_jax.data.sources.folder import named_images
 from vit_jax.data.splitting import UNREADABLE, content_hashes
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.messages import InputError, listed, say
-from vit_jax.tasks.neighbours import nearest, unit
 
 
 def search(
@@ -46,15 +46,15 @@ def search(
 # Images that are read only as far as their features are not yet known.
 
 
-def readable(model: Classifier, examples: Examples) -> tuple[ImageSplit, list[str]]:
+def readable(model: Classifier, examples: Examples) -> tuple[ImageSplit, dict[str, str]]:
     """Gives the images that can be read, and what is wrong with each of the others."""
     examples = examples.read_with(**model.preprocessing.reading)
-    hashes, problems = content_hashes(examples), []
+    hashes, problems = content_hashes(examples), {}
     for row in np.flatnonzero(hashes == UNREADABLE).tolist():
         try:
             examples.read(examples.ids[row])
         except UnreadableImage as error:
-            problems.append(f"{examples.ids[row]}: {error}")
+            problems[examples.ids[row]] = str(error)
     split = ImageSplit(examples, model.preprocessing, hashes, None, 0.0)
     return split.take(np.flatnonzero(hashes != UNREADABLE)), problems
 
@@ -65,8 +65,8 @@ def embed_paths(
     """The images in these files and folders, their features, and what could not be read."""
     named = dict(named_images(paths))
     files = [path for path, why in named.items() if not why]
-    split, problems = readable(model, Examples.of_files(files))
-    problems += [f"{path}: {why}" for path, why in named.items() if why]
+    split, unread = readable(model, Examples.of_files(files))
+    problems = [f"{path}: {why}" for path, why in (named | unread).items() if why]
     if not len(split):
         raise InputError(f"There is no image that can be read:{listed(problems)}")
     return split, model.runner.cached(split, "Features"), problems

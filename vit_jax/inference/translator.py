@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax.config import typed
@@ -13,12 +14,13 @@ from vit_jax.data.sources import parallel_text
 from vit_jax.data.special_tokens import EOS
 from vit_jax.data.splitting import DataOptions, split_sentences
 from vit_jax.data.tokenizer import Tokenizer
-from vit_jax.messages import InputError, listed
+from vit_jax.messages import InputError, listed, say
 from vit_jax.models import Transformer
 from vit_jax.runtime.placement import Placement
 from vit_jax.tasks.translation import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner, Translation
 from vit_jax.workdir import modules
 from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.seen import Seen
 from vit_jax.workdir.splits import restored_splits
 
 MAX_BEAM = 100
@@ -32,6 +34,7 @@ class Translator:
     ) -> None:
         self.weights, self.metadata, self.folder = weights, metadata, folder
         self.module = cast(Transformer, modules.stored_module(metadata, (), folder))
+        self.seen = (folder and Seen.read(folder)) or Seen()
         self.variables = unflatten_dict(weights, sep="/")
         self.tokenizer, self.task = Tokenizer(**metadata.preprocessing), Translation()
         config, size = metadata.as_config(), sum(array.nbytes for array in weights.values())
@@ -83,8 +86,20 @@ class Translator:
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
         if needs_check:
             self.metadata.require_same_data(name, pairs.fingerprint())
+        seen = np.isin(pairs.hashes, self.seen.all)
+        about: dict[str, Any] = {"split": name, "seen_examples": 0}
+        if split == "train" or (keys.score_seen and not source):
+            about["trained_on"] = bool(seen.any())
+        elif seen.all():
+            raise InputError(
+                "The model was trained on all of these sentences. Name others, or score them all "
+                "the same with --split=train."
+            )
+        elif seen.any():
+            say(f"Leaving out {seen.sum():,} sentence(s) that the model was trained on.")
+            pairs, about["seen_examples"] = pairs.take(np.flatnonzero(~seen)), int(seen.sum())
         outputs = self._runner.predict(self._placed, pairs, beam)
-        return {"split": name} | self.task.score_split(outputs, pairs)
+        return about | self.task.score_split(outputs, pairs)
 
 
 def _check_beam(beam: int) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 import flax.linen as nn
 import numpy as np
 
+from vit_jax.data.neighbours import unit
 from vit_jax.data.sources.names import tidy_label
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.messages import InputError
 from vit_jax.models.text_tower import ZeroShot
 from vit_jax.tasks import IMAGE_TASKS, Task
-from vit_jax.tasks.neighbours import unit
 from vit_jax.workdir.metadata import Weights
 
 PROMPT = "an image of a {}."  # The best on average in `python -m benchmarks.pretrained prompts`.

@@ -3,16 +3,17 @@
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.mae import Mae
 from vit_jax.tasks.multi_label import MultiLabel
+from vit_jax.tasks.regression import Regression, Values
 from vit_jax.tasks.semi_supervised import SemiSupervised
 from vit_jax.tasks.simclr import Simclr
 from vit_jax.tasks.task import Task
-from vit_jax.tasks.values import Values
 
 __all__ = ["Classification", "Task"]
 
 IMAGE_TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "multi_label": MultiLabel,
+    "regression": Regression,
     "values": Values,
     "mae": Mae,
     "simclr": Simclr,

@@ -118,7 +118,7 @@ def where_it_fails(
             _mistake(names[row], labels[row], probabilities[row], class_names)
             for row in worst.tolist()
         ],
-        "accuracy_interval": accuracy_interval(labels == guesses),
+        "accuracy_interval": accuracy_interval(float(np.mean(labels == guesses)), len(labels)),
     } | calibration(probabilities.max(axis=1), labels == guesses)
 
 
@@ -138,11 +138,12 @@ def _mistake(
 BINS = 15  # As in Guo et al. 2017, arXiv:1706.04599.
 
 
-def accuracy_interval(right: np.ndarray) -> list[float]:
-    """Wilson's 95% interval, for images drawn as these were. It says nothing of other seeds."""
-    from scipy.stats import binomtest
-
-    return list(map(float, binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")))
+def accuracy_interval(accuracy: float, count: float) -> list[float]:
+    """Gives Wilson's 95% interval for so many independent examples. It ignores other seeds."""
+    z = 1.959964
+    half = z * (accuracy * (1 - accuracy) / count + z**2 / 4 / count**2) ** 0.5
+    ends = ((accuracy + z**2 / 2 / count + x) / (1 + z**2 / count) for x in (-half, half))
+    return [min(max(end, 0.0), 1.0) for end in ends]
 
 
 def calibration(confidence: np.ndarray, right: np.ndarray) -> dict[str, Any]:

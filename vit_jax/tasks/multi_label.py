@@ -70,6 +70,17 @@ class MultiLabel(Classification):
             if (said[row] != (targets[row] > 0)).any()
         ]
 
+    def thresholds(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """Gives each tag's logit with the best F1. Taken off the head's bias, it becomes 50%."""
+        from sklearn.metrics import precision_recall_curve
+
+        found = np.zeros(len(self.names), np.float32)
+        for tag in np.flatnonzero((targets.sum(axis=0) > 1) & (targets == 0).any(axis=0)):
+            precision, recall, cuts = precision_recall_curve(targets[:, tag], outputs[:, tag])
+            best = (precision * recall / (precision + recall + 1e-12))[:-1].argmax()
+            found[tag] = cuts[max(best - 1, 0) : best + 1].mean() - 1e-6
+        return found
+
     def finish(self, outputs: Any) -> Any:
         return jax.nn.sigmoid(outputs)
 

@@ -177,6 +177,10 @@ class Task(abc.ABC):
         """What the `evaluate` command gives beside the scores."""
         return {}
 
+    def thresholds(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
+        """Gives a number to take off each output, from a probe's out-of-fold outputs, or None."""
+        return None
+
     def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
         """Gives the report normalised images by title. `outputs` are given if there is a helper."""
         return {"Training images, as augmented": batch["images"]}

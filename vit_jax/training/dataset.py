@@ -18,7 +18,17 @@ from vit_jax.data.examples import NO_LABEL, Source, class_names_of
 from vit_jax.data.loader import Loader, Sampler
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources import parallel_text
-from vit_jax.data.splitting import DataOptions, split_images, split_sentences
+from vit_jax.data.splitting import (
+    MIN_VAL_GROUPS,
+    DataOptions,
+    Needs,
+    can_spare_val,
+    independent_count,
+    split_images,
+    split_sentences,
+    without_leaks,
+    without_repeats,
+)
 from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import InputError, listed
@@ -41,15 +51,35 @@ class Dataset:
     fingerprints: dict[str, str]  # A resumed run must have the same.
     description: str
     options: DataOptions
+    left_out: dict[str, int]  # How many examples were left out to keep the scores honest.
+
+    @property
+    def is_cross_validated(self) -> bool:
+        train = self.splits["train"]
+        return isinstance(train, image_split.ImageSplit) and "fold" in train.examples.columns
+
+    @property
+    def is_too_small_to_tune(self) -> bool:
+        """Says whether there are too few unrelated images to tell fine-tuning from a probe."""
+        if "val" not in self.splits:
+            return not can_spare_val(self.splits["train"].examples)
+        return (
+            self.is_cross_validated
+            or independent_count(self.splits["val"].examples) < MIN_VAL_GROUPS
+        )
 
     @functools.cached_property
     def stored_splits(self) -> StoredSplits:
         found = {name: getattr(x, "examples", None) or x.text for name, x in self.splits.items()}
-        return StoredSplits.of(self.options, found)
+        return StoredSplits.of(self.options, found, self.left_out)
 
 
 def load_dataset(
-    config: ConfigDict, task: Task, pretrained: Classifier | None, workdir: Path | None
+    config: ConfigDict,
+    task: Task,
+    pretrained: Classifier | None,
+    needs: Needs,
+    workdir: Path | None,
 ) -> Dataset:
     """Also lets the task study the labels, which tells it how many outputs it needs."""
     options = typed(DataOptions, config.data)
@@ -59,10 +89,10 @@ def load_dataset(
     if config.task == "translation":
         data = _sentences(config, task, options, splits, preprocessing)
     else:
-        data = _images(config, task, options, splits, preprocessing, pretrained)
+        data = _images(config, task, options, splits, preprocessing, pretrained, needs)
     if stored and splits:  # The files are the same, whatever today's decoders make of them.
         kept = {name: stored["inputs"][name] for name in data.fingerprints}
-        return dataclasses.replace(data, fingerprints=kept)
+        return dataclasses.replace(data, fingerprints=kept, left_out=stored["splits"]["left_out"])
     return data
 
 
@@ -91,11 +121,14 @@ def _images(
     source: Source | None,
     stored: dict[str, Any] | None,
     pretrained: Classifier | None,
+    needs: Needs,
 ) -> Dataset:
-    source = source or split_images(options, task.categorical, task.labels)
+    source = source or split_images(options, needs)
     _study(task, source)
     preprocessing = (
-        Preprocessing.from_json(stored) if stored else _preprocessing(config, pretrained)
+        Preprocessing.from_json(stored)
+        if stored
+        else preprocessing_for(config, pretrained, source["train"].reading.bit_depth)
     )
     splits = image_split.read_splits(
         source,
@@ -103,27 +136,29 @@ def _images(
         stream=config.runtime.stream,
         skip_unreadable=config.data.skip_unreadable,
     )
-    image_split.warn_of_leaks(splits)
+    splits, left_out = (splits, {}) if stored else without_leaks(splits, options, needs)
     if not stored and not pretrained:
         preprocessing = preprocessing.measured_on(splits["train"].even_sample())
 
     fingerprints = {f"{name} data": split.fingerprint() for name, split in splits.items()}
     if task.names and not task.categorical:
         fingerprints["labels"] = digest(class_names_of(source))[:16]
-    return Dataset(splits, preprocessing, fingerprints, _describe(splits, task), options)
+    return Dataset(splits, preprocessing, fingerprints, _describe(splits, task), options, left_out)
 
 
-def _preprocessing(config: ConfigDict, pretrained: Classifier | None) -> Preprocessing:
-    resize, bit_depth = config.data.resize, config.data.bit_depth
+def preprocessing_for(
+    config: ConfigDict, pretrained: Classifier | None, bit_depth: int
+) -> Preprocessing:
+    resize, reading = (
+        config.data.resize,
+        {"bit_depth": bit_depth, "first_page": config.data.first_page},
+    )
     if not pretrained:
-        return Preprocessing(
-            scratch_image_size(config), resize.replace("auto", "crop"), bit_depth=bit_depth
-        )
+        return Preprocessing(scratch_image_size(config), resize.replace("auto", "crop"), **reading)
     # A run rounds in the usual way whatever it starts from, so that every export can follow it.
     changes: dict[str, Any] = {"rounding": Preprocessing.rounding, "trim": Preprocessing.trim}
-    changes |= {"bit_depth": bit_depth} if bit_depth else {}
     changes |= {"resize": resize, "crop_fraction": 1.0} if resize != "auto" else {}
-    return dataclasses.replace(pretrained.preprocessing, **changes)
+    return dataclasses.replace(pretrained.preprocessing, **changes, **reading)
 
 
 def _study(task: Task, source: Source) -> None:
@@ -151,6 +186,8 @@ def _describe(splits: dict[str, image_split.ImageSplit], task: Task) -> str:
     train = splits["train"]
     rows, columns = train.preprocessing.size
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    if "fold" in train.examples.columns:
+        sizes = f"{len(np.unique(train.examples.columns['fold']))} folds of {len(train):,}"
     parts = [f"{sizes} images of {rows}x{columns}", *(["streamed"] if train.streamed else [])]
     if hidden := int((train.labels == NO_LABEL).sum()):
         parts.append(f"{len(train) - hidden:,} of the first with labels")
@@ -167,8 +204,9 @@ def _sentences(
     text: dict[str, Any] | None,
     stored: dict[str, Any] | None,
 ) -> Dataset:
-    text, keys = text or split_sentences(options), config.data
-    parallel_text.warn_of_leaks(text)
+    keys = config.data
+    is_new, text = not text, text or split_sentences(options)
+    text, left_out = without_repeats(text) if is_new and not options.score_seen else (text, {})
     task.study(text["train"].targets)
     if stored:
         tokenizer = Tokenizer(**stored)
@@ -183,7 +221,7 @@ def _sentences(
     fingerprints = {f"{name} data": pairs.fingerprint() for name, pairs in splits.items()}
     sizes = ", ".join(f"{len(pairs):,} {name}" for name, pairs in splits.items())
     description = f"{sizes} sentence pairs, {tokenizer.vocab_size:,} pieces"
-    return Dataset(splits, tokenizer, fingerprints, description, options)
+    return Dataset(splits, tokenizer, fingerprints, description, options, left_out)
 
 
 def build_loader(config: ConfigDict, task: Task, data: Dataset, model: "Model") -> Loader:

@@ -1,5 +1,6 @@
 """What `train.prepare` builds: all that a run needs but its workdir, and how it is evaluated."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -7,16 +8,21 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from flax.traverse_util import flatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.cache import checksum
+from vit_jax.config import load_config
 from vit_jax.config.builders import own_references
 from vit_jax.config.keys import flatten
 from vit_jax.data.examples import NO_LABEL
+from vit_jax.data.groups import group_numbers
 from vit_jax.data.loader import Batch, Loader, read_batches
 from vit_jax.data.sampling import sample
+from vit_jax.data.sources import is_files
+from vit_jax.data.splitting import with_folds
+from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import MAX_REMEMBERED, Familiarity
 from vit_jax.inference.image_runner import batches_of, forward_of, pick_head_inputs
 from vit_jax.inference.loader import LoadOptions
@@ -25,13 +31,14 @@ from vit_jax.tasks import Task
 from vit_jax.tasks.translation import TextRunner
 from vit_jax.training.compiled import CompiledStep
 from vit_jax.training.dataset import Dataset
-from vit_jax.training.model import Model
+from vit_jax.training.model import Model, starts_from_probe
 from vit_jax.training.optimizer import OPTIMIZERS, build_optimizer, require_plain_updates
-from vit_jax.training.probe import FeatureSplit
+from vit_jax.training.probe import FeatureSplit, FittedHeads, suits
 from vit_jax.training.step import TrainState, Variables
 from vit_jax.workdir.changed_code import ReferenceOutputs
-from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.metadata import Metadata, Weights
 from vit_jax.workdir.modules import attributes_of, spec_of
+from vit_jax.workdir.seen import Seen
 
 MAX_STEPS = 2**31 - 1  # The step is counted in 32 bits.
 
@@ -45,6 +52,7 @@ class Experiment:
     model: Model
     loader: Loader
     step: CompiledStep
+    teacher_seen: Seen
 
     @property
     def total_steps(self) -> int:
@@ -66,15 +74,92 @@ class Experiment:
             self.step.placement.put_batch, read_batches(read, steps, streamed=loader.split.streamed)
         )
 
+    @property
+    def is_probe(self) -> bool:
+        return isinstance(self.loader.split, FeatureSplit)
+
+    @functools.cached_property
+    def heads(self) -> FittedHeads | None:
+        """A probe's heads, where the run needs them: for its scores, thresholds or first head."""
+        task, probe, config = self.task, self.model.probe, self.config
+        has_thresholds = type(task).thresholds is not Task.thresholds and suits(task)
+        if not probe or (self.is_probe and not (self.data.is_cross_validated or has_thresholds)):
+            return None
+        if not self.is_probe:  # Fine-tuning starts from what the packaged probe would give.
+            recipe = "multi_label" if task.labels == "tags" else "linear_probe"
+            config = load_config(
+                recipe, {"seed": config.seed, "data.balance_classes": config.data.balance_classes}
+            )
+            task = copy.copy(task)
+            vars(task).update(label_smoothing=config.train.label_smoothing)
+        train = self.data.splits["train"].examples
+        if "fold" not in train.columns:
+            train = with_folds(train, self.data.options, task.categorical)
+        with own_code.blamed():
+            return probe.fit(config, task, train.columns["fold"])
+
+    @property
+    def keeps_first_model(self) -> bool:
+        is_tuning = self.model.is_usable and starts_from_probe(self.config, self.task)
+        return is_tuning and self.data.is_too_small_to_tune
+
+    def initial_state(self, stored: Weights | None) -> TrainState:
+        """Gives the stored state or a new one. A new fine-tuning run gets a fitted head."""
+        state = self.step.initial_state(stored)
+        if stored is not None or self.is_probe or not self.heads:
+            return state
+        head = self._with_thresholds(self.heads.weights)
+        params, ema = (
+            x and x | self.step.placement.put_weights(jax.tree.map(np.array, head))
+            for x in (state.params, state.ema)
+        )
+        return state.replace(params=params, ema=ema)
+
+    def weights_of(self, state: TrainState) -> dict[str, Any]:
+        """Gives the weights that are the MODEL."""
+        return self._with_thresholds(state.weights()) if self.is_probe else state.weights()
+
+    def _with_thresholds(self, weights: dict[str, Any]) -> dict[str, Any]:
+        if not self.heads or self.heads.thresholds is None:
+            return weights
+        return weights | {"params/head/bias": weights["params/head/bias"] - self.heads.thresholds}
+
+    @property
+    def seen(self) -> Seen:
+        """What the model will have been trained on."""
+        hashes = np.union1d(self.data.splits["train"].hashes, self.teacher_seen.all)
+        head_only = self.is_probe or (self.keeps_first_model and bool(self.model.probe))
+        return self.model.seen.after(hashes, head_only=head_only)
+
+    @property
+    def out_of_fold(self) -> OutOfFold | None:
+        if not (self.data.is_cross_validated and self.heads):
+            return None
+        return OutOfFold(self.data.splits["train"].hashes, self.heads.outputs)
+
     def evaluate(self, variables: Variables, *, last: bool = False) -> dict[str, float]:
-        """The task's scores on the held-out splits, named SPLIT_SCORE."""
+        """Gives the task's scores on the held-out splits, named SPLIT_SCORE."""
+        if found := self.out_of_fold:  # These are of the finished heads.
+            return (
+                self.task.evaluate(lambda split, _: [found.of(split.hashes)], self.data.splits)
+                if last
+                else {}
+            )
         skips_test = self.task.slow_to_score and not last
         splits = {n: x for n, x in self.model.splits.items() if n != "test" or not skips_test}
         return self.task.evaluate(functools.partial(self._predict, variables), splits)
 
+    def evaluate_start(self, state: TrainState) -> dict[str, float]:
+        """Scores a first model that can already do the task: on `val`, or else on `test`."""
+        if self.out_of_fold:
+            return self.evaluate(state.variables(), last=True)
+        splits = self.model.splits
+        splits = {n: x for n, x in splits.items() if n != "test" or "val" not in splits}
+        return self.task.evaluate(functools.partial(self._predict, state.variables()), splits)
+
     def evaluate_state(self, state: TrainState, *, last: bool) -> dict[str, float]:
         """With a moving average, the weights themselves are scored too, as SPLIT_SCORE_raw."""
-        scores = self.evaluate(state.variables(), last=last)
+        scores = self.evaluate(unflatten_dict(self.weights_of(state), sep="/"), last=last)
         raw = self.evaluate(state.variables(averaged=False)) if state.ema else {}
         return scores | {f"{name}_raw": raw[name] for name in raw if not name.endswith("_examples")}
 
@@ -86,7 +171,7 @@ class Experiment:
         if self.metadata.reads_text:
             runner = TextRunner(module, preprocessing, placement, self.config.decode.length_penalty)
             return lambda variables, split, title: runner.predict(variables, split)
-        if isinstance(self.loader.split, FeatureSplit):
+        if self.is_probe:
             head = jax.jit(functools.partial(module.apply, train=False))
             return lambda variables, split, title: [np.asarray(head(variables, split.features))]
         return functools.partial(batches_of, forward_of(module, preprocessing, placement))
@@ -105,15 +190,17 @@ class Experiment:
             parts = batches_of(forward, variables, split.take(rows), f"Features of {name}")
             return np.concatenate(list(parts))
 
-        labels = self.data.splits["train"].labels
-        known = np.flatnonzero(labels != NO_LABEL)
-        trained = features(
-            "train", known[sample(labels[known] * self.task.categorical, MAX_REMEMBERED, seed=0)]
-        )
-        if "val" not in self.data.splits:
-            return Familiarity.fit(trained, trained[:0])
+        train, categorical = self.data.splits["train"].examples, self.task.categorical
+        known = np.flatnonzero(train.labels != NO_LABEL)
+        known = known[sample(train.labels[known] * categorical, MAX_REMEMBERED, seed=0)]
+        train, trained = train.take(known), features("train", known)
+        groups = train.columns.get("group", np.arange(len(train)))
+        if "group" not in train.columns and is_files(self.config.data.source):
+            groups = group_numbers(train, self.config.data.group, trained, categorical)[0]
+        if "val" not in self.data.splits or self.data.is_cross_validated:
+            return Familiarity.fit(trained, trained[:0], groups)
         rows = sample(np.zeros(len(self.data.splits["val"]), int), MAX_REMEMBERED, seed=0)
-        return Familiarity.fit(trained, features("val", rows))
+        return Familiarity.fit(trained, features("val", rows), groups)
 
     @functools.cached_property
     def metadata(self) -> Metadata:

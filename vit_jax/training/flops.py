@@ -14,7 +14,6 @@ from vit_jax.data.loader import Batch
 from vit_jax.inference.image_runner import pick_head_inputs, picked
 from vit_jax.runtime import hosts
 from vit_jax.runtime.jaxprs import equations, inner_jaxprs
-from vit_jax.training.probe import FeatureSplit
 from vit_jax.training.step import Loss, TrainState
 
 if TYPE_CHECKING:
@@ -37,7 +36,8 @@ def training_flops(experiment: "Experiment", state: TrainState, steps: int, plan
         batches = (loader.sample(np.full(rows, first)) | {"size": size} for first in firsts)
         each = [_step_flops(experiment, state, batch) / rows for batch in batches]
         total += float(np.average(each, weights=counts)) * int(examples)
-    if isinstance(split := loader.split, FeatureSplit):  # Each image met the backbone once.
+    if probe := experiment.model.probe:  # Each image met the backbone once, for its features.
+        split = probe.splits["train"]
         features = picked(split.backbone.module, split.backbone.preprocessing, pick_head_inputs)
         traced = jax.make_jaxpr(features)(state.variables(), split.images.pixels(np.zeros(1, int)))
         total += product_flops(needed(traced)) * len(split)

@@ -16,9 +16,12 @@ from vit_jax.cache import checksum
 from vit_jax.config import typed
 from vit_jax.config.builders import build_image_model, inference_runtime
 from vit_jax.data.augment import Augmentation
+from vit_jax.data.examples import Examples
+from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
 from vit_jax.data.loader import Batch
+from vit_jax.data.splitting import Needs
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.messages import InputError, listed, say, say_once
 from vit_jax.models import Transformer, initialization
@@ -28,11 +31,13 @@ from vit_jax.tasks import Task
 from vit_jax.tasks.distillation import Distillation
 from vit_jax.tasks.translation import CPU_MICRO_BATCH
 from vit_jax.training import probe
-from vit_jax.training.dataset import Dataset
+from vit_jax.training.dataset import Dataset, preprocessing_for
+from vit_jax.training.probe import Probe
 from vit_jax.training.step import TRAINING_ONLY, Variables, in_precision
 from vit_jax.training.views import Views
 from vit_jax.workdir.metadata import Weights
 from vit_jax.workdir.module_checks import check_outputs, traced, warn_of_extra_positions
+from vit_jax.workdir.seen import Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +52,76 @@ class Model:
     helper: nn.Module | None = None
     learning_rate_scale: Callable[[str], float] = lambda name: 1.0  # For each parameter. 0 freezes.
     init_from: str = ""  # A fingerprint of the pretrained weights, if there are any.
-    is_usable: bool = False  # Whether it can do the task before any training.
+    is_usable: bool = False  # Whether it can do the task before any step.
+    probe: Probe | None = None  # For a probe, or for a fine-tuning run that fits its head first.
+    seen: Seen = dataclasses.field(default_factory=Seen)  # What its first weights were trained on.
 
 
 def load_init_from(config: ConfigDict, options: LoadOptions) -> Classifier | None:
     if config.task == "translation" or not config.init_from:
         return None
     return load_classifier(config.init_from, options, "init_from", config.data.image_size)
+
+
+def load_teacher(config: ConfigDict, options: LoadOptions) -> Classifier | None:
+    if config.task == "translation" or not config.teacher:
+        return None
+    return load_classifier(config.teacher, options, "teacher")
+
+
+def starts_from_probe(config: ConfigDict, task: Task) -> bool:
+    """Says whether a run fine-tunes from a fitted head, and keeps that unless it does better."""
+    if config.task == "translation" or not (config.init_from and config.transfer.from_probe):
+        return False
+    # A val split would need labels beyond those that data.labelled allows.
+    is_plain = probe.suits(task) and not config.teacher and not config.data.labelled
+    return is_plain and config.transfer.method == "finetune"
+
+
+def needs_of(
+    config: ConfigDict,
+    task: Task,
+    pretrained: Classifier | None,
+    teacher: Classifier | None,
+    *,
+    dry_run: bool,
+) -> Needs:
+    """Tells the splitting what the models have seen, and lends it their features."""
+    if config.task == "translation":
+        return Needs()
+    seen = [Seen().all]
+    if not config.data.score_seen:  # What only a head has seen is no bar: it is fitted anew.
+        seen += [pretrained.seen.body] if pretrained else []
+        seen += [teacher.seen.all] if teacher else []
+    wants_val = starts_from_probe(config, task)
+    needs = Needs(task.categorical, task.labels, val=wants_val, seen=np.concatenate(seen))
+    if not pretrained:
+        return needs
+
+    def features(examples: Examples) -> np.ndarray:
+        fit = preprocessing_for(config, pretrained, examples.reading.bit_depth)
+        module = _with_options(pretrained.module, config.model)
+        runner = ImageRunner(
+            module, pretrained.weights, fit, inference_runtime(config), config.transfer.precision
+        )
+        examples = examples.read_with(**fit.reading)
+        split = ImageSplit(examples, fit, content_hashes(examples), None, 0.0)
+        rows = np.flatnonzero(split.hashes != UNREADABLE)  # The others are reported later.
+        if not len(rows):
+            return np.zeros((len(split), 1), np.float32)
+        found = runner.cached(split.take(rows), "Features", pick_head_inputs)
+        every = np.zeros((len(split), found.shape[1]), np.float32)
+        every[rows] = found
+        return every
+
+    chooses = config.train.keep_best or config.train.patience
+    is_probe = config.transfer.method == "linear_probe" and probe.suits(task)
+    return dataclasses.replace(
+        needs,
+        cross_validation=is_probe and not chooses,
+        features=None if dry_run else features,
+        bit_depth=pretrained.preprocessing.bit_depth,
+    )
 
 
 def build_model(
@@ -129,14 +197,23 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     keeps_head = source.class_names == task.names and transfer.method == "finetune"
     keeps_head &= getattr(source.module, "pool", None) == getattr(module, "pool", None)
     keeps_head &= bool(task.names) and not transfer.new_head
-    if keeps_head:
+    held_out = [x.hashes for name, x in data.splits.items() if name != "train"]
+    is_spoilt = any(np.isin(x, source.seen.head).any() for x in held_out)
+    is_a_probes = starts_from_probe(config, task) and (
+        len(source.seen.head) or data.is_too_small_to_tune
+    )
+    if keeps_head and (is_spoilt or is_a_probes):
+        say("The head of init_from is fitted anew, on this run's training images.")
+        keeps_head = False
+        module, weights = _with_new_head(module, weights, len(task.names), size)
+    elif keeps_head:
         say("Keeping the head of init_from, which has the same classes as the data.")
     else:
         if task.names:
             say(f"Giving init_from a new head, with {len(task.names)} output(s).")
         module, weights = _with_new_head(module, weights, len(task.names), size)
 
-    _warn_of_changes(config.data, source, data)
+    _warn_of_changes(config.data, source)
 
     backbone = functools.cache(lambda: Backbone.of(module, size))
     if transfer.freeze_blocks and transfer.freeze_blocks > len(backbone().blocks):
@@ -153,6 +230,17 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
         is_frozen = transfer.freeze_blocks and layer <= transfer.freeze_blocks
         return 0.0 if is_frozen else transfer.layer_decay ** (last - layer)
 
+    first_probe = None
+    if starts_from_probe(config, task) and not keeps_head:
+        try:
+            first_probe = _probe_of(config, module, weights, data)
+        except InputError as error:  # Its head is not its last step.
+            if data.is_cross_validated:
+                raise InputError(
+                    "This model's head cannot be fitted alone. "
+                    "Add --config.transfer.from_probe=false."
+                ) from error
+
     return Model(
         module,
         module,
@@ -162,7 +250,9 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
         weights,
         learning_rate_scale=learning_rate_scale,
         init_from=checksum(source.weights)[:16],
-        is_usable=keeps_head or not task.names,  # Features are scored with no head.
+        is_usable=keeps_head or bool(first_probe) or not task.names,  # Features need no head.
+        probe=first_probe,
+        seen=source.seen if keeps_head else Seen(source.seen.body),
     )
 
 
@@ -172,7 +262,7 @@ def _with_options(source: Any, keys: ConfigDict) -> nn.Module:
     if lacking := [
         f"model.{name}" for name in ("dropout", "drop_path") if keys[name] and name not in fields
     ]:
-        say(f"Warning: the model of init_from has no use for {', '.join(lacking)}.")
+        say_once(f"Warning: the model of init_from has no use for {', '.join(lacking)}.")
     if not hasattr(source, "pooled"):  # A model of the user's own keeps its rates, unless asked.
         return source.clone(
             **{n: keys[n] for n in ("dropout", "drop_path") if keys[n] and n in fields}
@@ -201,42 +291,41 @@ def _with_new_head(
     }
 
 
-def _warn_of_changes(keys: ConfigDict, source: Classifier, data: Dataset) -> None:
+def _warn_of_changes(keys: ConfigDict, source: Classifier) -> None:
     """For a run that goes on from an earlier one on the same data, and is compared with it."""
     before = source.metadata.as_config().data
     if before.source != keys.source:
         return
-    if "val" in data.splits and data.fingerprints["val data"] != source.metadata.inputs.get(
-        "val data"
-    ):
-        say(
-            "Warning: this val split is not init_from's, and may hold images that init_from was "
-            "trained on, which flatters the score. Train that again on today's data first."
-        )
     for key, inherited in (("image_size", ()), ("resize", "auto")):
         if inherited not in (before[key], keys[key]) and before[key] != keys[key]:
             say(f"Warning: init_from had data.{key}={before[key]}, and this run has {keys[key]}.")
 
 
+def _probe_of(config: ConfigDict, module: nn.Module, weights: Weights, data: Dataset) -> Probe:
+    runtime, precision = inference_runtime(config), config.transfer.precision
+    backbone = ImageRunner(module, weights, data.preprocessing, runtime, precision)
+    splits = {name: probe.FeatureSplit(x, backbone, name) for name, x in data.splits.items()}
+    return Probe(probe.head_of(backbone), splits)
+
+
 def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
     """The state still holds the whole model, with all but its head frozen."""
-    runtime, precision = inference_runtime(config), config.transfer.precision
-    backbone = ImageRunner(model.module, model.init_inputs, data.preprocessing, runtime, precision)
+    found = _probe_of(config, model.module, model.init_inputs, data)
     return dataclasses.replace(
         model,
-        in_step=probe.head_of(backbone),
-        splits={name: probe.FeatureSplit(x, backbone, name) for name, x in data.splits.items()},
+        in_step=found.head,
+        splits=found.splits,
+        probe=found,
         cpu_micro_batch=config.train.batch_size,
         views=probe.features_as_inputs,
         learning_rate_scale=lambda name: float(name.startswith("params/head/")),
     )
 
 
-def with_teacher(config: ConfigDict, task: Task, options: LoadOptions) -> tuple[Task, Any]:
+def with_teacher(config: ConfigDict, task: Task, teacher: Classifier | None) -> tuple[Task, Any]:
     """The task that the step minimises, and the teacher's variables if there is a teacher."""
-    if config.task == "translation" or not config.teacher:
+    if not teacher:
         return task, None
-    teacher = load_classifier(config.teacher, options, "teacher")
     teacher.require_head()
     if not teacher.task.categorical:
         raise InputError(f"teacher={config.teacher} must give each image one class, and does not.")

@@ -37,6 +37,7 @@ class Progress:
     scores: dict[str, float] = dataclasses.field(default_factory=dict)  # The latest.
     start: dict[str, float] = dataclasses.field(default_factory=dict)  # Of a trained first model.
     best: dict[str, Any] = dataclasses.field(default_factory=dict)  # Its step, and its `val` score.
+    defends_start: bool = False  # Whether that model stays unless training clearly beats it.
     waited: int = 0  # Evaluations since then.
     gave_up_on: int = 0  # The planned number of steps, if patience ran out before it.
 

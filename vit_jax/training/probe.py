@@ -1,4 +1,8 @@
-"""A linear probe: a head that is trained on the backbone's cached features."""
+"""A linear probe: a head that is trained on the backbone's cached features.
+
+That takes so little time that it can be done once for each fold. So every image gets a prediction
+from a head that never saw it, and the model itself is still trained on all of them.
+"""
 
 import dataclasses
 import functools
@@ -8,13 +12,18 @@ from typing import Any, ClassVar
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 from flax.traverse_util import unflatten_dict
+from ml_collections import ConfigDict
 
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.loader import Batch
+from vit_jax.data.loader import Batch, Loader, Sampler
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
 from vit_jax.messages import InputError
 from vit_jax.models.backbone import recording_head
+from vit_jax.tasks import Task
+from vit_jax.training.optimizer import build_optimizer
+from vit_jax.training.step import TrainState, train_step
 
 
 class Head(nn.Module):
@@ -27,6 +36,14 @@ class Head(nn.Module):
     @nn.compact
     def __call__(self, features: jax.Array, *, train: bool) -> jax.Array:
         return self.gain * nn.Dense(self.features, self.use_bias, name="head")(features)
+
+
+def suits(task: Task) -> bool:
+    """Says whether a task is one of labelled images, each judged alone by the model's outputs."""
+    is_plain = all(
+        getattr(type(task), hook) is getattr(Task, hook) for hook in ("views", "forward", "helper")
+    )
+    return is_plain and task.labels != "optional" and not task.whole_batch
 
 
 def head_of(backbone: ImageRunner) -> Head:
@@ -91,3 +108,74 @@ class FeatureSplit:
         features = self.backbone.cached(self.images, f"Features of {self.name}", pick_head_inputs)
         self.seconds = self.images.seconds + time.perf_counter() - started
         return features
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedHeads:
+    weights: dict[str, np.ndarray]  # Of the head that was trained on every image.
+    thresholds: np.ndarray | None  # See `Task.thresholds`.
+    outputs: np.ndarray  # Each training image's, from the head that did not see its fold.
+
+
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    head: Head
+    splits: dict[str, FeatureSplit]
+
+    def fit(self, config: ConfigDict, task: Task, folds: np.ndarray) -> FittedHeads:
+        """Trains a head without each fold, and one with all, side by side, by this config."""
+        train, keys = self.splits["train"], config.train
+        sampler = Sampler(
+            train.images.labels, keys.batch_size, config.seed, balance=config.data.balance_classes
+        )
+        loader, indices = Loader(train, task.collate, sampler), np.arange(sampler.largest_batch)
+        optimizer = build_optimizer(config, sampler.steps_per_epoch).transformation()
+        options = {
+            "augment": features_as_inputs,
+            "ema_decay": keys.ema_decay,
+            "precision": keys.precision,
+        }
+
+        def one_step(state: TrainState, mask: jax.Array, batch: Batch) -> TrainState:
+            batch, key = batch | {"example_mask": mask}, jax.random.key(0)
+            after = train_step(
+                state, batch, key, model=self.head, task=task, optimizer=optimizer, **options
+            )[0]
+            return optax.tree.where(mask.any(), after, state)
+
+        zeros = optax.tree.zeros_like(
+            jax.eval_shape(
+                functools.partial(self.head.init, train=False),
+                jax.random.key(0),
+                train.features[:1],
+            )
+        )
+        left_out = np.arange(-1, folds.max() + 1)  # The first head leaves out nothing.
+        states = jax.vmap(lambda _: TrainState.create(zeros, optimizer, ema=keys.ema_decay > 0))(
+            left_out
+        )
+        step = jax.jit(jax.vmap(one_step, (0, 0, None)))
+        for number in range(keys.epochs * sampler.steps_per_epoch):
+            batch, rows = (
+                loader.batch(number, indices),
+                np.resize(sampler.rows(number), len(indices)),
+            )
+            states = step(
+                states,
+                batch["example_mask"][None] & (folds[rows][None] != left_out[:, None]),
+                batch,
+            )
+
+        def outputs_of(state: TrainState) -> Any:
+            return self.head.apply(state.variables(), train.features, train=False)
+
+        outputs = np.asarray(jax.vmap(outputs_of)(states))[folds + 1, np.arange(len(folds))]
+        weights = {name: np.asarray(x)[0] for name, x in states.weights().items()}
+        targets = np.asarray(task.targets([train.label(row) for row in range(len(train))]))
+        if not self.head.use_bias or (thresholds := task.thresholds(outputs, targets)) is None:
+            return FittedHeads(weights, None, outputs)
+        # A fold is scored by thresholds that were set without it, so that they do not flatter it.
+        cuts: Any = [
+            task.thresholds(outputs[folds != n], targets[folds != n]) for n in left_out[1:]
+        ]
+        return FittedHeads(weights, thresholds / self.head.gain, outputs - np.stack(cuts)[folds])

@@ -39,6 +39,7 @@ from vit_jax.workdir.curves import draw_curves
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     LOCATIONS,
+    OUT_OF_FOLD_FILE,
     Metadata,
     Weights,
     read_json,
@@ -143,8 +144,8 @@ class Run:
 
     @property
     def remaining_steps(self) -> range:
-        total = self.experiment.total_steps
-        return range(total if self.progress.gave_up_on == total else self.progress.step, total)
+        total, step = self.experiment.total_steps, self.progress.step
+        return range(total if step and self.progress.gave_up_on == total else step, total)
 
     def results_if_finished(self) -> dict[str, Any] | None:
         file = self.workdir / runs.RESULTS_FILE
@@ -158,10 +159,16 @@ class Run:
         experiment, progress, keys = self.experiment, self.progress, self.experiment.config
 
         def record() -> list[dict[str, int]]:
-            for outdated in (runs.RESULTS_FILE, runs.DIVERGED_FILE, FAMILIARITY_FILE):
+            for outdated in (
+                runs.RESULTS_FILE,
+                runs.DIVERGED_FILE,
+                FAMILIARITY_FILE,
+                OUT_OF_FOLD_FILE,
+            ):
                 (self.workdir / outdated).unlink(missing_ok=True)
             if self.remaining_steps:
                 experiment.data.stored_splits.write(self.workdir)
+                experiment.seen.write(self.workdir)
                 stored = self._as_resumed(Metadata.read(self.workdir), progress.step)
                 runs.note_code(
                     self.workdir, stored, experiment.reference.training_code, progress.step
@@ -174,7 +181,7 @@ class Run:
         if self.remaining_steps and progress.gave_up_on:  # It has been extended since.
             progress.gave_up_on = progress.waited = 0
         best = None
-        if keys.train.keep_best and progress.best:
+        if (keys.train.keep_best or progress.defends_start) and progress.best:
             model = self.checkpoints.newest_model()[0] if hosts.is_primary() else {}
             best = _from_primary(model, experiment.step.shapes.weights())
         self.selection = Selection(experiment, progress, best)
@@ -229,7 +236,7 @@ class Run:
         if not all(np.isfinite(array).all() for array in arrays.values()):
             raise diverged(f"The weights are not finite at step {progress.step}")
         model = self.selection.best or {
-            name: hosts.to_host(x) for name, x in state.weights().items()
+            name: hosts.to_host(x) for name, x in self.experiment.weights_of(state).items()
         }
 
         def write() -> None:
@@ -245,7 +252,11 @@ class Run:
         experiment, progress = self.experiment, self.progress
         self._close_tensorboard()
         results: dict[str, Any] = {"step": progress.step, "parameters": experiment.parameters}
-        results |= self.selection.results(state)
+        results |= self.selection.results(state) | experiment.data.left_out
+        if out_of_fold := experiment.out_of_fold:
+            results["folds"] = len(
+                np.unique(experiment.data.splits["train"].examples.columns["fold"])
+            )
         familiarity = experiment.familiarity(self.selection.model(state))
         if self.planned_steps != experiment.total_steps:
             results["extended_from_epochs"] = self.first_epochs
@@ -260,6 +271,8 @@ class Run:
                 self._draw_curves()
             if familiarity:
                 write_arrays(self.workdir / FAMILIARITY_FILE, vars(familiarity))
+            if out_of_fold:
+                write_arrays(self.workdir / OUT_OF_FOLD_FILE, vars(out_of_fold))
             write_json(self.workdir / runs.RESULTS_FILE, results)
         return results
 

@@ -17,11 +17,12 @@ from vit_jax.runtime.placement import explain_out_of_memory
 from vit_jax.training.compiled import CompiledStep
 from vit_jax.training.dataset import build_loader, load_dataset
 from vit_jax.training.experiment import Experiment
-from vit_jax.training.model import build_model, load_init_from, with_teacher
+from vit_jax.training.model import build_model, load_init_from, load_teacher, needs_of, with_teacher
 from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.run import Run
 from vit_jax.training.step import train_step
 from vit_jax.workdir import runs
+from vit_jax.workdir.seen import Seen
 
 
 def train(
@@ -51,6 +52,8 @@ def prepare(
     module: nn.Module | None = None,
     options: LoadOptions | None = None,
     workdir: Path | None = None,
+    *,
+    dry_run: bool = False,
 ) -> Experiment:
     """Builds and checks everything that a run needs. It writes nothing, and compiles no step."""
     config, options = resolved_for_run(config, module), options or LoadOptions()
@@ -58,14 +61,16 @@ def prepare(
     startup.start(config.runtime)
     task = build_task(config)  # Its targets, loss and metrics. See `tasks/task.py`.
     pretrained = load_init_from(config, options)  # If there is one, it decides the images' size.
+    teacher = load_teacher(config, options)
 
     # 1. The data. A run that has begun in the workdir keeps the splits that it began with.
-    data = load_dataset(config, task, pretrained, workdir)
+    needs = needs_of(config, task, pretrained, teacher, dry_run=dry_run)
+    data = load_dataset(config, task, pretrained, needs, workdir)
 
     # 2. The model, and the batches in the form that it takes.
     model = build_model(config, task, data, module, pretrained)
     # The objective is the task itself, or with a teacher the task plus distillation.
-    objective, teacher_variables = with_teacher(config, task, options)
+    objective, teacher_variables = with_teacher(config, task, teacher)
     loader = build_loader(config, task, data, model)
 
     # 3. The optimiser, and the step that joins all of these. See `step.py`.
@@ -80,7 +85,8 @@ def prepare(
         ema_decay=config.train.ema_decay,
     )
     compiled = CompiledStep(step, config, task, model, optimizer, loader, teacher_variables)
-    return Experiment(config, options, task, data, model, loader, compiled).checked()
+    teacher_seen = teacher.seen if teacher else Seen()
+    return Experiment(config, options, task, data, model, loader, compiled, teacher_seen).checked()
 
 
 def fit(experiment: Experiment, run: Run) -> dict[str, Any]:
@@ -91,10 +97,10 @@ def fit(experiment: Experiment, run: Run) -> dict[str, Any]:
         if results := run.results_if_finished():
             return results
         run.begin()  # Records the code and the splits, and sets up `run.selection`.
-        state = experiment.step.initial_state(stored)
+        state = experiment.initial_state(stored)
         del stored  # The devices have it now.
         if experiment.model.is_usable and run.progress.step == 0:
-            run.selection.consider_start(state, experiment.evaluate(state.variables()))
+            run.selection.consider_start(state, experiment.evaluate_start(state))
 
         # 5. The loop. The monitor counts the steps, and says what is due after each.
         with run.monitored(state) as monitor:

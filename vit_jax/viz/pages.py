@@ -2,6 +2,7 @@
 
 import base64
 import io
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
@@ -39,14 +40,37 @@ MAX_SHOWN = 300  # Of each kind.
 KINDS = {
     "label": (
         "Likely wrong labels",
-        "A classifier that never saw these takes them for another class.",
+        "A classifier that never saw these takes them for another class. The number is how much "
+        "more probable it finds that class. It cannot see a mistake that most of a class shares.",
     ),
-    "duplicate": ("Copies", "Those across splits come first, since they flatter the score."),
-    "outlier": ("Like no other image", "These may belong to none of the classes."),
+    "less sure": ("Less sure", "It prefers another class for these too, but often wrongly."),
+    "duplicate": (
+        "Copies",
+        "Keep the one on the right: it is rightly labelled, or larger. Those across splits come "
+        "first. The number is the cosine of their features.",
+    ),
+    "outlier": (
+        "Like no other image",
+        "These may belong to none of the classes. The number is how many standard deviations "
+        "further from its neighbours each is than most images are.",
+    ),
 }
 
 
+def sections(audit: Audit) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
+    """Gives each kind's name, its heading with the count, and its findings."""
+    for kind, (title, _) in KINDS.items():
+        found = [
+            x for x in audit.findings if kind == (x["kind"] if x.get("sure", True) else "less sure")
+        ]
+        if kind in audit.not_checked:
+            yield kind, f"{title}: not checked, since {audit.not_checked[kind]}", []
+        elif found or kind != "less sure":
+            yield kind, f"{title}: {len(found):,}", found
+
+
 def describe(finding: dict[str, Any]) -> str:
+
     if finding["kind"] == "label":
         return f"{finding['label']}, but looks like {finding['suggestion']}"
     if finding["kind"] == "outlier":
@@ -54,7 +78,8 @@ def describe(finding: dict[str, Any]) -> str:
     notes = ["in another split"] if finding["across_splits"] else []
     if finding["other_label"] != finding["label"]:
         notes.append(f"labelled {finding['other_label']!r}, and not {finding['label']!r}")
-    return ", ".join([f"a copy of {finding['same_as']}", *notes])
+    own, other = ("{}x{}".format(*finding[key]) for key in ("size", "other_size"))
+    return ", ".join([f"a {own} copy of {finding['same_as']} ({other})", *notes])
 
 
 def render_audit(source: str, audit: Audit) -> str:
@@ -63,7 +88,8 @@ def render_audit(source: str, audit: Audit) -> str:
         source=source,
         total=len(audit.images),
         kinds=KINDS,
-        findings=audit.findings,
+        sections=sections(audit),
+        unreadable=audit.unreadable,
         most=MAX_SHOWN,
         describe=describe,
         image=lambda name: small(audit.images.read(name)),

@@ -34,7 +34,7 @@ from vit_jax.workdir.curves import draw_curves, metric_names
 from vit_jax.workdir.metadata import Metadata
 
 SHOWN_IMAGES = 16
-MAX_MISTAKES = 500  # With --data.
+MAX_MISTAKES = 500  # With --data, or out of fold.
 MAX_PLOTS = 8
 MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 images of 224x224.
 
@@ -51,7 +51,12 @@ class Run:
     left_out: list[str] = dataclasses.field(default_factory=list)
 
 
-def render_report(workdirs: Sequence[str], load_options: LoadOptions, source: str = "") -> str:
+def render_report(
+    workdirs: Sequence[str],
+    load_options: LoadOptions,
+    source: str = "",
+    table: dict[str, str] | None = None,
+) -> str:
     trials = find_trials(workdirs)
     shared = os.path.commonpath([trial.folder.parent for trial in trials])
     comparison, notes = _compared(trials)
@@ -73,7 +78,7 @@ def render_report(workdirs: Sequence[str], load_options: LoadOptions, source: st
     with plain_text():
         for run in found:
             if not run.metadata.reads_text and str(run.folder) in opened:
-                _look_inside(run, load_options, source)
+                _look_inside(run, load_options, source, table)
             for reason in run.left_out:
                 say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
@@ -113,7 +118,9 @@ def _read_run(trial: Trial, name: str) -> Run:
     return Run(name, trial.folder, trial.metadata, lines, trial.results or latest, state)
 
 
-def _look_inside(run: Run, load_options: LoadOptions, source: str) -> None:
+def _look_inside(
+    run: Run, load_options: LoadOptions, source: str, table: dict[str, str] | None
+) -> None:
     try:
         model = open_model(run.folder, load_options)
     except InputError as error:
@@ -129,7 +136,7 @@ def _look_inside(run: Run, load_options: LoadOptions, source: str) -> None:
             run.parts["filters"] = uri(figures.patch_filters(model))
     if source:
         model.require_head()
-        _add_scores(run, model, source)
+        _add_scores(run, model, source, table)
     try:
         if model.class_names and not source and model.metadata.config["data.hold_out"]:
             _add_scores(run, model, "")
@@ -138,22 +145,26 @@ def _look_inside(run: Run, load_options: LoadOptions, source: str) -> None:
         run.left_out.append(f"Everything that needs the data is left out: {error}")
 
 
-def _add_scores(run: Run, model: Classifier, source: str) -> None:
-    found = evaluation.find(model, source, None)
+def _add_scores(
+    run: Run, model: Classifier, source: str, table: dict[str, str] | None = None
+) -> None:
+    found = evaluation.find(model, source, None, table)
     name, task, examples = found.name, model.task, found.examples
     pixels = int(np.prod(model.preprocessing.size))
-    limit = 0 if source else max(MAX_SCORED_PIXELS // pixels, len(task.names))
+    is_whole = source or "fold" in examples.columns  # Out-of-fold outputs cost nothing.
+    limit = 0 if is_whole else max(MAX_SCORED_PIXELS // pixels, len(task.names))
     rows = sample(examples.labels * task.categorical, limit, 0)
     split = evaluation.read(model, name, examples.take(rows), skip_unreadable=True)
-    if found.needs_check and len(examples) <= limit:
+    if found.needs_check and len(rows) == len(examples):
         run.metadata.require_same_data(name, split.fingerprint())
+    split, kind = evaluation.without_seen(model, found, split)
     scores, outputs, targets = evaluation.assess(model, split, top_k=5)
     if not isinstance(task, Classification) or "per_class" not in scores:
         return
     mistakes = task.mistakes(outputs, targets, split.examples.ids)
-    for wrong in mistakes[: MAX_MISTAKES if source else MISTAKES_KEPT]:
+    for wrong in mistakes[: MAX_MISTAKES if is_whole else MISTAKES_KEPT]:
         wrong["image"] = small(split.examples.read(wrong["path"]))
-    about = {"split": name, "source": source, "whole": len(examples), "mistakes": mistakes}
+    about = kind | {"source": source, "whole": len(examples), "mistakes": mistakes}
     run.parts["scores"] = scores | about
     if "confusion" in scores:
         run.parts["confusion"] = uri(figures.confusion_matrix(scores))

@@ -131,8 +131,8 @@ class ReferenceOutputs:
         *,
         allow_changed_code: bool = False,
         resuming: bool = False,
-    ) -> None:
-        """Refuses if the model's outputs are no longer those in `stored`."""
+    ) -> bool:
+        """Says whether the outputs are still those in `stored`, and by default refuses if not."""
         changed = self.code.changed_since(stored["files"]) if stored else []
         if (
             stored
@@ -140,7 +140,7 @@ class ReferenceOutputs:
             and not self.code.own
             and self.metadata.model["module"] != "custom"
         ):
-            return
+            return True
         files = f" What changed:{listed(changed)}\n" if changed else " "
         if wrong := weight_differences(self.module, self.metadata, weights):
             raise InputError(
@@ -149,7 +149,7 @@ class ReferenceOutputs:
                 "--allow-changed-code cannot help here."
             )
         if not stored:
-            return
+            return True
         problem = self._problem(stored, weights, resuming)
         if problem and not allow_changed_code:
             raise InputError(
@@ -166,6 +166,7 @@ class ReferenceOutputs:
                 "this run was saved, and the model's outputs did not. To see what a change to "
                 "training does, choose another --workdir."
             )
+        return not problem
 
     def _problem(self, stored: dict[str, Any], weights: Weights, resuming: bool) -> str | None:
         now, tolerance = self.of(weights)["outputs"], self._tolerance(stored, weights)

@@ -133,7 +133,9 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 WEIGHTS_FILE = "weights.safetensors"
-FAMILIARITY_FILE = "familiarity.safetensors"  # Also in the workdir of a finished run.
+# These two are also in the workdir of a finished run.
+FAMILIARITY_FILE = "familiarity.safetensors"
+OUT_OF_FOLD_FILE = "out_of_fold.safetensors"
 
 
 def write_exported(folder: Path, metadata: Metadata, weights: Weights) -> None:

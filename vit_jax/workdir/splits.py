@@ -18,9 +18,9 @@ from typing import Any, Self
 import numpy as np
 
 from vit_jax.cache import cached_rows, digest, file_stamp, recall, remember
-from vit_jax.data.decoding import hash_of
+from vit_jax.data.decoding import EXTENSIONS, hash_of
 from vit_jax.data.examples import Examples, joined
-from vit_jax.data.sources import is_files, open_source, tfds
+from vit_jax.data.sources import SPLIT_TABLE, is_files, open_source, tfds
 from vit_jax.data.sources.parallel_text import open_parallel
 from vit_jax.data.splitting import DataOptions
 from vit_jax.files import write_whole
@@ -37,16 +37,22 @@ class StoredSplits:
     ids: dict[str, list[str]]  # By split, in order. Paths are relative to the source's folder.
     labels: dict[str, list[int]]  # Empty for sentences.
     class_names: list[str]
+    columns: dict[str, dict[str, list[int]]]  # By split: each example's "group" and "fold".
+    left_out: dict[str, int]  # How many examples were left out, by the reason.
 
     @classmethod
-    def of(cls, data: DataOptions, splits: dict[str, Any]) -> Self:
+    def of(cls, data: DataOptions, splits: dict[str, Any], left_out: dict[str, int]) -> Self:
         """Lists these splits, which are `Examples`, or `Pairs` of sentences."""
         images = {name: x for name, x in splits.items() if isinstance(x, Examples)}
         root = _root(data)
         ids = {name: [_relative(id, root) for id in x.ids] for name, x in splits.items()}
         labels = {name: x.labels.tolist() for name, x in images.items()}
         names = list(images["train"].class_names) if images else []
-        return cls(_contents(data, ids if images else {}), ids, labels, names)
+        columns: Any = {
+            name: {key: x.columns[key].tolist() for key in ("group", "fold") if key in x.columns}
+            for name, x in images.items()
+        }
+        return cls(_contents(data, ids if images else {}), ids, labels, names, columns, left_out)
 
     def restore(self, data: DataOptions) -> dict[str, Any] | None:
         """The same examples again, or None if the source has changed."""
@@ -63,7 +69,12 @@ class StoredSplits:
         readers = joined([Examples.of_files(files), *others])
         readers = dataclasses.replace(readers, class_names=self.class_names)
         return {
-            name: dataclasses.replace(readers, ids=ids[name], labels=np.array(labels, np.int32))
+            name: dataclasses.replace(
+                readers,
+                ids=ids[name],
+                labels=np.array(labels, np.int32),
+                columns={key: np.array(x) for key, x in self.columns[name].items()},
+            )
             for name, labels in self.labels.items()
         }
 
@@ -100,7 +111,7 @@ class StoredSplits:
             return cls(**json.loads(gzip.decompress(cached["splits"].tobytes())))
         if not (recovered := upgrade.splits(folder, data)):
             return None
-        (stored := cls.of(data, recovered)).remember(metadata)
+        (stored := cls.of(data, recovered, {})).remember(metadata)
         return stored
 
 
@@ -152,6 +163,9 @@ def _contents(data: DataOptions, ids: dict[str, list[str]]) -> str:
             used.append(source)
         elif os.path.isabs(source):
             files = sorted(_files_below(source, nested=bool(ids)))
+            if ids and is_files(data.source):  # Notes beside the images are no part of the data.
+                used += [path for path, _ in files if path.endswith(SPLIT_TABLE)]
+                files = [each for each in files if each[0].lower().endswith(EXTENSIONS)]
             listing += [(path[len(source) :].replace(os.sep, "/"), size) for path, size in files]
             used += [] if ids else [path for path, _ in files]
     return digest(listing, _checksums(used))[:32]

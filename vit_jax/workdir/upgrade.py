@@ -3,13 +3,14 @@
 Reading changes no file. A run that trains on is written in today's format from then on.
 """
 
+import contextlib
 import dataclasses
+import functools
 import io
 import json
-import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,13 @@ from vit_jax.config.keys import keys_of
 from vit_jax.config.own_keys import ARCHITECTURE
 from vit_jax.data import decoding
 from vit_jax.data.examples import UNSPLIT, Examples, Source, source_of_files
+from vit_jax.data.image_split import content_hashes
 from vit_jax.data.sampling import hold_out
 from vit_jax.data.sources import is_files, open_source, table
-from vit_jax.data.sources.names import SPLIT_NAMES
-from vit_jax.data.splitting import DataOptions
-from vit_jax.files import MAX_CORPUS_BYTES, MAX_TABLE_BYTES, read_text
+from vit_jax.data.sources.folder import open_folder
+from vit_jax.data.sources.names import SPLIT_NAMES, tidy_label
+from vit_jax.data.splitting import DataOptions, Needs, divide
+from vit_jax.files import MAX_CORPUS_BYTES, read_text
 from vit_jax.messages import InputError
 from vit_jax.own_code import meaning_of
 
@@ -100,17 +103,28 @@ def state(stored: Json, wanted: Json) -> Json:
 
 
 def splits(folder: Path, data: DataOptions) -> dict[str, Any] | None:
-    """The examples of a run that began in format 1, if its data is still what it was.
+    """Recovers the examples of a run that did not list them, if its data is still what it was.
 
-    Format 2 read and split data as today's code does, so its runs need nothing from here. A change
-    to either must first move what format 2 did into this file.
+    The older readers guessed at a table's columns. Each possible reading is tried here, and the
+    run's fingerprints say which was theirs.
     """
     stored = _stored(folder)
-    if stored["format_version"] > 2 or stored["config"].get("rules", 1) > 1:
+    if stored["format_version"] > 2:
         return None
-    found = _sentences(data, stored) if stored["task"] == "translation" else _images(data, stored)
-    same = {f"{name} data": x for name, (_, x) in found.items()}.items() <= stored["inputs"].items()
-    return {name: split for name, (split, _) in found.items()} if same else None
+    data = dataclasses.replace(data, bit_depth=stored["preprocessing"].get("bit_depth", 0))
+    is_first = stored["config"].get("rules", 1) == 1  # A format 1 run kept its rules in format 2.
+    with contextlib.redirect_stderr(io.StringIO()):
+        readings = (
+            [_sentences(data, stored, is_first)]
+            if stored["task"] == "translation"
+            else _images(data, stored, is_first)
+        )
+        for found in readings:
+            if {f"{name} data": x for name, (_, x) in found.items()}.items() <= stored[
+                "inputs"
+            ].items():
+                return {name: split for name, (split, _) in found.items()}
+    return None
 
 
 def _stored(folder: Path) -> Json:
@@ -125,8 +139,8 @@ def _by_position(found: dict[str, Any], strata: Any, data: DataOptions) -> dict[
     return {name: x.take(data.sample_of(name, strata(x))) for name, x in splits.items() if len(x)}
 
 
-def _sentences(data: DataOptions, stored: Json) -> dict[str, tuple[Any, str]]:
-    """Text was not composed (NFC) before it was hashed, and a carriage return ended a line."""
+def _sentences(data: DataOptions, stored: Json, is_first: bool) -> dict[str, tuple[Any, str]]:
+    """Format 1 hashed text uncomposed (not NFC), and ended a line at a carriage return too."""
     from vit_jax.data.sources.parallel_text import encode_pairs, open_parallel
     from vit_jax.data.tokenizer import Tokenizer, tidy
 
@@ -145,31 +159,81 @@ def _sentences(data: DataOptions, stored: Json) -> dict[str, tuple[Any, str]]:
     for name, pairs in _by_position(source, lambda x: np.zeros(len(x), int), data).items():
         encoded = encode_pairs(pairs, tokenizer, skip_too_long=True)
         text = old = encoded.text
-        if is_files(data.source):
+        if is_first and is_files(data.source):
             sources, targets = (as_it_was(file, text.lines) for file in text.files)
             old = dataclasses.replace(text, sources=sources, targets=targets)
         found[name] = text, dataclasses.replace(encoded, text=old).fingerprint()
     return found
 
 
-def _images(data: DataOptions, stored: Json) -> dict[str, tuple[Examples, str]]:
-    if not is_files(data.source):
-        source = open_source(data.source, data.archive)
-    else:
-        source = (_folder if os.path.isdir(data.source) else _table)(Path(data.source))
+def _images(
+    data: DataOptions, stored: Json, is_first: bool
+) -> Iterator[dict[str, tuple[Examples, str]]]:
+    """Format 2 split as today's code does with no groups, and no knowledge of what was seen."""
+    path = Path(data.source)
+    kinds = [(True, "required")]
+    if stored["task"] != "classification":
+        kinds = [
+            (False, "tags"),
+            (False, "required"),
+            (True, "optional"),
+            (False, "optional"),
+            *kinds,
+        ]
+    for categorical, labels in kinds:
+        if not is_files(data.source):
+            sources: Iterable[Source] = [open_source(data.source, data.archive)]
+        elif path.is_file():
+            sources = _tables(path, labels, is_first)
+        else:
+            sources = map(
+                _folder if is_first else functools.partial(open_folder, loose=labels == "optional"),
+                [path],
+            )
+        with contextlib.suppress(InputError):
+            for source in sources:
+                with contextlib.suppress(InputError):
+                    yield (
+                        _as_in_format_1(source, data, stored)
+                        if is_first
+                        else _as_in_format_2(source, data, Needs(categorical, labels))
+                    )
+
+
+def _as_in_format_1(
+    source: Source, data: DataOptions, stored: Json
+) -> dict[str, tuple[Examples, str]]:
     found = {}
     for name, examples in _by_position(source, lambda x: x.labels, data).items():
         examples = examples.relabelled(stored["class_names"])
-        undecoded = dataclasses.replace(examples, decode=_decoder(examples))
-        hashes = list(undecoded.read_each(decoding.image_hash))
-        rows = np.flatnonzero([isinstance(each, int) for each in hashes])
-        content = digest(np.array([hashes[row] for row in rows], np.uint64), examples.labels[rows])
-        found[name] = examples.take(rows), f"{len(rows)} images, fingerprint {content[:16]}"
+        hashes = dataclasses.replace(examples, decode=_decoder(examples)).read_each(
+            decoding.image_hash
+        )
+        found[name] = _fingerprinted(examples, [x if isinstance(x, int) else 0 for x in hashes])
     return found
 
 
+def _as_in_format_2(
+    source: Source, data: DataOptions, needs: Needs
+) -> dict[str, tuple[Examples, str]]:
+    found = {
+        "train" if name == UNSPLIT else name: x.read_with(bit_depth=data.bit_depth)
+        for name, x in source.items()
+    }
+    if "train" not in found:
+        raise InputError("This reading has nothing to train on.")
+    splits = divide(found, dataclasses.replace(data, group="none"), needs)
+    return {name: _fingerprinted(x, content_hashes(x).tolist()) for name, x in splits.items()}
+
+
+def _fingerprinted(examples: Examples, hashes: list[int]) -> tuple[Examples, str]:
+    rows = np.flatnonzero(found := np.array(hashes, np.uint64))  # An unreadable image has 0.
+    content = digest(found[rows], examples.labels[rows])
+    return examples.take(rows), f"{len(rows)} images, fingerprint {content[:16]}"
+
+
 def _decoder(examples: Examples) -> Any:
-    """Images were decoded whole, without their colour profile or their declared depth."""
+    """Format 1 decoded images whole, without their colour profile or their declared depth."""
 
     def decode(id: str, _: Any) -> Image.Image:
         try:
@@ -217,15 +281,32 @@ def _folder(root: Path) -> Source:
     return source_of_files(found or {UNSPLIT: labelled(root)})
 
 
-def _table(file: Path) -> Source:
-    """Only a column named as the split was one, and labels kept their invisible characters."""
-    read = table.find_header(file, read_text(file, MAX_TABLE_BYTES), "required")
-    cells, found = (
-        {name: read.column(index) for name, index in read.columns.items()},
-        dict[str, Any](),
-    )
-    for row, (path, label) in enumerate(zip(cells["path"], cells["label"], strict=True)):
-        split = SPLIT_NAMES[cells["split"][row].lower()] if "split" in cells else UNSPLIT
-        pair = table.as_written(file, path), unicodedata.normalize("NFC", label)
-        found.setdefault(split, set()).add(pair)
-    return source_of_files({split: sorted(pairs) for split, pairs in found.items()})
+def _tables(file: Path, kind: str, is_first: bool) -> Iterator[Source]:
+    """Gives the table with each column as the labels, and with each or none as the split."""
+    read = table.read_table(file)
+    others = [n for n in range(len(read.header)) if n != read.path]
+    flags = [n for n in others if table.flagged_split(read.header[n])]
+    marked = [n for n in others if read.header[n] and table.mostly_marks(read.columns[n])]
+    tags = [
+        n
+        for n in marked
+        if not re.fullmatch(r"(?i)(is|in|for).?(train|val|test).*|valid|test", read.header[n])
+    ]
+    marks = {read.header[n].replace(";", ","): table.marks_of(read.columns[n]) for n in tags}
+    from_marks = [
+        ";".join(x for x in marks if marks[x][row] == 1) for row in range(len(read.lines))
+    ]
+    tidy = functools.partial(unicodedata.normalize, "NFC") if is_first else tidy_label
+
+    for columns in ([], *([n] for n in others), *([flags] if len(flags) > 1 else [])):
+        try:
+            splits = table.splits_in(read, columns)
+            paths = table.find_files(read, splits)
+        except InputError:
+            continue
+        for cells in (*(read.columns[n] for n in others), from_marks, [""] * len(paths)):
+            labels = table.tags_by_image(paths, cells) if kind == "tags" else list(map(tidy, cells))
+            found: dict[str, set[tuple[str, str]]] = {}
+            for split, path, label in zip(splits, paths, labels, strict=True):
+                found.setdefault(split, set()).add((path, label))
+            yield source_of_files({split: sorted(pairs) for split, pairs in found.items()})

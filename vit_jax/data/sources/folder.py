@@ -21,11 +21,6 @@ def open_folder(root: Path, *, loose: bool = False) -> Source:
         guessed = {entry.name: split_and_rest(entry.name)[0] or "" for entry in folders}
         if all(guessed.values()) and len(set(guessed.values())) > 1:
             split_of = guessed
-        elif not split_of:
-            say(
-                f"Warning: each folder in {root} holds the same folders, and is taken as a "
-                "class. If they are splits, name them train, val and test."
-            )
     named = [entry for entry in folders if entry.name in split_of]
     # "train" may also be a class, beside "car" and "bus". Then it holds images, not folders.
     with_classes = [

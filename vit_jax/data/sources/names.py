@@ -1,10 +1,15 @@
 """Names of splits and of classes, as people type them."""
 
 import collections
+import os
 import re
 import unicodedata
+from typing import NoReturn
 
-from vit_jax.messages import listed, say
+import numpy as np
+
+from vit_jax.data.examples import Examples
+from vit_jax.messages import InputError, listed
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -39,7 +44,7 @@ def splits_among(names: list[str]) -> dict[str, str]:
 
 _JOINERS = "\u200c\u200d"  # Within a word, these are part of Persian and Indic spelling.
 _BLANKS = "\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0"  # Letters and marks with no shape.
-_NO_LABEL = re.compile(r"(?i)#[A-Z/0]+[!?]?|#NV|n/a|<na>|nan|null|\?+|-+|(?-i:NA|None)")
+MISSING_LABEL = re.compile(r"(?i)#[A-Z/0]+[!?]?|#NV|n/a|<na>|nan|null|\?+|-+|(?-i:NA)")
 
 
 def tidy_label(label: str) -> str:
@@ -52,17 +57,70 @@ def tidy_label(label: str) -> str:
     return unicodedata.normalize("NFC", " ".join(seen.split()).strip(f"{_JOINERS} "))
 
 
-def warn_of_slips(class_names: list[str]) -> None:
-    """Warns of class names that look like typing slips. It keeps them apart all the same."""
-    alike = collections.defaultdict(list)
-    for name in class_names:
-        bare = re.sub(rf"[\s_{_JOINERS}{_BLANKS}]|(?<=\w)-", "", tidy_label(name))
-        alike[re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFKC", bare).casefold())].append(
-            name
+_MASKS = re.compile(r"(?i)(annotation|label|trimap|segmentation\w*|ground.?truth|gt)s?|\w*masks?")
+_IMAGES = re.compile(r"(?i)(jpeg|raw)?.?(image|img|photo|frame)s?")
+MAX_NUMBERED_CLASSES = 10
+
+
+def check_classes(examples: Examples) -> None:
+    """Refuses classes that look like something else: numbers, tags, masks or splits."""
+    names = [name for name in examples.class_names if name]
+    check_spelling(names)
+    if several := [name for name in names if re.search(r"[;|]", name)]:
+        _refuse(f"these look like several tags. Use --config=multi_label:{listed(several, 5)}")
+    if len(names) > MAX_NUMBERED_CLASSES and all(
+        re.fullmatch(r"-?(0|[1-9]\d*)([.,]\d+)?", x) for x in names
+    ):
+        values = sorted(float(name.replace(",", ".")) for name in names)
+        is_counted = values[0] in (0, 1) and all(x.is_integer() for x in values)
+        is_counted &= values[-1] < 1.2 * len(values)
+        if not is_counted or np.median(np.bincount(examples.labels[examples.labels >= 0])) < 5:
+            _refuse(
+                f"the {len(names)} classes look like measured numbers. Use --config=regression."
+            )
+    beside_images = any(map(_IMAGES.fullmatch, names))
+    for name in filter(_MASKS.fullmatch, names):
+        if beside_images or not re.fullmatch(
+            r"(?i)labels?|\w*masks?", name
+        ):  # These may be classes.
+            _refuse(f"{name} looks like a folder of masks or annotations, and not like a class.")
+    inner: dict[int, set[str]] = collections.defaultdict(set)
+    for row, folders in enumerate(folders_below_class(examples)):
+        inner[examples.labels[row]] |= {name for name in folders[:1] if not re.search(r"\d", name)}
+    if len(inner) > 1 and len(shared := set.intersection(*inner.values())) > 1:
+        _refuse(
+            f"{' and '.join(names[:2])} hold the same folders ({', '.join(sorted(shared)[:3])}), "
+            "which look like the real classes. If the outer ones are splits, name them train, val "
+            "and test."
         )
-    if groups := [" and ".join(map(repr, names)) for names in alike.values() if len(names) > 1]:
-        say(f"Warning: these look alike, and are taken as different classes:{listed(groups, 10)}")
-    if several := [name for name in class_names if ";" in name]:
-        say(f"Warning: these are taken as classes. For tags, use multi_label:{listed(several, 5)}")
-    if blanks := [name for name in class_names if _NO_LABEL.fullmatch(name)]:
-        say(f"Warning: these look like a missing label, and are taken as classes:{listed(blanks)}")
+
+
+def check_spelling(names: list[str]) -> None:
+    """Refuses names of classes or tags that look like typing slips, or like missing labels."""
+    alike = collections.defaultdict(list)
+    for name in names:
+        bare = re.sub(rf"[\s_{_JOINERS}{_BLANKS}]|(?<=\w)-(?=\w)", "", tidy_label(name))
+        bare = unicodedata.normalize("NFKC", bare).casefold().removesuffix(".")
+        alike[re.sub(r"^(\d+)\.0+$", r"\1", bare)].append(name)
+    if groups := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
+        _refuse(f"these look like one name. Spell them alike:{listed(groups, 10)}")
+    if blanks := [name for name in names if MISSING_LABEL.fullmatch(name)]:
+        _refuse(f"these look like a missing label. Fill them in, or remove them:{listed(blanks)}")
+
+
+def _refuse(problem: str) -> NoReturn:
+    raise InputError(
+        f"In the data, {problem}\nIf the labels are right as they are, add "
+        "--config.data.check_labels=false."
+    )
+
+
+def folders_below_class(examples: Examples) -> list[list[str]]:
+    """Gives, for each image, the folders of its path that lie below one named as its class."""
+    depth = os.path.commonpath(examples.ids).count(os.sep) if len(examples) > 1 else 0
+    found = []
+    for row, path in enumerate(examples.ids):
+        folders = unicodedata.normalize("NFC", path).split(os.sep)[depth + 1 : -1]
+        label = examples.label(row)
+        found.append(folders[folders.index(label) + 1 :] if label in folders else [])
+    return found

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from vit_jax.cache import digest
+from vit_jax.data.decoding import hash_of
 from vit_jax.data.sources.names import SPLIT_NAMES
 from vit_jax.data.tokenizer import Tokenizer, tidy
 from vit_jax.files import local_path, read_lines
@@ -72,6 +73,10 @@ class EncodedPairs:
         shapes = np.unique(-(-np.quantile(lengths, LENGTH_QUANTILES, method="higher") // 4) * 4)
         return shapes[np.searchsorted(shapes, lengths)]
 
+    @property
+    def hashes(self) -> np.ndarray:
+        return np.array([hash_of(sentence.encode()) for sentence in self.text.sources], np.uint64)
+
     def fingerprint(self) -> str:
         content = digest(self.text.sources, self.text.targets, self.sources, self.targets)
         return f"{len(self.text)} pairs, fingerprint {content[:16]}"
@@ -132,18 +137,6 @@ def _read_pair(source: Path, target: Path) -> Pairs:
             f"{listed(halves, 5)}"
         )
     return pairs.take([row for row in range(count) if sources[row] and targets[row]])
-
-
-def warn_of_leaks(splits: dict[str, Pairs]) -> None:
-    """Warns of held-out sentences that are also trained on, which flatter the score."""
-    trained = set(splits["train"].sources)
-    for name in splits.keys() - {"train"}:
-        held = zip(splits[name].lines, splits[name].sources, strict=True)
-        if seen := [f"line {line}: {text[:80]}" for line, text in held if text in trained]:
-            say(
-                f"Warning: {len(seen):,} sentence(s) are in both train and {name}, which flatters "
-                f"the score. In {splits[name].files[0]}:{listed(seen, 5)}"
-            )
 
 
 def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> EncodedPairs:

@@ -1,182 +1,181 @@
-"""A CSV of file names and labels, as spreadsheets save it."""
+"""A CSV of file names and labels, as spreadsheets and labelling tools save it.
 
+A column is used if a key names it, or if its header is well known and there is only one way to read
+the table. Otherwise the table is refused, with its columns and the key that settles it.
+"""
+
+import ast
 import collections
 import csv
 import dataclasses
 import io
 import os
 import re
+import shlex
 from pathlib import Path
+
+import numpy as np
 
 from vit_jax.data.decoding import EXTENSIONS
 from vit_jax.data.examples import UNSPLIT, Source, source_of_files
 from vit_jax.data.sources.folder import PassedOver, find_images
-from vit_jax.data.sources.names import SPLIT_NAMES, split_and_rest, tidy_label
+from vit_jax.data.sources.names import MISSING_LABEL, split_and_rest, tidy_label
 from vit_jax.files import MAX_TABLE_BYTES, read_text
-from vit_jax.messages import InputError, listed, say, say_once
+from vit_jax.messages import InputError, listed, printable, say, say_once
 
-Rows = list[tuple[int, list[str]]]  # The lines on which they start, and their cells.
-
-# Headers, in lower case and without spaces or punctuation. The first that a table has is used.
-_COLUMNS = {
-    "path": ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img"),
-    "label": ("label", "class", "classname", "category", "labels", "target", "tags", "label1"),
-    "split": ("split", "subset", "set"),
-}
-_IDS = ("id", "imageid", "imgid", "idcode", "fileid", "photoid", "pictureid", "name")
+# Well-known headers, in lower case and without spaces or punctuation.
+# Every one of PATHS and IDS names the image, so the first that a table has is used.
+PATHS = ("path", "filepath", "imagepath", "filename", "file", "imagename", "image", "img")
+IDS = ("imageindex", "imageid", "imgid", "idcode", "fileid", "photoid", "pictureid", "id", "name")
+LABELS = (
+    *("label", "class", "classname", "category", "labels", "target", "tags", "label1"),
+    *("labelname", "findinglabels", "choice"),
+)
+_RELATED = ("patient", "subject", "participant", "person", "lesion", "study", "case", "slide")
+SUBJECTS = (*_RELATED[:2], *(f"{name}id" for name in (*_RELATED, "specimen", "video", "group")))
+FOLDS = ("fold", "kfold", "cvfold")
+_SPLITS = re.compile(r".*split|subset|set|partition|holdout|usage")
+_NEVER_TAGS = ("", "note", "notes", "comment", "comments", "annotator", "confidence", "error")
+_MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), 1) | {"-1": -1}
+_MARKS |= dict.fromkeys(("0", "false", "no", "n", ""), 0)
+NONE = "none"  # As a key's value, it says that the table has no such column.
 
 
 @dataclasses.dataclass(frozen=True)
-class _Table:
-    columns: dict[str, int]  # Where the path, the label and perhaps the split are.
+class TableOptions:
+    """The config's `data` keys of the same names. Other commands have a flag for each."""
+
+    path_column: str = ""
+    label_column: str = ""
+    split_column: str = ""
+    tag_separator: str = ""
+    minus_one: str = ""
+    group: str = "auto"
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    file: Path
     header: list[str]
-    rows: Rows
-    separator: str
+    lines: list[int]  # On which each row starts.
+    columns: list[list[str]]
+    path: int  # The column that names the images.
 
-    def column(self, index: int, most: int | None = None) -> list[str]:
-        return [cells[index] if index < len(cells) else "" for _, cells in self.rows[:most]]
+    def known(self, names: tuple[str, ...]) -> list[int]:
+        return [n for n, header in enumerate(self.header) if plain(header) in names]
+
+    def named(self, name: str, key: str) -> int:
+        found = [n for n, header in enumerate(self.header) if header == name]
+        if not (found := found or self.known((plain(name),))):
+            raise self.unclear(f"has no column {name!r}", key)
+        return found[0]
+
+    def unclear(self, problem: str, key: str, value: str = "NAME") -> InputError:
+        """Makes the refusal that shows the columns, and the flag to add."""
+        columns, value = ", ".join(filter(None, self.header)), shlex.quote(value)
+        return InputError(
+            printable(f"{self.file} {problem}. Its columns are: {columns}.")
+            + f"\nSay which reading is right, as in --config.data.{key}={printable(value)} (for "
+            f"evaluate, report and audit: --{key.replace('_', '-')})."
+        )
+
+    def where(self, row: int) -> str:
+        return f"{self.file}, line {self.lines[row]}"
 
 
-def open_table(file: Path, kind: str = "required") -> Source:
-    """File names are relative to the table's folder. Labels stay text: 007 is not 7.
+def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLIT) -> Source:
+    """Reads a table. Its paths are relative to its folder, and labels stay text: 007 is not 7.
 
     `kind` is the task's `labels`. "optional" ones may be blank. So may "tags", and they add up.
+    `split` is that of every row, unless a column says otherwise.
     """
-    table = find_header(file, read_text(file, MAX_TABLE_BYTES), kind)
-    if predicted := is_prediction(table.header):
-        table = dataclasses.replace(table, rows=as_typed(file, table.header, table.rows))
-    if "label" not in table.columns:
-        labels = tags_in_columns(file, table.header, table.rows, table.columns, kind)
-        width, rows = len(table.header), zip(table.rows, labels, strict=True)
-        table = _Table(
-            table.columns | {"label": width},
-            [*table.header, "label"],
-            [(n, [*(x + [""] * width)[:width], label, *x[width:]]) for (n, x), label in rows],
-            table.separator,
-        )
-    if not table.rows:
-        raise InputError(f"{file} has a header and no rows. Add a row for each image.")
-    for line, cells in table.rows:
-        _check_cells(file, table, line, cells, kind)
-    names, labels = (table.column(table.columns[name]) for name in ("path", "label"))
-    labels = [tidy_label(x) for x in labels]
-    splits = _splits(file, table)
-    paths = found_by_id(file, names, splits)
-    if predicted:  # Its names are relative to where `predict` ran.
-        here = zip(paths, map(os.path.abspath, names), strict=True)
-        paths = [path if os.path.isfile(path) or not os.path.isfile(x) else x for path, x in here]
+    table = read_table(file, options.path_column)
+    subjects = _subject_columns(table, options.group)
+    split_columns, splits = _splits(table, options, split)
+    used = {table.path, *subjects, *split_columns, *table.known(FOLDS)}
+    labels = _labels(table, kind, options, used)
+    names = table.columns[table.path]
+    paths = find_files(table, splits)
     if kind == "tags":
         labels = tags_by_image(paths, labels)
 
-    found: dict[str, set[tuple[str, str]]] = {}
-    labelled: dict[str, tuple[int, str]] = {}
-    for (line, _), name, path, label, split in zip(
-        table.rows, names, paths, labels, splits, strict=True
-    ):
+    rows: dict[tuple[str, str], int] = {}
+    first_rows: dict[str, int] = {}
+    for row, (path, label) in enumerate(zip(paths, labels, strict=True)):
         if not label and kind == "required":
-            raise InputError(f"{file}, line {line} has no label. Fill it in, or remove the row.")
-        first_line, first_label = labelled.setdefault(path, (line, label))
-        if first_label != label:
+            raise InputError(f"{table.where(row)} has no label. Fill it in, or remove the row.")
+        if labels[first := first_rows.setdefault(path, row)] != label and kind != "optional":
             raise InputError(
-                f"{file}: {name} is {first_label!r} on line {first_line} and {label!r} on "
-                f"line {line}. An image has one class: remove one of the rows, or use "
-                "--config=multi_label."
+                f"{file}: {names[row]} is {labels[first]!r} on line {table.lines[first]} and "
+                f"{label!r} on line {table.lines[row]}. An image has one class: remove one of the "
+                "rows, or use --config=multi_label."
             )
-        found.setdefault(split, set()).add((path, label))
+        rows.setdefault((splits[row], path), row)
+    if kind == "optional":
+        labels = tags_by_image(paths, labels)
+
     # In an order of their own, so that sorting the table changes no split and no result.
-    return source_of_files({split: sorted(pairs) for split, pairs in found.items()})
-
-
-def _check_cells(file: Path, table: _Table, line: int, cells: list[str], kind: str) -> None:
-    for index, cell in enumerate(cells):
-        used = index in table.columns.values()
-        if "\n" in cell and (used or _holds_rows(table, cell)):
-            raise InputError(
-                f"{file}, line {line} opens a quote that takes in a line break, and the rows after "
-                "it. Close the quote, or remove it."
-            )
-    if any(cells[len(table.header) :]):
-        raise InputError(
-            f"{file}, line {line} has more cells than the header. Put quotes around a name "
-            "that contains the separator."
-        )
-    needed = {
-        name: at for name, at in table.columns.items() if name != "label" or kind == "required"
+    by_split = collections.defaultdict(list)
+    for (name, _), row in sorted(rows.items()):
+        by_split[name].append(row)
+    source = source_of_files({n: [(paths[r], labels[r]) for r in x] for n, x in by_split.items()})
+    hints = {f"subject:{table.header[n]}": np.array(table.columns[n]) for n in subjects}
+    if options.group != NONE and (folds := table.known(FOLDS)):
+        hints["given fold"] = np.array(cells := table.columns[folds[0]])
+        if blank := [row for row, x in enumerate(cells) if not x and splits[row] == UNSPLIT]:
+            raise InputError(f"{table.where(blank[0])} has no fold. Fill it in.")
+    return {
+        name: x.with_columns({key: cells[by_split[name]] for key, cells in hints.items()})
+        for name, x in source.items()
     }
-    if empty := [name for name, at in needed.items() if not any(cells[at : at + 1])]:
-        raise InputError(f"{file}, line {line} has no {empty[0]}. Fill it in, or remove the row.")
 
 
-def _holds_rows(table: _Table, cell: str) -> bool:
-    """Says whether a cell has swallowed rows of the table, as happens after a stray quote."""
-    path, label, width = table.columns["path"], table.columns["label"], len(table.header)
-    labels = set(table.column(label, 100)) - {""}
-    named = any(cell.lower().endswith(EXTENSIONS) for _, cells in table.rows[:9] for cell in cells)
-    for text in cell.split("\n")[1:]:
-        parts = [part.strip(' "') for part in text.split(table.separator)]
-        name = "".join(parts[path : path + 1])
-        labelled = "".join(parts[label : label + 1]) in labels
-        fits = " " not in name and (labelled or len(parts) == width)
-        if name.lower().endswith(EXTENSIONS) if named else fits:
-            return True
-    return False
+# The cells.
 
 
-def _splits(file: Path, table: _Table) -> list[str]:
-    if "split" not in table.columns:
-        unused = {
-            h: table.column(n)
-            for n, h in enumerate(table.header)
-            if n not in table.columns.values()
-        }
-        return other_split_column(file, unused) or [UNSPLIT] * len(table.rows)
-    cells = table.column(table.columns["split"])
-    for (line, _), cell in zip(table.rows, cells, strict=True):
-        if cell.lower() not in SPLIT_NAMES:
-            raise InputError(f"{file}, line {line}: split {cell!r} must be train, val or test.")
-    return [SPLIT_NAMES[cell.lower()] for cell in cells]
-
-
-def find_header(file: Path, text: str, kind: str) -> _Table:
-    """Finds the header and the delimiter. A title may stand above the header."""
-    readings = {separator: _rows(file, text, separator) for separator in ",;\t"}
-    unlabelled: list[_Table] = []
-    for known in (_COLUMNS, _COLUMNS | {"path": _COLUMNS["path"] + _IDS}):
-        for separator, rows in readings.items():
-            for index, (_, cells) in enumerate(rows[:20]):
-                headers = list(map(plain_header, cells))
-                found = {name: [h for h in names if h in headers] for name, names in known.items()}
-                columns = {name: headers.index(hits[0]) for name, hits in found.items() if hits}
-                if (
-                    known is not _COLUMNS
-                    and len(cells) == 2
-                    and columns == {"path": 0}
-                    and cells[1]
-                ):
-                    seconds = {"".join(row[1:2]).lower() for _, row in rows[index + 1 :]}
-                    is_tag = kind == "tags" and only_marks(rows[index + 1 :], 1)
-                    if not seconds <= SPLIT_NAMES.keys() and not is_tag:
-                        columns["label"] = 1  # As in id,breed.
-                if "path" in columns:
-                    below = [row for row in rows[index + 1 :] if row[1] != cells]
-                    if "label" in columns:
-                        return _Table(columns, cells, below, separator)
-                    unlabelled.append(_Table(columns, cells, below, separator))
-        for separator, rows in readings.items():  # With no header, two columns can mean one thing.
-            if rows and len(rows[0][1]) == 2 and rows[0][1][0].lower().endswith(EXTENSIONS):
-                return _Table({"path": 0, "label": 1}, ["path", "label"], rows, separator)
-    for table in unlabelled:
-        if kind == "optional" or len(tag_columns(table.header, table.rows, table.columns)) > (
-            kind != "tags"
-        ):
-            return table
-    raise InputError(
-        f"{file} has no header row that names a file column and a label column. Start it with "
-        "path,label (and add a split column for train, val and test, if you have them)."
+def read_table(file: Path, path_column: str = "") -> Table:
+    """Finds the separator and the header, above which a title may stand."""
+    text, wanted = (
+        read_text(file, MAX_TABLE_BYTES),
+        (plain(path_column),) if path_column else PATHS + IDS,
     )
+    best: tuple[tuple[bool, int], str, int, list[str]] | None = None
+    for separator in ",;\t":
+        for index, (_, cells) in enumerate(_rows(file, text[: 2**16], separator, whole=False)[:20]):
+            headers = set(map(plain, cells))
+            if index == 0 and len(cells) == 2 and cells[0].lower().endswith(EXTENSIONS):
+                best = (True, 2**30), separator, -1, ["path", "label"]  # There is no header.
+            rank = (not headers.isdisjoint(LABELS), len(list(filter(None, cells))))
+            if not headers.isdisjoint(wanted) and (not best or rank > best[0]):
+                best = rank, separator, index, cells
+    if not best:
+        first = re.split(r"[,;\t]", text.strip().partition("\n")[0][:500])
+        raise Table(file, first, [], [], 0).unclear(
+            "has no header row that names a column of files, such as path", "path_column"
+        )
+
+    _, separator, index, header = best
+    rows = [row for row in _rows(file, text, separator)[index + 1 :] if row[1] != header]
+    if "label1" in map(plain, header):
+        rows = _as_typed(file, header, rows)
+    if not rows:
+        raise InputError(f"{file} has a header and no rows. Add a row for each image.")
+    names = list(map(plain, header))
+    path = next((names.index(name) for name in wanted if name in names), 0)
+    columns = [["".join(cells[n : n + 1]) for _, cells in rows] for n in range(len(header))]
+    table = Table(file, header, [line for line, _ in rows], columns, path)
+    for row, (_, cells) in enumerate(rows):
+        _check_row(table, row, cells, separator)
+    return table
 
 
-def _rows(file: Path, text: str, separator: str) -> Rows:
+def plain(header: str) -> str:
+    """Gives a header in lower case, and without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", header.lower())
+
+
+def _rows(file: Path, text: str, separator: str, whole: bool = True) -> list[tuple[int, list[str]]]:
+    """Gives the line on which each row starts, and its cells. Empty rows are left out."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows, line = [], 1
     try:
@@ -184,59 +183,344 @@ def _rows(file: Path, text: str, separator: str) -> Rows:
             rows.append((line, [cell.strip() for cell in cells]))
             line = reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{file}, line {line}: {error}. Check its quotes.") from error
+        if whole:
+            raise InputError(f"{file}, line {line}: {error}. Check its quotes.") from error
     return [(line, cells) for line, cells in rows if any(cells)]
 
 
-# Which column of a table says whether an image is for training.
-
-
-_FLAGS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True)
-_FLAGS |= dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
-_SUSPECT = re.compile(
-    r".*(split|partition|fold(?!er)|holdout|(?<![a-z])(train|test|valid)).*|phase|stage|usage"
-)
-
-
-def other_split_column(file: Path, columns: dict[str, list[str]]) -> list[str] | None:
-    """Finds each row's split in a column of any name, and warns of a doubtful column."""
-    doubtful, flags = [], {}
-    for header, cells in columns.items():
-        named = {cell: split_and_rest(cell) for cell in set(cells)}
-        splits = {cell: split for cell, (split, rest) in named.items() if split and not rest}
-        flagged, rest = split_and_rest(re.sub(r"(?i)^(is|in|for)[\W_]*", "", header))
-        if len(splits) == len(named) and "train" in splits.values():
-            say(f"Taking the splits of {file} from its column {header}.")
-            return [splits[cell] for cell in cells]
-        if flagged and not rest and {_FLAGS.get(cell.lower()) for cell in named} == {True, False}:
-            flags[flagged] = header, [_FLAGS[cell.lower()] for cell in cells]
-        elif splits or (flagged and not rest) or _SUSPECT.fullmatch(header.lower()):
-            doubtful.append(header)
-    if flags:
-        say(f"Taking the splits of {file} from {' and '.join(h for h, _ in flags.values())}.")
-        rows = zip(*(marks for _, marks in flags.values()), strict=True)
-        unmarked = next(
-            (split for split in ("train", "test", "val") if split not in flags), "train"
+def _check_row(table: Table, row: int, cells: list[str], separator: str) -> None:
+    for index, cell in enumerate(cells):
+        if "\n" in cell and (
+            index == table.path
+            or index in table.known(LABELS)
+            or _holds_rows(table, cell, separator)
+        ):
+            raise InputError(
+                f"{table.where(row)} opens a quote that takes in a line break, and the rows after "
+                "it. Close the quote, or remove it."
+            )
+    if any(cells[len(table.header) :]):
+        raise InputError(
+            f"{table.where(row)} has more cells than the header. Put quotes around a name that "
+            "contains the separator."
         )
-        # A row that is marked both ways is held out.
-        order = sorted(enumerate(flags), key=lambda pair: pair[1] == "train")
-        return [next((split for n, split in order if row[n]), unmarked) for row in rows]
-    for header in doubtful:
-        say(
-            f"Warning: the column {header} of {file} is ignored, so any of its rows may be trained "
-            "on. To use it, name it split, and write train, val or test in it."
+    if not table.columns[table.path][row]:
+        raise InputError(f"{table.where(row)} has no path. Fill it in, or remove the row.")
+
+
+def _holds_rows(table: Table, cell: str, separator: str) -> bool:
+    """Says whether a cell has swallowed rows of the table, as happens after a stray quote."""
+    has_files = any(name.lower().endswith(EXTENSIONS) for name in table.columns[table.path][:9])
+    for text in cell.split("\n")[1:]:
+        parts = [part.strip(' "') for part in text.split(separator)]
+        name = "".join(parts[table.path : table.path + 1])
+        if name.lower().endswith(EXTENSIONS) if has_files else len(parts) > 1 and " " not in name:
+            return True
+    return False
+
+
+def _as_typed(
+    file: Path, header: list[str], rows: list[tuple[int, list[str]]]
+) -> list[tuple[int, list[str]]]:
+    """Undoes what `predict --csv` added: the apostrophes, and the rows of unreadable images."""
+    named = [dict(zip(map(plain, header), cells, strict=False)) for _, cells in rows]
+    failed = [bool(row.get("error") and not row.get("label1")) for row in named]
+    if any(failed):
+        say_once(f"Leaving out the {sum(failed)} row(s) of {file} that have an error and no label.")
+    return [
+        (line, [re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell) for cell in cells])
+        for (line, cells), bad in zip(rows, failed, strict=True)
+        if not bad
+    ]
+
+
+def marks_of(cells: list[str]) -> list[int | None]:
+    """Reads cells as 1, 0, -1, or None. A spreadsheet may write 1 as 1.00, 1,0 or 1.00E+00."""
+    number = re.compile(r"^(-?[01])([.,]0*)?(e[-+]?0+)?$")
+    found = {cell: _MARKS.get(number.sub(r"\1", cell.lower())) for cell in set(cells)}
+    return [found[cell] for cell in cells]
+
+
+def mostly_marks(cells: list[str]) -> bool:
+    marks = marks_of(list(filter(None, cells)))
+    return 2 * marks.count(None) < len(marks)
+
+
+# The subjects and the splits.
+
+
+def _subject_columns(table: Table, group: str) -> list[int]:
+    if group in ("none", "folder"):
+        return []
+    if group != "auto":
+        return [table.named(group, "group")]
+    return [
+        n
+        for n in table.known(SUBJECTS)
+        if len(table.header) > 2 and not mostly_marks(table.columns[n])
+    ]
+
+
+def _splits(table: Table, options: TableOptions, usual: str) -> tuple[list[int], list[str]]:
+    """Gives the columns that say which split a row is in, and each row's split."""
+    if options.split_column == NONE:
+        return [], [usual] * len(table.lines)
+    if options.split_column:
+        columns = [table.named(options.split_column, "split_column")]
+    else:
+        labels = _given_labels(table, options) or table.known(LABELS)
+        others = [n for n in range(len(table.header)) if n not in (table.path, *labels)]
+        columns = [n for n in others if _looks_like_split(table, n)]
+        bare = [
+            n
+            for n in columns
+            if flagged_split(table.header[n]) and not _FLAG.match(table.header[n])
+        ]
+        if bare:
+            header, of_tags = (
+                table.header[bare[0]],
+                all(mostly_marks(table.columns[n]) for n in labels),
+            )
+            problem = f"has a column {header} that may mark a split, or be something else"
+            raise table.unclear(problem, "split_column", NONE if of_tags else header)
+    splits = splits_in(table, columns, usual)
+    if columns:
+        headers = " and ".join(table.header[n] for n in columns)
+        say_once(f"Taking the splits of {table.file} from {headers}.")
+    return columns, splits
+
+
+_FLAG = re.compile(r"(?i)(is|in|for)[\W_]*")
+
+
+def flagged_split(header: str) -> str | None:
+    """Gives the split that a header such as `is_valid` or `test` stands for."""
+    split, rest = split_and_rest(_FLAG.sub("", header, 1) if _FLAG.match(header) else header)
+    return None if rest else split
+
+
+def _split_named(cell: str) -> str | None:
+    split, rest = split_and_rest(cell)
+    return None if rest else split
+
+
+def _looks_like_split(table: Table, column: int) -> bool:
+    header, cells = table.header[column], table.columns[column]
+    if flagged_split(header) and mostly_marks(cells):
+        return True
+    named = {_split_named(cell) for cell in list(dict.fromkeys(cells))[:20]}
+    return (
+        bool(_SPLITS.fullmatch(plain(header)))
+        or ("train" in named and len(named - {None}) > 1)
+        or named == {"train"}
+    )
+
+
+def splits_in(table: Table, columns: list[int], usual: str = UNSPLIT) -> list[str]:
+    """Reads one column of the splits' names, or true-or-false columns such as `is_valid`."""
+    flags = {flagged_split(table.header[n]): marks_of(table.columns[n]) for n in columns}
+    if columns and None not in flags and not any(None in marks for marks in flags.values()):
+        unmarked = next((name for name in ("train", "test", "val") if name not in flags), "train")
+        order = sorted(flags, key=lambda name: name == "train")  # Marked both ways, it is held out.
+        rows = range(len(table.lines))
+        return [
+            next((name for name in order if name and flags[name][r] == 1), unmarked) for r in rows
+        ]
+    if len(columns) > 1:
+        raise table.unclear(
+            "has several columns that may be the split", "split_column", table.header[columns[0]]
         )
-    return None
+    if not columns:
+        return [usual] * len(table.lines)
+    cells = table.columns[columns[0]]
+    named = {cell: _split_named(cell) or "" for cell in set(cells)}
+    if odd := [row for row, cell in enumerate(cells) if not named[cell]]:
+        cell, line = cells[odd[0]], table.lines[odd[0]]
+        problem = f"has the split {cell!r} on line {line}, which must be train, val or test"
+        raise table.unclear(problem, "split_column", NONE)
+    return [named[cell] for cell in cells]
+
+
+# The labels: one column of text, or a column of 0 and 1 for each.
+
+
+def _given_labels(table: Table, options: TableOptions) -> list[int]:
+    if options.label_column in ("", NONE):
+        return []
+    whole = options.label_column in table.header
+    names = [options.label_column] if whole else options.label_column.split(",")
+    return [table.named(name.strip(), "label_column") for name in names]
+
+
+def _labels(table: Table, kind: str, options: TableOptions, used: set[int]) -> list[str]:
+    """Gives each row's label. Several tags are joined by semicolons."""
+    columns = _given_labels(table, options)
+    if not options.label_column:
+        columns = _label_columns(table, kind, used)
+    if len(columns) != 1 or (kind == "tags" and None not in marks_of(table.columns[columns[0]])):
+        return _marked(table, columns, kind, options.minus_one)
+    cells = table.columns[columns[0]]
+    if kind != "tags" and not options.tag_separator:
+        return [tidy_label(";".join(_as_list(cell) or [cell])) for cell in cells]
+    separator = {"space": " ", "comma": ","}.get(options.tag_separator, options.tag_separator)
+    separator = separator or _tag_separator(table, cells)
+    tags = [_as_list(x) if _as_list(x) is not None else x.split(separator) for x in cells]
+    present = _present(table, used | {*columns})
+    return [";".join(each or ()) if keep else "" for each, keep in zip(tags, present, strict=True)]
+
+
+def _label_columns(table: Table, kind: str, used: set[int]) -> list[int]:
+    spare = {*used, *table.known(PATHS + IDS + _NEVER_TAGS)}
+    others = [n for n, cells in enumerate(table.columns) if n not in spare and any(cells)]
+    known, marked = table.known(LABELS), [n for n in others if mostly_marks(table.columns[n])]
+    if table.known(("labels",)) and table.known(("label1",)):  # `predict --csv` for tags has both.
+        known = [n for n in known if n not in table.known(("label1",))]
+    if len(marked) > 1:  # A column that never repeats a value, such as a caption, holds no labels.
+        others = [
+            n
+            for n in others
+            if n in (*marked, *known) or len(set(table.columns[n])) < len(table.lines)
+        ]
+    as_marks = bool(marked) and marked == others and {*known} <= {*marked}
+    if as_marks and len(marked) > 1 and known and kind != "tags":
+        rows = zip(*(marks_of(table.columns[n]) for n in marked), strict=True)
+        if all(row.count(1) == 1 for row in rows):
+            problem = f"has a column {table.header[known[0]]} that may be the label, or one class"
+            raise table.unclear(problem, "label_column", table.header[known[0]])
+        as_marks = False
+    if (
+        as_marks
+        and (always := [n for n in marked if set(marks_of(table.columns[n])) == {1}])
+        and len(table.lines) > 9
+    ):
+        problem = f"has a column {table.header[always[0]]} that says yes in every row"
+        raise table.unclear(
+            problem, "label_column", ",".join(table.header[n] for n in marked if n not in always)
+        )
+    if as_marks:
+        return marked
+    if len(known) == 1 and known[0] not in marked:
+        known += [n for n in others if n != known[0] and _may_correct(table, n, known[0])]
+    if len(known) == 1 and not (kind == "tags" and known[0] in marked and len(marked) > 1):
+        return known
+    if not known and (len(others) == 1 or (not others and kind == "optional")):
+        return others  # As in id,breed.
+    problem = "has several columns that may hold the labels" if others else "has no labels"
+    likely = known[:1] if len(known) > 1 else marked or others[:1]
+    raise table.unclear(
+        problem, "label_column", ",".join(table.header[n] for n in likely) or "NAME"
+    )
+
+
+def _may_correct(table: Table, column: int, labels: int) -> bool:
+    """Says whether a column holds labels too. `predict --csv`'s further guesses do not count."""
+    if table.known(("probability1",)) and re.fullmatch(r"label\d+", plain(table.header[column])):
+        return False
+    cells, names = set(table.columns[column]) - {""}, set(table.columns[labels])
+    return not all(map(str.isdecimal, cells)) and 2 * len(cells & names) > len(cells)
+
+
+def _marked(table: Table, columns: list[int], kind: str, minus_one: str) -> list[str]:
+    """Gives each row's label from columns of 0 and 1. A blank means no."""
+    names = [table.header[n].replace(";", ",") for n in columns]
+    marks = [marks_of(table.columns[n]) for n in columns]
+    for name, cells in zip(names, marks, strict=True):
+        if None in cells:
+            problem = f"has neither 0 nor 1 for {name} on line {table.lines[cells.index(None)]}"
+            raise table.unclear(problem, "label_column", ",".join(x for x in names if x != name))
+    values = {mark for cells in marks for mark in cells}
+    if {0, -1} <= values and not minus_one:  # Beside only 1, it can mean nothing but no.
+        raise table.unclear(
+            "has -1 beside 0 or blanks, which may mean yes or no", "minus_one", "no"
+        )
+    if columns:
+        say_once(f"Taking the labels of {table.file} from the columns:{listed(names)}")
+    yes, labels = (1, -1) if minus_one == "yes" else (1,), []
+    for row in range(len(table.lines)):
+        tags = [name for name, cells in zip(names, marks, strict=True) if cells[row] in yes]
+        if len(tags) > 1 and kind == "required":
+            raise InputError(f"{table.where(row)} has several labels. Use --config=multi_label.")
+        labels.append(";".join(tags))
+    return labels
+
+
+def _as_list(cell: str) -> list[str] | None:
+    """Reads a cell such as ["cat", "indoor"], or Label Studio's {"choices": ["cat", "indoor"]}."""
+    if not cell.startswith(("[", "{")):
+        return None
+    try:
+        value = ast.literal_eval(cell)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return (
+            [x.strip() for x in cell[1:-1].split(",")] if re.fullmatch(r"\[.*,.*\]", cell) else None
+        )
+    value = value.get("choices") if isinstance(value, dict) else value
+    return [str(x).replace(";", ",") for x in value] if isinstance(value, list | set) else None
+
+
+def _tag_separator(table: Table, cells: list[str]) -> str:
+    """Gives ";" or "|". A space or a comma may be part of a name, and so must be asked about."""
+    names, texts = table.columns[table.path], {x for x in cells if _as_list(x) is None}
+    found = [mark for mark in ";|" if any(mark in text for text in texts)]
+    if len(found) == 1:
+        return found[0]
+    tags_are_apart = len(set(names)) < len(names) or len(texts) < len(set(cells))
+    for mark in found or ",+/ ":
+        doubtful = sorted(x for x in texts if mark in x and not MISSING_LABEL.fullmatch(x))
+        if tags_are_apart and not found:  # Only a label that is made of other tags is in doubt.
+            doubtful = [x for x in doubtful if set(map(str.strip, x.split(mark))) <= texts]
+        if doubtful:
+            problem = f"has the label {doubtful[0]!r}, which may be one tag (;) or several"
+            raise table.unclear(problem, "tag_separator", "space" if mark == " " else mark)
+    return ";"
+
+
+def _present(table: Table, used: set[int]) -> list[bool]:
+    """Says which rows give their tag. With a row for each tag, a Confidence of 0 denies it."""
+    names, keep = table.columns[table.path], [True] * len(table.lines)
+    for column in set(range(len(table.header))) - used - {*table.known(("annotator",))}:
+        cells = table.columns[column]
+        marks = marks_of(cells)
+        if column in table.known(("confidence",)):
+            keep = [
+                not cell or mark not in (0, -1) for cell, mark in zip(cells, marks, strict=True)
+            ]
+        elif (
+            None not in marks
+            and all(cells)
+            and len(set(zip(names, marks, strict=True))) > len(set(names))
+        ):
+            raise InputError(
+                f"{table.file}: the column {table.header[column]} may say whether a row's tag is "
+                "present. If so, name it Confidence. If not, remove it."
+            )
+    return keep
+
+
+def tags_by_image(paths: list[str], labels: list[str]) -> list[str]:
+    tags: dict[str, set[str]] = collections.defaultdict(set)
+    for path, label in zip(paths, labels, strict=True):
+        tags[path] |= set(map(tidy_label, label.split(";"))) - {""}
+    return [";".join(sorted(tags[path])) for path in paths]
 
 
 # From a table's names to files, even if they lack a folder or an extension, as ids do.
+
+
+def find_files(table: Table, splits: list[str]) -> list[str]:
+    names = table.columns[table.path]
+    paths = _found_by_id(table.file, names, splits)
+    if not table.known(("label1",)):
+        return paths
+    here = zip(paths, map(os.path.abspath, names), strict=True)  # From where `predict` ran.
+    return [path if os.path.isfile(path) or not os.path.isfile(x) else x for path, x in here]
 
 
 def as_written(table: Path, name: str) -> str:
     return os.path.normpath(table.parent / name.replace("\\", "/"))
 
 
-def found_by_id(table: Path, names: list[str], splits: list[str]) -> list[str]:
+def _found_by_id(table: Path, names: list[str], splits: list[str]) -> list[str]:
     """Finds the file for each id. An id that fits no image is later reported as missing."""
     written = [as_written(table, name) for name in names]
     if any(map(os.path.isfile, written)):
@@ -249,6 +533,8 @@ def found_by_id(table: Path, names: list[str], splits: list[str]) -> list[str]:
 
     def fitting(name: str, split: str) -> list[str]:
         *folders, last = name.replace("\\", "/").split("/")
+        if name.startswith("/data/"):  # Label Studio's own folder, and its prefix on an upload.
+            folders, last = [], last if last in images else re.sub("^[0-9a-f]{8}-", "", last)
         last = last if last in images else last.removesuffix(".0")  # As pandas may write an id.
         tail = "".join(f"{os.sep}{folder}" for folder in folders if folder != ".")
         found = [path for path in images.get(last, ()) if os.path.dirname(path).endswith(tail)]
@@ -278,85 +564,3 @@ def found_by_id(table: Path, names: list[str], splits: list[str]) -> list[str]:
 def _splits_above(path: str, root: Path) -> set[str]:
     folders = Path(path).relative_to(root).parent.parts
     return {split for split, rest in map(split_and_rest, folders) if split and not rest}
-
-
-# Several labels for an image in a table: as `cat;indoor`, in several rows, or a column each.
-
-
-MARKS = dict.fromkeys(("1", "1.0", "true", "yes", "y", "x"), True)
-MARKS |= dict.fromkeys(("0", "0.0", "false", "no", "n", ""), False)
-_SPLIT_FLAG = re.compile(r"(?i)(is|in|for)[\W_]*(train|val|test).*|valid|test")
-
-
-def _cell(cells: list[str], index: int) -> str:
-    """Normalises a 0 or a 1, which a spreadsheet may write as 1.00, 1,0 or 1.00E+00."""
-    return re.sub(r"^([01])([.,]0*)?(e[-+]?0+)?$", r"\1", "".join(cells[index : index + 1]).lower())
-
-
-def only_marks(rows: Rows, index: int) -> bool:
-    return all(_cell(cells, index) in MARKS for _, cells in rows)
-
-
-def tag_columns(header: list[str], rows: Rows, used: dict[str, int]) -> list[int]:
-    """Finds the columns that stand for tags: those in which most cells say yes or no."""
-
-    def of_marks(index: int) -> bool:
-        filled = [cell for _, cells in rows if (cell := _cell(cells, index))]
-        return 2 * sum(cell in MARKS for cell in filled) > len(filled)
-
-    named = [n for n, name in enumerate(header) if name and not _SPLIT_FLAG.fullmatch(name)]
-    return [index for index in named if index not in used.values() and of_marks(index)]
-
-
-def tags_in_columns(
-    file: Path, header: list[str], rows: Rows, used: dict[str, int], kind: str
-) -> list[str]:
-    """Gives each row's label from the tag columns. A single-label task needs one mark a row."""
-    columns, labels = tag_columns(header, rows, used) if kind != "optional" else [], []
-    if columns:
-        say_once(
-            f"Taking the labels of {file} from the columns:{listed(header[n] for n in columns)}"
-        )
-    for line, cells in rows:
-        if odd := [n for n in columns if _cell(cells, n) not in MARKS]:
-            raise InputError(f"{file}, line {line}: {header[odd[0]]} must be 0 or 1.")
-        marked = [header[n].replace(";", ",") for n in columns if MARKS[_cell(cells, n)]]
-        if len(marked) > 1 and kind != "tags":
-            raise InputError(f"{file}, line {line} has several labels. Use --config=multi_label.")
-        labels.append(";".join(marked))
-    return labels
-
-
-def tags_by_image(paths: list[str], labels: list[str]) -> list[str]:
-    tags: dict[str, set[str]] = collections.defaultdict(set)
-    for path, label in zip(paths, labels, strict=True):
-        tags[path] |= set(map(tidy_label, label.split(";"))) - {""}
-    return [";".join(sorted(tags[path])) for path in paths]
-
-
-# The table that `predict --csv` writes, read back as labelled data.
-
-
-_GUARD = re.compile(r"""(^|;)'(?=[\s"]*[-=+@])""")  # What kept a cell from running as a formula.
-
-
-def plain_header(cell: str) -> str:
-    """Gives a header in lower case, and without spaces or punctuation."""
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
-def is_prediction(header: list[str]) -> bool:
-    return "label1" in map(plain_header, header)
-
-
-def as_typed(file: Path, header: list[str], rows: Rows) -> Rows:
-    """Undoes what `predict --csv` added: the apostrophes, and the rows of unreadable images."""
-    named = [dict(zip(map(plain_header, header), cells, strict=False)) for _, cells in rows]
-    failed = [bool(row.get("error") and not row.get("label1")) for row in named]
-    if any(failed):
-        say_once(f"Leaving out the {sum(failed)} row(s) of {file} that have an error and no label.")
-    return [
-        (line, [_GUARD.sub(r"\1", cell) for cell in cells])
-        for (line, cells), bad in zip(rows, failed, strict=True)
-        if not bad
-    ]

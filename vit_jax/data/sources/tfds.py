@@ -55,8 +55,15 @@ def open_tfds(name: str, archive: str = "") -> Source:
 
 
 def folder_of(name: str, archive: str = "") -> Path:
-    data_dir = Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
-    return _prepared_folder(name, data_dir) or download(name, data_dir, archive)
+    return _prepared_folder(name, _data_dir()) or download(name, _data_dir(), archive)
+
+
+def is_prepared(name: str) -> bool:
+    return _prepared_folder(name, _data_dir()) is not None
+
+
+def _data_dir() -> Path:
+    return Path(os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
 
 
 def _prepared_folder(name: str, data_dir: Path) -> Path | None:

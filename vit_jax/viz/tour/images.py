@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from vit_jax import own_code
+from vit_jax.data.neighbours import unit
 from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import printable
 from vit_jax.own_code import PACKAGE
-from vit_jax.tasks.neighbours import unit
 from vit_jax.viz import attention
 from vit_jax.viz.evidence import cell_grid, evidence_in, in_users_units
 from vit_jax.viz.explain import chosen, class_number

@@ -1,0 +1,126 @@
+"""Related images stay on one side, and images that are merely alike do not."""
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+import vit_jax
+from tests.support import save, scene, splits_of, tiny_config
+from vit_jax.data import sources
+from vit_jax.data.copies import copy_links, is_crop
+from vit_jax.data.examples import Examples
+from vit_jax.data.groups import near_copy_links
+from vit_jax.messages import InputError
+from vit_jax.training.train import prepare
+
+
+def write_shots(root, place, subjects=24):
+    """Three unlike images of each subject, named SUBJECT_SHOT.png, with a table of them."""
+    rows = ["Patient ID,path,label,fold,ward"]
+    for n in range(3 * subjects):
+        label, subject = "ab"[n // 3 % 2], n // 3
+        name = f"{place.format(label=label, subject=subject)}/{subject}_{n}.png"
+        save(scene(n, 16), root / name)
+        rows.append(f"P{subject},{name},{label},{subject % 4},w{subject // 2}")
+    (root / "labels.csv").write_text("\n".join(rows))
+
+
+def subjects_in(splits):
+    return [{int(id.rpartition("/")[2].split("_")[0]) for id in x.ids} for x in splits.values()]
+
+
+@pytest.mark.parametrize("place", ["{label}/s{subject}", "{label}/all/s{subject}/day1"])
+def test_a_folder_below_a_class_is_a_subject(tmp_path, place, capsys):
+    write_shots(tmp_path, place)
+    train, val = subjects_in(splits_of(tiny_config(tmp_path)))
+    assert val and not train & val
+    assert "72 images into 24 groups, by folder" in capsys.readouterr().err
+    train, val = subjects_in(splits_of(tiny_config(tmp_path, {"data.group": "none"})))
+    assert train & val
+
+
+def test_a_tables_subjects_its_folds_and_any_named_column(tmp_path):
+    write_shots(tmp_path, "images")
+    table = tmp_path / "labels.csv"
+    assert subjects_in(splits_of(tiny_config(table)))[1] == set(range(0, 24, 4))
+    folded = splits_of(tiny_config(table), cross_validation=True)["val"]
+    expected = [int(id.rpartition("/")[2].split("_")[0]) % 4 for id in folded.ids]
+    assert (len(folded), folded.columns["fold"].tolist()) == (72, expected)
+    train, val = subjects_in(splits_of(tiny_config(table, {"data.group": "ward"})))
+    assert val and not {n // 2 for n in train} & {n // 2 for n in val}
+
+
+def test_subjects_in_a_tables_paths_and_across_its_own_splits(tmp_path):
+    write_shots(tmp_path, "images/s{subject}")
+    rows = [line.split(",")[:3] for line in (tmp_path / "labels.csv").read_text().splitlines()]
+    (table := tmp_path / "t.csv").write_text("\n".join(",".join(row[1:]) for row in rows))
+    train, val = subjects_in(splits_of(tiny_config(table)))
+    assert val and not train & val
+    splits = ["split", *["train", "train", "test"] * 24]
+    table.write_text("\n".join(",".join([*x, y]) for x, y in zip(rows, splits, strict=True)))
+    with pytest.raises(InputError, match="Patient ID are in both train and test"):
+        splits_of(tiny_config(table))
+
+
+@pytest.mark.parametrize(("count", "sizes"), [(400, (400, 400)), (700, (625, 75))])
+def test_fine_tuning_holds_out_enough_to_choose_by_or_else_nothing(count, sizes, monkeypatch):
+    found = Examples(
+        [str(n) for n in range(count)], np.arange(count) % 2, "ab", lambda n, _: scene(int(n), 5)
+    )
+    monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})
+    assert tuple(map(len, splits_of(tiny_config("mine"), val=True).values())) == sizes
+
+
+def test_too_few_subjects_are_refused_by_the_keys_name(tmp_path):
+    write_shots(tmp_path, "{label}/s{subject}", subjects=4)
+    with pytest.raises(InputError, match=r"too little to score on.*data\.group=none"):
+        splits_of(tiny_config(tmp_path))
+
+
+def test_resized_mirrored_and_rotated_copies_are_found_and_parts_are_not(tmp_path):
+    random = np.random.default_rng(0)
+    for n in range(30):
+        save(scene(n), tmp_path / f"scenes/{n:02}.png")
+        ImageDraw.Draw(part := Image.new("L", (128, 128), 30)).ellipse(
+            (20 + n % 3, 20, 108 + n % 3, 108), 180
+        )
+        grainy = np.asarray(part) + random.normal(0, 6, (128, 128))
+        save(Image.fromarray(np.uint8(grainy.clip(0, 255))), tmp_path / f"parts/{n:02}.png")
+    for n, way in enumerate(Image.Transpose):
+        save(scene(n).resize((48, 48)).transpose(way), tmp_path / f"scenes/copy{n}.jpg", quality=85)
+
+    def links(folder):
+        files = sorted(map(str, (tmp_path / folder).iterdir()))
+        return sorted(map(sorted, copy_links(Examples.of_files(files))))
+
+    assert (links("scenes"), links("parts")) == ([[n, 30 + n] for n in range(7)], [])
+    whole, other = (scene(n, 128).convert("L") for n in (0, 1))
+    assert [is_crop(x.crop((9, 4, 120, 118)), whole) for x in (whole, other)] == [True, False]
+
+
+def test_near_copies_are_linked_and_a_small_tight_class_is_not():
+    random = np.random.default_rng(0)
+    shots = random.normal(size=(40, 64)).repeat(5, axis=0) + 0.3 * random.normal(size=(200, 64))
+    rare = random.normal(size=(1, 64)) + 0.3 * random.normal(size=(8, 64))
+    links = near_copy_links(np.r_[shots, rare], np.r_[np.arange(200) // 5 % 2, [2] * 8])
+    assert len(links) == 40 * 4
+    assert all(one // 5 == other // 5 < 40 for one, other in links)
+
+
+def test_repeated_sentences_stay_together_or_leave_train(tmp_path):
+    def sides():
+        config = vit_jax.load_config(
+            "translate_toy", {"data.source": tmp_path, "data.vocab_size": 40}
+        )
+        data = prepare(config).data
+        return data.left_out, *(x.text.sources for x in data.splits.values())
+
+    for language in ("de", "en"):
+        lines = [f"{language} satz {n % 30}\n" for n in range(60)]
+        (tmp_path / f"train.{language}").write_text("".join(lines))
+    _, train, val = sides()
+    assert (len(val), set(train) & set(val)) == (6, set())
+    for language in ("de", "en"):
+        (tmp_path / f"val.{language}").write_text(f"{language} satz 7\n")
+    left_out, train, val = sides()
+    assert (left_out, len(train), val[0] in train) == ({"copies_left_out": 2}, 58, False)
