@@ -102,7 +102,7 @@ def without_seen(
         raise InputError(
             f"The model was trained on all {len(data):,} of these images, so they give no honest "
             "score. Name others, or leave out --data for the run's own held-out score. To score "
-            "them all the same, add --split=train."
+            "them all the same, run evaluate with --split=train."
         )
     if seen.any():
         say(f"Leaving out {seen.sum():,} image(s) that the model was trained on.")
