@@ -29,7 +29,8 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch):
         monkeypatch.setattr(cudnn, "cuda_versions", stand_in)
     jax.clear_caches()
     config = vit_jax.load_config(name, {"train.precision": "bfloat16", "runtime.devices": 2})
-    config.data.source = "toy" if config.task == "translation" else str(colours)
+    sources = {"translation": "toy", "regression": "digits"}
+    config.data.source = sources.get(config.task, str(colours))
     if config.task != "translation":
         config.teacher = str(trained) if config.model.distill_token else ""
         if config.init_from:
