@@ -4,8 +4,9 @@
 
 1. The tests of the models and their fast layers, cuDNN attention among them.
 2. Mini-ViT and ViT-S/16 at 224 px, in bf16, beside `torch.compile`.
-3. The GPU's checkpoint, restored on the CPU.
-4. Two runs with one seed under XLA's determinism flag.
+3. `imagenet_vit_s16` on photographs from parquet, with the loader that feeds it.
+4. The GPU's checkpoint, restored on the CPU.
+5. Two runs with one seed under XLA's determinism flag.
 
 `--rehearse` runs the same steps at toy sizes on a CPU, to check this script.
 Its rates mean nothing.
@@ -16,7 +17,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import harness
+from PIL import Image
+
+from benchmarks import harness, scale
 
 # The model, its image size, the batch size and the epochs over 5,120 images.
 JOBS = [("mini", 32, 128, 50), ("S", 224, 256, 15)]
@@ -68,9 +71,31 @@ def main() -> None:
         ]
         harness.print_table(header, rows)
 
+        whole_pipeline(Path(scratch), platform, rehearse=args.rehearse)
+
         exact = {"JAX_PLATFORMS": platform, "XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}
         twice = [harness.train("mini_vit", common | {"train.epochs": 1}, **exact) for _ in range(2)]
         print("Test losses of two deterministic runs:", *(run.output["test_loss"] for run in twice))
+
+
+def whole_pipeline(scratch: Path, platform: str, *, rehearse: bool) -> None:
+    """It uses the two photographs that come with scikit-learn, at ImageNet's usual size."""
+    from sklearn.datasets import load_sample_images
+
+    (scratch / "photos").mkdir()
+    for number, pixels in enumerate(load_sample_images().images):
+        Image.fromarray(pixels).resize((500, 375)).save(
+            scratch / f"photos/{number}.jpg", quality=95
+        )
+    source = scale.photographs_in_parquet(scratch / "photos", scratch / "shards", 8192)
+    keys = scale.QUIET | {"data.source": source, "data.scan": "never", "data.hold_out": False}
+    keys |= {"data.val_fraction": 0, "runtime.devices": 1, "train.checkpoint_every": 200}
+    keys |= {"train.batch_size": 256, "train.steps": 600}
+    keys |= scale.SMALL_VIT | {"train.batch_size": 4, "train.steps": 2} if rehearse else {}
+    rate = harness.train("imagenet_vit_s16", keys, JAX_PLATFORMS=platform).output[
+        "images_per_second"
+    ]
+    print(f"imagenet_vit_s16, from parquet: {rate:,.0f} images/s\n")
 
 
 if __name__ == "__main__":

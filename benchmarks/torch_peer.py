@@ -1,7 +1,8 @@
-"""The PyTorch peer: a ViT as a PyTorch user would write it. It needs only torch and NumPy.
+"""The PyTorch peer: a ViT as a PyTorch user would write it. It needs torch, NumPy and Pillow.
 
     torch_peer.py speed --mode eager|bf16|compile|compile-bf16 [--size mini|S] [--device cuda]
     torch_peer.py infer --mode ...
+    torch_peer.py load --file IMAGES_FOLDER --workers N
     torch_peer.py matmul
     torch_peer.py logits --file WEIGHTS_AND_IMAGES.npz
 
@@ -12,12 +13,15 @@ slower on a CPU without bf16 instructions.
 
 import argparse
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 # Image size, patch size, width, depth, heads.
@@ -86,11 +90,46 @@ def logits(file: str) -> list[list[float]]:
     return model(images).tolist()
 
 
+class RandomCrops(torch.utils.data.Dataset):
+    """JPEG files, cropped to 224 pixels in the steps of torchvision's `RandomResizedCrop`."""
+
+    def __init__(self, folder: str, count: int) -> None:
+        self.files, self.count = sorted(Path(folder).rglob("*.jpg")), count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, row: int) -> tuple[torch.Tensor, int]:
+        image = Image.open(self.files[row % len(self.files)]).convert("RGB")
+        for _ in range(10):
+            area = image.width * image.height * random.uniform(0.08, 1)
+            aspect = (4 / 3) ** random.uniform(-1, 1)
+            width, height = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
+            if width <= image.width and height <= image.height:
+                left = random.randint(0, image.width - width)
+                top = random.randint(0, image.height - height)
+                image = image.crop((left, top, left + width, top + height))
+                break
+        pixels = np.array(image.resize((224, 224), Image.Resampling.BILINEAR))
+        return torch.from_numpy(pixels), row % 10
+
+
+def loading_rate(args: argparse.Namespace) -> float:
+    """Times a second epoch, by which the workers are running."""
+    data = RandomCrops(args.file, args.batch * args.steps)
+    options = {"shuffle": True, "num_workers": args.workers, "persistent_workers": True}
+    loader = torch.utils.data.DataLoader(data, args.batch, **options)
+    for _ in range(2):
+        started = time.perf_counter()
+        count = sum(len(pixels) for pixels, _ in loader)
+    return count / (time.perf_counter() - started)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("job", choices=["speed", "infer", "matmul", "logits"])
+    parser.add_argument("job", choices=["speed", "infer", "load", "matmul", "logits"])
     modes = ["eager", "bf16", "compile", "compile-bf16"]
     parser.add_argument("--mode", default="eager", choices=modes)
     parser.add_argument("--size", default="mini", choices=SIZES)
@@ -98,10 +137,13 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--steps", type=int, default=25)
     parser.add_argument("--file")
+    parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     torch.manual_seed(0)
     if args.job == "logits":
         result = {"logits": logits(args.file)}
+    elif args.job == "load":
+        result = {"images_per_second": loading_rate(args)}
     elif args.job == "matmul":
         a = torch.randn(2048, 2048)
         result = {"flops_per_second": 2 * 2048**3 / median_seconds(lambda: a @ a, 10)}

@@ -48,7 +48,7 @@ def test_the_functions():
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == "model module code allow_changed_code precision batch_size"
     assert arguments(vit_jax.load_config) == "name overrides"
-    assert arguments(vit_jax.train) == "config workdir module code allow_changed_code extend"
+    assert arguments(vit_jax.train) == "config workdir data module code allow_changed_code extend"
     assert arguments(train_step).startswith("state batch key model task optimizer")
 
 

@@ -53,6 +53,26 @@ def file_stamp(path: str | Path) -> tuple[object, ...]:
     )
 
 
+def file_checksums(paths: list[str]) -> np.ndarray:
+    """Hashes each file's bytes, unless it has done so before. An unreadable file has 0."""
+
+    def checksum(path: str) -> int:
+        try:
+            with open(path, "rb") as file:
+                return int(hashlib.file_digest(file, "sha256").hexdigest()[:16], 16)
+        except OSError:
+            return 0
+
+    if not paths:
+        return np.zeros(0, np.uint64)
+    stamps = np.array([int(digest(file_stamp(path))[:16], 16) for path in paths], np.uint64)
+    return cached_rows(
+        "checksums",
+        stamps,
+        lambda rows: np.array([checksum(paths[row]) for row in rows], np.uint64),
+    )
+
+
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """Calls `compute` once for each key, which must cover everything that the result depends on."""
     if (arrays := recall(key)) is None:
@@ -98,6 +118,11 @@ def remember(key: str, arrays: Arrays) -> None:
             )
             Path(scratch, path.name).replace(path)
         trim(list(path.parent.glob("*.npz")), MAX_ARRAY_BYTES)
+
+
+def forget(key: str) -> None:
+    with contextlib.suppress(OSError):
+        (cache_folder("arrays") / f"{key}.npz").unlink()
 
 
 def trim(files: list[Path], max_bytes: int) -> None:

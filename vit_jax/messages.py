@@ -20,8 +20,16 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the fix. The command exits with status 2."""
 
 
+class UnreadableImage(InputError):
+    """An image cannot be decoded. The message is the cause, without the file's name."""
+
+
 class RunError(RuntimeError):
     """A failure that is understood, such as a full disk. The command exits with status 1."""
+
+
+class Diverged(RunError):
+    """The loss or the weights are no longer finite."""
 
 
 def cause_of(error: BaseException) -> str:

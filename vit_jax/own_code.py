@@ -35,15 +35,20 @@ def is_reference(value: object) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"(?s).+\.py:\w+", value))
 
 
-def find(reference: str) -> Any:
+def find(reference: str, *, any_value: bool = False) -> Any:
+    """Runs the file, and gives its class or function of that name."""
     file, _, name = reference.rpartition(":")
     path = Path(file).expanduser().resolve()
     names = vars((script := _run(path)).module)
+    if any_value and name in names:
+        return names[name]
     if not callable(names.get(name)):
         own = [n for n, x in names.items() if getattr(x, "__module__", "") == names["__name__"]]
         close = difflib.get_close_matches(name, own) or own
         hint = f" It has {', '.join(close)}." if close else ""
-        raise InputError(f"{file} defines no class or function {name}.{hint}")
+        raise InputError(
+            f"{file} defines no {'' if any_value else 'class or function '}{name}.{hint}"
+        )
     _found[names[name]] = script, name
     return names[name]
 

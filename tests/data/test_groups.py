@@ -8,6 +8,7 @@ import vit_jax
 from tests.support import save, scene, splits_of, tiny_config
 from vit_jax.data import sources
 from vit_jax.data.copies import copy_links, is_crop
+from vit_jax.data.decoding import decoded
 from vit_jax.data.examples import Examples
 from vit_jax.data.groups import near_copy_links
 from vit_jax.messages import InputError
@@ -65,7 +66,10 @@ def test_subjects_in_a_tables_paths_and_across_its_own_splits(tmp_path):
 @pytest.mark.parametrize(("count", "sizes"), [(400, (400, 400)), (700, (625, 75))])
 def test_fine_tuning_holds_out_enough_to_choose_by_or_else_nothing(count, sizes, monkeypatch):
     found = Examples(
-        [str(n) for n in range(count)], np.arange(count) % 2, "ab", lambda n, _: scene(int(n), 5)
+        [str(n) for n in range(count)],
+        np.arange(count) % 2,
+        "ab",
+        lambda n, reading: decoded(scene(int(n), 5), reading),
     )
     monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})
     assert tuple(map(len, splits_of(tiny_config("mine"), val=True).values())) == sizes

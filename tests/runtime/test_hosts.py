@@ -1,29 +1,28 @@
+import json
 import os
+import shutil
 import socket
 import subprocess
 
 import pytest
 
 import vit_jax
+from tests.data.test_shards import items_of, write_parquet
 from tests.support import MAIN, assert_close, ctrl_c_at, last_state, logged, tiny_config, tiny_flags
+from vit_jax.workdir.checkpoints import Checkpoints
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1}
 
 
-@pytest.mark.slow
-def test_two_processes_match_one_and_only_the_first_writes(colours, tmp_path):
-    expected = vit_jax.train(tiny_config(colours, SGD), tmp_path / "alone")
-    # The pair resumes a run, from a workdir that only the first of them can see.
-    with ctrl_c_at(2):
-        vit_jax.train(tiny_config(colours, SGD), tmp_path / "host_0")
+def on_two_hosts(words):
+    """Runs the command that `words` gives for each host's number and keys."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = SGD | {"runtime.coordinator": address, "runtime.num_processes": 2}
-    cluster |= {"runtime.devices": 2}
+    cluster = {"runtime.coordinator": address, "runtime.num_processes": 2, "runtime.devices": 2}
     processes = [
         subprocess.Popen(
-            MAIN + tiny_flags(colours, tmp_path / f"host_{n}", cluster | {"runtime.process_id": n}),
+            MAIN + words(n, cluster | {"runtime.process_id": n}),
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -37,6 +36,19 @@ def test_two_processes_match_one_and_only_the_first_writes(colours, tmp_path):
         for process in processes:
             process.kill()
     assert [process.returncode for process in processes] == [0, 0], err + other_err
+    return out, err, other_out
+
+
+@pytest.mark.slow
+def test_two_processes_match_one_and_only_the_first_writes(colours, tmp_path):
+    expected = vit_jax.train(tiny_config(colours, SGD), tmp_path / "alone")
+    # The pair resumes a run, from a workdir that only the first of them can see.
+    with ctrl_c_at(2):
+        vit_jax.train(tiny_config(colours, SGD), tmp_path / "host_0")
+    sharded = SGD | {"runtime.shard_parameters": True}
+    out, err, other_out = on_two_hosts(
+        lambda n, keys: tiny_flags(colours, tmp_path / f"host_{n}", sharded | keys)
+    )
     assert "4 x CPU on 2 hosts" in err
     assert "test_accuracy" in out
     assert "test_accuracy" not in other_out
@@ -50,3 +62,36 @@ def test_two_processes_match_one_and_only_the_first_writes(colours, tmp_path):
     (tmp_path / "host_0/checkpoints/12").rename(tmp_path / "last")
     vit_jax.train(tiny_config(colours, SGD), tmp_path / "host_0")
     assert_close(last_state(tmp_path / "host_0"), last_state(tmp_path / "alone"), 1e-4)
+
+
+@pytest.mark.slow
+def test_each_host_reads_its_own_rows_and_writes_its_own_shards(colours, tmp_path):
+    train, test = (items_of(colours / name) for name in ("train", "test"))
+    write_parquet(tmp_path / "data/train-0.parquet", train + test[:2])
+    write_parquet(tmp_path / "data/test-0.parquet", test)
+    keys = SGD | {"data.scan": "never", "data.shuffle_buffer": 12, "augment.crop_area": 0.5}
+    keys |= {"augment.crop_uniform": "side"}
+    config, run = tiny_config(tmp_path / "data", keys), tmp_path / "run"
+    vit_jax.train(config, tmp_path / "alone")
+    sharded = keys | {"runtime.shard_parameters": True}
+    out, *_ = on_two_hosts(lambda n, own: tiny_flags(tmp_path / "data", run, sharded | own))
+    assert json.loads(out[out.index("{") : out.index("}") + 1])["copies_left_out"] == 2
+    assert_close(last_state(run), last_state(tmp_path / "alone"), 1e-4)
+    assert len(vit_jax.load(run).seen.all) == 30
+
+    # With one host's part gone, one device goes on from the checkpoint before.
+    shutil.rmtree(run / f"checkpoints/{Checkpoints(run).steps()[-1]}/host_1")
+    vit_jax.train(config, run)
+    assert list(run.glob("checkpoints/damaged-*"))
+    assert_close(last_state(run), last_state(tmp_path / "alone"), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_sweeps_trials_may_span_processes(colours, tmp_path):
+    sweep = ["sweep", "--seeds=2", "--vary=optimizer.learning_rate=0.1,1e30", "--json"]
+    out, _, other_out = on_two_hosts(
+        lambda n, keys: sweep + tiny_flags(colours, tmp_path, {"optimizer.name": "sgd"} | keys)
+    )
+    rows = [json.loads(line) for line in out.splitlines() if line.startswith("{")]
+    assert [(row["runs"], row["diverged"]) for row in rows] == [(2, 0), (0, 2)]
+    assert "runs" not in other_out

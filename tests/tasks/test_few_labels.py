@@ -104,7 +104,8 @@ def test_mae_paints_from_the_visible_patches_alone():
     task, vit = Mae(decoder_heads=1, decoder_depth=1), ViT(0, 2, 8, 1, 2)
     images = np.random.default_rng(0).normal(size=(1, 4, 8, 3)).astype("f")
     decoder = task.helper(vit, (4, 8))
-    helper = decoder.bind(random_variables(decoder, np.ones((1, 2, 8), "f"), np.ones((1, 2), int)))
+    inputs = np.ones((1, 2, 8), "f"), np.ones((1, 2), int)
+    helper = decoder.bind(random_variables(decoder, *inputs, pixels=12))
     model = vit.bind(random_variables(vit, images, train=False))
     keys = jax.random.split(jax.random.key(0), 1)
 

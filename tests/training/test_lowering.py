@@ -41,7 +41,7 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch):
     step, rows = experiment.step, len(experiment.step.indices)
     step.placement = dataclasses.replace(step.placement, layers=layers)
     batch = experiment.loader.sample(np.zeros(1, int))
-    batch = {n: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype) for n, x in batch.items()}
+    batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype), batch)
 
     text = step.trace(step.shapes, batch).lower(lowering_platforms=(platform,)).as_text()
     assert "all_reduce" in text

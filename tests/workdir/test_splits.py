@@ -28,7 +28,7 @@ def test_a_run_keeps_its_examples_when_splitting_changes_and_the_data_moves(tmp_
 def test_the_file_lists_each_side_with_no_path_of_the_machine(trained):
     stored = json.loads(gzip.decompress((trained / SPLITS_FILE).read_bytes()))
     assert {name: len(ids) for name, ids in stored["ids"].items()} == {"train": 30, "test": 12}
-    assert stored["ids"]["test"][0] == "./test/blue/0.png"
+    assert min(stored["ids"]["test"]) == "./test/blue/0.png"
 
 
 def test_a_damaged_file_is_named_and_may_be_deleted(workdir):

@@ -78,10 +78,10 @@ def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
 
 def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     configs = [
-        f"  {name:16}{file.read_text(encoding='utf-8').splitlines()[0].strip(chr(34))}"
+        f"  {name:18}{file.read_text(encoding='utf-8').splitlines()[0].strip(chr(34))}"
         for name, file in packaged_configs().items()
     ]
-    others = [f"  {name:16}{parser.description}" for name, parser in commands.items()]
+    others = [f"  {name:18}{parser.description}" for name, parser in commands.items()]
     parser = _Parser(
         prog=program,
         usage="%(prog)s --config=NAME --workdir=DIR [--config.KEY=VALUE ...] [--dry-run]\n"
@@ -93,7 +93,7 @@ def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     add("--config", required=True, metavar="NAME", help="a config below, or a config file's path")
     add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
     add("--dry-run", action="store_true", help="check everything, and print every config key")
-    add("--extend", action="store_true", help="carry the run on, to a larger train.epochs")
+    add("--extend", action="store_true", help="carry the run on, to more epochs or steps")
     _add_code_flags(parser)
     add("--version", action="version", version=f"annotated-vit {__version__}")
     return parser

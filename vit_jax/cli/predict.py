@@ -14,8 +14,8 @@ import numpy as np
 
 from vit_jax.cli.arguments import check_suffix, named_classifier, write_output
 from vit_jax.data.decoding import UnreadableImage
-from vit_jax.data.loader import on_all_cores
 from vit_jax.data.sources.folder import named_images
+from vit_jax.data.threads import on_all_cores
 from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
 from vit_jax.inference.search import embed_paths, search

@@ -13,7 +13,7 @@ from vit_jax.config import default_config, load_config, resolve, typed
 from vit_jax.config.combinations import attention_keys, changed, model_dimensions
 from vit_jax.config.keys import flatten, nest
 from vit_jax.config.own_keys import ARCHITECTURE, PARTS, own_fields
-from vit_jax.data.sources import absolute_source
+from vit_jax.data.sources import FROM_PYTHON, absolute_source, name_of_source
 from vit_jax.messages import InputError, say
 from vit_jax.models import PRESETS, Attention, ConvStem, EncoderBlock, Mlp, ResNet, ViT
 from vit_jax.models.backbone import fields_of
@@ -22,10 +22,15 @@ from vit_jax.runtime.placement import Runtime
 from vit_jax.tasks import IMAGE_TASKS, Task
 
 
-def resolved_for_run(config: ConfigDict | str | Path, module: nn.Module | None) -> ConfigDict:
+def resolved_for_run(
+    config: ConfigDict | str | Path, module: nn.Module | None, data: Any = None
+) -> ConfigDict:
     """Gives the config as a run records it: complete, with absolute paths and no unused key."""
     config = load_config(config) if isinstance(config, str | Path) else resolve(config)
-    values = flatten(config) | {"data.source": absolute_source(config.data.source)}
+    source = config.data.source if data is None else name_of_source(data)
+    if source == FROM_PYTHON and config.task == "translation":
+        raise InputError("For translation, data= is the path of a folder of parallel text.")
+    values = flatten(config) | {"data.source": absolute_source(source)}
     if values.get("data.unlabelled"):
         values["data.unlabelled"] = absolute_source(config.data.unlabelled, "data.unlabelled")
     for key, reference in own_references(config).items():
@@ -43,6 +48,10 @@ def resolved_for_run(config: ConfigDict | str | Path, module: nn.Module | None) 
 def own_references(config: ConfigDict) -> dict[str, str]:
     values, keys = flatten(config), ("task", "optimizer.name", "model.name", *PARTS)
     return {key: values[key] for key in keys if own_code.is_reference(values.get(key))}
+
+
+def total_steps(config: ConfigDict, steps_per_epoch: int) -> int:
+    return config.train.steps or config.train.epochs * steps_per_epoch
 
 
 def build_task(config: ConfigDict) -> Task:

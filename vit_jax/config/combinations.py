@@ -71,6 +71,8 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
         yield "data.hold_out=false holds nothing out. Leave out it or data.val_fraction."
     if augment.crop_padding >= min(config.data.image_size or (32,)):
         yield f"augment.crop_padding={augment.crop_padding} must be less than data.image_size."
+    if config.data.resize == "pad" and 0 < config.data.crop_fraction < 1:
+        yield "data.resize=pad keeps the whole image. Leave out it or data.crop_fraction."
     if not config.teacher and (unused := changed(config, "distill.", "model.distill_token")):
         yield f"{', '.join(unused)} needs a teacher. Give one with --config.teacher=MODEL."
     if config.teacher and config.task != "classification":
@@ -127,7 +129,7 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
     if config.model.name == "resnet":
         if not stem.channels:
             yield "model.name=resnet needs stages. Give them, as in stem.channels=64,128,256."
-        unused = changed(config, "model.", "init.positions", "init.attention", "init.branches")
+        unused = changed(config, "model.", "init.positions", "init.attention", "init.b")
         if unused := [key for key in unused if not key.startswith("model.name")]:
             yield f"{', '.join(unused)} is for a ViT. Leave it out with model.name=resnet."
         if stride > min(rows, columns):
@@ -147,6 +149,8 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
     yield from _head_problems(size["width"], size["num_heads"])
     if config.model.positions == "rope" and size["width"] % (4 * size["num_heads"]):
         yield "model.positions=rope needs a model.width that is a multiple of 4 x model.num_heads."
+    if config.model.sincos_base and "sincos" not in config.model.positions:
+        yield "model.sincos_base is for model.positions=sincos. Set it to 0."
     if config.model.mlp == "swiglu" and config.model.activation != "gelu":
         yield "model.mlp=swiglu has an activation of its own. Leave out model.activation."
     if round(size["width"] * config.model.mlp_ratio) < 1:

@@ -78,6 +78,7 @@ COMMON = {
     # Score examples even if they are in `train` too, or init_from or the teacher trained on them.
     "data.score_seen": Key(False),
     "train.epochs": at_least(1, 20),
+    "train.steps": at_least(0, 0),  # Above 0, the run's length, in place of the epochs.
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
     "train.accumulate": between(1, 2**16, 1),  # Micro-batches for each update, to save memory.
     "train.precision": one_of("float32", "bfloat16"),  # Of the activations. Weights stay float32.
@@ -92,9 +93,11 @@ COMMON = {
     "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
     "optimizer.muon_learning_rate": positive(0.02),
     "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
+    "optimizer.momentum_dtype": one_of("float32", "bfloat16"),  # In which it is kept.
     "optimizer.beta2": fraction(0.999),
     "optimizer.weight_decay": at_least(0, 0.05),  # Decoupled, and on weight matrices only.
     "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.
+    "optimizer.warmup_steps": at_least(0, 0),  # Above 0, it takes the place of those epochs.
     # The warm-up is never steeper than over this many steps, so a shorter run never peaks.
     "optimizer.min_warmup_steps": at_least(0, 0),
     "optimizer.schedule": one_of("cosine", "linear", "constant"),  # After the warm-up.
@@ -132,6 +135,12 @@ CLASSIFICATION = {
     # Train at these heights, each for an equal part of the run: 24,32,32. None: data.image_size.
     "train.image_sizes": counts(1, MAX_SIDE, 1000),
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
+    # Evaluation scales an image to the size over this, and keeps the middle. 0: init_from's, or 1.
+    "data.crop_fraction": Key(0.0, lambda x: x == 0 or 0.1 <= x <= 1, "0, or from 0.1 to 1"),
+    "data.interpolation": one_of("auto", "bicubic", "bilinear"),  # auto: init_from's, or bicubic.
+    # auto: as init_from does, or by the data's mean and deviation. range: from -1 to 1.
+    "data.normalize": one_of("auto", "range"),
+    "data.channels": between(0, 4096, 0),  # Where the files leave it open. 3 is RGB.
     # How many bits of a 16-bit file hold the image. 0: as declared, or as the training set has it.
     "data.bit_depth": Key(0, lambda bits: bits == 0 or 8 <= bits <= 16, "0, or from 8 to 16"),
     "data.archive": Key(""),  # For `tfds:`, a file or URL to take in place of the dataset's host.
@@ -149,6 +158,9 @@ CLASSIFICATION = {
     "data.labelled": at_least(0, 0),  # Keep this many labels, balanced by class. 0: all.
     "data.unlabelled": Key(""),  # A SOURCE of further images, for a task that needs no labels.
     "data.skip_unreadable": Key(False),
+    # Whether every training image is read before the first step. auto: up to 100,000 of them.
+    "data.scan": one_of("auto", "always", "never"),
+    "data.shuffle_buffer": at_least(0, 0),  # Rows of parquet files that are mixed. 0: choose.
     "data.balance_classes": Key(False),  # Draw each class equally often.
     "runtime.stream": one_of("auto", "always", "never"),  # auto: past 1 GiB of pixels.
     "model.name": or_own("vit", "resnet"),  # The fields of your own classes become `model.*` keys.
@@ -157,6 +169,7 @@ CLASSIFICATION = {
     "model.mlp": or_own("standard", "swiglu"),
     # The positional encoding.
     "model.positions": one_of("learned", "sincos", "relative", "rope", "none", "sincos+relative"),
+    "model.sincos_base": at_least(0, 0.0),  # Of "sincos". 0: the grid's longer side.
     "model.registers": between(0, 1024, 0),
     "model.qk_norm": Key(False),
     "model.patch_dropout": fraction(0.0),  # The fraction of patches that training leaves out.
@@ -180,6 +193,8 @@ CLASSIFICATION = {
     "stem.residual_layers": counts(0, 64, 12),  # After each stage's first layer. None: 0 for each.
     "stem.norm": one_of("batch", "group"),
     "stem.whiten_stride": one_of(0, 1, 2),
+    "init.blocks": one_of("random", "xavier"),
+    "init.head": one_of("random", "zero"),
     "init.positions": one_of("random", "sincos"),
     "init.attention": one_of("random", "mimetic"),
     "init.branches": one_of("random", "zero"),
@@ -187,10 +202,12 @@ CLASSIFICATION = {
     "augment.crop_padding": at_least(0, 4),  # The random crop shifts by up to this many pixels.
     # Below 1, a random part with at least this fraction of the area is enlarged to the whole size.
     "augment.crop_area": between(0.01, 1, 1.0),
+    "augment.crop_uniform": one_of("area", "side"),  # Which of its sizes is drawn uniformly.
     "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
     "augment.colour_jitter": between(0, 1, 0.0),  # Of brightness, contrast, saturation and hue.
     "augment.greyscale": between(0, 1, 0.0),  # The probability that an image loses its colours.
     "augment.randaugment_ops": between(0, 64, 0),  # Operations drawn for each image.
+    "augment.randaugment_kind": one_of("deit", "original"),  # Whose operations and ranges.
     "augment.randaugment_magnitude": between(0, 10, 9.0),
     "augment.erase_probability": between(0, 1, 0.0),
     # What crops pad with, and what erasing leaves. Whitening would magnify black edges and noise.

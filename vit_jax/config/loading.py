@@ -81,7 +81,7 @@ def resolve(
     """Gives a checked copy with every key. Overrides have dotted names, and may be text."""
     written, overrides = flatten(config), dict(overrides or {})
     keys = keys_for({"task": "classification"} | written | overrides)
-    given = _still_meant(written, keys, overrides) | overrides
+    given = _still_meant(written, keys, overrides) | _without_rivals(written, keys, overrides)
     given.setdefault("task", "classification")
     for name in sorted(given.keys() - keys.keys()):
         if name.startswith(ARCHITECTURE) and "model.name" in keys and "model.size" not in keys:
@@ -123,6 +123,21 @@ def _still_meant(
     ]:
         say(f"Note: your model keeps its own {', '.join(own)}.")
     return {name: value for name, value in written.items() if name not in (*unset, *lost)}
+
+
+def _without_rivals(
+    written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """A number of steps goes before one of epochs. So an override of the epochs unsets it."""
+    unset = {}
+    for epochs in overrides.keys() & {"train.epochs", "optimizer.warmup_epochs"}:
+        steps = epochs.replace("epochs", "steps")
+        before = written.get(epochs, keys[epochs].default)
+        if not _checked(steps, keys[steps], overrides.get(steps, 0)):
+            unset[steps] = 0
+        elif _checked(epochs, keys[epochs], overrides[epochs]) != before:
+            raise InputError(f"{epochs} and {steps} set the same thing. Give only one.")
+    return overrides | unset
 
 
 def _checked(name: str, key: Key, given: Any) -> Any:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from vit_jax.data.randaugment import Pixels, randaugment
+from vit_jax.data.randaugment import KINDS, Pixels
 
-Batch = Float[Array, "batch rows columns 3"]
+Batch = Float[Array, "batch rows columns channels"]
 Targets = Float[Array, "batch ..."]
 
 
@@ -32,6 +32,8 @@ class Augmentation:
     crop_area: float = 1.0
     colour_jitter: float = 0.0
     greyscale: float = 0.0
+    randaugment_kind: str = "deit"
+    is_rgb: bool = True  # Other channels have no colours to change.
 
     def __call__(
         self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]
@@ -73,7 +75,8 @@ class Augmentation:
             colour_key = jax.random.fold_in(ops_key, 1)
             image = recoloured(colour_key, image, self.colour_jitter, self.greyscale)
         if self.randaugment_ops:
-            image = randaugment(ops_key, image, self.randaugment_ops, self.randaugment_magnitude)
+            draws = self.randaugment_ops, self.randaugment_magnitude
+            image = KINDS[self.randaugment_kind](ops_key, image, *draws, is_rgb=self.is_rgb)
         if self.erase_probability:
             image = random_erase(
                 erase_key, image, self.erase_probability, self.fill == "mirror_grey"
@@ -128,8 +131,8 @@ def random_box(
 
 # The random resized crop (Szegedy et al. 2015, section 6): a part of the image, enlarged.
 #
-# It shows the model each thing at many sizes. The part is cut from the image at the model's own
-# size, on the device, so a small one is blurrier than if it were cut from the file.
+# It shows the model each thing at many sizes. This is for images that the device has whole, such as
+# CIFAR-10's. Larger ones are cropped on the host, by `crops.py`.
 
 
 MAX_STRETCH = 4 / 3
@@ -144,7 +147,7 @@ def random_part(key: PRNGKeyArray, shape: tuple[int, ...], least_area: float) ->
     return jnp.stack([down * (shape[0] - height), across * (shape[1] - width), height, width])
 
 
-def enlarged(image: Array, box: Float[Array, "4"]) -> Float[Array, "rows columns 3"]:
+def enlarged(image: Array, box: Float[Array, "4"]) -> Pixels:
     scale = jnp.array(image.shape[:2]) / box[2:]
     pixels = image.astype(jnp.float32)
     return jax.image.scale_and_translate(

@@ -13,8 +13,8 @@ from PIL import Image
 from vit_jax.cache import cached_arrays, digest
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import DECODER, UNREADABLE, summaries
-from vit_jax.data.loader import on_all_cores
 from vit_jax.data.neighbours import BLOCK, unit
+from vit_jax.data.threads import on_all_cores
 
 SAME_LOOK = 0.02  # A copy's thumbnail is within this cosine distance of its original's.
 # It is also within the first fraction of the distance to the nearest twentieth of the images,
@@ -119,7 +119,10 @@ def _nearest_few(vectors: np.ndarray) -> np.ndarray:
 
 
 def grey(examples: Examples, row: int) -> Image.Image:
-    reduced = examples.read_with(side=2 * COMPARED_SIDE, first_page=True)
+    reduced = examples.read_with(
+        side=2 * COMPARED_SIDE,
+        first_page=examples.reading.first_page or not examples.reading.channels,
+    )
     return reduced.read(examples.ids[row]).convert("L")
 
 

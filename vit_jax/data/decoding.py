@@ -1,4 +1,4 @@
-"""Decodes an image file to RGB pixels, in the same way for training and for inference."""
+"""Decodes an image to pixels, in the same way for training and for inference."""
 
 import contextlib
 import dataclasses
@@ -6,9 +6,10 @@ import functools
 import hashlib
 import io
 import math
+import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +25,8 @@ from PIL import (
 )
 from PIL.JpegImagePlugin import JpegImageFile
 
-from vit_jax.messages import InputError
+from vit_jax.data.bands import ANY_CHANNELS, AnyImage, Bands, read_tiff
+from vit_jax.messages import UnreadableImage
 
 # Pillow warns of what is handled below. `catch_warnings` around each call is not thread-safe.
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePlugin")
@@ -47,8 +49,8 @@ EXTENSIONS = (
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "TIFF", "AVIF", "HEIF")
 
 
-class UnreadableImage(InputError):
-    """An image cannot be decoded. The message is the cause, without the file's name."""
+# From an image's width and height to the scale at which it is needed, and the last row that is.
+Needed = Callable[[tuple[int, int]], tuple[float, float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,9 @@ class DecodeOptions:
     bit_depth: int = 0  # How many bits of a deep image are in use. 0: as its file declares.
     side: int = 0  # How many pixels will be wanted along the shorter side, at most. 0: all.
     first_page: bool = True  # Whether to take a TIFF's first page for all of it, or to refuse it.
+    channels: int = 0  # 0 gives 8-bit RGB. Any other number gives `Bands`,
+    values: str = ""  # with values of this kind.
+    needed: Needed | None = None  # See `_part_of_jpeg`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,28 +74,60 @@ class Depth:
 AS_DECLARED = DecodeOptions()
 
 
-def read_image(file: str | Path | BinaryIO, reading: DecodeOptions = AS_DECLARED) -> Image.Image:
+def decoded(image: Any, reading: DecodeOptions = AS_DECLARED) -> Any:
+    """Takes a path, a file's bytes, a Pillow image or an array."""
+    if isinstance(image, str | os.PathLike):
+        return read_image(os.path.expanduser(image), reading)
+    if isinstance(image, bytes):
+        return read_image(io.BytesIO(image), reading)
+    if isinstance(image, Image.Image):
+        with _as_unreadable():  # Pillow may not have read its file yet.
+            return _bands(image, reading) if reading.channels else to_rgb(image, reading)
+    if not hasattr(image, "shape"):
+        raise UnreadableImage(f"an image is a path, a Pillow image or an array, not {type(image)}")
+    if reading.channels:
+        return Bands.of(np.asarray(image), reading.channels).as_kind(reading.values)
+    return _opaque(Image.fromarray(_as_bytes(np.asarray(image))))
+
+
+def read_image(file: str | Path | BinaryIO, reading: DecodeOptions = AS_DECLARED) -> Any:
     """Decodes an image as a viewer shows it: upright, in 8-bit sRGB, and its first frame.
 
     For a 16-bit image that declares no depth, `info["used_bits"]` is how many its values need.
     """
+    # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
+    with (
+        _as_unreadable(str(file)),
+        open(file, "rb") if isinstance(file, str | Path) else file as stream,
+    ):
+        start = stream.read(len(_NPY))
+        stream.seek(0)
+        if start == _NPY:
+            return decoded(np.load(stream), reading)
+        if reading.channels and start.startswith(_TIFF):
+            return read_tiff(stream, reading.channels, reading.first_page).as_kind(reading.values)
+        try:
+            return _decoded(Image.open(stream, formats=formats()), reading, stream)
+        except OSError as error:
+            stream.seek(0)
+            if isinstance(error, UnidentifiedImageError) and start.startswith(_TIFF):
+                count = read_tiff(stream, ANY_CHANNELS, False).values.shape[2]
+                raise UnreadableImage(f"its {count} channel(s) are not RGB") from None
+            if not (start.startswith(_JPEG) and (whole := _with_end_marker(stream.read()))):
+                raise
+            return _decoded(whole[0], reading, whole[1])
+
+
+@contextlib.contextmanager
+def _as_unreadable(name: str = "") -> Iterator[None]:
     try:
-        # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
-        with open(file, "rb") if isinstance(file, str | Path) else file as stream:
-            try:
-                return _decoded(Image.open(stream, formats=formats()), reading, stream)
-            except OSError:
-                stream.seek(0)
-                is_jpeg = stream.read(len(_JPEG)) == _JPEG
-                if not (is_jpeg and (whole := _with_end_marker(_JPEG + stream.read()))):
-                    raise
-                return to_rgb(whole[0], reading, whole[1])
+        yield
     except UnreadableImage:
         raise
     except Image.DecompressionBombError:
         raise UnreadableImage(_TOO_LARGE) from None
     except UnidentifiedImageError:
-        if str(file).lower().endswith(_HEIC) and "HEIF" not in formats():
+        if name.lower().endswith(_HEIC) and "HEIF" not in formats():
             raise UnreadableImage("HEIC needs an extra: pip install pillow-heif") from None
         raise UnreadableImage("not an image in a known format") from None
     except Exception as error:  # Decoders raise nearly every kind of error on a damaged file.
@@ -104,28 +141,115 @@ def hash_of(content: bytes) -> int:
     return int(hashlib.sha256(content).hexdigest()[:16], 16)
 
 
-def image_hash(image: Image.Image) -> int:
+def image_hash(image: AnyImage) -> int:
     """Hashes an image's pixels. A large JPEG is always hashed at an eighth of its size."""
     return hash_of((image.info["eighth"]() if "eighth" in image.info else image).tobytes())
 
 
-def _decoded(image: Image.Image, reading: DecodeOptions, stream: BinaryIO) -> Image.Image:
+def quick_hash(image: AnyImage) -> int:
+    """Hashes a JPEG's compressed pixels, which needs no decoding. Others have `image_hash`."""
+    return hash_of(image.info["jpeg"]) if "jpeg" in image.info else image_hash(image)
+
+
+def _decoded(image: Image.Image, reading: DecodeOptions, stream: BinaryIO) -> AnyImage:
+    if reading.channels:
+        return _bands(image, reading)
+    if isinstance(image, JpegImageFile):
+        return _jpeg(image, reading, stream)
     if not reading.first_page and (pages := _pages(image)) > 1:
         raise UnreadableImage(
-            f"it has {pages} pages, and only the first would be seen; save them as one RGB image, "
-            "or train with --config.data.first_page=true"
+            f"it has {pages} pages, and only the first would be seen; train with "
+            "--config.data.channels=N to take them all, or with --config.data.first_page=true"
         )
-    width, large = image.width, LARGE_PIXELS < image.width * image.height <= MAX_PIXELS
-    if not (large and isinstance(image, JpegImageFile)):
-        return to_rgb(image, reading, stream)
-    if side := round(SPARE_DETAIL * reading.side):
-        image.draft(None, (side, side))
-    rgb = to_rgb(image, reading, stream)
-    if reading.side != 1 and image.width > math.ceil(width / 8):
-        stream.seek(0)
-        data, smallest = stream.read(), dataclasses.replace(reading, side=1)
-        rgb.info["eighth"] = lambda: read_image(io.BytesIO(data), smallest)
+    samples = getattr(image, "tag_v2", {}).get(ExifTags.Base.SamplesPerPixel, 1)
+    if not reading.first_page and samples > len(image.mode.partition(";")[0].rstrip("X")):
+        raise UnreadableImage(f"its {samples} channels are not RGB")
+    return to_rgb(image, reading, stream)
+
+
+def _jpeg(image: JpegImageFile, reading: DecodeOptions, stream: BinaryIO) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise UnreadableImage(_TOO_LARGE)
+    header = stream.tell()  # Pillow has read up to the compressed pixels.
+    stream.seek(0)
+    data, width, large = stream.read(), image.width, image.width * image.height > LARGE_PIXELS
+    if reading.needed:
+        rgb = _part_of_jpeg(image, data, reading.needed)
+    else:
+        if large and (side := round(SPARE_DETAIL * reading.side)):
+            image.draft(None, (side, side))
+        rgb = to_rgb(image, reading, stream)
+        if large and reading.side != 1 and image.width > math.ceil(width / 8):
+            smallest = dataclasses.replace(reading, side=1)
+            rgb.info["eighth"] = lambda: read_image(io.BytesIO(data), smallest)
+    rgb.info["jpeg"] = data[header:]
     return rgb
+
+
+def _part_of_jpeg(image: Image.Image, data: bytes, needed: Needed) -> Image.Image:
+    """Decodes only down to the last row that is needed, and at the smallest scale that will do.
+
+    Its `info` has the `whole_size`, the `scale`, and any colour `profile` still to be applied.
+    """
+    orientation, (width, height) = _orientation(image), image.size
+    size = (height, width) if 5 <= orientation <= 8 else (width, height)
+    scale, last_row = needed(size)
+    rows = int(last_row) + 24  # The colours of a row are interpolated from the block below.
+    if orientation == 1 and rows < height:
+        image = Image.open(io.BytesIO(_with_height(data, image.size, rows)), formats=["JPEG"])
+    drafted = image.draft(None, tuple(math.ceil(side * scale) for side in image.size))  # type: ignore[arg-type]
+    profile = image.info.pop("icc_profile", None) if image.mode == "RGB" else None
+    image.load()
+    image = image if image.mode == "RGB" and orientation == 1 else to_rgb(image)
+    scale = drafted[1][2] / width if drafted else 1.0
+    image.info = {"whole_size": size, "scale": scale, "profile": profile}
+    return image
+
+
+def _with_height(data: bytes, size: tuple[int, int], rows: int) -> bytes:
+    """Lowers the height in a JPEG's header. The decoder then stops there, and skips the rest."""
+    place = 2
+    while data[place] == 0xFF and data[place + 1] not in (0xC0, 0xC1, 0xC2, 0xDA, 0xFF):
+        place += 2 + int.from_bytes(data[place + 2 : place + 4])
+    if data[place + 5 : place + 9] != size[1].to_bytes(2) + size[0].to_bytes(2):
+        return data
+    return data[: place + 5] + rows.to_bytes(2) + data[place + 7 :]
+
+
+def _bands(image: Image.Image, reading: DecodeOptions) -> Bands:
+    """Gives an ordinary image's channels as numbers. For one channel, it is made grey."""
+    if image.width * image.height > MAX_PIXELS:
+        raise UnreadableImage(_TOO_LARGE)
+    is_deep = image.mode.startswith(("I", "F"))
+    if not is_deep and (reading.channels in (1, 3, ANY_CHANNELS) or image.mode == "P"):
+        image = to_rgb(image).convert("L" if reading.channels == 1 else "RGB")
+    array = np.asarray(_upright(image))
+    return Bands.of(array, reading.channels, "samples").as_kind(reading.values)
+
+
+_LAYOUT = (
+    "for RGB, an array must be [rows, columns] or [rows, columns, channels], with 1, 3 or 4 "
+    "channels: integers from 0 to 255, or floats from 0 to 1"
+)
+
+
+def _as_bytes(array: np.ndarray) -> np.ndarray:
+    if array.ndim == 3 and array.shape[0] in (1, 3, 4) and len(set(array.shape)) > 1:
+        raise UnreadableImage(
+            f"an array of shape {array.shape} looks channels-first. Move the channels last, with "
+            f"np.moveaxis(array, -3, -1): {_LAYOUT}"
+        )
+    if not array.size or array.shape[2:] not in ((), (1,), (3,), (4,)) or array.ndim < 2:
+        raise UnreadableImage(f"an array of shape {array.shape} is not an image: {_LAYOUT}")
+    if array.dtype != np.uint8:
+        white = 255 if np.issubdtype(array.dtype, np.integer) else 1
+        if not 0 <= array.min() <= array.max() <= white:
+            raise UnreadableImage(
+                f"this {array.dtype} array has values from {array.min()} to {array.max()}: "
+                f"{_LAYOUT}. Leave normalising to the model"
+            )
+        array = np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
+    return array[..., 0] if array.shape[2:] == (1,) else array
 
 
 def _pages(image: Any) -> int:
@@ -312,6 +436,7 @@ def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 
 _PNG, _JPEG, _JPEG_END = b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff", b"\xff\xd9"
+_NPY, _TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 
 
 def png_chunks(stream: BinaryIO) -> Iterator[tuple[bytes, bytes]]:

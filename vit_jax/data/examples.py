@@ -5,16 +5,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
-from PIL import Image
 
 from vit_jax.cache import file_stamp
+from vit_jax.data.blocks import BLOCK, BLOCK_BYTES, fit_in_memory
 from vit_jax.data.decoding import AS_DECLARED, DecodeOptions, UnreadableImage, read_image
-from vit_jax.data.loader import on_all_cores
+from vit_jax.data.threads import on_all_cores
 from vit_jax.messages import InputError, listed
 
 T = TypeVar("T")
 
 THREADED_PIXELS = 100 * 100
+MAX_SCANNED = 100_000  # A larger split is not read before the first step.
 NO_LABEL = -1
 UNSPLIT = "all"  # The name of the only split of a source that has none.
 
@@ -26,11 +27,17 @@ class Examples:
     ids: Sequence[str]  # A path, or a dataset and a row in it. No two sources share one.
     labels: np.ndarray  # Indices into `class_names`, or NO_LABEL.
     class_names: Sequence[str] = ()  # Each different label as text. A source's splits share them.
-    decode: Callable[[str, DecodeOptions], Image.Image] = read_image
-    stamp: Callable[[str], object] = file_stamp  # Changes whenever what `decode` gives may have.
+    decode: Callable[[str, DecodeOptions], Any] = read_image  # A Pillow image, or `Bands`.
+    # It tells an example from every other, and changes whenever what `decode` gives may have.
+    stamp: Callable[[str], object] = file_stamp
     reading: DecodeOptions = AS_DECLARED
     # Anything else that is known of each example, such as its subject, its "group" or its "fold".
     columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    # A hash of each source that has an index, and is not loose files. It does not depend on a path.
+    identities: frozenset[str] = frozenset()
+    curated: bool = (
+        False  # Whether it is a packaged dataset, whose makers have chosen its examples.
+    )
 
     @classmethod
     def of_files(cls, paths: Sequence[str]) -> Self:
@@ -44,14 +51,23 @@ class Examples:
         example = {"id": self.ids[row], "image": self.read(self.ids[row]), "label": self.label(row)}
         return example | {name: column[row] for name, column in self.columns.items()}
 
+    @property
+    def are_files(self) -> bool:
+        return self.decode is read_image
+
+    @property
+    def blocks(self) -> np.ndarray | None:
+        """Each example's block, where it matters how many of those are read. See `blocks.py`."""
+        return None if fit_in_memory(self.columns) else self.columns[BLOCK]
+
     def label(self, row: int) -> str:
         """The label as text, which is empty if there is none."""
         return "" if self.labels[row] == NO_LABEL else self.class_names[self.labels[row]]
 
-    def read(self, id: str) -> Image.Image:
+    def read(self, id: str) -> Any:
         return self.decode(id, self.reading)
 
-    def read_each(self, use: Callable[[Image.Image], T]) -> Iterator[T | UnreadableImage]:
+    def read_each(self, use: Callable[[Any], T]) -> Iterator[T | UnreadableImage]:
         """What `use` makes of each image, or why the image cannot be read.
 
         Decoding a small image is nearly all Python, so threads are used only for larger ones.
@@ -77,9 +93,15 @@ class Examples:
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
 
     def take(self, rows: np.ndarray) -> Self:
-        ids = [self.ids[row] for row in rows]
+        ids = [self.ids[row] for row in np.asarray(rows).tolist()]
         columns = {name: column[rows] for name, column in self.columns.items()}
         return dataclasses.replace(self, ids=ids, labels=self.labels[rows], columns=columns)
+
+    def spread(self, count: int, stretches: int = 16) -> Self:
+        """Takes examples from all over. They lie in a few stretches, and so in few blocks."""
+        starts = np.linspace(0, len(self), stretches, endpoint=False, dtype=int)
+        rows = np.unique(starts[:, None] + np.arange(-(-count // stretches)))
+        return self.take(rows[rows < len(self)])
 
     def with_columns(self, columns: dict[str, np.ndarray]) -> Self:
         return dataclasses.replace(self, columns=self.columns | columns)
@@ -130,14 +152,24 @@ def source_of_files(splits: dict[str, list[tuple[str, str]]]) -> Source:
 def joined(parts: Iterable[Examples]) -> Examples:
     """All the parts, with the first one's class names. Each image is read by its own source."""
     parts = list(parts)
-    shared = [name for name in parts[0].columns if all(name in part.columns for part in parts)]
+    first, shared = parts[0], set.intersection(*(set(part.columns) for part in parts))
+    shared |= {BLOCK, BLOCK_BYTES} if any(BLOCK in part.columns for part in parts) else set()
+    whole = dataclasses.replace(
+        first,
+        ids=[id for part in parts for id in part.ids],
+        labels=np.concatenate([part.labels for part in parts]),
+        columns={
+            name: np.concatenate([x.columns.get(name, np.zeros(len(x), int)) for x in parts])
+            for name in sorted(shared)
+        },
+        identities=frozenset().union(*(part.identities for part in parts)),
+        curated=all(part.curated for part in parts),
+    )
+    if all(part.decode == first.decode and part.stamp == first.stamp for part in parts):
+        return whole
     owners = {id: part for part in parts for id in part.ids}
-    return Examples(
-        [id for part in parts for id in part.ids],
-        np.concatenate([part.labels for part in parts]),
-        parts[0].class_names,
-        lambda id, reading: owners[id].decode(id, reading),
-        lambda id: owners[id].stamp(id),
-        parts[0].reading,
-        {name: np.concatenate([part.columns[name] for part in parts]) for name in shared},
+    return dataclasses.replace(
+        whole,
+        decode=lambda id, reading: owners[id].decode(id, reading),
+        stamp=lambda id: owners[id].stamp(id),
     )

@@ -31,9 +31,13 @@ def group_numbers(
     how: str = "auto",
     features: np.ndarray | None = None,
     categorical: bool = True,
+    *,
+    by_pixels: bool = True,
 ) -> tuple[np.ndarray, list[str]]:
     """Gives each image's group, and the reasons that joined any. `how` is `data.group`."""
-    found: dict[str, Links] = {"exact copies": links_of(content_hashes(examples), UNREADABLE)}
+    found: dict[str, Links] = {}
+    if by_pixels:
+        found["exact copies"] = links_of(content_hashes(examples), UNREADABLE)
     subjects = _subjects(examples)
     if how not in ("auto", "none", "folder") and not subjects:
         raise InputError(f"data.group={how} needs a table. For a folder, use auto, folder or none.")
@@ -41,10 +45,11 @@ def group_numbers(
         found[header] = links_of(cells, "")
     if how == "folder":
         found["folder"] = links_of(np.array(list(map(os.path.dirname, examples.ids))))
-    if how == "auto":
+    if how == "auto" and examples.are_files:
         found["folder"] = links_of(_subject_folders(examples, categorical), "")
+    if how == "auto" and by_pixels:
         # Where most images' subjects are known, a guess could only join different subjects.
-        guesses = max(len(x) for n, x in found.items() if n != "exact copies") < len(examples) / 3
+        guesses = all(len(x) < len(examples) / 3 for n, x in found.items() if n != "exact copies")
         found["copies"] = copy_links(examples)
         if guesses and features is not None:
             found["near-copies"] = near_copy_links(features, examples.labels, categorical)
@@ -62,10 +67,10 @@ def group_numbers(
 
 
 def grouped(
-    examples: Examples, how: str, features: np.ndarray | None, categorical: bool
+    examples: Examples, how: str, features: np.ndarray | None, categorical: bool, by_pixels: bool
 ) -> Examples:
     """Adds the column "group", says what was grouped, and refuses if too few groups are left."""
-    groups, reasons = group_numbers(examples, how, features, categorical)
+    groups, reasons = group_numbers(examples, how, features, categorical, by_pixels=by_pixels)
     if not reasons:
         return examples.with_columns({"group": groups})
     summary = (
@@ -108,7 +113,7 @@ def require_subjects_apart(source: Source) -> None:
     trained = _subjects(source["train"])
     for name in source.keys() - {"train"}:
         for header, cells in _subjects(source[name]).items():
-            if both := sorted(set(cells) & set(trained[header]) - {""}):
+            if both := sorted(set(cells) & set(trained.get(header, ())) - {""}):
                 raise InputError(
                     f"These values of {header} are in both train and {name}, which would flatter "
                     f"the score:{listed(both, 5)}\nTo have the data split anew, add "

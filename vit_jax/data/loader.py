@@ -4,20 +4,19 @@ So a run resumes exactly with no iterator to save, and every host knows every ot
 """
 
 import bisect
-import collections
 import dataclasses
 import functools
-import itertools
 import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
-T = TypeVar("T")
+from vit_jax.data.blocks import Window
+from vit_jax.data.crops import RandomCrop
+from vit_jax.data.threads import in_parallel
+
 Batch = dict[str, Any]  # Arrays with a row for each example.
 
 
@@ -26,32 +25,23 @@ def epoch_random(seed: int, epoch: int) -> np.random.RandomState:
     return np.random.RandomState([seed, epoch])
 
 
+@dataclasses.dataclass(eq=False)
 class Sampler:
-    """Cuts each epoch into equal batches of at most `batch_size`, and drops no example.
+    """Cuts each epoch into equal batches of at most `batch_size`, and drops no example."""
 
-    `balance` draws each label equally often. `group` puts examples of one label in one batch.
-    """
+    labels: np.ndarray
+    batch_size: int
+    seed: int
+    repeats: int = 1
+    balance: bool = False  # Draw each label equally often.
+    group: bool = False  # Put examples of one label in one batch.
+    window: Window | None = None  # For examples that are read in blocks.
 
-    def __init__(
-        self,
-        labels: np.ndarray,
-        batch_size: int,
-        seed: int,
-        repeats: int = 1,
-        balance: bool = False,
-        group: bool = False,
-    ) -> None:
-        self.labels, self.seed, self.repeats, self.balance = labels, seed, repeats, balance
-        self.group = group
-        self.steps_per_epoch = math.ceil(len(labels) / batch_size)
-        self.largest_batch = math.ceil(len(labels) / self.steps_per_epoch)
-        self.smallest_batch = len(labels) // self.steps_per_epoch
+    def __post_init__(self) -> None:
+        self.steps_per_epoch = math.ceil(len(self.labels) / self.batch_size)
+        self.largest_batch = math.ceil(len(self.labels) / self.steps_per_epoch)
+        self.smallest_batch = len(self.labels) // self.steps_per_epoch
         self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
-
-    def with_seed(self, seed: int) -> "Sampler":
-        return Sampler(
-            self.labels, self.largest_batch, seed, self.repeats, self.balance, self.group
-        )
 
     def rows(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -70,6 +60,8 @@ class Sampler:
             order = random.choice(count, count, p=weights / weights.sum())
         else:
             order = random.permutation(count)
+        if self.window:
+            return self.window.batches(order, self.steps_per_epoch, random)
         if not self.group:
             return np.array_split(order, self.steps_per_epoch)
         order = order[np.argsort(self.labels[order], kind="stable")]
@@ -87,6 +79,15 @@ class ImageSize:
 
 
 @dataclasses.dataclass(frozen=True)
+class Cropping:
+    """The crops that a task's views ask for, by the name of the pixels, such as "pixels"."""
+
+    crop: RandomCrop
+    views: dict[str, list[int]]
+    also_fitted: frozenset[str]  # These pixels are also used as evaluation would see them.
+
+
+@dataclasses.dataclass(frozen=True)
 class Loader:
     """Makes each step's batch from the training split, whose examples are dicts."""
 
@@ -97,31 +98,60 @@ class Loader:
     labelled_rows: np.ndarray | None = None
     sizes: Sequence[ImageSize] = ()  # A growing resolution: one for each equal part of
     planned_steps: int = 1  # so many steps.
+    cropping: Cropping | None = None
+
+    @property
+    def streamed(self) -> bool:
+        return self.split.streamed or bool(self.cropping)
 
     def batch(self, step: int, indices: np.ndarray) -> Batch:
         """These rows of the step's batch. Those past its end are copies, which are masked out."""
-        rows, epoch = self.sampler.rows(step), step // self.sampler.steps_per_epoch
+        rows = self.sampler.rows(step)
         wanted = indices % len(rows)
-        if self.split.streamed:  # Decoding is slow, so each host reads only its own rows.
-            batch = self.read(rows[wanted], epoch)
+        if self.streamed:  # Decoding is slow, so each host reads only its own rows.
+            batch = self.read(rows, step, wanted)
         else:  # The whole batch decides how far sentences are padded.
-            batch = {name: x[wanted] for name, x in self.read(rows, epoch).items()}
+            batch = {name: x[wanted] for name, x in self.read(rows, step).items()}
         batch |= {"example_index": indices, "example_mask": indices < len(rows)}
         if self.sizes:
             batch["size"] = self.sizes[bisect.bisect(self.first_steps(), step) - 1]
         return batch
 
-    def read(self, rows: np.ndarray, epoch: int = 0) -> Batch:
-        examples = [self.split[row] for row in rows]
+    def read(self, rows: np.ndarray, step: int = 0, wanted: Any = slice(None)) -> Batch:
+        epoch, sides = step // self.sampler.steps_per_epoch, {"pixels": rows}
         if self.labelled_rows is not None:
             order = _partner_order(len(self.split), self.sampler.seed, epoch)
             partners = self.labelled_rows[order[rows] % len(self.labelled_rows)]
-            examples = [
-                self.split[partner] | {"unlabelled_pixels": example["pixels"]}
-                for partner, example in zip(partners, examples, strict=True)
-            ]
+            sides = {"pixels": partners, "unlabelled_pixels": rows}
+        random = np.random.RandomState([self.sampler.seed, step, 2]) if self.cropping else None
+        found = {name: self._examples(name, x, wanted, random) for name, x in sides.items()}
+        examples = found["pixels"]
+        for example, other in zip(examples, found.get("unlabelled_pixels", ()), strict=False):
+            example["unlabelled_pixels"] = other["pixels"]
+
+        crops: Batch = {}
+        for name, views in self.cropping.views.items() if self.cropping else ():
+            for number, view in enumerate(views):
+                cuts = [x["crops"][number] for x in found[name]]
+                crops[f"{name} {view}"] = None  # The batch may have it under that name already.
+                if cuts[0] is not examples[0][name]:
+                    cropped = [x | {name: cut} for x, cut in zip(examples, cuts, strict=True)]
+                    crops[f"{name} {view}"] = self.collate(cropped)[name]
         # `visits` goes up by one each time that an example comes round again.
-        return self.collate(examples) | {"visits": (rows + epoch).astype(np.int32)}
+        batch = self.collate(examples) | {"visits": (rows[wanted] + epoch).astype(np.int32)}
+        return batch | {"crops": crops} if self.cropping else batch
+
+    def _examples(
+        self, name: str, rows: np.ndarray, wanted: Any, random: Any
+    ) -> list[dict[str, Any]]:
+        if not (self.cropping and (views := self.cropping.views.get(name))):
+            each: Any = in_parallel if self.split.streamed else map
+            return list(each(self.split.__getitem__, rows[wanted].tolist()))
+        # They are drawn for the whole batch, so that a crop does not depend on which host cuts it.
+        draws = random.random_sample((len(rows), len(views), 4))[wanted].tolist()
+        crop, fitted = self.cropping.crop, name in self.cropping.also_fitted
+        pairs = list(zip(rows[wanted].tolist(), draws, strict=True))
+        return in_parallel(lambda pair: self.split.cropped(*pair, crop, fitted), pairs)
 
     def sample(self, rows: np.ndarray) -> Batch:
         """A batch of these rows, for checks and counts. It reads no other example."""
@@ -141,30 +171,3 @@ class Loader:
 @functools.lru_cache(maxsize=2)
 def _partner_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch, 1]).permutation(count)
-
-
-def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> Iterator[T]:
-    """`read(step)` for each step. When that means decoding files, Grain's threads work ahead."""
-    if not streamed:
-        return map(read, steps)
-    import grain
-    import joblib
-
-    threads = min(joblib.cpu_count(), 16)
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=threads)
-    return iter(grain.MapDataset.source(steps).map(read).to_iter_dataset(options))
-
-
-def on_all_cores(
-    function: Callable[[Any], T], items: Iterable[Any], ahead: int = 32
-) -> Iterator[T]:
-    """`map`, on threads that stay `ahead` items in front. Pillow decodes without Python's lock."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
-    try:
-        futures = (pool.submit(function, item) for item in items)
-        waiting = collections.deque(itertools.islice(futures, ahead))
-        while waiting:
-            waiting.extend(itertools.islice(futures, 1))
-            yield waiting.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -8,6 +8,8 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 from PIL import Image, ImageOps
 
+from vit_jax.data.bands import AnyImage, Bands, by_channel, in_false_colour
+
 MAX_OVERHANG = 8  # An image up to this many times as long as its crop is scaled whole.
 
 
@@ -26,6 +28,8 @@ class Preprocessing:
     trim: tuple[int, int] = (0, 0)  # Rows and columns that are fitted too, and cut from the end.
 
     first_page: bool = True  # See `DecodeOptions`.
+    # Empty for RGB. Otherwise the kind of the channels' values, which `fit` gives as they are.
+    values: str = ""
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
@@ -35,16 +39,31 @@ class Preprocessing:
         return cls(**(fields | tuples))
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        """The rows, columns and channels of what `fit` gives."""
+        return *self.size, len(self.mean)
+
+    @property
+    def channels(self) -> tuple[int, str]:
+        """How many there are, and their kind."""
+        return len(self.mean), self.values
+
+    @property
+    def dtype(self) -> type:
+        return np.float32 if self.values else np.uint8
+
+    @property
     def reading(self) -> dict[str, Any]:
         """The fields of a `DecodeOptions` that gives `fit` all that it needs."""
         side = round(max(self.size) / self.crop_fraction)
-        return {"bit_depth": self.bit_depth, "side": side, "first_page": self.first_page}
+        bands = {"channels": len(self.mean) if self.values else 0, "values": self.values}
+        return {"bit_depth": self.bit_depth, "side": side, "first_page": self.first_page} | bands
 
     @property
     def geometry(self) -> Self:
         """A copy with only what `fit` depends on, so that models can share cached pixels."""
-        plain = type(self)(self.size)
-        return dataclasses.replace(self, mean=plain.mean, std=plain.std, bit_depth=plain.bit_depth)
+        plain = (0.5,) * len(self.mean)
+        return dataclasses.replace(self, mean=plain, std=plain, bit_depth=0)
 
     def in_whole_patches(self, patch_size: int) -> Self:
         """Trims the size to whole patches, as PyTorch does: 384 pixels lose 6 in patches of 14."""
@@ -52,9 +71,12 @@ class Preprocessing:
         trim = (rows % patch_size, columns % patch_size)
         return dataclasses.replace(self, size=(rows - trim[0], columns - trim[1]), trim=trim)
 
-    def fit(self, image: Image.Image) -> UInt8[np.ndarray, "rows columns 3"]:
+    def fit(self, image: AnyImage) -> Shaped[np.ndarray, "rows columns channels"]:
         rows, columns = self.size
-        return self._fit(image, rows + self.trim[0], columns + self.trim[1])[:rows, :columns]
+        whole = rows + self.trim[0], columns + self.trim[1]
+        if isinstance(image, Bands) and image.size == (columns, rows) and self.crop_fraction == 1:
+            return image.values
+        return by_channel(lambda x: self._fit(x, *whole), image)[:rows, :columns]
 
     def _fit(self, image: Image.Image, rows: int, columns: int) -> np.ndarray:
         if image.size == (columns, rows) and self.crop_fraction == 1:
@@ -86,14 +108,37 @@ class Preprocessing:
         return np.asarray(image.resize((columns, rows), method, box))
 
     def normalize(
-        self, pixels: Shaped[Array, "batch rows columns 3"]
-    ) -> Float[Array, "batch rows columns 3"]:
-        """From values between 0 and 255 to the model's input."""
-        mean, std = (jnp.array(values).reshape(1, 1, 1, 3) for values in (self.mean, self.std))
+        self, pixels: Shaped[Array, "batch rows columns channels"]
+    ) -> Float[Array, "batch rows columns channels"]:
+        """From what `fit` gives, which for RGB is between 0 and 255, to the model's input."""
+        mean, std = (jnp.array(values).reshape(1, 1, 1, -1) for values in (self.mean, self.std))
         return (pixels.astype(jnp.float32) / 255 - mean) / std
 
-    def measured_on(self, pixels: UInt8[np.ndarray, "batch rows columns 3"]) -> Self:
+    def unnormalize(self, images: Any) -> Any:
+        """The reverse of `normalize`."""
+        mean, std = (
+            np.array(values, np.float32).reshape(1, 1, 1, -1) for values in (self.mean, self.std)
+        )
+        return (images * std + mean) * 255
+
+    def shown(self, pixels: np.ndarray) -> UInt8[np.ndarray, "*batch rows columns 3"]:
+        """Gives fitted pixels as RGB, to draw."""
+        if self.values:
+            return in_false_colour((pixels / 255 - self.mean) / self.std)
+        return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+    def noise(self, count: int, seed: int = 0) -> np.ndarray:
+        """Gives random pixels like those of `fit`, for checks."""
+        levels = np.random.RandomState(seed).randint(256, size=(count, *self.shape))
+        return (self.unnormalize(levels / 64 - 2) if self.values else levels).astype(self.dtype)
+
+    def measured_on(self, pixels: Shaped[np.ndarray, "batch rows columns channels"]) -> Self:
         """Gives a copy that normalises these pixels to mean 0 and standard deviation 1."""
+        if self.values:
+            values = pixels.reshape(-1, pixels.shape[-1]).astype(float) / 255
+            mean, std = values.mean(axis=0), values.std(axis=0)
+            std[std == 0] = std.max() or 1
+            return dataclasses.replace(self, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
         # Through a histogram: a float32 sum over millions of pixels is off by tens of levels.
         levels = np.arange(256) / 255
         histogram = np.stack([np.bincount(pixels[..., c].ravel(), minlength=256) for c in range(3)])

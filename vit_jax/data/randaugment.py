@@ -1,16 +1,17 @@
 """RandAugment (Cubuk et al. 2020): a few operations drawn at random, all at one strength.
 
 An operation takes a `level` from -1 to 1. At 0 it changes nothing. The colour operations follow
-Pillow's definitions, and the ranges are those that DeiT trains with.
+Pillow's definitions. There are two kinds: DeiT's, and the paper's own, as in big_vision.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-Pixels = Float[Array, "rows columns 3"]
+Pixels = Float[Array, "rows columns channels"]
+Operation = Callable[[Pixels, Array], Pixels]
 FILL = 128.0  # What a geometric operation brings in from outside the image.
 
 
@@ -71,7 +72,7 @@ def equalize(image: Pixels, _: Array) -> Pixels:
     return jax.vmap(channel, in_axes=2, out_axes=2)(image)
 
 
-COLOUR_OPS: tuple[Callable[[Pixels, Array], Pixels], ...] = (
+COLOUR_OPS: tuple[Operation, ...] = (
     *(brightness, colour, contrast, sharpness),
     *(posterize, solarize, autocontrast, equalize),
 )
@@ -93,17 +94,77 @@ def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
     return jax.vmap(channel, in_axes=2, out_axes=2)(image)
 
 
-def randaugment(key: PRNGKeyArray, image: Pixels, ops: int, magnitude: float) -> Pixels:
+def randaugment(
+    key: PRNGKeyArray, image: Pixels, ops: int, magnitude: float, *, is_rgb: bool = True
+) -> Pixels:
     """Draws `ops` operations. As in DeiT's recipe, each is applied with probability 0.5."""
     count = len(COLOUR_OPS) + len(GEOMETRIC_OPS)
     choice_key, sign_key = jax.random.split(key)
     choices = jax.random.randint(choice_key, (ops,), 0, 2 * count)
     levels = jax.random.rademacher(sign_key, (ops,), jnp.float32) * magnitude / 10
-
-    def recolour(image: Pixels, draw: tuple[Array, Array]) -> tuple[Pixels, None]:
-        choice, level = draw  # `switch` takes its last branch for every larger choice.
-        branches = [*COLOUR_OPS, lambda image, _: image]
-        return jnp.round(jax.lax.switch(choice, branches, image, level)), None
-
-    image, _ = jax.lax.scan(recolour, image, (choices, levels))
+    if is_rgb:
+        image = _in_turn(COLOUR_OPS, image, choices, levels)
     return warp(image, levels @ jax.nn.one_hot(choices - len(COLOUR_OPS), len(GEOMETRIC_OPS)))
+
+
+def _in_turn(operations: Sequence[Operation], image: Pixels, choices: Array, each: Array) -> Pixels:
+    """Applies each chosen operation with its own argument. A larger choice changes nothing."""
+
+    def apply(image: Pixels, draw: tuple[Array, Array]) -> tuple[Pixels, None]:
+        branches = [*operations, lambda image, _: image]
+        return jnp.round(jax.lax.switch(draw[0], branches, image, draw[1])), None
+
+    return jax.lax.scan(apply, image, (choices, each))[0]
+
+
+# The paper's own kind. It has three more operations, and applies every one that it draws.
+
+
+CUTOUT, TRANSLATION = 80 / 224, 100 / 224  # Of a side, at a magnitude of 10.
+
+
+def original_operations(magnitude: float) -> list[Operation]:
+    """Gives the operations that move no pixel. Each takes a random point, which only Cutout uses.
+
+    In this kind the magnitude is not a strength: at 5, the first four change nothing.
+    """
+    m = magnitude / 10
+
+    def at(operation: Operation, level: float) -> Operation:
+        return lambda image, _: operation(image, jnp.float32(level))
+
+    def cutout(image: Pixels, centre: Float[Array, "2"]) -> Pixels:
+        down, across = (
+            jnp.abs((jnp.arange(side) + 0.5) / side - middle) < m * CUTOUT / 2
+            for side, middle in zip(image.shape[:2], centre, strict=True)
+        )
+        return jnp.where(down[:, None, None] & across[None, :, None], FILL, image)
+
+    return [
+        *(at(operation, 2 * m - 1) for operation in (brightness, colour, contrast, sharpness)),
+        at(posterize, 2 - int(4 * m) / 4),  # It keeps so many bits.
+        at(solarize, 1 - m),
+        autocontrast,
+        equalize,
+        lambda image, _: 255 - image,
+        lambda image, _: jnp.where(image < 128, image + int(110 * m), image),  # SolarizeAdd.
+        cutout,
+    ]
+
+
+def original_randaugment(
+    key: PRNGKeyArray, image: Pixels, ops: int, magnitude: float, *, is_rgb: bool = True
+) -> Pixels:
+    operations, (choice_key, sign_key, point_key) = (
+        original_operations(magnitude),
+        jax.random.split(key, 3),
+    )
+    choices = jax.random.randint(choice_key, (ops,), 0, len(operations) + len(GEOMETRIC_OPS))
+    if is_rgb:
+        image = _in_turn(operations, image, choices, jax.random.uniform(point_key, (ops, 2)))
+    levels = jax.random.rademacher(sign_key, (ops,), jnp.float32) * magnitude / 10
+    levels = levels @ jax.nn.one_hot(choices - len(operations), len(GEOMETRIC_OPS))
+    return warp(image, levels.at[3:].multiply(TRANSLATION / 0.45))
+
+
+KINDS = {"deit": randaugment, "original": original_randaugment}

@@ -1,24 +1,46 @@
-"""Seeded samples of rows that keep the classes in proportion."""
+"""Seeded samples of rows that keep the classes in proportion.
+
+With `blocks`, which give each row a number, a sample comes from as few of those as it can.
+"""
 
 import numpy as np
 
 
-def hold_out(labels: np.ndarray, fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(
+    labels: np.ndarray, fraction: float, seed: int, blocks: np.ndarray | None = None
+) -> tuple[np.ndarray, np.ndarray]:
     """Gives the rows to keep and to hold out, stratified by class. Every class keeps an example."""
-    order, rank, size = _shuffled_ranks(labels, seed)
+    order, rank, size = _shuffled_ranks(labels, seed, blocks)
     spare = order[rank[order] < size[order] - 1]
     held = np.sort(spare[: max(1, round(fraction * len(labels)))])
-    return np.setdiff1d(np.arange(len(labels)), held), held
+    return np.delete(np.arange(len(labels)), held), held
 
 
-def sample(labels: np.ndarray, limit: int, seed: int) -> np.ndarray:
+def sample(
+    labels: np.ndarray, limit: int, seed: int, blocks: np.ndarray | None = None
+) -> np.ndarray:
     """The rows of a sample that keeps the classes' proportions. A limit of 0 takes all."""
-    return np.sort(_shuffled_ranks(labels, seed)[0][: limit or None])
+    if not 0 < limit < len(labels):
+        return np.arange(len(labels))
+    return np.sort(_shuffled_ranks(labels, seed, blocks)[0][:limit])
 
 
-def _shuffled_ranks(labels: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Gives a random order, every stretch of which has the classes in about their proportions."""
+    _, rank, size = _shuffled_ranks(labels, seed, None)
+    return np.argsort((rank + np.random.RandomState([seed, 1]).random_sample(len(rank))) / size)
+
+
+def _shuffled_ranks(
+    labels: np.ndarray, seed: int, blocks: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Gives an order whose every prefix is stratified, each row's rank, and its class's size."""
-    shuffled = np.random.RandomState(seed).permutation(len(labels))
+    random = np.random.RandomState(seed)
+    shuffled = random.permutation(len(labels))
+    if blocks is not None:
+        _, firsts, numbers = np.unique(blocks, return_index=True, return_inverse=True)
+        turns = random.permutation(len(labels))[firsts][numbers]
+        shuffled = shuffled[np.argsort(turns[shuffled], kind="stable")]
     grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
     sizes = np.bincount(labels)
     rank = np.empty(len(labels), int)

@@ -5,22 +5,34 @@ The rule is that nothing is scored on what it, or a model that it builds on, has
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection
-from typing import TypeVar
+from collections.abc import Callable, Collection, Sized
+from typing import Any, TypeVar
 
 import numpy as np
 
+from vit_jax.data.blocks import BLOCK
+from vit_jax.data.channels import channels_of
 from vit_jax.data.copies import components, copy_links, links_of
 from vit_jax.data.decoding import hash_of
-from vit_jax.data.examples import NO_LABEL, UNSPLIT, Examples, Source, class_names_of, joined
+from vit_jax.data.examples import (
+    MAX_SCANNED,
+    NO_LABEL,
+    UNSPLIT,
+    Examples,
+    Source,
+    class_names_of,
+    joined,
+)
 from vit_jax.data.groups import effective_size, grouped, near_copy_links, require_subjects_apart
-from vit_jax.data.image_split import UNREADABLE, ImageSplit, bit_depth_of, content_hashes
+from vit_jax.data.image_split import UNREADABLE, ImageSplit, bit_depth_of, content_hashes, summaries
+from vit_jax.data.large_split import LargeSplit
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out, sample
-from vit_jax.data.sources import is_files, open_source
+from vit_jax.data.sources import open_source
 from vit_jax.data.sources.names import check_classes, check_spelling
 from vit_jax.data.sources.parallel_text import Pairs, open_parallel
 from vit_jax.data.sources.table import NONE, TableOptions
-from vit_jax.messages import InputError, listed, say
+from vit_jax.messages import InputError, listed, say, say_once
 
 T = TypeVar("T")
 
@@ -28,6 +40,8 @@ DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be s
 MIN_VAL_GROUPS = 50  # With fewer, fine-tuning cannot be told from the probe that it began with.
 MIN_GROUPS_TO_TUNE = 500
 FOLDS, MAX_FOLDS = 5, 10
+MAX_DEFAULT_VAL = 10_000  # Of a large source.
+NO_NEAR_COPIES = "Note: near-copies were not checked, since the source is large (data.scan)."
 _SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
 
 
@@ -46,6 +60,10 @@ class DataOptions(TableOptions):
     unlabelled: str = ""
     archive: str = ""
     bit_depth: int = 0
+    channels: int = 0
+    first_page: bool = False
+    scan: str = "auto"
+    given: Any = None  # The objects that `vit_jax.train` got as `data=`, in place of the source.
     check_labels: bool = True
     score_seen: bool = False
     source_language: str = ""
@@ -55,19 +73,34 @@ class DataOptions(TableOptions):
     def languages(self) -> tuple[str, str]:
         return self.source_language, self.target_language
 
+    def open(self, labels: str) -> Source:
+        return open_source(
+            self.source if self.given is None else self.given, self.archive, labels, self
+        )
+
+    def is_large(self, examples: Sized) -> bool:
+        """Says whether these are too many to read before the first step."""
+        return self.scan == "never" or (self.scan == "auto" and len(examples) > MAX_SCANNED)
+
+    def with_room_for_val(self, splits: dict[str, T]) -> dict[str, T]:
+        """Where `val` is to be held out of `train`, the source's own `val` serves as `test`."""
+        if not (self.val_fraction and "val" in splits):
+            return splits
+        role = "is not used, since it has a test split" if "test" in splits else "is scored as test"
+        say_once(f"With data.val_fraction, val is a part of train. The source's own val {role}.")
+        return {"test": splits["val"]} | {name: x for name, x in splits.items() if name != "val"}
+
     def wanted(self, splits: dict[str, T]) -> dict[str, T]:
         names = ("train", "val", "test") if self.score_test else ("train", "val")
         return {name: splits[name] for name in names if name in splits}
 
     def fraction_to_hold_out(self, splits: Collection[str]) -> float:
-        if self.val_fraction and "val" in splits:
-            raise InputError(f"{self.source} has a val split of its own. Set data.val_fraction=0.")
         is_needed = len(splits) == 1 and self.hold_out
         return self.val_fraction or (DEFAULT_VAL_FRACTION if is_needed else 0.0)
 
-    def sample_of(self, split: str, strata: np.ndarray) -> np.ndarray:
+    def sample_of(self, split: str, strata: np.ndarray, blocks: Any = None) -> np.ndarray:
         limit = self.train_limit if split == "train" else self.eval_limit
-        return sample(strata, limit, self.split_seed)
+        return sample(strata, limit, self.split_seed, blocks)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +115,7 @@ class Needs:
     # The hashes of the images that its starting weights or its teacher were trained on.
     seen: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
     features: Callable[[Examples], np.ndarray] | None = None  # They show near-copies.
-    bit_depth: int = 0  # Of its starting weights.
+    start: Preprocessing | None = None  # How its starting weights read images.
 
 
 def split_images(data: DataOptions, needs: Needs) -> Source:
@@ -90,11 +123,9 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
 
     Under cross-validation `val` is part of `train`, and both have the column "fold".
     """
-    found = _with_train(open_source(data.source, data.archive, needs.labels, data), data.source)
-    depth = data.bit_depth
-    if not depth:
-        depth = max(needs.bit_depth, bit_depth_of(found["train"]) if is_files(data.source) else 0)
-    if data.check_labels and is_files(data.source) and needs.categorical:
+    found = data.with_room_for_val(_with_train(data.open(needs.labels), data.source))
+    is_curated = found["train"].curated
+    if data.check_labels and not is_curated and needs.categorical:
         check_classes(joined(found.values()))
     elif data.check_labels and needs.labels == "tags":
         check_spelling(sorted({tag for x in class_names_of(found) for tag in x.split(";") if tag}))
@@ -102,7 +133,42 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
         found = {"train": joined(found.values())}
     if not data.score_seen:
         require_subjects_apart(found)
-    return divide({name: x.read_with(bit_depth=depth) for name, x in found.items()}, data, needs)
+    reading = _how_to_read(found["train"], data, needs.start)
+    found = {name: x.read_with(**reading) for name, x in found.items()}
+    if not is_curated and not data.is_large(max(found.values(), key=len)):
+        found = {
+            name: _by_content(x) if name in data.wanted(found) else x for name, x in found.items()
+        }
+    return {name: _by_block(x) for name, x in divide(found, data, needs).items()}
+
+
+def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None) -> dict[str, Any]:
+    """Gives the `DecodeOptions` that the images and the starting weights call for."""
+    given = data.channels or (start.reading["channels"] if start else 0)
+    channels, values = (
+        (0, "") if train.curated and not given else channels_of(train, given, data.first_page)
+    )
+    if channels:
+        return {"channels": channels, "values": values, "first_page": data.first_page}
+    if data.bit_depth or train.curated:
+        return {"bit_depth": data.bit_depth or (start.bit_depth if start else 0)}
+    found = bit_depth_of(train.spread(1000) if data.is_large(train) else train)
+    return {"bit_depth": max(found, start.bit_depth if start else 0)}
+
+
+def _by_content(examples: Examples) -> Examples:
+    """Sorts images by their pixels, to give one result however they are named or stored."""
+    if examples.blocks is not None:
+        return examples
+    return examples.take(np.argsort(content_hashes(examples), kind="stable"))
+
+
+def _by_block(examples: Examples) -> Examples:
+    """Keeps each block's examples together, so that going through them reads it only once."""
+    blocks = examples.blocks
+    if blocks is None or np.count_nonzero(np.diff(blocks)) < len(np.unique(blocks)):
+        return examples
+    return examples.take(np.argsort(blocks, kind="stable"))
 
 
 def independent_count(examples: Examples) -> float:
@@ -122,7 +188,12 @@ def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
             found = found | {"train": (train := _grouped(train, data, needs, by_features=True))}
         enough = can_spare_val(train) and (data.train_limit or math.inf) >= MIN_GROUPS_TO_TUNE
         needs = dataclasses.replace(needs, val=enough, cross_validation=not enough)
-    if needs.cross_validation and len(found) == 1 and data.hold_out and not data.val_fraction:
+    in_folds = needs.cross_validation and len(found) == 1 and not data.val_fraction
+    if (
+        in_folds
+        and data.hold_out
+        and not data.is_large(found["train"].ids[: data.train_limit or None])
+    ):
         whole = _labels_kept_only(
             _limited(_of_trained_classes(found, data, needs), data, needs.categorical), data, needs
         )
@@ -133,7 +204,7 @@ def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
 
 def split_sentences(data: DataOptions) -> dict[str, Pairs]:
     """The same for parallel text. All the pairs that have one source sentence stay together."""
-    splits = data.wanted(open_parallel(data.source, data.languages))
+    splits = data.wanted(data.with_room_for_val(open_parallel(data.source, data.languages)))
     if not splits.get("train"):
         raise InputError(f"{data.source} has no sentence pairs in train.{data.source_language}.")
     if fraction := data.fraction_to_hold_out(splits):
@@ -184,9 +255,13 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
         fraction = (
             max(1.5 * MIN_VAL_GROUPS, fraction * min(count, data.train_limit or count)) / count
         )
+    if (is_large := data.is_large(splits["train"])) and not data.val_fraction:
+        fraction = min(fraction, MAX_DEFAULT_VAL / len(splits["train"]))
     # With a limit, features are computed only for the sample. `without_leaks` then uses them.
     train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
-    unseen, labels = _unseen(train, needs), train.labels * needs.categorical
+    # Of a large source, the seen images leave `val` once it has been read.
+    unseen = np.ones(len(train), bool) if is_large else _unseen(train, needs)
+    labels = train.labels * needs.categorical
     if not unseen.any():
         if required or len(splits) == 1:
             raise all_seen("val")
@@ -198,7 +273,11 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
         count = folds.max() + 1
         taken = np.clip(round(data.val_fraction * count), 1, count - 1)
         is_held = ((folds - data.split_seed) % count < taken) & unseen
-    elif is_files(data.source):  # A folder may grow, and a packaged dataset does not.
+    elif is_large:
+        _, firsts, groups = np.unique(_groups(train), return_index=True, return_inverse=True)
+        blocks = train.columns[BLOCK][firsts] if BLOCK in train.columns else None
+        is_held = np.isin(groups, hold_out(labels[firsts], fraction, data.split_seed, blocks)[1])
+    elif not train.curated:  # A folder may grow, and a packaged dataset does not.
         is_held = hold_out_by_content(_group_draws(train, data), labels, fraction, unseen)
     else:
         rows = np.flatnonzero(unseen)
@@ -244,15 +323,17 @@ def _given_folds(examples: Examples) -> np.ndarray | None:
 
 
 def _grouped(examples: Examples, data: DataOptions, needs: Needs, *, by_features: bool) -> Examples:
-    # A packaged dataset's makers have chosen its examples.
-    if not is_files(data.source) or "group" in examples.columns:
+    if examples.curated or "group" in examples.columns:
         return examples
+    if data.is_large(examples):
+        say_once(NO_NEAR_COPIES)
+        return grouped(examples, data.group, None, needs.categorical, by_pixels=False)
     features = (
         needs.features(examples)
         if needs.features and by_features and data.group == "auto"
         else None
     )
-    return grouped(examples, data.group, features, needs.categorical)
+    return grouped(examples, data.group, features, needs.categorical, by_pixels=True)
 
 
 def _groups(examples: Examples) -> np.ndarray:
@@ -263,8 +344,9 @@ def _unseen(examples: Examples, needs: Needs) -> np.ndarray:
     """Says which examples are in a group of which no earlier model was trained on any image."""
     if not len(needs.seen):
         return np.ones(len(examples), bool)
-    groups = _groups(examples)
-    return ~np.isin(groups, groups[np.isin(content_hashes(examples), needs.seen)])
+    groups, found = _groups(examples), summaries(examples)
+    seen = np.isin(found["hash"], needs.seen) | np.isin(found["quick_hash"], needs.seen)
+    return ~np.isin(groups, groups[seen])
 
 
 def all_seen(split: str) -> InputError:
@@ -283,36 +365,42 @@ def without_leaks(
     It also gives the counts, for `results.json`.
     """
     train, held = splits["train"], {name: x for name, x in splits.items() if name != "train"}
+    if held and data.is_large(train) and not train.examples.curated:
+        say_once(NO_NEAR_COPIES)
     if not held or data.score_seen or "fold" in train.examples.columns:
         return splits, {}
-    counts, parts = {}, [train, *held.values()]
-    links = links_of(np.concatenate([part.hashes for part in parts]))
-    if is_files(data.source) and data.group != "none":
-        links = copy_links(joined(part.examples for part in parts))
-    if (
-        needs.features
-        and data.train_limit
-        and data.group == "auto"
-        and "group" in train.examples.columns
-    ):
-        both = joined([train.examples, splits.get("val", train.take(np.zeros(0, int))).examples])
-        links += near_copy_links(needs.features(both), both.labels, needs.categorical)
-    groups = components(sum(map(len, parts)), links)
-    leaks = np.isin(groups[: len(train)], groups[len(train) :])
-    if leaks.all():
-        raise InputError(f"Every training image is also a held-out one. {_SCORE_SEEN}")
-    if leaks.any():
+    counts = {}
+    # A large split leaves its copies out as it is read.
+    if not isinstance(train, LargeSplit) and (leaks := _leaks(train, held, data, needs)).any():
+        if leaks.all():
+            raise InputError(f"Every training image is also a held-out one. {_SCORE_SEEN}")
         names = listed(train.examples.take(np.flatnonzero(leaks)).ids, 5)
         say(f"Leaving {leaks.sum():,} image(s) out of train, whose copies are held out:{names}")
         counts["copies_left_out"], train = int(leaks.sum()), train.take(np.flatnonzero(~leaks))
     for name, split in held.items():
-        if (seen := np.isin(split.hashes, needs.seen)).all():
+        if (seen := split.is_among(needs.seen)).all():
             raise all_seen(name)
         if seen.any():
             say(f"Leaving {seen.sum():,} image(s) out of {name}, which an earlier model saw.")
             counts["seen_left_out"] = counts.get("seen_left_out", 0) + int(seen.sum())
             held[name] = split.take(np.flatnonzero(~seen))
     return {"train": train} | held, counts
+
+
+def _leaks(
+    train: ImageSplit, held: dict[str, ImageSplit], data: DataOptions, needs: Needs
+) -> np.ndarray:
+    """Says which training images have a copy among the held-out ones."""
+    parts, is_large = [train, *held.values()], data.is_large(train)
+    links = links_of(np.concatenate([part.hashes for part in parts]))
+    if not train.examples.curated and data.group != "none" and not is_large:
+        links = copy_links(joined(part.examples for part in parts))
+    is_grouped = data.group == "auto" and "group" in train.examples.columns
+    if needs.features and data.train_limit and is_grouped and not is_large:
+        both = joined([train.examples, held.get("val", train.take(np.zeros(0, int))).examples])
+        links += near_copy_links(needs.features(both), both.labels, needs.categorical)
+    groups = components(sum(map(len, parts)), links)
+    return np.isin(groups[: len(train)], groups[len(train) :])
 
 
 def without_repeats(splits: dict[str, Pairs]) -> tuple[dict[str, Pairs], dict[str, int]]:
@@ -337,7 +425,8 @@ def _labels_kept_only(splits: Source, data: DataOptions, needs: Needs) -> Source
 
 def _limited(splits: Source, data: DataOptions, categorical: bool) -> Source:
     return {
-        name: x.take(data.sample_of(name, x.labels * categorical)) for name, x in splits.items()
+        name: x.take(data.sample_of(name, x.labels * categorical, x.blocks))
+        for name, x in splits.items()
     }
 
 
@@ -347,7 +436,8 @@ def _labels_kept(train: Examples, data: DataOptions, categorical: bool) -> np.nd
         raise InputError(f"data.labelled={data.labelled} must be at least the {classes} classes.")
     if data.labelled > len(train):
         say(f"Note: data.labelled={data.labelled}, and there are only {len(train):,} labels.")
-    return balanced_sample(content_hashes(train), groups, data.labelled, data.split_seed)
+    hashes = np.arange(len(train)) if data.is_large(train) else content_hashes(train)
+    return balanced_sample(hashes, groups, data.labelled, data.split_seed)
 
 
 def _partly_labelled(found: Source, data: DataOptions, needs: Needs) -> Source:
@@ -367,9 +457,8 @@ def _partly_labelled(found: Source, data: DataOptions, needs: Needs) -> Source:
         further = open_source(
             data.unlabelled, labels="optional", table=TableOptions(label_column=NONE)
         )
-        depth = found["train"].reading.bit_depth
         others = {
-            n: x.read_with(bit_depth=depth)
+            n: dataclasses.replace(x, reading=found["train"].reading)
             for n, x in _with_train(further, data.unlabelled).items()
         }
         pool, held = [*pool, others.pop("train")], [*held, *others.values()]
@@ -381,7 +470,8 @@ def _partly_labelled(found: Source, data: DataOptions, needs: Needs) -> Source:
             kept = np.isin(np.arange(len(train)), _labels_kept(train, data, True))
             train = dataclasses.replace(train, labels=np.where(kept, train.labels, NO_LABEL))
         parts.insert(0, train)
-    return splits | {"train": _each_once(joined(parts), held)}
+    train = joined(parts)
+    return splits | {"train": train if data.is_large(train) else _each_once(train, held)}
 
 
 def _each_once(train: Examples, held: list[Examples]) -> Examples:

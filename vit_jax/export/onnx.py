@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from PIL import Image
 
+from vit_jax.data.bands import KINDS
 from vit_jax.data.decoding import BACKGROUND
 from vit_jax.data.neighbours import unit
 from vit_jax.data.sampling import sample
@@ -62,9 +63,12 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
 
 def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]:
     fitting = dataclasses.asdict(model.preprocessing)
+    fit = model.preprocessing
+    kind = f"{KINDS[fit.values]}, as in training" if fit.values else "RGB from 0 to 255"
+    shape = f"float32 [batch, rows, columns, {fit.shape[2]}]"
     del fitting["mean"], fitting["std"]  # Whoever saw them would apply them a second time.
     return {
-        "input": "float32 [batch, rows, columns, 3], RGB from 0 to 255. The graph normalises it.",
+        "input": f"{shape}, {kind}. The graph normalises it.",
         "class_names": json.dumps(model.class_names),
         "preprocessing": json.dumps(fitting | {"exif_transpose": True, "background": BACKGROUND}),
         "snippet": onnx_snippet(model, file.name, in_int8),
@@ -88,6 +92,8 @@ def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
         try:
             found = evaluation.find(model, "", None)
         except InputError:
+            if model.preprocessing.values:  # The stock photographs are RGB.
+                raise
             say("Note: to measure the agreement on images like yours, add --data=SOURCE.")
             return _crops(model), f"{CROPS} crops of two stock photographs"
         name, splits = found.name, found.splits

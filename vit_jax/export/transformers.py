@@ -101,6 +101,8 @@ def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
         yield f"{fit.rounding}'s way of rounding the crop"
     if any(fit.trim):
         yield "an image size that is not in whole patches"
+    if fit.values:
+        yield "the reading of channels that are not 8-bit RGB"
     if fit.bit_depth:
         yield f"data.bit_depth={fit.bit_depth}"
 

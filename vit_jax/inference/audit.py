@@ -14,7 +14,7 @@ from vit_jax.data.examples import UNSPLIT, Examples, joined
 from vit_jax.data.groups import group_numbers
 from vit_jax.data.image_split import ImageSplit, bit_depth_of
 from vit_jax.data.neighbours import nearest, unit
-from vit_jax.data.sources import is_files, open_source
+from vit_jax.data.sources import open_source
 from vit_jax.data.sources.table import TableOptions
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
@@ -31,10 +31,10 @@ class Audit:
 
 
 def audit(
-    source: str | Path, model: Classifier | str | Path | None = None, **table: str
+    source: Any, model: Classifier | str | Path | None = None, **table: str
 ) -> list[dict[str, Any]]:
     """Audits a source, and gives the findings that `audit --json` prints."""
-    found = audit_source(str(source), model, LoadOptions(), TableOptions(**table))
+    found = audit_source(source, model, LoadOptions(), TableOptions(**table))
     for kind, why in found.not_checked.items():
         say(f"The {kind}s were not checked, since {why}.")
     if found.unreadable:
@@ -43,14 +43,17 @@ def audit(
 
 
 def audit_source(
-    source: str,
+    source: Any,
     model: Classifier | str | Path | None,
     load_options: LoadOptions,
     table: TableOptions,
 ) -> Audit:
     found = open_source(source, labels="optional", table=table)
     model = _judge(model, load_options)
-    if is_files(source) and (depth := bit_depth_of(joined(found.values()))):
+    is_curated = all(examples.curated for examples in found.values())
+    if not (is_curated or model.preprocessing.values) and (
+        depth := bit_depth_of(joined(found.values()))
+    ):
         fit = dataclasses.replace(
             model.preprocessing, bit_depth=max(depth, model.preprocessing.bit_depth)
         )
@@ -76,7 +79,7 @@ def audit_source(
         return {"path": images.ids[row], "kind": kind, "score": score} | more | about
 
     copies = copy_groups(images, features)
-    related = group_numbers(images, table.group, features)[0] if is_files(source) else copies
+    related = copies if is_curated else group_numbers(images, table.group, features)[0]
     groups = components(len(images), links_of(copies) + links_of(related))
     known = np.flatnonzero([bool(text) for text in texts])
     not_checked = _not_checked(model, texts, hashes[known], groups[known], len(np.unique(copies)))

@@ -50,6 +50,7 @@ class Classifier:
 
     `predict` and `embed` take one image, or a list or array of them. An image is a path, a Pillow
     image, or an array [rows, columns, channels] of integers from 0 to 255 or floats from 0 to 1.
+    A model that was trained on other channels than RGB takes values like those it was trained on.
     """
 
     module: nn.Module
@@ -62,6 +63,7 @@ class Classifier:
     text_tower: Any = None  # Of CLIP or SigLIP.
     precision: str = "float32"
     batch_size: int = 0
+    code: Sequence[str | Path] = ()  # The user's files that may be run.
 
     def __post_init__(self) -> None:
         self.class_names = self.metadata.class_names
@@ -80,7 +82,7 @@ class Classifier:
 
     @functools.cached_property
     def backbone(self) -> Backbone:
-        return Backbone.of(self.module, self.preprocessing.size)
+        return Backbone.of(self.module, self.preprocessing.size, self.preprocessing.shape[2])
 
     @functools.cached_property
     def seen(self) -> Seen:
@@ -119,7 +121,7 @@ class Classifier:
 
     def evaluate(
         self,
-        source: str | Path | None = None,
+        source: Any = None,
         split: str | None = None,
         *,
         top_k: int = 5,
@@ -130,7 +132,8 @@ class Classifier:
 
         Images that the model was trained on are left out. `table` are keys such as `label_column`.
         """
-        return evaluation.evaluate(self, str(source or ""), split, top_k, skip_unreadable, table)
+        source = "" if source is None else source
+        return evaluation.evaluate(self, source, split, top_k, skip_unreadable, table)
 
     def outputs(self, pixels: Pixels) -> np.ndarray:
         """The raw outputs, such as logits, for pixels that already have the model's size."""

@@ -10,10 +10,10 @@ import numpy as np
 
 from vit_jax import own_code
 from vit_jax.config import typed
-from vit_jax.data.examples import UNSPLIT, Examples, Source
+from vit_jax.data.examples import MAX_SCANNED, UNSPLIT, Examples, Source
 from vit_jax.data.groups import effective_size, group_numbers
 from vit_jax.data.image_split import ImageSplit, content_hashes, read_splits
-from vit_jax.data.sources import absolute_source, is_at_hand, open_source
+from vit_jax.data.sources import absolute_source, is_at_hand, name_of_source, open_source
 from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.data.splitting import DataOptions, Needs, split_images
 from vit_jax.inference.image_runner import pick_outputs
@@ -57,14 +57,14 @@ class OutOfFold:
 
 def evaluate(
     model: "Classifier",
-    source: str,
+    source: Any,
     split: str | None,
     top_k: int,
     skip_unreadable: bool,
     table: dict[str, str] | None = None,
 ) -> dict[str, Any]:
     found = find(model, source, split, table)
-    skip = skip_unreadable or (not source and model.metadata.config["data.skip_unreadable"])
+    skip = skip_unreadable or (found.is_own and model.metadata.config["data.skip_unreadable"])
     data = read(model, found.name, found.examples, skip)
     if found.needs_check:
         model.metadata.require_same_data(found.name, data.fingerprint())
@@ -95,7 +95,7 @@ def without_seen(
             data.examples, columns={n: x for n, x in data.examples.columns.items() if n != "fold"}
         ),
     )
-    seen = np.isin(data.hashes, model.seen.all)
+    seen = data.is_among(model.seen.all)
     if found.as_trained or (found.is_own and model.metadata.config["data.score_seen"]):
         return data, about | {"trained_on": bool(seen.any())}
     if seen.all():
@@ -125,17 +125,18 @@ def recovered_seen(model: "Classifier") -> Seen:
 
 
 def find(
-    model: "Classifier", source: str, split: str | None, table: dict[str, str] | None = None
+    model: "Classifier", source: Any, split: str | None, table: dict[str, str] | None = None
 ) -> Found:
     """Finds the split to score. Where the model has classes, its labels are numbered by them."""
     task, needs_check, config = model.task, False, model.metadata.config
+    given, source = source, name_of_source(source)
     if source:
         options = typed(TableOptions, model.metadata.as_config().data)  # As the run read its own.
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
         options = dataclasses.replace(options, **table or {})
         splits = open_source(
-            source, labels=task.labels.replace("optional", "required"), table=options
+            given, labels=task.labels.replace("optional", "required"), table=options
         )
         if split == "train" and UNSPLIT in splits:
             splits = {"train": splits[UNSPLIT]}
@@ -165,16 +166,29 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
             else "This model was not trained here"
         )
         raise InputError(f"{cause}, so name the data with --data=SOURCE.")
-    data = typed(DataOptions, metadata.as_config().data)
-    if stored := restored_splits(model.folder, metadata, data, split):
+    task, keys = model.task, metadata.as_config().data
+    sources = {name: _if_allowed(keys[name], model) for name in ("source", "unlabelled")}
+    data = typed(DataOptions, keys, **sources)
+    if stored := restored_splits(model.folder, metadata, data, task.labels, split):
         return stored, False
     data = dataclasses.replace(data, score_test=data.score_test or split == "test")
-    task = model.task
     was_in_folds = bool(model.folder and (model.folder / OUT_OF_FOLD_FILE).is_file())
-    depth = model.preprocessing.bit_depth
-    return split_images(
-        data, Needs(task.categorical, task.labels, was_in_folds, bit_depth=depth)
-    ), True
+    needs = Needs(task.categorical, task.labels, was_in_folds, start=model.preprocessing)
+    return split_images(data, needs), True
+
+
+def _if_allowed(source: str, model: "Classifier") -> str:
+    """A stored `FILE.py:name` is code, and so runs only from a file that the user names."""
+    if not own_code.is_reference(source):
+        return source
+    file, _, name = source.rpartition(":")
+    for given in model.code:
+        if os.path.basename(given) == os.path.basename(file):
+            return absolute_source(f"{given}:{name}")
+    raise InputError(
+        f"This run's data comes from {file}, and loading never runs code unasked. Give that file "
+        f"with --code={file} (from Python, code=)."
+    )
 
 
 def read(model: "Classifier", name: str, examples: Examples, skip_unreadable: bool) -> ImageSplit:
@@ -216,8 +230,8 @@ def _with_groups(scores: dict[str, Any], data: ImageSplit) -> dict[str, Any]:
     """Related images are no independent evidence, so the interval counts their groups."""
     examples = data.examples
     if (groups := examples.columns.get("group")) is None:
-        on_disk = os.path.isabs(examples.ids[0])
-        groups = group_numbers(examples)[0] if on_disk else data.hashes
+        is_compared = not examples.curated and len(examples) <= MAX_SCANNED
+        groups = group_numbers(examples)[0] if is_compared else data.hashes
     if "accuracy_interval" in scores and "accuracy" in scores:
         scores["accuracy_interval"] = accuracy_interval(scores["accuracy"], effective_size(groups))
     return scores | {"groups": len(np.unique(groups))}

@@ -27,7 +27,7 @@ from vit_jax.runtime.kernels.unread import without_unread
 from vit_jax.runtime.placement import Placement, Runtime, cpu_micro_batch
 from vit_jax.workdir.metadata import Weights
 
-Pixels = ImageSplit | FittedImages | np.ndarray  # The last is uint8 [images, rows, columns, 3].
+Pixels = ImageSplit | FittedImages | np.ndarray  # The last is [images, rows, columns, channels].
 Pick = Callable[[Any, dict[str, Any], list[jax.Array]], jax.Array]
 
 
@@ -126,7 +126,7 @@ class ImageRunner:
     def identity(self, pick: Pick) -> str:
         """A hash of the very operations and weights that lead to `pick`, so any edit shows."""
         variables = unflatten_dict(self.weights, sep="/")
-        pixels = jax.ShapeDtypeStruct((1, *self.preprocessing.size, 3), "uint8")
+        pixels = jax.ShapeDtypeStruct((1, *self.preprocessing.shape), self.preprocessing.dtype)
         whole = jax.make_jaxpr(picked(self.module, self.preprocessing, pick))(variables, pixels)
         needed, used = dce_jaxpr(whole.jaxpr, [True])
         weights = itertools.compress(jax.tree.leaves(variables), used)

@@ -8,22 +8,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from vit_jax.data.bands import AnyImage
 from vit_jax.data.decoding import (
     MAX_CAMERA_BITS,
     DecodeOptions,
     UnreadableImage,
+    decoded,
     read_image,
-    to_rgb,
 )
-from vit_jax.data.loader import on_all_cores
 from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.threads import on_all_cores
 from vit_jax.messages import InputError, say_once
-
-_CHANNELS = (1, 3, 4)
-_LAYOUT = (
-    "An array must be [rows, columns] or [rows, columns, channels], or a batch [images, rows, "
-    "columns, channels], with 1, 3 or 4 channels: integers from 0 to 255, or floats from 0 to 1."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +58,7 @@ def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
     return fitted_image(read_image(path, DecodeOptions(**preprocessing.reading)), preprocessing)
 
 
-def fitted_image(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray:
+def fitted_image(image: AnyImage, preprocessing: Preprocessing) -> np.ndarray:
     if image.info.get("used_bits", 16) <= MAX_CAMERA_BITS and not preprocessing.bit_depth:
         say_once(
             "Warning: some 16-bit images use under a quarter of their range, and are read as dark, "
@@ -72,32 +67,9 @@ def fitted_image(image: Image.Image, preprocessing: Preprocessing) -> np.ndarray
     return preprocessing.fit(image)
 
 
-def _as_image(image: Any, reading: DecodeOptions) -> Image.Image:
+def _as_image(image: Any, reading: DecodeOptions) -> AnyImage:
     try:
-        if isinstance(image, str | os.PathLike):
-            return read_image(os.path.expanduser(image), reading)
-        if isinstance(image, Image.Image):
-            return to_rgb(image, reading)
+        return decoded(image, reading)
     except UnreadableImage as error:
-        raise InputError(f"Cannot read {image}: {error}.") from error
-    if not hasattr(image, "shape"):
-        raise InputError(f"An image is a path, a Pillow image or an array, not {type(image)}.")
-    return to_rgb(Image.fromarray(_as_bytes(np.asarray(image))))
-
-
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    if array.ndim == 3 and array.shape[0] in _CHANNELS:
-        raise InputError(
-            f"An array of shape {array.shape} looks channels-first. Move the channels last, with "
-            f"np.moveaxis(array, -3, -1). {_LAYOUT}"
-        )
-    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in _CHANNELS)):
-        raise InputError(f"An array of shape {array.shape} is not an image. {_LAYOUT}")
-    white = 255 if np.issubdtype(array.dtype, np.integer) else 1
-    if not 0 <= array.min() <= array.max() <= white:
-        raise InputError(
-            f"This {array.dtype} array has values from {array.min()} to {array.max()}. {_LAYOUT} "
-            "Leave normalising to the model."
-        )
-    pixels = np.rint(array.astype(np.float32) * (255 / white)).astype(np.uint8)
-    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+        name = image if isinstance(image, str | os.PathLike) else "this image"
+        raise InputError(f"Cannot read {name}: {error}.") from error

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from vit_jax.cache import cached_arrays, digest
-from vit_jax.data.loader import on_all_cores
+from vit_jax.data.threads import on_all_cores
 from vit_jax.inference.onnx_graph import (
     MAX_INLINE_BYTES,
     PROVIDERS,

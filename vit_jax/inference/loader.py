@@ -128,7 +128,7 @@ def _stored(
 
     task, given = stored_task(metadata, options.files, model), module is not None
     module = stored_module(metadata, options.files, model) if module is None else module
-    loaded = Classifier(module, weights, metadata, task, folder)
+    loaded = Classifier(module, weights, metadata, task, folder, code=options.files)
     # A caller who passes another module than the one that was trained means it to differ.
     is_meant = not given or is_stored(_with_module(loaded, module).module, metadata)
     if is_meant and require_same_code(module, task) and (folder / OUT_OF_FOLD_FILE).is_file():

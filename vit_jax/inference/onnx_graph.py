@@ -39,7 +39,7 @@ def graph_of(
 
 
 def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpose: str) -> Any:
-    """`function` takes normalised images. The graph takes float32 `pixels`, from 0 to 255."""
+    """`function` takes normalised images. The graph takes what `fit` gives, in float32."""
     require_extra(purpose)
     with needing_the_extra(purpose):
         import flax.nnx  # noqa: F401  (jax2onnx needs it, and it fails with some versions of JAX.)
@@ -47,7 +47,7 @@ def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpo
         from onnxscript.rewriter.pattern import RewriteRule
 
     # As whole rows. ONNX Runtime is slow to broadcast over three channels.
-    row = jax.numpy.ones((1, 1, fit.size[1], 3))
+    row = jax.numpy.ones((1, 1, *fit.shape[1:]))
     black, white = (np.asarray(fit.normalize(level * row)) for level in (0, 255))
     slope = (white - black) / 255
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
@@ -55,7 +55,7 @@ def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpo
         with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
             graph = jax2onnx.to_onnx(
                 lambda pixels: function(pixels * slope + black),
-                [("batch", *fit.size, 3)],
+                [("batch", *fit.shape)],
                 opset=OPSET,
                 input_names=["pixels"],
                 output_names=[output],
@@ -78,7 +78,7 @@ def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpo
 
 def check(file: Path, function: Callable[..., Any], fit: Preprocessing, purpose: str) -> float:
     """The largest difference between the outputs of the saved graph and those of `function`."""
-    noise = np.random.default_rng(0).integers(256, size=(3, *fit.size, 3), dtype=np.uint8)
+    noise = fit.noise(3)
     with jax.default_matmul_precision("highest"):  # An accelerator's default keeps fewer digits.
         # Not under `jit`, which would copy every weight into the program as a constant.
         expected = np.asarray(function(fit.normalize(jax.numpy.asarray(noise))))

@@ -76,7 +76,9 @@ class Translator:
         data, needs_check = typed(DataOptions, keys), False
         if source:
             found = parallel_text.open_parallel(str(source), data.languages)
-        elif not (found := restored_splits(self.folder, self.metadata, data, split) or {}):
+        elif not (
+            found := restored_splits(self.folder, self.metadata, data, "required", split) or {}
+        ):
             data = dataclasses.replace(data, score_test=data.score_test or split == "test")
             found, needs_check = split_sentences(data), True
         name = split or next((name for name in ("test", "val") if name in found), "train")

@@ -33,7 +33,7 @@ class Backbone:
     grid: Size | None  # The rows and columns of patch tokens, or None if there are no tokens.
 
     @classmethod
-    def of(cls, module: nn.Module, image_size: Size) -> "Backbone":
+    def of(cls, module: nn.Module, image_size: Size, channels: int = 3) -> "Backbone":
         inputs: dict[tuple[str, ...], tuple[int, ...]] = {}
         names: list[str] = []
 
@@ -49,7 +49,7 @@ class Backbone:
                 params = module.init(jax.random.key(0), images, train=False)["params"]
             names.extend(flatten_dict({"params": params}, sep="/"))  # In the order of creation.
 
-        jax.eval_shape(init, jax.ShapeDtypeStruct((1, *image_size, 3), "float32"))
+        jax.eval_shape(init, jax.ShapeDtypeStruct((1, *image_size, channels), "float32"))
         blocks, first = list(inputs), next(iter(inputs.values()), ())
         if hasattr(module, "patch_grid"):
             grid = module.patch_grid(image_size)

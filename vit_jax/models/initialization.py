@@ -4,12 +4,27 @@ Each function takes parameters as Flax drew them, by their "block_0/attn/query/k
 returns the ones that it replaces.
 """
 
+import re
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from vit_jax.models.positions import grid_sinusoids
 
 Params = dict[str, Array]
+
+
+def xavier_blocks(params: Params, key: Array) -> Params:
+    """The blocks' matrices are uniform, with a variance of 2 / (inputs + outputs) (Glorot 2010)."""
+    names = [name for name in params if re.fullmatch(r"block_\d+/.*/kernel", name)]
+    draw = jax.nn.initializers.xavier_uniform()
+    return {x: draw(jax.random.fold_in(key, n), params[x].shape) for n, x in enumerate(names)}
+
+
+def zero_head(params: Params) -> Params:
+    """Every class starts out equally probable, for every image."""
+    return {name: jnp.zeros_like(params[name]) for name in params if name.startswith("head/")}
 
 
 def sincos_positions(params: Params, grid: tuple[int, int]) -> Params:

@@ -14,10 +14,12 @@ def sinusoids(length: int, width: int, base: float = 10_000.0) -> Float[np.ndarr
     return np.where(channel % 2, np.cos(angles), np.sin(angles)).astype(np.float32)
 
 
-def grid_sinusoids(rows: int, columns: int, width: int) -> Float[np.ndarray, "patches width"]:
+def grid_sinusoids(
+    rows: int, columns: int, width: int, base: float = 0.0
+) -> Float[np.ndarray, "patches width"]:
     """Half of the width encodes a patch's row, and half its column."""
     # With a base of 10,000, most channels would be constant over so few positions.
-    base = float(max(rows, columns))
+    base = base or float(max(rows, columns))
     down = np.repeat(sinusoids(rows, width // 2, base), columns, axis=0)
     across = np.tile(sinusoids(columns, width - width // 2, base), (rows, 1))
     return np.concatenate([down, across], axis=1)

@@ -60,6 +60,7 @@ class ViT(nn.Module):
     qk_norm: bool = False
     patch_dropout: float = 0.0
     patch_overlap: int = 0
+    sincos_base: float = 0.0  # With 0, it follows from the grid.
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
@@ -104,7 +105,9 @@ class ViT(nn.Module):
         if self.positions == "learned":
             return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
         if "sincos" in self.positions:
-            table = grid_sinusoids(*self.patch_grid(images.shape[1:3]), self.width)
+            table = grid_sinusoids(
+                *self.patch_grid(images.shape[1:3]), self.width, self.sincos_base
+            )
             return x + jnp.pad(table, ((len(self.learned), 0), (0, 0)))[None].astype(x.dtype)
         return x
 

@@ -176,6 +176,16 @@ def unsupported(origin: str, what: str) -> InputError:
     )
 
 
+def with_channels(kernel: np.ndarray, channels: int) -> np.ndarray:
+    """Adapts a convolution of RGB, [rows, columns, 3, outputs], by timm's rule.
+
+    Its three filters are repeated in turn, and scaled so that their sum keeps about its size.
+    """
+    if channels == 1:
+        return kernel.sum(axis=2, keepdims=True)
+    return np.ascontiguousarray(kernel[:, :, np.arange(channels) % 3] * np.float32(3 / channels))
+
+
 # A ViT at another resolution: more or fewer patches, and so more or fewer positions.
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from vit_jax.data.loader import read_batches
+from vit_jax.data.threads import read_batches
 from vit_jax.messages import progress_bar
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.placement import (
@@ -36,6 +36,8 @@ class Forward:
         self._sizes: dict[Any, int] = {}
 
         def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
+            if placement.shard_parameters:  # Otherwise the compiler may gather the activations.
+                weights = jax.lax.with_sharding_constraint(weights, placement.replicated)
             with placement.layers.applied():
                 outputs = jax.lax.map(
                     lambda x: function(weights, x), split_micro_batches(inputs, micro_batches)

@@ -38,8 +38,7 @@ class Trial:
     @property
     def first_config(self) -> dict[str, Any]:
         """Gives the config that the run began with, before any --extend."""
-        extensions = self.metadata.extensions
-        return self.config | ({"train.epochs": extensions[0]["from_epochs"]} if extensions else {})
+        return self.config | self.metadata.first_length
 
     @classmethod
     def read(cls, folder: Path, varied: Iterable[str] = ()) -> "Trial":

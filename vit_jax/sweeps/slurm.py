@@ -3,6 +3,7 @@
 import math
 import re
 import shlex
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,13 +28,25 @@ class _Job(submitit.helpers.Checkpointable):
     """One trial as a job. After pre-emption or a time limit, submitit queues it again to resume."""
 
     def __call__(self, values: dict[str, Any], folder: Path, load_options: LoadOptions) -> str:
-        trial = Planned(nest(values), folder)
+        trial = Planned(nest(values | _cluster()), folder)
         experiment = prepare(trial.config, None, load_options, folder)
         while True:
             try:
                 return run_trial(trial, experiment)
             except Interrupted:  # Slurm's SIGTERM has it save. To exit now would forgo the requeue.
                 continue
+
+
+def _cluster() -> dict[str, Any]:
+    """Gives the keys by which the tasks of one job find each other, if it has several."""
+    job = submitit.JobEnvironment()
+    if job.num_tasks == 1:
+        return {}
+    if job.cluster == "slurm":
+        return {"runtime.coordinator": "auto"}
+    port = 61_440 + zlib.crc32(job.job_id.encode()) % 4096  # Above those that systems hand out.
+    place = {"runtime.num_processes": job.num_tasks, "runtime.process_id": job.global_rank}
+    return place | {"runtime.coordinator": f"127.0.0.1:{port}"}
 
 
 def _parameters(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import functools
 import itertools
 import re
 import tempfile
@@ -18,7 +19,8 @@ from vit_jax.config.builders import resolved_for_run
 from vit_jax.config.combinations import check_combinations
 from vit_jax.config.keys import flatten
 from vit_jax.inference.loader import LoadOptions
-from vit_jax.messages import InputError, RunError, as_text, cannot_write, say
+from vit_jax.messages import Diverged, InputError, RunError, as_text, cannot_write, say
+from vit_jax.runtime import hosts, startup
 from vit_jax.sweeps.compare import (
     SWEEP_FILE,
     Comparison,
@@ -28,7 +30,6 @@ from vit_jax.sweeps.compare import (
     varied_in,
 )
 from vit_jax.training.experiment import Experiment
-from vit_jax.training.monitor import Diverged
 from vit_jax.training.optimizer import OPTIMIZERS, TRACED
 from vit_jax.training.run import Run
 from vit_jax.training.train import fit, prepare
@@ -43,13 +44,15 @@ class Planned:
     config: ConfigDict
     folder: Path
     varied: dict[str, Any] = dataclasses.field(default_factory=dict)
+    crops_originals: bool = True  # See `Metadata`.
 
     @property
     def program(self) -> str:
         """A key for the compiled step. Trials with the same key share their data and their code."""
         ours = self.config.optimizer.name in OPTIMIZERS  # Others get their decay as a constant.
         free = {"seed", *(f"optimizer.{name}" for name in (TRACED if ours else ["learning_rate"]))}
-        return repr(sorted((k, v) for k, v in flatten(self.config).items() if k not in free))
+        fixed = sorted((k, v) for k, v in flatten(self.config).items() if k not in free)
+        return repr((fixed, self.crops_originals))
 
     @property
     def ended(self) -> bool:
@@ -89,8 +92,11 @@ def plan_trials(
             stored = existing.get(identity)
             folder = stored.folder if stored else sweep / _name(each, vary)
             if stored and stored.metadata.extensions:
-                each = resolve(each, {"train.epochs": stored.config["train.epochs"]})
-            planned[folder] = Planned(each, folder, {key: base[key] for key in vary})
+                each = resolve(
+                    each, {key: stored.config[key] for key in stored.metadata.first_length}
+                )
+            varied = {key: base[key] for key in vary}
+            planned[folder] = Planned(each, folder, varied, runs.crops_originals(folder))
     trials = list(planned.values())
     programs = list(dict.fromkeys(trial.program for trial in trials))
     return sorted(trials, key=lambda trial: programs.index(trial.program))
@@ -177,22 +183,28 @@ def run_trials(
         raise InputError(f"{folder} holds a single run. Give the sweep another --workdir.")
     if not 0 <= shard[0] <= shard[1] > 0:
         raise InputError(f"--shard={shard[0]}/{shard[1]} must be I/N, with I from 1 to N.")
-    if any(trial.config.runtime.coordinator for trial in trials):
-        raise InputError("A sweep runs each trial on one host. To use many, give each a --shard.")
+    if trials[0].config.runtime.coordinator:
+        if slurm is not None:
+            raise InputError(
+                "Leave out runtime.coordinator. With --slurm, give nodes or tasks_per_node."
+            )
+        trials = _as_on_primary(trials)
     last, retried = None, []
     for trial, last in _experiments(trials, load_options):
-        if Run(trial.folder).may_have_been_fixed(last):
+        if hosts.on_primary(functools.partial(_is_to_be_retried, trial, last)):
             retried.append(trial)
-        else:
-            Run(trial.folder).check(last)
     mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
-    try:
-        record_values(folder, trials, keys)
-        for trial in filter(mine.__contains__, retried):
-            _set_aside(trial.folder)
-    except OSError as error:
-        raise cannot_write(folder, error, "--workdir") from error
-    waiting = [trial for trial in mine if not trial.ended]
+
+    def begin() -> list[bool]:
+        try:
+            record_values(folder, trials, keys)
+            for trial in filter(mine.__contains__, retried):
+                _set_aside(trial.folder)
+        except OSError as error:
+            raise cannot_write(folder, error, "--workdir") from error
+        return [not trial.ended for trial in mine]
+
+    waiting = list(itertools.compress(mine, hosts.on_primary(begin)))
     say(f"{len(mine)} trial(s), of which {len(waiting)} are still to run.")
     if slurm is not None:
         from vit_jax.sweeps.slurm import run_on_slurm
@@ -200,10 +212,30 @@ def run_trials(
         run_on_slurm(waiting, folder, slurm, load_options)
     else:
         _run_here(waiting, load_options, last if trials[0].program == trials[-1].program else None)
+    if not hosts.is_primary():
+        return None
     found = trials_in(folder)
     if mine and not any(trial.results for trial in found):
         raise RunError("Every trial diverged. Try a lower optimizer.learning_rate.")
     return compare_trials(found) if any(trial.results for trial in found) else None
+
+
+def _as_on_primary(trials: list[Planned]) -> list[Planned]:
+    """Joins the processes that share each trial, and follows the first's plan."""
+    startup.start(trials[0].config.runtime)
+    plan = hosts.on_primary(
+        lambda: [(x.config.to_dict(), x.folder.name, x.crops_originals) for x in trials]
+    )
+    sweep = trials[0].folder.parent
+    others = [Planned(resolve(config), sweep / name, {}, crops) for config, name, crops in plan]
+    return trials if hosts.is_primary() else others
+
+
+def _is_to_be_retried(trial: Planned, experiment: Experiment) -> bool:
+    """Says whether it diverged with other code. Otherwise its folder must hold this very run."""
+    if not (retried := Run(trial.folder).may_have_been_fixed(experiment)):
+        Run(trial.folder).check(experiment)
+    return retried
 
 
 def _set_aside(workdir: Path) -> None:

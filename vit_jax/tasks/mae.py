@@ -27,10 +27,11 @@ class Decoder(nn.Module):
     width: int
     depth: int
     grid: tuple[int, int]
-    pixels: int  # Values in a patch.
 
     @nn.compact
-    def __call__(self, visible: Tokens, indices: Int[Array, "batch visible"]) -> Patches:
+    def __call__(
+        self, visible: Tokens, indices: Int[Array, "batch visible"], pixels: int
+    ) -> Patches:
         """Every hidden patch starts as one learned token. Only its position sets it apart."""
         mask_token = self.param("mask_token", nn.initializers.normal(0.02), (1, 1, self.width))
         scatter = jax.nn.one_hot(indices, self.grid[0] * self.grid[1], dtype=visible.dtype)
@@ -40,7 +41,7 @@ class Decoder(nn.Module):
         x = x + grid_sinusoids(*self.grid, self.width)[None].astype(x.dtype)
         for index in range(self.depth):
             x = EncoderBlock(self.width // HEAD_DIM, 2.0, name=f"block_{index}")(x, train=True)
-        return nn.Dense(self.pixels, name="pixel_head")(nn.LayerNorm(name="norm")(x))
+        return nn.Dense(pixels, name="pixel_head")(nn.LayerNorm(name="norm")(x))
 
 
 class Mae(Pretraining):
@@ -67,8 +68,7 @@ class Mae(Pretraining):
                 f"loss.mask_ratio={self.mask_ratio} hides none of {rows * columns} patch(es). "
                 "Raise it, or lower model.patch_size."
             )
-        pixels = 3 * model.patch_size**2
-        return Decoder(HEAD_DIM * self.decoder_heads, self.decoder_depth, (rows, columns), pixels)
+        return Decoder(HEAD_DIM * self.decoder_heads, self.decoder_depth, (rows, columns))
 
     def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
         return super().views(batch, augment) | {"keys": batch["keys"]}
@@ -93,7 +93,7 @@ class Mae(Pretraining):
         patches = slice(before, kept.shape[1] - after)
         indices = kept[:, patches] - before
         hidden = 1 - jax.nn.one_hot(indices, count).sum(axis=1)
-        return decoder(encoded[:, patches], indices), true, hidden
+        return decoder(encoded[:, patches], indices, true.shape[-1]), true, hidden
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
         reconstructed, true, hidden = outputs

@@ -146,9 +146,8 @@ class CompiledStep:
 
     def trace(self, state: TrainState, batch: Batch) -> Any:
         """It takes shapes too, and can be lowered for a platform that is not here."""
-        # With whole weights on each device, each runs its own micro-batches and they meet once, to
-        # sum gradients. With sharded weights, the compiler decides what to exchange, and when.
-        if self.placement.mesh.size > 1 and not self.placement.shard_parameters:
+        # Each device runs its own micro-batches, and they meet once, to sum their gradients.
+        if self.placement.mesh.size > 1:
             with noting_batch_norms() as known:
                 traced = self._trace(state, batch, AXIS)
             # Only the compiler can tell how a layer of the user's own combines its statistics.
@@ -159,6 +158,8 @@ class CompiledStep:
     def _trace(self, state: TrainState, batch: Batch, axis_name: str | None) -> Any:
         placement, unit = self.placement, math.lcm(self.micro_batches, 2 if self._paired else 1)
         rows = math.ceil(self.sampler.largest_batch / unit) * unit
+        # With sharded weights only the gradient is computed device by device, and not the update.
+        mesh = placement.mesh if axis_name and placement.shard_parameters else None
 
         def step(state: TrainState, batch: Batch, constants: Any, seed: Any, settings: Any) -> Any:
             if state.batch_stats and not axis_name:  # The devices' padding would count in them.
@@ -174,6 +175,7 @@ class CompiledStep:
                     batch_sizes=(self.sampler.smallest_batch, self.sampler.largest_batch),
                     skip_unread=placement.layers.skip_unread,
                     axis_name=axis_name,
+                    mesh=mesh,
                 )
 
         whole, split = PartitionSpec(), PartitionSpec(AXIS)
@@ -182,7 +184,9 @@ class CompiledStep:
             step, mesh=placement.mesh, in_specs=specs, out_specs=whole, check_vma=False
         )
         outputs = (self.shardings, placement.replicated)
-        jitted = jax.jit(on_each if axis_name else step, donate_argnums=0, out_shardings=outputs)
+        jitted = jax.jit(
+            on_each if axis_name and not mesh else step, donate_argnums=0, out_shardings=outputs
+        )
         return jitted.trace(state, batch, *self._arguments())
 
 

@@ -1,7 +1,6 @@
 """A run's data: its splits, decoded or tokenized, and the loader that makes batches of them."""
 
 import dataclasses
-import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,11 @@ from vit_jax.config import typed
 from vit_jax.config.combinations import scratch_image_size
 from vit_jax.config.keys import flatten
 from vit_jax.data import image_split
+from vit_jax.data.bands import KINDS
+from vit_jax.data.blocks import Window
+from vit_jax.data.decoding import DecodeOptions
 from vit_jax.data.examples import NO_LABEL, Source, class_names_of
+from vit_jax.data.large_split import LargeSplit
 from vit_jax.data.loader import Loader, Sampler
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources import parallel_text
@@ -34,7 +37,7 @@ from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import InputError, listed
 from vit_jax.runtime import hosts
 from vit_jax.tasks import Task
-from vit_jax.training.views import growing_sizes
+from vit_jax.training.views import growing_sizes, with_crops
 from vit_jax.workdir import runs
 from vit_jax.workdir.splits import StoredSplits
 
@@ -52,6 +55,11 @@ class Dataset:
     description: str
     options: DataOptions
     left_out: dict[str, int]  # How many examples were left out to keep the scores honest.
+    crops_originals: bool = True  # See `Metadata`.
+
+    @property
+    def large_split(self) -> LargeSplit | None:
+        return train if isinstance(train := self.splits["train"], LargeSplit) else None
 
     @property
     def is_cross_validated(self) -> bool:
@@ -68,10 +76,9 @@ class Dataset:
             or independent_count(self.splits["val"].examples) < MIN_VAL_GROUPS
         )
 
-    @functools.cached_property
     def stored_splits(self) -> StoredSplits:
         found = {name: getattr(x, "examples", None) or x.text for name, x in self.splits.items()}
-        return StoredSplits.of(self.options, found, self.left_out)
+        return StoredSplits.of(self.options, found, self.left_out, not self.large_split)
 
 
 def load_dataset(
@@ -80,16 +87,20 @@ def load_dataset(
     pretrained: Classifier | None,
     needs: Needs,
     workdir: Path | None,
+    given: Any = None,
 ) -> Dataset:
     """Also lets the task study the labels, which tells it how many outputs it needs."""
-    options = typed(DataOptions, config.data)
+    options = typed(DataOptions, config.data, given=given)
     stored = hosts.on_primary(lambda: _stored_run(config, options, workdir)) if workdir else None
-    splits = StoredSplits(**stored["splits"]).restore(options) if stored else None
+    splits = StoredSplits(**stored["splits"]).restore(options, task.labels) if stored else None
     preprocessing = stored["preprocessing"] if stored and splits else None
     if config.task == "translation":
         data = _sentences(config, task, options, splits, preprocessing)
     else:
-        data = _images(config, task, options, splits, preprocessing, pretrained, needs)
+        scanned = stored["splits"]["scanned"] if stored and splits else None
+        data = _images(config, task, options, splits, preprocessing, scanned, pretrained, needs)
+    if workdir and not hosts.on_primary(lambda: runs.crops_originals(workdir)):
+        data = dataclasses.replace(data, crops_originals=False)
     if stored and splits:  # The files are the same, whatever today's decoders make of them.
         kept = {name: stored["inputs"][name] for name in data.fingerprints}
         return dataclasses.replace(data, fingerprints=kept, left_out=stored["splits"]["left_out"])
@@ -120,25 +131,32 @@ def _images(
     options: DataOptions,
     source: Source | None,
     stored: dict[str, Any] | None,
+    scanned: bool | None,
     pretrained: Classifier | None,
     needs: Needs,
 ) -> Dataset:
     source = source or split_images(options, needs)
     _study(task, source)
+    train = source["train"]
     preprocessing = (
         Preprocessing.from_json(stored)
         if stored
-        else preprocessing_for(config, pretrained, source["train"].reading.bit_depth)
+        else preprocessing_for(config, pretrained, train.reading)
     )
+    if scanned is None:  # A probe needs every image's features before its first step in any case.
+        scanned = config.transfer.method == "linear_probe" or not options.is_large(train)
     splits = image_split.read_splits(
-        source,
+        {name: x for name, x in source.items() if scanned or name != "train"},
         preprocessing,
         stream=config.runtime.stream,
         skip_unreadable=config.data.skip_unreadable,
     )
+    if not scanned:
+        held_out = [] if options.score_seen else list(splits.values())
+        splits = {"train": LargeSplit.of(train, preprocessing, held_out)} | splits
     splits, left_out = (splits, {}) if stored else without_leaks(splits, options, needs)
-    if not stored and not pretrained:
-        preprocessing = preprocessing.measured_on(splits["train"].even_sample())
+    if not stored:
+        preprocessing = normalised(config, pretrained, splits["train"])
 
     fingerprints = {f"{name} data": split.fingerprint() for name, split in splits.items()}
     if task.names and not task.categorical:
@@ -147,18 +165,35 @@ def _images(
 
 
 def preprocessing_for(
-    config: ConfigDict, pretrained: Classifier | None, bit_depth: int
+    config: ConfigDict, pretrained: Classifier | None, reading: DecodeOptions
 ) -> Preprocessing:
-    resize, reading = (
-        config.data.resize,
-        {"bit_depth": bit_depth, "first_page": config.data.first_page},
-    )
-    if not pretrained:
-        return Preprocessing(scratch_image_size(config), resize.replace("auto", "crop"), **reading)
+    """Says how images are read and resized. `normalised` adds their mean and deviation."""
+    keys, channels = config.data, reading.channels or 3
+    start = pretrained.preprocessing if pretrained else Preprocessing(scratch_image_size(config))
     # A run rounds in the usual way whatever it starts from, so that every export can follow it.
     changes: dict[str, Any] = {"rounding": Preprocessing.rounding, "trim": Preprocessing.trim}
-    changes |= {"resize": resize, "crop_fraction": 1.0} if resize != "auto" else {}
-    return dataclasses.replace(pretrained.preprocessing, **changes, **reading)
+    changes |= {"bit_depth": reading.bit_depth, "first_page": keys.first_page}
+    changes |= {"resize": keys.resize, "crop_fraction": 1.0} if keys.resize != "auto" else {}
+    changes |= {"crop_fraction": keys.crop_fraction} if keys.crop_fraction else {}
+    changes |= {"interpolation": keys.interpolation} if keys.interpolation != "auto" else {}
+    if keys.normalize == "range" and reading.values not in ("", "uint8"):
+        raise InputError("data.normalize=range is for images of 8 bits. For these, set it to auto.")
+    if keys.normalize == "range" or (channels, reading.values) != start.channels:
+        changes |= {"mean": (0.5,) * channels, "std": (0.5,) * channels, "values": reading.values}
+    return dataclasses.replace(start, **changes)
+
+
+def normalised(
+    config: ConfigDict, pretrained: Classifier | None, train: image_split.ImageSplit
+) -> Preprocessing:
+    """Pretrained weights keep their own normalisation, unless the channels are new to them."""
+    fit = train.preprocessing
+    is_known = pretrained and pretrained.preprocessing.channels == fit.channels
+    return (
+        fit
+        if is_known or config.data.normalize == "range"
+        else fit.measured_on(train.even_sample())
+    )
 
 
 def _study(task: Task, source: Source) -> None:
@@ -167,7 +202,7 @@ def _study(task: Task, source: Source) -> None:
     if task.categorical:
         task.names = texts
     with own_code.blamed():
-        task.study([texts[label] for label in source["train"].labelled().labels])
+        task.study([texts[label] for label in source["train"].labelled().labels.tolist()])
         if not isinstance(getattr(task, "names", None), list | tuple):
             raise InputError(
                 f"{name}.study must set self.names, a list with a name for each output."
@@ -188,7 +223,11 @@ def _describe(splits: dict[str, image_split.ImageSplit], task: Task) -> str:
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     if "fold" in train.examples.columns:
         sizes = f"{len(np.unique(train.examples.columns['fold']))} folds of {len(train):,}"
-    parts = [f"{sizes} images of {rows}x{columns}", *(["streamed"] if train.streamed else [])]
+    parts = [f"{sizes} images of {rows}x{columns}"]
+    if kind := train.preprocessing.values:
+        parts.append(f"{train.preprocessing.shape[2]} channel(s) of {KINDS[kind]}")
+    if train.streamed:
+        parts.append("streamed with no scan" if isinstance(train, LargeSplit) else "streamed")
     if hidden := int((train.labels == NO_LABEL).sum()):
         parts.append(f"{len(train) - hidden:,} of the first with labels")
     if task.names:
@@ -233,8 +272,13 @@ def build_loader(config: ConfigDict, task: Task, data: Dataset, model: "Model") 
     sampler = Sampler(
         train.labels, batch_size, config.seed, config.augment.repeats, config.data.balance_classes
     )
+    if not isinstance(model.splits["train"], image_split.ImageSplit):  # A probe's features.
+        return Loader(model.splits["train"], task.collate, sampler)
     # With labels for only some images, an epoch shows each image beside a labelled one.
     few_labels = task.labels == "optional" and task.names
     labelled_rows = np.flatnonzero(train.labels != NO_LABEL) if few_labels else None
     sizes = growing_sizes(config.train.image_sizes, data.preprocessing.size, model.module)
-    return Loader(model.splits["train"], task.collate, sampler, labelled_rows, sizes)
+    window = Window.of(train.examples.columns, train.labels, batch_size, config.data.shuffle_buffer)
+    sampler = dataclasses.replace(sampler, window=window)
+    loader = Loader(train, task.collate, sampler, labelled_rows, sizes)
+    return with_crops(loader, task, config.augment) if data.crops_originals else loader

@@ -14,19 +14,21 @@ from ml_collections import ConfigDict
 from vit_jax import own_code
 from vit_jax.cache import checksum
 from vit_jax.config import load_config
-from vit_jax.config.builders import own_references
+from vit_jax.config.builders import own_references, total_steps
 from vit_jax.config.keys import flatten
 from vit_jax.data.examples import NO_LABEL
 from vit_jax.data.groups import group_numbers
-from vit_jax.data.loader import Batch, Loader, read_batches
+from vit_jax.data.large_split import read_so_far
+from vit_jax.data.loader import Batch, Loader
 from vit_jax.data.sampling import sample
-from vit_jax.data.sources import is_files
 from vit_jax.data.splitting import with_folds
+from vit_jax.data.threads import read_batches
 from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import MAX_REMEMBERED, Familiarity
 from vit_jax.inference.image_runner import batches_of, forward_of, pick_head_inputs
 from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import InputError
+from vit_jax.runtime import hosts
 from vit_jax.tasks import Task
 from vit_jax.tasks.translation import TextRunner
 from vit_jax.training.compiled import CompiledStep
@@ -56,7 +58,7 @@ class Experiment:
 
     @property
     def total_steps(self) -> int:
-        return self.config.train.epochs * self.loader.sampler.steps_per_epoch
+        return total_steps(self.config, self.loader.sampler.steps_per_epoch)
 
     @property
     def parameters(self) -> int:
@@ -69,9 +71,24 @@ class Experiment:
         `planned_steps` is the length before --extend.
         """
         loader = dataclasses.replace(self.loader, planned_steps=planned_steps or self.total_steps)
-        read = functools.partial(loader.batch, indices=self.step.indices)
-        return map(
-            self.step.placement.put_batch, read_batches(read, steps, streamed=loader.split.streamed)
+
+        def read(step: int) -> Batch:
+            return self.step.placement.put_batch(loader.batch(step, self.step.indices))
+
+        return read_batches(read, steps, streamed=loader.streamed)
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether a large split has come to an image that cannot be read, nor be skipped."""
+        split = self.data.large_split
+        return bool(split and split.problems) and not self.config.data.skip_unreadable
+
+    def unreadable(self) -> str:
+        split = self.data.large_split
+        found = hosts.on_all(lambda: split and split.report())
+        return (
+            f"These images cannot be read:{''.join(found)}\nTo skip and count such images, run the "
+            "same command with --config.data.skip_unreadable=true."
         )
 
     @property
@@ -126,8 +143,11 @@ class Experiment:
 
     @property
     def seen(self) -> Seen:
-        """What the model will have been trained on."""
-        hashes = np.union1d(self.data.splits["train"].hashes, self.teacher_seen.all)
+        """What the model will have been trained on. Of a large split, what has been read."""
+        hashes = self.data.splits["train"].hashes
+        hashes = np.union1d(
+            read_so_far(hashes) if self.data.large_split else hashes, self.teacher_seen.all
+        )
         head_only = self.is_probe or (self.keeps_first_model and bool(self.model.probe))
         return self.model.seen.after(hashes, head_only=head_only)
 
@@ -192,10 +212,11 @@ class Experiment:
 
         train, categorical = self.data.splits["train"].examples, self.task.categorical
         known = np.flatnonzero(train.labels != NO_LABEL)
-        known = known[sample(train.labels[known] * categorical, MAX_REMEMBERED, seed=0)]
+        blocks = train.blocks if train.blocks is None else train.blocks[known]
+        known = known[sample(train.labels[known] * categorical, MAX_REMEMBERED, 0, blocks)]
         train, trained = train.take(known), features("train", known)
         groups = train.columns.get("group", np.arange(len(train)))
-        if "group" not in train.columns and is_files(self.config.data.source):
+        if "group" not in train.columns and not train.curated:
             groups = group_numbers(train, self.config.data.group, trained, categorical)[0]
         if "val" not in self.data.splits or self.data.is_cross_validated:
             return Familiarity.fit(trained, trained[:0], groups)
@@ -219,6 +240,7 @@ class Experiment:
             inputs,
             task_attributes=attributes_of(task) if own or "loss" in config else {},
             objective={"score": task.main_score, "maximize": task.maximize},
+            crops_originals=self.data.crops_originals,
         )
 
     @functools.cached_property
@@ -234,7 +256,7 @@ class Experiment:
         if self.total_steps > MAX_STEPS:
             raise InputError(
                 f"That is {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. "
-                "Lower train.epochs."
+                "Lower train.epochs or train.steps."
             )
         if (config.train.keep_best or config.train.patience) and "val" not in self.data.splits:
             raise InputError(
@@ -257,7 +279,7 @@ class Experiment:
 
     def with_config(self, config: ConfigDict) -> Self:
         """The experiment of a config that differs only in its seed and its `TRACED` settings."""
-        sampler = self.loader.sampler.with_seed(config.seed)
+        sampler = dataclasses.replace(self.loader.sampler, seed=config.seed)
         optimizer = build_optimizer(config, sampler.steps_per_epoch, self.model.learning_rate_scale)
         loader, step = (
             dataclasses.replace(self.loader, sampler=sampler),

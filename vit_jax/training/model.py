@@ -13,12 +13,11 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from vit_jax.cache import checksum
-from vit_jax.config import typed
 from vit_jax.config.builders import build_image_model, inference_runtime
-from vit_jax.data.augment import Augmentation
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
 from vit_jax.data.loader import Batch
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.splitting import Needs
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
@@ -26,17 +25,18 @@ from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.messages import InputError, listed, say, say_once
 from vit_jax.models import Transformer, initialization
 from vit_jax.models.backbone import HEADS, STORED, Backbone, fields_of
+from vit_jax.pretrained.checkpoint import with_channels
 from vit_jax.runtime.placement import cpu_micro_batch
 from vit_jax.tasks import Task
 from vit_jax.tasks.distillation import Distillation
 from vit_jax.tasks.translation import CPU_MICRO_BATCH
 from vit_jax.training import probe
-from vit_jax.training.dataset import Dataset, preprocessing_for
+from vit_jax.training.dataset import Dataset, normalised, preprocessing_for
 from vit_jax.training.probe import Probe
 from vit_jax.training.step import TRAINING_ONLY, Variables, in_precision
 from vit_jax.training.views import Views
 from vit_jax.workdir.metadata import Weights
-from vit_jax.workdir.module_checks import check_outputs, traced, warn_of_extra_positions
+from vit_jax.workdir.module_checks import check_outputs, variable_shapes, warn_of_extra_positions
 from vit_jax.workdir.seen import Seen
 
 
@@ -99,17 +99,18 @@ def needs_of(
         return needs
 
     def features(examples: Examples) -> np.ndarray:
-        fit = preprocessing_for(config, pretrained, examples.reading.bit_depth)
-        module = _with_options(pretrained.module, config.model)
-        runner = ImageRunner(
-            module, pretrained.weights, fit, inference_runtime(config), config.transfer.precision
-        )
+        fit = preprocessing_for(config, pretrained, examples.reading)
         examples = examples.read_with(**fit.reading)
         split = ImageSplit(examples, fit, content_hashes(examples), None, 0.0)
         rows = np.flatnonzero(split.hashes != UNREADABLE)  # The others are reported later.
         if not len(rows):
             return np.zeros((len(split), 1), np.float32)
-        found = runner.cached(split.take(rows), "Features", pick_head_inputs)
+        fit = normalised(config, pretrained, readable := split.take(rows))
+        module, weights = _with_options(pretrained.module, config.model), _adapted(pretrained, fit)
+        runner = ImageRunner(
+            module, weights, fit, inference_runtime(config), config.transfer.precision
+        )
+        found = runner.cached(readable, "Features", pick_head_inputs)
         every = np.zeros((len(split), found.shape[1]), np.float32)
         every[rows] = found
         return every
@@ -120,7 +121,7 @@ def needs_of(
         needs,
         cross_validation=is_probe and not chooses,
         features=None if dry_run else features,
-        bit_depth=pretrained.preprocessing.bit_depth,
+        start=pretrained.preprocessing,
     )
 
 
@@ -140,7 +141,7 @@ def build_model(
     )
     if config.transfer.method == "linear_probe":
         return _probe(config, model, data)
-    views = Views(task, typed(Augmentation, config.augment), data.preprocessing)
+    views = Views.of(config, task, data.preprocessing)
     return dataclasses.replace(
         model, views=views, helper=task.helper(model.module, data.preprocessing.size)
     )
@@ -159,7 +160,7 @@ def _transformer(config: ConfigDict, data: Dataset) -> Model:
 def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Module | None) -> Model:
     module: Any = build_image_model(config, len(task.names)) if given is None else given
     size, choices = data.preprocessing.size, config.init.to_dict() if "init" in config else {}
-    check_outputs(module, size, len(task.names))
+    check_outputs(module, data.preprocessing.shape, len(task.names))
 
     def sincos_positions(params: Any) -> Any:
         if not (hasattr(module, "patch_grid") and "positions" in params):
@@ -167,14 +168,17 @@ def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Modul
         warn_of_extra_positions(module, params["positions"].shape[1], module.patch_grid(size))
         return initialization.sincos_positions(params, module.patch_grid(size))
 
-    initializers = {
-        "positions": sincos_positions,
-        "attention": initialization.mimetic_attention,
-        "branches": initialization.zero_branches,
-        "convolutions": initialization.identity_convolutions,
-    }
-
     def init(key: jax.Array, pixels: jax.Array) -> Variables:
+        initializers = {
+            "blocks": lambda params: initialization.xavier_blocks(
+                params, jax.random.fold_in(key, 2)
+            ),
+            "head": initialization.zero_head,
+            "positions": sincos_positions,
+            "attention": initialization.mimetic_attention,
+            "branches": initialization.zero_branches,
+            "convolutions": initialization.identity_convolutions,
+        }
         images = data.preprocessing.normalize(pixels)  # Whitening is measured on real images.
         variables = dict(module.init(key, images, train=False, mutable=STORED))
         params = flatten_dict(variables["params"], sep="/")
@@ -192,11 +196,12 @@ def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Modul
 
 
 def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifier) -> Model:
-    transfer, size = config.transfer, data.preprocessing.size
-    module, weights = _with_options(source.module, config.model), source.weights
+    transfer, fit = config.transfer, data.preprocessing
+    module, weights = _with_options(source.module, config.model), _adapted(source, fit)
     keeps_head = source.class_names == task.names and transfer.method == "finetune"
     keeps_head &= getattr(source.module, "pool", None) == getattr(module, "pool", None)
     keeps_head &= bool(task.names) and not transfer.new_head
+    keeps_head &= fit.channels == source.preprocessing.channels
     held_out = [x.hashes for name, x in data.splits.items() if name != "train"]
     is_spoilt = any(np.isin(x, source.seen.head).any() for x in held_out)
     is_a_probes = starts_from_probe(config, task) and (
@@ -205,17 +210,17 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     if keeps_head and (is_spoilt or is_a_probes):
         say("The head of init_from is fitted anew, on this run's training images.")
         keeps_head = False
-        module, weights = _with_new_head(module, weights, len(task.names), size)
+        module, weights = _with_new_head(module, weights, len(task.names), fit)
     elif keeps_head:
         say("Keeping the head of init_from, which has the same classes as the data.")
     else:
         if task.names:
             say(f"Giving init_from a new head, with {len(task.names)} output(s).")
-        module, weights = _with_new_head(module, weights, len(task.names), size)
+        module, weights = _with_new_head(module, weights, len(task.names), fit)
 
     _warn_of_changes(config.data, source)
 
-    backbone = functools.cache(lambda: Backbone.of(module, size))
+    backbone = functools.cache(lambda: Backbone.of(module, fit.size, fit.shape[2]))
     if transfer.freeze_blocks and transfer.freeze_blocks > len(backbone().blocks):
         raise InputError(
             f"transfer.freeze_blocks={transfer.freeze_blocks}, but init_from has "
@@ -231,7 +236,9 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
         return 0.0 if is_frozen else transfer.layer_decay ** (last - layer)
 
     first_probe = None
-    if starts_from_probe(config, task) and not keeps_head:
+    if starts_from_probe(config, task) and not keeps_head and data.large_split:
+        say("Note: the head starts from zero, since a probe would read every image first.")
+    elif starts_from_probe(config, task) and not keeps_head:
         try:
             first_probe = _probe_of(config, module, weights, data)
         except InputError as error:  # Its head is not its last step.
@@ -245,7 +252,7 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
         module,
         module,
         data.splits,
-        cpu_micro_batch(module, size),
+        cpu_micro_batch(module, fit.size),
         lambda key, weights: unflatten_dict(weights, sep="/"),
         weights,
         learning_rate_scale=learning_rate_scale,
@@ -274,15 +281,29 @@ def _with_options(source: Any, keys: ConfigDict) -> nn.Module:
     return source.clone(pool=pool, dropout=keys.dropout, drop_path=keys.drop_path)
 
 
+def _adapted(source: Classifier, fit: Preprocessing) -> Weights:
+    """Gives the pretrained weights, with their first layer adapted to the data's channels."""
+    before, channels = source.preprocessing.shape[2], fit.shape[2]
+    if channels == before:
+        return source.weights
+    wanted = variable_shapes(source.module, fit.shape)
+    first = {name: x for name, x in source.weights.items() if x.shape != wanted[name].shape}
+    if before != 3 or any(x.ndim != 4 or x.shape[2] != 3 for x in first.values()):
+        raise InputError(
+            f"init_from takes {before} channel(s), and the data has {channels}. Only a first layer "
+            "that is a plain convolution of RGB can be adapted. Start from another model."
+        )
+    say_once(f"Adapted to {channels} channel(s): {', '.join(first)}.")
+    return source.weights | {name: with_channels(x, channels) for name, x in first.items()}
+
+
 def _with_new_head(
-    module: Any, weights: Weights, outputs: int, size: tuple[int, int]
+    module: Any, weights: Weights, outputs: int, fit: Preprocessing
 ) -> tuple[nn.Module, Weights]:
     """The head starts at zero, so that its first gradients do not disturb the layers below."""
     linear = {"head": "linear"} if getattr(module, "head", None) == "mlp" else {}
     module = module.clone(num_classes=outputs, **linear)
-    shapes = flatten_dict(
-        traced(module, jax.ShapeDtypeStruct((1, *size, 3), "float32"))[1], sep="/"
-    )
+    shapes = variable_shapes(module, fit.shape)
     if outputs and "params/head/kernel" not in shapes:
         raise InputError('To be given a new head, the model must end in an nn.Dense named "head".')
     body = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
@@ -322,13 +343,17 @@ def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
     )
 
 
-def with_teacher(config: ConfigDict, task: Task, teacher: Classifier | None) -> tuple[Task, Any]:
+def with_teacher(
+    config: ConfigDict, task: Task, data: Dataset, teacher: Classifier | None
+) -> tuple[Task, Any]:
     """The task that the step minimises, and the teacher's variables if there is a teacher."""
     if not teacher:
         return task, None
     teacher.require_head()
     if not teacher.task.categorical:
         raise InputError(f"teacher={config.teacher} must give each image one class, and does not.")
+    if teacher.preprocessing.channels != data.preprocessing.channels:
+        raise InputError(f"teacher={config.teacher} was trained on other channels than the data's.")
     if only := [
         f"{name} ({'data' if name in task.names else 'teacher'})"
         for name in sorted(set(teacher.class_names) ^ set(task.names))
@@ -343,7 +368,7 @@ def with_teacher(config: ConfigDict, task: Task, teacher: Classifier | None) -> 
     def logits(variables: Any, pixels: jax.Array) -> jax.Array:
         """At the teacher's own resolution and normalisation, in the student's order of classes."""
         method = "bicubic" if own.interpolation == "bicubic" else "bilinear"
-        images = own.normalize(jax.image.resize(pixels, (len(pixels), *own.size, 3), method))
+        images = own.normalize(jax.image.resize(pixels, (len(pixels), *own.shape), method))
         params, images = in_precision((variables["params"], images), precision)
         found: Any = teacher.module.apply(variables | {"params": params}, images, train=False)
         return found[:, order]

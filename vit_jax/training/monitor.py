@@ -2,12 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,7 +16,8 @@ from clu.metrics import Average
 from tqdm import tqdm
 
 from vit_jax.data.loader import Batch
-from vit_jax.messages import RunError
+from vit_jax.data.threads import cores
+from vit_jax.messages import Diverged, InputError, say
 from vit_jax.runtime import hosts
 from vit_jax.tasks.task import Metrics
 from vit_jax.training.experiment import Experiment
@@ -57,25 +59,44 @@ class Monitor:
         self._running: list[Metrics] = []  # Of the steps that the devices may still be computing.
         self._scores: dict[str, float] = {}
         self._clock = Stopwatch()
+        self._has_unreadable = 0
+        self._waits: Waits | None = Waits() if experiment.loader.streamed else None
 
     def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Gives the batches until the run's end, a signal, or the end of its patience."""
         total = self.experiment.total_steps
-        for batch in batches:
+        # Each is fetched a step early, so that an unreadable image is known before it is needed.
+        for batch, _ in itertools.pairwise(itertools.chain(self._timed(batches), [Batch()])):
             yield batch
             self.progress.training_seconds += self._clock.lap()  # Logging and saving.
-            if self.progress.gave_up_on == total:
+            if self.progress.gave_up_on == total or self.is_last_step:
                 return
-            if self.stop_signal and self.step < total:
-                saved = f"Stopped, and saved step {self.step} of {total}."
+            saved = f"Stopped, and saved step {self.step} of {total}."
+            if self._has_unreadable:
+                raise InputError(f"{saved} {self.experiment.unreadable()}")
+            if self.stop_signal:
                 raise Interrupted(f"{saved} Run the same command to resume.", self.stop_signal)
+
+    def _timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """Says once if the devices often have nothing to do while a batch is being read."""
+        waiting = Stopwatch()
+        for batch in batches:
+            seconds = waiting.lap()
+            if self._waits and self._running:
+                is_idle = self._running[-1]["loss"].total.is_ready()
+                if note := self._waits.add(seconds, is_idle, len(self.experiment.step.indices)):
+                    say(note)
+                    self._waits = None
+            yield batch
+            waiting.lap()
 
     def count(self, metrics: Metrics) -> None:
         self.step += 1
         self._running.append(metrics)
         # All hosts must stop at the same step, so they compare their signals when they log.
         if self.log_is_due or jax.process_count() == 1:
-            self.stop_signal = hosts.largest(max(self.signals, default=0))
+            own = max(self.signals, default=0), int(self.experiment.must_stop)
+            self.stop_signal, self._has_unreadable = hosts.largest(*own)
         # One step stays in flight, so that the devices work while the next batch is read.
         in_flight = 0 if self.log_is_due or self.checkpoint_is_due or self._ends_an_epoch else 1
         while len(self._running) > in_flight:
@@ -88,6 +109,8 @@ class Monitor:
         self.progress.seconds += self.wall.lap()
         if self._ends_an_epoch:
             self.progress.scores |= self._take_means(self.progress.this_epoch)
+        elif self.is_last_step:  # The epoch's sums stay, since --extend may go on with it.
+            self.progress.scores |= self._take_means(dict(self.progress.this_epoch))
 
     def add_scores(self, scores: dict[str, float]) -> None:
         self._scores = scores
@@ -123,9 +146,13 @@ class Monitor:
         return self.evaluation_is_due or self.step % self.keys.log_every == 0
 
     @property
+    def is_ending(self) -> bool:
+        stops = self.stop_signal or self._has_unreadable or self.progress.gave_up_on
+        return self.is_last_step or bool(stops)
+
+    @property
     def checkpoint_is_due(self) -> bool:
-        ends = self.is_last_step or self.stop_signal or self.progress.gave_up_on
-        return bool(ends) or self.step % self.keys.checkpoint_every == 0
+        return self.is_ending or self.step % self.keys.checkpoint_every == 0
 
     @property
     def _ends_an_epoch(self) -> bool:
@@ -159,16 +186,37 @@ class Monitor:
         }
 
 
-class Diverged(RunError):
-    pass
-
-
 def diverged(what: str) -> Diverged:
     return Diverged(
         f"{what}: training has diverged. The checkpoints from before are untouched. Start again in "
         "another --workdir with a lower optimizer.learning_rate, more optimizer.warmup_epochs, or "
         "optimizer.clip_norm=1."
     )
+
+
+@dataclasses.dataclass
+class Waits:
+    """Judges stretches of steps, of at least `seconds_judged` of waiting, one after another."""
+
+    steps: int = 0
+    idle_steps: int = 0
+    seconds: float = 0.0
+    seconds_judged: ClassVar = 5.0
+
+    def add(self, seconds: float, is_idle: bool, rows: int) -> str:
+        """Takes the wait for one batch of so many rows, and gives a note if there is one."""
+        self.steps, self.seconds = self.steps + 1, self.seconds + seconds
+        self.idle_steps += is_idle and seconds > 1e-3
+        if self.steps < 10 or self.seconds < self.seconds_judged:
+            return ""
+        fraction, each = self.idle_steps / self.steps, self.seconds / self.steps
+        self.steps, self.idle_steps, self.seconds = 0, 0, 0.0
+        note = (
+            f"Note: the devices wait for data in {fraction:.0%} of the steps. A batch of {rows:,} "
+            f"images comes {each:.2g} s late, on {cores()} core(s). Use more cores, a process for "
+            "each device, a faster disk or smaller files."
+        )
+        return note if fraction > 0.5 else ""
 
 
 class Stopwatch:

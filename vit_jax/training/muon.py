@@ -14,21 +14,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 NEWTON_SCHULZ_STEPS = 5
 
 
 def muon(
-    learning_rate: Callable[[Any], Any], momentum: float, weight_decay: float
+    learning_rate: Callable[[Any], Any],
+    momentum: float,
+    weight_decay: float,
+    dtype: str = "float32",
 ) -> optax.GradientTransformationExtraArgs:
     def update(
-        updates: Any, state: Any, params: Any = None, *, axis_name: str | None = None, **_: Any
+        updates: Any,
+        state: Any,
+        params: Any = None,
+        *,
+        axis_name: str | None = None,
+        mesh: Mesh | None = None,
+        **_: Any,
     ) -> tuple[Any, Any]:
+        if mesh:  # Products of sharded matrices would each need an exchange.
+            updates = jax.lax.with_sharding_constraint(
+                updates, NamedSharding(mesh, PartitionSpec())
+            )
         kernels, structure = jax.tree.flatten(updates)
         return jax.tree.unflatten(structure, orthogonalize_kernels(kernels, axis_name)), state
 
     return optax.chain(
-        optax.trace(momentum, nesterov=True),
+        optax.trace(momentum, nesterov=True, accumulator_dtype=dtype),
         optax.GradientTransformationExtraArgs(optax.init_empty_state, update),  # type: ignore[arg-type]
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(learning_rate),

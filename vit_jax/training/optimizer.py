@@ -15,6 +15,7 @@ from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.config import default_config, typed
+from vit_jax.config.builders import total_steps
 from vit_jax.messages import InputError, cause_of, say_once
 from vit_jax.training.muon import muon
 
@@ -25,16 +26,16 @@ TRACED = ("learning_rate", "muon_learning_rate", "weight_decay")
 
 def schedule(config: ConfigDict, steps_per_epoch: int) -> Schedule:
     """The fraction of the peak learning rate at each step. It takes Python numbers and arrays."""
-    total = config.train.epochs * steps_per_epoch
-    warmup = min(round(config.optimizer.warmup_epochs * steps_per_epoch), total // 5)
+    total, keys = total_steps(config, steps_per_epoch), config.optimizer
+    warmup = min(keys.warmup_steps or round(keys.warmup_epochs * steps_per_epoch), total // 5)
 
     def fraction(step: Any) -> Any:
         cos, least = (math.cos, min) if isinstance(step, int) else (jnp.cos, jnp.minimum)
         done = (step - warmup) / (total - warmup)
         decayed = {"cosine": (1 + cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
         rising = (step + 1) / (warmup + 1)
-        planned = (step < warmup) * rising + (step >= warmup) * decayed[config.optimizer.schedule]
-        return least(planned, (step + 1) / (config.optimizer.min_warmup_steps + 1))
+        planned = (step < warmup) * rising + (step >= warmup) * decayed[keys.schedule]
+        return least(planned, (step + 1) / (keys.min_warmup_steps + 1))
 
     return fraction
 
@@ -49,6 +50,7 @@ class Settings:
     momentum: float
     beta2: float
     clip_norm: float
+    momentum_dtype: str = "float32"
 
     def decayed(self, params: Any) -> dict[str, bool]:
         """Biases, norms, positions and learned tokens are left out of weight decay."""
@@ -78,13 +80,18 @@ Maker = Callable[[Settings, Schedule], optax.GradientTransformation]
 def _adamw(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
     learning_rate = _times(s.learning_rate, fraction)
     return optax.adamw(
-        learning_rate, s.momentum, s.beta2, weight_decay=s.weight_decay, mask=s.decayed
+        learning_rate,
+        s.momentum,
+        s.beta2,
+        mu_dtype=s.momentum_dtype,
+        weight_decay=s.weight_decay,
+        mask=s.decayed,
     )
 
 
 def _sgd(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
     return optax.chain(
-        optax.trace(s.momentum),
+        optax.trace(s.momentum, accumulator_dtype=s.momentum_dtype),
         optax.add_decayed_weights(s.weight_decay, s.decayed),
         optax.scale_by_learning_rate(_times(s.learning_rate, fraction)),
     )
@@ -94,7 +101,9 @@ def _muon(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
     def labels(params: Any) -> dict[str, str]:
         return {name: "muon" if inner else "adamw" for name, inner in s.hidden(params).items()}
 
-    hidden = muon(_times(s.muon_learning_rate, fraction), s.momentum, s.weight_decay)
+    hidden = muon(
+        _times(s.muon_learning_rate, fraction), s.momentum, s.weight_decay, s.momentum_dtype
+    )
     return optax.partition({"muon": hidden, "adamw": _adamw(s, fraction)}, labels)
 
 
@@ -195,6 +204,8 @@ def _named(options: ConfigDict, settings: Settings) -> Maker:
     accepted = inspect.signature(function).parameters
     fixed: dict[str, float] = {}
     keys = {"weight_decay": ["weight_decay"], "momentum": ["b1", "momentum"], "beta2": ["b2"]}
+    if options.momentum_dtype != unset.momentum_dtype:
+        keys["momentum_dtype"] = ["mu_dtype", "accumulator_dtype"]
     for key, arguments in keys.items():
         if (
             options[key] != (0 if key == "weight_decay" else unset[key])

@@ -16,6 +16,7 @@ import optax
 from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
+from vit_jax.config.builders import total_steps
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Batch, Loader, Sampler
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
@@ -59,7 +60,7 @@ def head_of(backbone: ImageRunner) -> Head:
         is_plain.append(outputs is calls[0][1])
         return outputs, calls[0][1]
 
-    inputs = unflatten_dict(weights, sep="/"), np.uint8(random.randint(256, size=(2, *fit.size, 3)))
+    inputs = unflatten_dict(weights, sep="/"), fit.noise(2)
     outputs, of_head = jax.eval_shape(run, *inputs)
     head = Head(shape[-1], "params/head/bias" in weights, gain=1.0)
     if all(is_plain):
@@ -155,7 +156,7 @@ class Probe:
             left_out
         )
         step = jax.jit(jax.vmap(one_step, (0, 0, None)))
-        for number in range(keys.epochs * sampler.steps_per_epoch):
+        for number in range(total_steps(config, sampler.steps_per_epoch)):
             batch, rows = (
                 loader.batch(number, indices),
                 np.resize(sampler.rows(number), len(indices)),

@@ -1,6 +1,6 @@
 """A workdir while an experiment trains in it: the lock, restoring, logs, checkpoints and results.
 
-On many hosts, only the first one reads or writes it.
+On many hosts, the first one reads and writes it. The others add only their shards of a checkpoint.
 """
 
 import contextlib
@@ -14,34 +14,36 @@ from typing import Any
 
 import numpy as np
 
+from vit_jax.config.builders import total_steps
+from vit_jax.config.keys import flatten, nest
 from vit_jax.config.own_keys import REQUIRED, keys_for
 from vit_jax.files import write_whole
-from vit_jax.messages import InputError, RunError, as_text, cause_of, progress_bar, say
+from vit_jax.messages import Diverged, InputError, RunError, as_text, cause_of, progress_bar, say
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import explain_out_of_memory
 from vit_jax.tensorflow import import_tensorflow
 from vit_jax.training.experiment import Experiment
 from vit_jax.training.flops import training_flops
 from vit_jax.training.monitor import (
-    Diverged,
     Monitor,
     Progress,
     Stopwatch,
     deferred_signals,
-    diverged,
 )
+from vit_jax.training.saving import Saver
 from vit_jax.training.selection import Selection
 from vit_jax.training.step import TrainState
+from vit_jax.training.streamed import StreamRecord
 from vit_jax.workdir import runs, upgrade
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import training_files
 from vit_jax.workdir.curves import draw_curves
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
-    LOCATIONS,
     OUT_OF_FOLD_FILE,
     Metadata,
     Weights,
+    length_key,
     read_json,
     write_arrays,
     write_json,
@@ -55,6 +57,7 @@ class Run:
     experiment: Experiment
     progress: Progress
     selection: Selection
+    streamed: StreamRecord | None
 
     def __init__(
         self, workdir: Path, *, extend: bool = False, brief: bool = False, started: float = 0.0
@@ -87,18 +90,20 @@ class Run:
         return not same_code or (stored.inputs, stored.versions) != (now.inputs, now.versions)
 
     def _as_resumed(self, stored: Metadata, step: int = 0) -> Metadata:
-        """The stored run with what may differ: where its inputs are, new fields, more epochs."""
-        today, epochs = self.experiment.metadata, self.experiment.config.train.epochs
+        """The stored run with what may differ: where its inputs are, new fields, its length."""
+        today = self.experiment.metadata
         keys = keys_for(today.config)  # A class of the user's own may have gained a field.
         config = {n: keys[n].default for n in today.config if keys[n].default is not REQUIRED}
-        config |= stored.config | {n: x for n, x in today.config.items() if n in LOCATIONS}
+        config |= stored.config | {n: x for n, x in today.config.items() if n in runs.MAY_CHANGE}
         if is_stored(self.experiment.model.module, stored):
             stored = dataclasses.replace(stored, model=today.model)
-        if not (self.extend and config["train.epochs"] < epochs):
+        if not (self.extend and runs.is_longer(today.config, config)):
             return dataclasses.replace(stored, config=config)
-        note = {"at_step": step, "from_epochs": config["train.epochs"], "to_epochs": epochs}
+        key = length_key(config)
+        unit, length = key.removeprefix("train."), today.config[key]
+        note = {"at_step": step, f"from_{unit}": config[key], f"to_{unit}": length}
         return dataclasses.replace(
-            stored, config=config | {"train.epochs": epochs}, extensions=[*stored.extensions, note]
+            stored, config=config | {key: length}, extensions=[*stored.extensions, note]
         )
 
     @contextlib.contextmanager
@@ -114,6 +119,7 @@ class Run:
             with contextlib.ExitStack() as stack, explain_out_of_memory():
                 hosts.on_primary(claim)
                 stack.callback(self._close_tensorboard)
+                self.saver = stack.enter_context(contextlib.closing(Saver(self.checkpoints)))
                 try:
                     yield
                 except Diverged as error:
@@ -157,8 +163,12 @@ class Run:
     def begin(self) -> None:
         """Records the code and the splits that train from here on, and opens the logs."""
         experiment, progress, keys = self.experiment, self.progress, self.experiment.config
+        large = experiment.data.large_split
+        self.streamed = (
+            StreamRecord(large, self.workdir, resuming=progress.step > 0) if large else None
+        )
 
-        def record() -> list[dict[str, int]]:
+        def record() -> dict[str, int]:
             for outdated in (
                 runs.RESULTS_FILE,
                 runs.DIVERGED_FILE,
@@ -167,17 +177,17 @@ class Run:
             ):
                 (self.workdir / outdated).unlink(missing_ok=True)
             if self.remaining_steps:
-                experiment.data.stored_splits.write(self.workdir)
+                experiment.data.stored_splits().write(self.workdir)
                 experiment.seen.write(self.workdir)
                 stored = self._as_resumed(Metadata.read(self.workdir), progress.step)
                 runs.note_code(
                     self.workdir, stored, experiment.reference.training_code, progress.step
                 )
-            return Metadata.read(self.workdir).extensions
+            return Metadata.read(self.workdir).first_length
 
-        extensions = hosts.on_primary(record)
-        self.first_epochs = extensions[0]["from_epochs"] if extensions else keys.train.epochs
-        self.planned_steps = self.first_epochs * experiment.loader.sampler.steps_per_epoch
+        self.first_length = hosts.on_primary(record)
+        first = nest(flatten(keys) | self.first_length)
+        self.planned_steps = total_steps(first, experiment.loader.sampler.steps_per_epoch)
         if self.remaining_steps and progress.gave_up_on:  # It has been extended since.
             progress.gave_up_on = progress.waited = 0
         best = None
@@ -199,7 +209,10 @@ class Run:
         """Compiles the step first, so that until the loop begins a Ctrl-C stops at once."""
         experiment, steps = self.experiment, self.remaining_steps
         if steps:  # There are none after a kill between the last checkpoint and the results.
-            experiment.step.compiled(state, next(experiment.batches(steps[:1], self.planned_steps)))
+            batch = next(experiment.batches(steps[:1], self.planned_steps))
+            if hosts.largest(experiment.must_stop)[0]:
+                raise InputError(experiment.unreadable())
+            experiment.step.compiled(state, batch)
             experiment.step.compile_seconds = 0.0
             self.progress.training_seconds += experiment.loader.split.seconds
         if self._tensorboard:
@@ -216,6 +229,7 @@ class Run:
             yield Monitor(experiment, self.progress, self.wall, bar, signals)
 
     def log(self, line: dict[str, Any], *, evaluated: bool) -> None:
+        self.saver.poll()
         if not hosts.is_primary():
             return
         runs.append_metrics(self.workdir, line)
@@ -227,25 +241,35 @@ class Run:
             headline = ", ".join(
                 f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown
             )
-            say(f"Epoch {int(line['epoch'])}/{self.experiment.config.train.epochs}: {headline}")
+            keys = self.experiment.config.train
+            epochs = f"Epoch {int(line['epoch'])}/{keys.epochs}"
+            say(
+                f"{f'Step {self.progress.step}/{keys.steps}' if keys.steps else epochs}: {headline}"
+            )
             self._draw_curves()
 
-    def save(self, state: TrainState) -> None:
-        progress = self.progress
-        arrays = {name: hosts.to_host(array) for name, array in state.named_arrays().items()}
-        if not all(np.isfinite(array).all() for array in arrays.values()):
-            raise diverged(f"The weights are not finite at step {progress.step}")
-        model = self.selection.best or {
-            name: hosts.to_host(x) for name, x in self.experiment.weights_of(state).items()
-        }
+    def save(self, state: TrainState, *, wait: bool) -> None:
+        """Begins a checkpoint. Unless it is to `wait`, the loop goes on while that is written."""
+        experiment, step, progress = (
+            self.experiment,
+            self.progress.step,
+            dataclasses.asdict(self.progress),
+        )
+        if self.streamed:
+            self.streamed.agree()
 
-        def write() -> None:
-            outputs = self.experiment.reference.of(model)
+        def write(model: Weights, arrays: Weights, parts: list[str]) -> None:
+            if self.streamed:  # First, so that no checkpoint has seen more than is on record.
+                self.streamed.write()
+                experiment.seen.write(self.workdir)
             self.checkpoints.save(
-                progress.step, model, arrays, dataclasses.asdict(progress), outputs
+                step, model, arrays, progress, experiment.reference.of(model), parts
             )
 
-        hosts.on_primary(write)
+        model = self.selection.best or experiment.weights_of(state)
+        self.saver.start(step, model, state.named_arrays(), write)
+        if wait:
+            self.saver.poll(wait=True)
 
     def finish(self, state: TrainState) -> dict[str, Any]:
         """Writes `results.json`, and gives its content."""
@@ -253,13 +277,17 @@ class Run:
         self._close_tensorboard()
         results: dict[str, Any] = {"step": progress.step, "parameters": experiment.parameters}
         results |= self.selection.results(state) | experiment.data.left_out
+        if self.streamed:
+            results |= self.streamed.split.left_out()
+            self._tell_what_was_left_out(results)
         if out_of_fold := experiment.out_of_fold:
             results["folds"] = len(
                 np.unique(experiment.data.splits["train"].examples.columns["fold"])
             )
         familiarity = experiment.familiarity(self.selection.model(state))
-        if self.planned_steps != experiment.total_steps:
-            results["extended_from_epochs"] = self.first_epochs
+        results |= {
+            key.replace("train.", "extended_from_"): n for key, n in self.first_length.items()
+        }
         results |= {
             "tflop": training_flops(experiment, state, progress.step, self.planned_steps) / 1e12,
             "step_seconds": progress.step_seconds,
@@ -275,6 +303,13 @@ class Run:
                 write_arrays(self.workdir / OUT_OF_FOLD_FILE, vars(out_of_fold))
             write_json(self.workdir / runs.RESULTS_FILE, results)
         return results
+
+    def _tell_what_was_left_out(self, results: dict[str, Any]) -> None:
+        if hosts.is_primary() and (count := results.get("copies_left_out")):
+            say(f"Left {count:,} image(s) out of train, whose exact copies are held out.")
+        if self.streamed and hosts.is_primary() and (count := results.get("unreadable_left_out")):
+            names = self.streamed.split.report()
+            say(f"Warning: skipped {count:,} image(s) that cannot be read.{names}")
 
     def _draw_curves(self) -> None:
         self._drawn_at = self.progress.step

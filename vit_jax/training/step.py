@@ -16,6 +16,7 @@ import jax.numpy as jnp
 import optax
 from clu.metrics import Average
 from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.sharding import Mesh, PartitionSpec
 
 from vit_jax.data.loader import Batch
 from vit_jax.messages import InputError
@@ -97,6 +98,8 @@ def train_step(
     micro_batches: int = 1,
     ema_decay: float = 0.0,
     axis_name: str | None = None,
+    mesh: Mesh | None = None,
+    constants: Any = None,
     **options: Any,
 ) -> tuple[TrainState, Metrics]:
     """Gives the next state, and the batch's metrics. `options` are the fields of `Loss`.
@@ -104,30 +107,39 @@ def train_step(
     Losses are summed, and divided by their count only at the end. So the update is the same however
     the batch is split into devices and micro-batches, and padding counts for nothing. With an
     `axis_name`, `batch` is one device's part of it. Give `shard_map` `check_vma=False`.
+    With a `mesh` as well, `batch` is the whole, and the state may be sharded over that axis.
     """
     if ema_decay and not state.ema:
         raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
     if len(batch["targets"]) % micro_batches:
         raise InputError(f"micro_batches={micro_batches} must divide the batch. Pad it.")
-    augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
-    if axis_name:
-        dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
-    mask = batch.get("example_mask", jnp.ones(len(batch["targets"]), bool))  # False for padding.
-    batch = (augment(augment_key, batch) if augment else batch) | {"example_mask": mask}
 
-    loss = Loss(model, task, state, axis_name, **options)
-    gradients = _whole_batch_gradients if task.whole_batch else _gradients
-    parts = split_micro_batches(batch, micro_batches)
-    grads, metrics, batch_stats = gradients(
-        loss, parts, jax.random.split(dropout_key, micro_batches)
-    )
-    if axis_name:
-        grads, metrics = jax.lax.psum((grads, metrics), axis_name)
-        batch_stats = jax.tree.map(lambda x: _agreed(x, axis_name), batch_stats)
+    def summed(batch: Batch, state: TrainState, key: jax.Array, constants: Any) -> Any:
+        augment_key, dropout_key = jax.random.split(jax.random.fold_in(key, state.step))
+        if axis_name:
+            dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
+        mask = batch.get("example_mask", jnp.ones(len(batch["targets"]), bool))  # Not padding.
+        batch = (augment(augment_key, batch) if augment else batch) | {"example_mask": mask}
+
+        loss = Loss(model, task, state, axis_name, constants=constants, **options)
+        gradients = _whole_batch_gradients if task.whole_batch else _gradients
+        parts, keys = (
+            split_micro_batches(batch, micro_batches),
+            jax.random.split(dropout_key, micro_batches),
+        )
+        grads, metrics, batch_stats = gradients(loss, parts, keys)
+        if axis_name:
+            grads, metrics = jax.lax.psum((grads, metrics), axis_name)
+            batch_stats = jax.tree.map(lambda x: _agreed(x, axis_name), batch_stats)
+        return grads, metrics, batch_stats
+
+    run = _on_each_device(summed, mesh, axis_name) if mesh else summed
+    grads, metrics, batch_stats = run(batch, state, key, constants)
     grads = optax.tree.scale(1 / metrics["loss"].count, grads)
 
-    update = optax.with_extra_args_support(optimizer).update  # Muon shares its work by the axis.
-    updates, opt_state = update(grads, state.opt_state, state.params, axis_name=axis_name)
+    update = optax.with_extra_args_support(optimizer).update  # Muon needs to know the devices.
+    devices = {"mesh": mesh} if mesh else {"axis_name": axis_name}
+    updates, opt_state = update(grads, state.opt_state, state.params, **devices)
     params: Any = optax.apply_updates(state.params, updates)
     state = state.replace(params=params, batch_stats=batch_stats, opt_state=opt_state)
     if state.ema:
@@ -261,6 +273,16 @@ def _without_padding(loss: Loss, rows: Any) -> Metrics:
     if small == large:
         return of_first(large)
     return jax.lax.cond(mask.sum() == large, lambda: of_first(large), lambda: of_first(small))
+
+
+def _on_each_device(function: Callable[..., Any], mesh: Mesh, axis_name: str | None) -> Any:
+    """Gives each device its part of the batch and whole weights, which are gathered only once.
+
+    Left to itself, the compiler may keep the weights sharded and exchange activations instead.
+    """
+    whole = PartitionSpec()
+    specs = (PartitionSpec(axis_name), whole, whole, whole)
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
 
 
 def _agreed(statistic: jax.Array, axis_name: str) -> jax.Array:

@@ -29,6 +29,7 @@ def train(
     config: ConfigDict | str | Path,
     workdir: str | Path,
     *,
+    data: Any = None,
     module: nn.Module | None = None,
     code: str | Path | Sequence[str | Path] = (),
     allow_changed_code: bool = False,
@@ -36,13 +37,15 @@ def train(
 ) -> dict[str, Any]:
     """Trains, resumes, or finds the run finished, and returns the content of `results.json`.
 
-    `config` may be a packaged config's name or a file's path. `module` takes the place of the
-    config's model: any Flax module whose `__call__(images, *, train)` gives a logit for each class.
-    `code` are the files that `init_from` or `teacher` needs, as for `load`. `extend` lets
-    `train.epochs` be more than the stored run's.
+    `config` may be a packaged config's name or a file's path. `data` takes the place of its source:
+    `(images, labels)`, any dataset, or a dict with one for each split. `module` takes the place of
+    its model: any Flax module whose `__call__(images, *, train)` gives a logit for each class.
+    `code` are the files that `init_from` or `teacher` needs, as for `load`. `extend` lets the run
+    be longer than the stored one.
     """
     run = Run(runs.as_workdir(workdir), extend=extend)
-    return fit(prepare(config, module, LoadOptions.of(code, allow_changed_code), run.workdir), run)
+    options = LoadOptions.of(code, allow_changed_code)
+    return fit(prepare(config, module, options, run.workdir, given_data=data), run)
 
 
 @explain_out_of_memory()
@@ -53,10 +56,11 @@ def prepare(
     options: LoadOptions | None = None,
     workdir: Path | None = None,
     *,
+    given_data: Any = None,
     dry_run: bool = False,
 ) -> Experiment:
     """Builds and checks everything that a run needs. It writes nothing, and compiles no step."""
-    config, options = resolved_for_run(config, module), options or LoadOptions()
+    config, options = resolved_for_run(config, module, given_data), options or LoadOptions()
     check_combinations(config, own_module=module is not None)
     startup.start(config.runtime)
     task = build_task(config)  # Its targets, loss and metrics. See `tasks/task.py`.
@@ -65,12 +69,12 @@ def prepare(
 
     # 1. The data. A run that has begun in the workdir keeps the splits that it began with.
     needs = needs_of(config, task, pretrained, teacher, dry_run=dry_run)
-    data = load_dataset(config, task, pretrained, needs, workdir)
+    data = load_dataset(config, task, pretrained, needs, workdir, given_data)
 
     # 2. The model, and the batches in the form that it takes.
     model = build_model(config, task, data, module, pretrained)
     # The objective is the task itself, or with a teacher the task plus distillation.
-    objective, teacher_variables = with_teacher(config, task, teacher)
+    objective, teacher_variables = with_teacher(config, task, data, teacher)
     loader = build_loader(config, task, data, model)
 
     # 3. The optimiser, and the step that joins all of these. See `step.py`.
@@ -118,6 +122,6 @@ def fit(experiment: Experiment, run: Run) -> dict[str, Any]:
                 if monitor.log_is_due:
                     run.log(monitor.take_line(), evaluated=monitor.evaluation_is_due)
                 if monitor.checkpoint_is_due:
-                    run.save(state)
+                    run.save(state, wait=monitor.is_ending)  # Otherwise in the background.
 
         return run.finish(state)

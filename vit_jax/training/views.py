@@ -1,15 +1,24 @@
 """Turns a batch of pixels into what the model takes: augmented, resized and normalised images."""
 
 import dataclasses
+from typing import Any, Self
 
 import flax.linen as nn
 import jax
+import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
+from ml_collections import ConfigDict
 
+from vit_jax.config import typed
+from vit_jax.config.combinations import changed
 from vit_jax.data.augment import Augmentation
-from vit_jax.data.loader import Batch, ImageSize
+from vit_jax.data.crops import RandomCrop
+from vit_jax.data.loader import Batch, Cropping, ImageSize, Loader
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.tasks import Task
+
+LEVELS_PER_DEVIATION = 64  # Channels that are not RGB are augmented on this scale, around 128.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +29,16 @@ class Views:
     augmentation: Augmentation
     preprocessing: Preprocessing
 
+    @classmethod
+    def of(cls, config: ConfigDict, task: Task, preprocessing: Preprocessing) -> Self:
+        is_rgb = not preprocessing.values
+        if not is_rgb and (keys := changed(config, "augment.colour_jitter", "augment.greyscale")):
+            raise InputError(f"{' and '.join(keys)} needs RGB images. For these, set it to 0.")
+        return cls(task, typed(Augmentation, config.augment, is_rgb=is_rgb), preprocessing)
+
     def __call__(self, key: jax.Array, batch: Batch) -> Batch:
         """An image's keys follow from its index in the whole batch, whichever device has it."""
+        fit, crops = self.preprocessing, batch.get("crops", {})
 
         def keys(stream: int) -> jax.Array:
             each = jax.vmap(jax.random.fold_in, (None, 0))(key, batch["example_index"])
@@ -31,16 +48,59 @@ class Views:
             pixels: jax.Array, targets: jax.Array, view: int, gently: bool = False
         ) -> tuple[jax.Array, jax.Array]:
             change = self.augmentation.gentle() if gently else self.augmentation
-            return change(keys(view), pixels, targets, batch["visits"] + view)
+            if not gently and (name := f"{_name_of(pixels, batch)} {view}") in crops:
+                pixels = pixels if crops[name] is None else crops[name]
+                change = dataclasses.replace(change, crop_area=1.0)  # The host has done that.
+            if fit.values:
+                pixels = fit.normalize(pixels) * LEVELS_PER_DEVIATION + 128
+            pixels, targets = change(keys(view), pixels, targets, batch["visits"] + view)
+            if fit.values:
+                pixels = fit.unnormalize((pixels - 128) / LEVELS_PER_DEVIATION)
+            return pixels, targets
 
-        arrays = {name: x for name, x in batch.items() if name != "size"}
+        arrays = {name: x for name, x in batch.items() if name not in ("size", "crops")}
         views = dict(self.task.views(arrays | {"keys": keys(-1)}, augment))
         for name in [name for name in views if name.endswith("pixels")]:
-            if (size := batch.get("size")) and (size.rows, size.columns) != self.preprocessing.size:
+            if (size := batch.get("size")) and (size.rows, size.columns) != fit.size:
                 shape = (len(views[name]), size.rows, size.columns, views[name].shape[-1])
                 views[name] = jax.image.resize(views[name], shape, "bilinear")
-            views[name.replace("pixels", "images")] = self.preprocessing.normalize(views[name])
+            views[name.replace("pixels", "images")] = fit.normalize(views[name])
         return views
+
+
+def _name_of(pixels: jax.Array, batch: Batch) -> str:
+    return next((n for n in ("pixels", "unlabelled_pixels") if batch.get(n) is pixels), "")
+
+
+def with_crops(loader: Loader, task: Task, keys: ConfigDict) -> Loader:
+    """Has the loader cut the random crops, if its images have more than the device would get.
+
+    Which crops the task wants, and whether it also looks at the uncropped pixels, shows in a trace
+    of its `views`. `keys` are the config's `augment`.
+    """
+    crop = RandomCrop(loader.split.preprocessing, keys.crop_area, keys.crop_uniform)
+    if not (keys.crop_area < 1 or keys.crop_padding):
+        return loader
+    if not crop.shows_more_than(loader.split.sizes()):
+        return loader
+    wanted: dict[str, list[int]] = {}
+
+    def views(batch: Batch, keys: jax.Array) -> Any:
+        def augment(pixels: jax.Array, targets: jax.Array, view: int, gently: bool = False) -> Any:
+            if gently or not (name := _name_of(pixels, batch)):
+                return pixels.astype("float32"), targets
+            wanted[name] = sorted({*wanted.get(name, ()), view})
+            return jax.numpy.zeros(pixels.shape), targets
+
+        return task.views(batch | {"keys": keys}, augment)
+
+    batch = loader.sample(np.zeros(2, int))
+    inputs = batch, jax.eval_shape(lambda: jax.random.split(jax.random.key(0)))
+    traced = jax.make_jaxpr(views)(*inputs).jaxpr
+    _, used = dce_jaxpr(traced, [True] * len(traced.outvars))
+    is_used = jax.tree.unflatten(jax.tree.structure(inputs), used)[0]
+    cropping = Cropping(crop, wanted, frozenset(name for name in wanted if is_used[name]))
+    return dataclasses.replace(loader, cropping=cropping if wanted else None)
 
 
 def growing_sizes(

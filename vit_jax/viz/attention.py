@@ -88,7 +88,7 @@ def patch_tokens(model: Classifier) -> np.ndarray:
     """[rows, columns]: the patches are the tokens that depend on the image, wherever they are."""
     if not (grid := model.backbone.grid):
         raise NoAttention("This model has no grid of patches, to draw attention on.")
-    noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.size, 3))
+    noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.shape))
     tokens = jax.jit(lambda v, x: traced(model, v, x)["first"])(model.variables, np.float32(noise))
     varying = np.flatnonzero((np.array(tokens[0]) != np.array(tokens[1])).any(axis=-1))
     if len(varying) < grid[0] * grid[1]:

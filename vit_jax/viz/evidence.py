@@ -58,7 +58,8 @@ def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
     shown = turns[:, None] < np.arange(steps + 1)[:, None]
     different, copies = np.unique(shown.reshape(-1, turns.shape[1]), axis=0, return_inverse=True)
 
-    fill = np.round(255 * np.array(model.preprocessing.mean)).astype(np.uint8)
+    fill = 255 * np.array(model.preprocessing.mean)
+    fill = (fill if model.preprocessing.values else fill.round()).astype(pixels.dtype)
     images: Any = _PartlyMasked(pixels, fill, down[:, None] * grid[1] + across, different)
     scores = model.runner.run(pick_outputs, images, "Evidence").astype(float)
     if (task := model.task).categorical:

@@ -59,15 +59,20 @@ def _overview(
 ) -> None:
     count = 1 + bool(model.class_names) + (rollout is not None) + (wanted is not None)
     panels = iter(figure.subplots(1, count))
-    show(next(panels), pixels, "What the model sees")
+    shown = model.preprocessing.shown(pixels)
+    show(
+        next(panels),
+        shown,
+        "Its channels, in false colour" if model.preprocessing.values else "What the model sees",
+    )
     if model.class_names:
         _prediction(next(panels), model.predict_pixels(pixels[None], top_k=5)[0])
     if rollout is not None:
-        _overlay(next(panels), pixels, rollout, "Attention rollout")
+        _overlay(next(panels), shown, rollout, "Attention rollout")
     if wanted is not None:
         evidence = evidence_in(model, pixels).maps[wanted]
         title = f"For (orange) and against (purple)\n{caption(model.class_names[wanted])}"
-        _overlay(next(panels), pixels, evidence, title, signed=True)
+        _overlay(next(panels), shown, evidence, title, signed=True)
 
 
 def _prediction(axes: Axes, found: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
+from vit_jax.data.bands import AnyImage
 from vit_jax.inference.audit import Audit
 
 
@@ -27,8 +28,9 @@ def uri(image: Figure | np.ndarray, form: str = "png") -> str:
     return f"data:image/{form};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def small(image: Image.Image) -> str:
+def small(original: AnyImage) -> str:
     """Encodes a thumbnail, for pages with hundreds of images."""
+    image = original.convert("RGB")
     image.thumbnail((160, 160))
     return uri(np.asarray(image), "png" if max(image.size) <= 64 else "jpeg")
 

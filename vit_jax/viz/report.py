@@ -12,9 +12,8 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
-from vit_jax.config import typed
-from vit_jax.data.augment import Augmentation
 from vit_jax.data.image_split import ImageSplit
+from vit_jax.data.loader import Loader, Sampler
 from vit_jax.data.sampling import sample
 from vit_jax.inference import evaluation
 from vit_jax.inference.classifier import Classifier
@@ -23,7 +22,7 @@ from vit_jax.messages import InputError, as_text, say
 from vit_jax.sweeps.compare import Comparison, Trial, cells, compare_trials, find_trials
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 from vit_jax.training.step import HELPER
-from vit_jax.training.views import Views
+from vit_jax.training.views import Views, with_crops
 from vit_jax.viz import figures
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.figures import against, caption, plain_text
@@ -190,7 +189,8 @@ def _add_images(run: Run, model: Classifier) -> None:
 def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[str, np.ndarray]:
     """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
     task, preprocessing, weights = model.task, model.preprocessing, dict(model.weights)
-    views = Views(task, typed(Augmentation, model.metadata.as_config().augment), preprocessing)
+    config = model.metadata.as_config()
+    views = Views.of(config, task, preprocessing)
     helper = task.helper(model.module, preprocessing.size)
     for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():
         if name.startswith(f"params/params/{HELPER}/"):
@@ -208,16 +208,14 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
         return list(found.values())
 
     titles: list[str] = []
-    order = np.random.default_rng(0).permutation(len(split))
-    others = {
-        "unlabelled_pixels": split.pixels(order[::-1]),
-        "visits": order,
-        "example_index": order,
-    }
+    rows = np.random.default_rng(0).permutation(len(split))
+    partners = rows if task.labels == "optional" and task.names else None
+    loader = Loader(split, task.collate, Sampler(split.labels, len(split), seed=0), partners)
     with own_code.blamed():
-        batch = task.collate([split[row] for row in order]) | others
-        drawn = jax.jit(draw)(unflatten_dict(weights, sep="/"), batch)
-    levels = (np.array(x) * preprocessing.std + preprocessing.mean for x in drawn)
-    return {
-        t: np.rint(255 * x.clip(0, 1)).astype(np.uint8) for t, x in zip(titles, levels, strict=True)
-    }
+        if model.metadata.crops_originals:
+            loader = with_crops(loader, task, config.augment)
+        drawn = jax.jit(draw)(
+            unflatten_dict(weights, sep="/"), loader.batch(0, np.arange(len(split)))
+        )
+    shown = (preprocessing.shown(preprocessing.unnormalize(np.array(x))) for x in drawn)
+    return dict(zip(titles, shown, strict=True))

@@ -50,7 +50,9 @@ class ReferenceOutputs:
     def inputs(self) -> tuple[np.ndarray, ...]:
         if self.metadata.reads_text:  # Every vocabulary has 8 tokens, and 0 is padding.
             return np.array([[4, 5, 6, 7, 3], [6, 4, 3, 0, 0]]), np.array([[2, 7, 5], [2, 4, 6]])
-        rows, columns = self.metadata.preprocessing["size"]
+        if (fit := Preprocessing.from_json(self.metadata.preprocessing)).values:
+            return (fit.noise(2),)
+        rows, columns = fit.size
         noise = np.random.RandomState(0).randint(256, size=(rows, columns, 3))
         ramps = np.tensordot(np.indices((rows, columns)), [[3, 0, 5], [1, 7, 2]], (0, 0))
         return (np.array([noise, ramps * 32 // max(rows, columns)], np.uint8),)

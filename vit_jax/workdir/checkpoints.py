@@ -1,4 +1,8 @@
-"""Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices."""
+"""Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices.
+
+A step is written under another name, and gets its own only once it is whole. Where several hosts
+each hold a slice of the state, each writes a part of the step, and then the first one the rest.
+"""
 
 import contextlib
 import glob
@@ -6,11 +10,12 @@ import logging
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -40,44 +45,53 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
+    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> str:
+        """Writes one host's slices of the state, and gives their checksum, for `save`."""
+        with self._writing(step, f"host_{host}") as draft:
+            return _write(draft / f"host_{host}", step, {"state": slices}, {"axes": axes})["state"]
+
     def save(
-        self, step: int, model: Weights, state: Weights, progress: Record, witness: Record
+        self,
+        step: int,
+        model: Weights,
+        state: Weights,
+        progress: Record,
+        witness: Record,
+        parts: Sequence[str] = (),
     ) -> None:
         """Returns once the checkpoint is complete. Only then is an older one deleted."""
-        items = {"model": model, "state": state}
-        record: Record = {name: checksum(arrays) for name, arrays in items.items()}
-        record |= {"progress": progress, "witness": witness, "format_version": FORMAT_VERSION}
-        args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
-        for name, arrays in items.items():
-            args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
-        try:
-            self.folder.mkdir(exist_ok=True)
-            with self._manager(read_only=False) as manager:
-                if not manager.save(step, args=ocp.args.Composite(**args), force=True):
-                    raise OSError("Orbax declined to write it")
+        record = {"progress": progress, "witness": witness, "parts": list(parts)}
+        with self._writing(step, str(step)) as draft:
+            _write(draft, step, {"model": model, "state": state}, record)
+            for host in range(len(parts)):
+                (draft / f"host_{host}").rename(draft / str(step) / f"host_{host}")
             if not self._read_back:  # A run that could never be loaded must not train on.
-                self._require_readable(step)
+                try:
+                    _read(draft, step, "model", "state")
+                except Exception as error:
+                    raise OSError(f"it does not read back ({cause_of(error)})") from error
+                self._read_back = True
+            (draft / str(step)).rename(self.folder / str(step))
             for old in self.steps()[:-KEPT]:
                 # Renamed first, since a half-deleted step would still look like a checkpoint.
                 (self.folder / str(old)).rename(self.folder / f"deleted-{old}")
-            for path in self.folder.glob("deleted-*"):
+            for path in [*self.folder.glob("deleted-*"), *self.folder.glob("draft-*")]:
                 shutil.rmtree(path)
+
+    @contextlib.contextmanager
+    def _writing(self, step: int, name: str) -> Iterator[Path]:
+        """Gives the folder in which a step is put together. A kill may have left `name` in it."""
+        draft = self.folder / f"draft-{step}"
+        try:
+            shutil.rmtree(draft / name, ignore_errors=True)
+            yield draft
         except Exception as error:
+            shutil.rmtree(draft, ignore_errors=True)
             earlier = [kept for kept in self.steps() if kept < step]
             raise RunError(
                 f"Could not save step {step} in {self.folder}: {cause_of(error)}. Fix that, and "
                 f"run the same command again to go on from step {max(earlier, default=0)}."
             ) from error
-
-    def _require_readable(self, step: int) -> None:
-        try:
-            self._restore(step, "model", "state")
-        except DamagedCheckpoint as error:
-            shutil.rmtree(self.folder / str(step))
-            raise OSError(
-                f"it does not read back ({cause_of(error.__cause__ or error)})"
-            ) from error
-        self._read_back = True
 
     def newest_intact_model(self) -> tuple[Weights, Record] | None:
         """What `resume` would go on from, without moving anything."""
@@ -129,16 +143,9 @@ class Checkpoints:
             )
         return None
 
-    def _restore(self, step: int, *names: str) -> tuple[dict[str, Weights], dict[str, Any]]:
-        args: dict[str, Any] = {name: ocp.args.StandardRestore() for name in names}
+    def _restore(self, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
         try:
-            with self._manager(read_only=True) as manager:
-                everything = ocp.args.Composite(record=ocp.args.JsonRestore(), **args)
-                restored = manager.restore(step, args=everything)
-            record = restored["record"]
-            items = {name: flatten_dict(restored[name], sep="/") for name in names}
-            if not is_intact(record) or any(checksum(items[n]) != record[n] for n in names):
-                raise ValueError("its checksum is wrong")
+            items, record = _read(self.folder, step, *names)
         except MemoryError:
             raise
         except Exception as error:  # A cut file raises one of many kinds.
@@ -147,22 +154,56 @@ class Checkpoints:
             ) from error
         return items, upgrade.record(record, self.folder.parent)
 
-    @contextlib.contextmanager
-    def _manager(self, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
-        alone = ocp.options.MultiprocessingOptions()
-        if jax.process_count() > 1:
-            me = jax.process_index()
-            alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
-        with _quiet(), _plainly_named(self.folder) as folder:
-            options = ocp.CheckpointManagerOptions(
-                create=False,
-                read_only=read_only,
-                cleanup_tmp_directories=not read_only,
-                enable_async_checkpointing=False,  # A failed background save would be noticed late.
-                multiprocessing_options=alone,
-            )
-            with ocp.CheckpointManager(folder, options=options) as manager:
-                yield manager
+
+def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> Record:
+    record = record | {name: checksum(arrays) for name, arrays in items.items()}
+    record |= {"format_version": FORMAT_VERSION}
+    args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
+    for name, arrays in items.items():
+        args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
+    folder.mkdir(parents=True, exist_ok=True)
+    with _manager(folder, read_only=False) as manager:
+        if not manager.save(step, args=ocp.args.Composite(**args), force=True):
+            raise OSError("Orbax declined to write it")
+    return record
+
+
+def _read(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
+    args: dict[str, Any] = {name: ocp.args.StandardRestore() for name in names}
+    with _manager(folder, read_only=True) as manager:
+        restored = manager.restore(
+            step, args=ocp.args.Composite(record=ocp.args.JsonRestore(), **args)
+        )
+    record = restored["record"]
+    items = {name: flatten_dict(restored[name], sep="/") for name in names}
+    if not is_intact(record) or any(checksum(items[name]) != record[name] for name in names):
+        raise ValueError("its checksum is wrong")
+    if "state" in names and (checksums := record.get("parts")):
+        hosts = (folder / str(step) / f"host_{host}" for host in range(len(checksums)))
+        parts = [_read(host, step, "state") for host in hosts]
+        if [about["state"] for _, about in parts] != checksums:
+            raise ValueError("a host's part is from another run")
+        for name, axis in parts[0][1]["axes"].items():
+            items["state"][name] = np.concatenate([x["state"].pop(name) for x, _ in parts], axis)
+    return items, record
+
+
+@contextlib.contextmanager
+def _manager(folder: Path, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
+    alone = ocp.options.MultiprocessingOptions()
+    if jax.process_count() > 1:  # Orbax's own barriers would wait long for a host that has failed.
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
+    with _quiet(), _plainly_named(folder) as plain:
+        options = ocp.CheckpointManagerOptions(
+            create=False,
+            read_only=read_only,
+            cleanup_tmp_directories=not read_only,
+            enable_async_checkpointing=False,  # All of a save runs on a thread: see `saving.py`.
+            multiprocessing_options=alone,
+        )
+        with ocp.CheckpointManager(plain, options=options) as manager:
+            yield manager
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ class Metadata:
     extensions: list[dict[str, int]] = dataclasses.field(default_factory=list)  # By --extend.
     objective: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `main_score`.
     witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `changed_code.py`.
+    # Whether random crops come from the whole image, and not from the one at the model's size.
+    crops_originals: bool = True
 
     @property
     def reads_text(self) -> bool:
@@ -57,6 +59,12 @@ class Metadata:
     def main_score(self) -> tuple[str, bool]:
         """The score by which runs are compared, and whether more of it is better."""
         return self.objective["score"], self.objective["maximize"]
+
+    @property
+    def first_length(self) -> dict[str, int]:
+        """The key for the run's length with its value before any --extend, or else nothing."""
+        key = length_key(self.config)
+        return {key: self.extensions[0][key.replace("train.", "from_")]} if self.extensions else {}
 
     def as_config(self) -> ConfigDict:
         """The run's config. An imported model has none, and gets the defaults."""
@@ -98,6 +106,10 @@ class Metadata:
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
         fields = upgrade.metadata(fields)
         return cls(**{x.name: fields[x.name] for x in dataclasses.fields(cls)})
+
+
+def length_key(config: dict[str, Any]) -> str:
+    return "train.steps" if config.get("train.steps") else "train.epochs"
 
 
 def sealed(fields: dict[str, Any]) -> dict[str, Any]:

@@ -10,14 +10,15 @@ import jax
 from flax.traverse_util import flatten_dict
 
 from vit_jax import own_code
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say, say_once
 from vit_jax.models import Attention
 from vit_jax.models.backbone import STORED, fields_of
 from vit_jax.workdir.metadata import Metadata, Weights
 
 
-def check_outputs(module: nn.Module, size: tuple[int, int], count: int) -> None:
-    outputs, variables = traced(module, jax.ShapeDtypeStruct((2, *size, 3), "float32"))
+def check_outputs(module: nn.Module, shape: tuple[int, int, int], count: int) -> None:
+    outputs, variables = traced(module, jax.ShapeDtypeStruct((2, *shape), "float32"))
     for name in variables.keys() - {"params", "batch_stats", "constants"}:
         say(f'Warning: training never changes the collection "{name}". It updates "batch_stats".')
     if count and getattr(outputs, "shape", None) != (2, count):
@@ -27,13 +28,18 @@ def check_outputs(module: nn.Module, size: tuple[int, int], count: int) -> None:
         )
 
 
+def variable_shapes(module: nn.Module, image_shape: tuple[int, int, int]) -> dict[str, Any]:
+    images = jax.ShapeDtypeStruct((2, *image_shape), "float32")
+    return flatten_dict(traced(module, images)[1], sep="/")
+
+
 def weight_differences(module: nn.Module, metadata: Metadata, weights: Weights) -> list[str]:
     if metadata.reads_text:
-        _, variables = traced(module, *[jax.ShapeDtypeStruct((2, 2), "int32")] * 2)
+        tokens = jax.ShapeDtypeStruct((2, 2), "int32")
+        variables = flatten_dict(traced(module, tokens, tokens)[1], sep="/")
     else:
-        size = metadata.preprocessing["size"]
-        _, variables = traced(module, jax.ShapeDtypeStruct((2, *size, 3), "float32"))
-    wanted = {name: x.shape for name, x in flatten_dict(variables, sep="/").items()}
+        variables = variable_shapes(module, Preprocessing.from_json(metadata.preprocessing).shape)
+    wanted = {name: x.shape for name, x in variables.items()}
     stored = {name: x.shape for name, x in weights.items()}
     return [
         f"{name}: {stored.get(name, 'none')} stored, {wanted.get(name, 'none')} in the module"

@@ -15,7 +15,7 @@ from vit_jax.messages import InputError, cannot_write, listed
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import Code
-from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, WEIGHTS_FILE, Metadata
+from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, WEIGHTS_FILE, Metadata, length_key
 
 METRICS_FILE = "metrics.jsonl"
 RESULTS_FILE = "results.json"
@@ -23,6 +23,9 @@ DIVERGED_FILE = "diverged.json"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
 
+
+# These do not change what a run that has begun computes. Nor do the `runtime` keys.
+MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable")
 
 Completer = Callable[[Metadata], Metadata]  # Gives a stored run what may differ when it resumes.
 
@@ -35,6 +38,11 @@ def stored_run(workdir: Path) -> Metadata | None:
     """The run that has begun in this folder, if there is one."""
     is_run = (workdir / METADATA_FILE).is_file() and _has_begun(workdir)
     return Metadata.read(workdir) if is_run else None
+
+
+def crops_originals(workdir: Path) -> bool:
+    """A run that has begun goes on with the kind of random crops that it began with."""
+    return not (stored := stored_run(workdir)) or stored.crops_originals
 
 
 def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
@@ -87,17 +95,22 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
     if not changes and old["model"] != new["model"]:
         changes.append(f"model: {old['model']} -> {new['model']}")
     if changes:
-        longer = old["config"]["train.epochs"] < new["config"]["train.epochs"] and len(changes) == 1
+        longer = is_longer(new["config"], old["config"]) and len(changes) == 1
         raise InputError(
             f"{workdir} holds a different run, and was left as it is. What differs "
             f"(stored -> now):{listed(changes)}\nUndo that to resume, or choose another --workdir."
-            + (" To carry it on to more epochs, add --extend." if longer else "")
+            + (" To train it for longer, add --extend." if longer else "")
         )
+
+
+def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
+    key = length_key(stored)
+    return key == length_key(config) and stored[key] < config[key]
 
 
 def setting(key: str, value: Any) -> Any:
     """Gives the part of a config value that decides a run's result. A file's path does not."""
-    if key.startswith(("runtime.", *LOCATIONS)):
+    if key.startswith(("runtime.", *MAY_CHANGE)):
         return None
     return value.rpartition(":")[2] if is_reference(value) else value
 

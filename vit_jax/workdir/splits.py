@@ -7,7 +7,6 @@ a later change to a reader, or to the way that splits are chosen, cannot move an
 import contextlib
 import dataclasses
 import gzip
-import hashlib
 import json
 import os
 import zlib
@@ -17,14 +16,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from vit_jax.cache import cached_rows, digest, file_stamp, recall, remember
-from vit_jax.data.decoding import EXTENSIONS, hash_of
+from vit_jax.cache import digest, file_checksums, recall, remember
+from vit_jax.data.decoding import EXTENSIONS
 from vit_jax.data.examples import Examples, joined
-from vit_jax.data.sources import SPLIT_TABLE, is_files, open_source, tfds
+from vit_jax.data.sources import SPLIT_TABLE, is_files, is_loose, open_source
 from vit_jax.data.sources.parallel_text import open_parallel
+from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.data.splitting import DataOptions
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
+from vit_jax.own_code import is_reference
 from vit_jax.workdir import upgrade
 from vit_jax.workdir.metadata import Metadata
 
@@ -39,9 +40,17 @@ class StoredSplits:
     class_names: list[str]
     columns: dict[str, dict[str, list[int]]]  # By split: each example's "group" and "fold".
     left_out: dict[str, int]  # How many examples were left out, by the reason.
+    identities: list[str]  # Of the sources that have an index.
+    scanned: bool  # Whether the training images were all read before the first step.
 
     @classmethod
-    def of(cls, data: DataOptions, splits: dict[str, Any], left_out: dict[str, int]) -> Self:
+    def of(
+        cls,
+        data: DataOptions,
+        splits: dict[str, Any],
+        left_out: dict[str, int],
+        scanned: bool = True,
+    ) -> Self:
         """Lists these splits, which are `Examples`, or `Pairs` of sentences."""
         images = {name: x for name, x in splits.items() if isinstance(x, Examples)}
         root = _root(data)
@@ -52,29 +61,41 @@ class StoredSplits:
             name: {key: x.columns[key].tolist() for key in ("group", "fold") if key in x.columns}
             for name, x in images.items()
         }
-        return cls(_contents(data, ids if images else {}), ids, labels, names, columns, left_out)
+        identities = sorted({each for x in images.values() for each in x.identities})
+        contents = _contents(data, ids if images else {}, scanned)
+        return cls(contents, ids, labels, names, columns, left_out, identities, scanned)
 
-    def restore(self, data: DataOptions) -> dict[str, Any] | None:
-        """The same examples again, or None if the source has changed."""
-        if self.contents != _contents(data, self.ids if self.labels else {}):
+    def restore(self, data: DataOptions, kind: str = "required") -> dict[str, Any] | None:
+        """The same examples again, or None if the source has changed. `kind` is `Task.labels`."""
+        if self.contents != _contents(data, self.ids if self.labels else {}, self.scanned):
             return None
-        return self._images(data) if self.labels else self._sentences(data)
+        return self._images(data, kind) if self.labels else self._sentences(data)
 
-    def _images(self, data: DataOptions) -> dict[str, Examples]:
-        root = _root(data)
+    def _images(self, data: DataOptions, kind: str) -> dict[str, Examples] | None:
+        root, parts = _root(data), list[Examples]()
+        if not is_loose(data.source):
+            parts += data.open(kind).values()
+        if data.unlabelled and not is_loose(data.unlabelled):
+            parts += open_source(
+                data.unlabelled, "", "optional", TableOptions(label_column=NONE)
+            ).values()
+        if not {each for part in parts for each in part.identities} >= set(self.identities):
+            return None
         ids = {name: [_absolute(id, root) for id in each] for name, each in self.ids.items()}
-        files = [id for each in ids.values() for id in each]
-        packaged = [x for x in (data.source, data.unlabelled) if x and not is_files(x)]
-        others = [split for name in packaged for split in open_source(name, data.archive).values()]
-        readers = joined([Examples.of_files(files), *others])
-        readers = dataclasses.replace(readers, class_names=self.class_names)
+        rows = {id: row for row, id in enumerate(id for part in parts for id in part.ids)}
+        files = list(dict.fromkeys(id for each in ids.values() for id in each if id not in rows))
+        if files and not (
+            is_loose(data.source) or is_loose(data.unlabelled)
+        ):  # A shard's new name.
+            return None
+        rows |= {id: row for row, id in enumerate(files, len(rows))}
+        whole = joined([*parts, Examples.of_files(files)] if files else parts)
+        whole = dataclasses.replace(whole, class_names=self.class_names)
         return {
             name: dataclasses.replace(
-                readers,
-                ids=ids[name],
+                whole.take(np.array([rows[id] for id in ids[name]], int)),
                 labels=np.array(labels, np.int32),
-                columns={key: np.array(x) for key, x in self.columns[name].items()},
-            )
+            ).with_columns({key: np.array(x) for key, x in self.columns[name].items()})
             for name, labels in self.labels.items()
         }
 
@@ -116,11 +137,11 @@ class StoredSplits:
 
 
 def restored_splits(
-    folder: Path | None, metadata: Metadata, data: DataOptions, wanted: str | None
+    folder: Path | None, metadata: Metadata, data: DataOptions, kind: str, wanted: str | None
 ) -> dict[str, Any] | None:
     """Gives a stored model's own splits, if they are unchanged and include `wanted`."""
     stored = StoredSplits.read(folder, metadata, data) if folder else None
-    return stored.restore(data) if stored and wanted in (None, *stored.ids) else None
+    return stored.restore(data, kind) if stored and wanted in (None, *stored.ids) else None
 
 
 def _cache_key(metadata: Metadata) -> str:
@@ -128,7 +149,7 @@ def _cache_key(metadata: Metadata) -> str:
 
 
 def _root(data: DataOptions) -> str:
-    if not is_files(data.source):
+    if not is_files(data.source) or is_reference(data.source):
         return os.sep
     return os.path.dirname(data.source) if os.path.isfile(data.source) else data.source
 
@@ -144,31 +165,31 @@ def _relative(id: str, root: str) -> str:
 
 
 def _absolute(id: str, root: str) -> str:
-    return os.path.normpath(os.path.join(root, id)) if id.startswith("./") else id
+    if not id.startswith("./"):
+        return id
+    is_plain = os.sep == "/" and root != "/" and ".." not in id  # The usual case, and far quicker.
+    return root + id[1:] if is_plain else os.path.normpath(os.path.join(root, id))
 
 
-def _contents(data: DataOptions, ids: dict[str, list[str]]) -> str:
-    """Hashes the name and size of each file in the sources, and the bytes of those in use."""
-    root, listing = _root(data), list[Any]()
-    used = [_absolute(id, root) for each in ids.values() for id in each if id.startswith("./")]
-    for source in filter(None, (data.source, data.unlabelled)):
-        if source.startswith("tfds:"):
-            source = str(tfds.folder_of(source.removeprefix("tfds:"), data.archive))
-        elif ids and not is_files(source):
-            found = open_source(source, data.archive).values()
-            listing += [
-                (id, x.label(row), x.stamp(id)) for x in found for row, id in enumerate(x.ids)
-            ]
+def _contents(data: DataOptions, ids: dict[str, list[str]], scanned: bool) -> str:
+    """Hashes each loose file's name and size and, if they were scanned, the used ones' bytes."""
+    root, listing, used = _root(data), list[Any](), list[str]()
+    sources = [
+        x for x in (data.source, data.unlabelled) if is_loose(x) or (is_files(x) and not ids)
+    ]
+    if sources and scanned:
+        used = [_absolute(id, root) for each in ids.values() for id in each if id.startswith("./")]
+    for source in sources:
         if os.path.isfile(source):
             used.append(source)
-        elif os.path.isabs(source):
-            files = sorted(_files_below(source, nested=bool(ids)))
-            if ids and is_files(data.source):  # Notes beside the images are no part of the data.
-                used += [path for path, _ in files if path.endswith(SPLIT_TABLE)]
-                files = [each for each in files if each[0].lower().endswith(EXTENSIONS)]
-            listing += [(path[len(source) :].replace(os.sep, "/"), size) for path, size in files]
-            used += [] if ids else [path for path, _ in files]
-    return digest(listing, _checksums(used))[:32]
+            continue
+        files = sorted(_files_below(source, nested=bool(ids)))
+        if ids:  # Notes beside the images are no part of the data.
+            used += [path for path, _ in files if path.endswith(SPLIT_TABLE)]
+            files = [each for each in files if each[0].lower().endswith(EXTENSIONS)]
+        listing += [(path[len(source) :].replace(os.sep, "/"), size) for path, size in files]
+        used += [] if ids else [path for path, _ in files]
+    return digest(listing, file_checksums(used))[:32]
 
 
 def _files_below(
@@ -183,21 +204,3 @@ def _files_below(
                 yield entry.path, entry.stat().st_size
             elif nested:
                 yield from _files_below(entry.path, nested=True, parents=(*parents, real))
-
-
-def _checksums(paths: list[str]) -> np.ndarray:
-    def checksum(path: str) -> int:
-        try:
-            with open(path, "rb") as file:
-                return int(hashlib.file_digest(file, "sha256").hexdigest()[:16], 16)
-        except OSError:
-            return 0
-
-    if not paths:
-        return np.zeros(0, np.uint64)
-    stamps = np.fromiter((hash_of(repr(file_stamp(path)).encode()) for path in paths), np.uint64)
-    return cached_rows(
-        "checksums",
-        stamps,
-        lambda rows: np.array([checksum(paths[row]) for row in rows], np.uint64),
-    )

@@ -49,7 +49,7 @@ def metadata(fields: Json) -> Json:
         score = "bleu" if fields["task"] == "translation" else "accuracy"
         fields = {"task_attributes": {}, "code": [], "extensions": [], "witness": {}} | fields
         fields["objective"] = fields.get("objective") or {"score": score, "maximize": True}
-        fields["model"] = _module(fields["model"])
+        fields["model"], fields["crops_originals"] = _module(fields["model"]), False
         for entry in fields["code"]:
             entry["files"] = {
                 n: x for n, x in entry["files"].items() if not n.startswith(_NOT_TRAINING)
@@ -222,7 +222,7 @@ def _as_in_format_2(
     }
     if "train" not in found:
         raise InputError("This reading has nothing to train on.")
-    splits = divide(found, dataclasses.replace(data, group="none"), needs)
+    splits = divide(found, dataclasses.replace(data, group="none", scan="always"), needs)
     return {name: _fingerprinted(x, content_hashes(x).tolist()) for name, x in splits.items()}
 
 

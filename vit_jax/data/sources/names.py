@@ -85,7 +85,7 @@ def check_classes(examples: Examples) -> None:
         ):  # These may be classes.
             _refuse(f"{name} looks like a folder of masks or annotations, and not like a class.")
     inner: dict[int, set[str]] = collections.defaultdict(set)
-    for row, folders in enumerate(folders_below_class(examples)):
+    for row, folders in enumerate(folders_below_class(examples) if examples.are_files else ()):
         inner[examples.labels[row]] |= {name for name in folders[:1] if not re.search(r"\d", name)}
     if len(inner) > 1 and len(shared := set.intersection(*inner.values())) > 1:
         _refuse(

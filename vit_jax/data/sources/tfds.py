@@ -17,11 +17,11 @@ from unittest import mock
 import filelock
 import jax
 import numpy as np
-from PIL import Image
 
-from vit_jax.cache import Arrays, cached_arrays, digest, file_stamp
+from vit_jax.cache import Arrays, cached_arrays, digest
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import Examples, Source
+from vit_jax.data.sources.indexed import identities_of
 from vit_jax.data.sources.names import SPLIT_NAMES
 from vit_jax.messages import InputError, cannot_write, progress_bar, say
 from vit_jax.tensorflow import import_tensorflow
@@ -32,10 +32,10 @@ _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")
 def open_tfds(name: str, archive: str = "") -> Source:
     """Downloads the dataset on first use. Once its labels are cached, TFDS is not even imported."""
     folder = folder_of(name, archive)
-    stamp = digest([(file.name, file_stamp(file)) for file in sorted(folder.iterdir())])
-    reader = _Reader(folder)
+    identity = digest(identities_of(sorted(filter(Path.is_file, folder.iterdir()))))
+    reader = _Reader(folder, identity)
     try:
-        labels = cached_arrays(digest("tfds labels", str(folder), stamp), reader.labels)
+        labels = cached_arrays(digest("tfds labels", identity), reader.labels)
     except InputError:
         raise
     except Exception as error:
@@ -49,8 +49,15 @@ def open_tfds(name: str, archive: str = "") -> Source:
         rows = np.flatnonzero(values >= 0)  # Test splits whose labels are secret have -1.
         if len(rows):
             names = [f"tfds:{name}/{split}/{row}" for row in rows]
-            examples = Examples(names, values[rows], class_names, reader.image, lambda _: stamp)
-            splits[SPLIT_NAMES.get(split, split)] = examples
+            splits[SPLIT_NAMES.get(split, split)] = Examples(
+                names,
+                values[rows],
+                class_names,
+                reader.image,
+                reader.stamp,
+                identities=frozenset([identity]),
+                curated=True,
+            )
     return splits
 
 
@@ -77,8 +84,8 @@ def _prepared_folder(name: str, data_dir: Path) -> Path | None:
 
 
 class _Reader:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, identity: str) -> None:
+        self.folder, self.identity = folder, identity
         self._records: dict[str, Any] = {}
 
     @functools.cached_property
@@ -99,8 +106,11 @@ class _Reader:
             arrays[split] = np.array(values, np.int32)
         return arrays
 
-    def image(self, id: str, reading: DecodeOptions) -> Image.Image:
+    def image(self, id: str, reading: DecodeOptions) -> Any:
         return read_image(io.BytesIO(self.encoded(id)), reading)
+
+    def stamp(self, id: str) -> tuple[str, ...]:
+        return self.identity, *id.split("/")[-2:]
 
     def encoded(self, id: str) -> bytes:
         *_, split, row = id.split("/")
@@ -116,7 +126,9 @@ class _Reader:
         if split not in self._records:
             tfds, info = import_tfds(), self.builder.info
             if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
-                self._records[split] = _TFRecords(info.splits[split].filepaths)
+                self._records[split] = _TFRecords(
+                    info.splits[split].filepaths, digest(self.identity, split)
+                )
             else:
                 raw = tfds.decode.DeserializeMethod.RAW_BYTES
                 self._records[split] = self.builder.as_data_source(split, deserialize_method=raw)
@@ -129,9 +141,12 @@ class _TFRecords:
     A record is its length (8 bytes), a checksum (4), the data, and another checksum (4).
     """
 
-    def __init__(self, paths: Sequence[os.PathLike[str]]) -> None:
+    def __init__(self, paths: Sequence[os.PathLike[str]], key: str) -> None:
         self.paths = list(map(os.fspath, paths))
-        self.offsets = np.concatenate([self._index(shard) for shard in range(len(paths))])
+        shards = map(self._index, range(len(paths)))
+        self.offsets = cached_arrays(key, lambda: {"offsets": np.concatenate(list(shards))})[
+            "offsets"
+        ]
 
     def _index(self, shard: int) -> np.ndarray:
         offsets, start = [], 0

@@ -52,21 +52,23 @@ def image_page(
         case, by_layer = inside.of(pixels) if inside else ({}, None)
         if model.class_names:
             case |= _answer(model, pixels, by_layer, wanted)
-        cases.append(case | {"name": printable(name), "image": uri(pixels)})
+        cases.append(
+            case | {"name": printable(name), "image": uri(model.preprocessing.shown(pixels))}
+        )
     return page_of("images", title, model, about, cases)
 
 
 class _Inside:
     def __init__(self, model: Classifier, count: int, layer: int | None, head: int | None) -> None:
         self.model, self.variables = model, jax.device_put(model.variables)
-        self.look, blank = jax.jit(self._look), np.zeros((*model.preprocessing.size, 3), np.uint8)
-        shapes = self.look.eval_shape(self.variables, blank)
+        self.look, noise = jax.jit(self._look), model.preprocessing.noise(1)[0]
+        shapes = self.look.eval_shape(self.variables, noise)
         depth, heads, tokens, _ = shapes["weights"].shape
         chosen("head", head, heads), chosen("layer", layer, depth)
         numbers = sum(x.size for x in jax.tree.leaves(shapes["heads"])) // depth
         numbers += (heads + 1 + 2 / depth) * tokens**2 + 3 * tokens * CHANNELS
         self.budget = budget_that_fits(int(count * numbers), depth, layer)
-        (seen,) = attention.image_attention(model, blank[None])
+        (seen,) = attention.image_attention(model, noise[None])
         self.seen, module = seen, model.module
         own_files = own_code.files_behind(classes_in(module))
         others = iter(getattr(module, "learned", ()))

@@ -1,0 +1,94 @@
+"""Random crops from the whole image, on the host (Szegedy et al. 2015, section 6).
+
+Evaluation sees the middle of an image, at the model's size. A crop from that would never show the
+image's sides, and a small one would be blurred. So training crops first, and resizes afterwards.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image
+
+from vit_jax.data.augment import MAX_STRETCH
+from vit_jax.data.bands import AnyImage, by_channel
+from vit_jax.data.decoding import Needed, in_srgb
+from vit_jax.data.preprocessing import Preprocessing
+
+Size = tuple[int, int]  # Width and height, as Pillow has them.
+Box = tuple[float, float, float, float]  # Left, top, right and bottom.
+Draws = Sequence[Sequence[float]]  # For each crop, four random numbers from 0 to 1.
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomCrop:
+    preprocessing: Preprocessing
+    least_area: float  # With 1, the crop is as large as evaluation's, and only its position varies.
+    # Which size of the crop is drawn uniformly: its "area", or as in TensorFlow its "side".
+    uniform: str = "area"
+
+    def box(self, size: Size, draws: Sequence[float]) -> Box:
+        (width, height), fit = size, self.preprocessing
+        extent, stretch, across, down = draws
+        aspect = fit.size[1] / fit.size[0] if fit.resize == "crop" else width / height
+        if self.least_area < 1 and self.uniform == "side":
+            aspect *= 1 / MAX_STRETCH + stretch * (MAX_STRETCH - 1 / MAX_STRETCH)
+        elif self.least_area < 1:
+            aspect *= MAX_STRETCH ** (2 * stretch - 1)
+        most = min(
+            width / (height * aspect), height * aspect / width
+        )  # The largest area that fits.
+        if self.least_area < 1:
+            power = 2 if self.uniform == "side" else 1
+            low, high = (x ** (1 / power) for x in (min(self.least_area, most), most))
+            area = (low + extent * (high - low)) ** power
+        else:
+            area = most * fit.crop_fraction**2
+        columns = min(math.sqrt(area * width * height * aspect), width)
+        rows = min(columns / aspect, height)
+        left, top = across * (width - columns), down * (height - rows)
+        return left, top, left + columns, top + rows
+
+    def needs(self, draws: Draws) -> Needed:
+        """Tells the decoder how much of an image these crops need."""
+        rows, columns = self.preprocessing.size
+
+        def needed(size: Size) -> tuple[float, float]:
+            boxes = [self.box(size, each) for each in draws]
+            scale = max(max(columns / (x1 - x0), rows / (y1 - y0)) for x0, y0, x1, y1 in boxes)
+            return scale, max(box[3] for box in boxes)
+
+        return needed
+
+    def cut(self, image: AnyImage, draws: Sequence[float]) -> np.ndarray:
+        """Gives the crop at the model's size. The image may be only the part that it `needs`."""
+        fit, info = self.preprocessing, image.info
+        box = self.box(info.get("whole_size", image.size), draws)
+        left, top, right, bottom = (round(x * info.get("scale", 1)) for x in box)
+        left, top = min(left, image.width - 1), min(top, image.height - 1)
+        corners = left, top, max(right, left + 1), max(bottom, top + 1)
+
+        def cut(whole: Image.Image) -> Image.Image | np.ndarray:
+            method = Image.Resampling[fit.interpolation.upper()]
+            is_padded = fit.resize == "pad"
+            part = (
+                whole.crop(corners)
+                if is_padded
+                else whole.crop(corners).resize(fit.size[::-1], method)
+            )
+            part = in_srgb(part, info["profile"]) if info.get("profile") else part
+            return fit.fit(part) if is_padded else part
+
+        return by_channel(cut, image)
+
+    def shows_more_than(self, sizes: np.ndarray) -> bool:
+        """Says whether images of these sizes, [images, 2], have more than `fit` keeps of them."""
+        fit, (widths, heights) = self.preprocessing, sizes.T
+        rows, columns = fit.size
+        is_longer = np.abs(np.log(widths * rows / (heights * columns))).max() > 0.01
+        is_cut = fit.resize != "pad" and (
+            fit.crop_fraction < 1 or (fit.resize == "crop" and is_longer)
+        )
+        is_shrunk = widths.max() > columns or heights.max() > rows
+        return bool(is_cut or (self.least_area < 1 and (is_shrunk or self.uniform != "area")))
