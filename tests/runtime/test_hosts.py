@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import socket
 import subprocess
 
@@ -70,25 +69,30 @@ def test_each_host_reads_its_own_rows_and_writes_its_own_shards(colours, tmp_pat
     write_parquet(tmp_path / "data/train-0.parquet", train + test[:2])
     write_parquet(tmp_path / "data/test-0.parquet", test)
     keys = SGD | {"data.scan": "never", "data.shuffle_buffer": 12, "augment.crop_area": 0.5}
-    keys |= {"augment.crop_uniform": "side"}
+    keys |= {"augment.crop_uniform": "side", "optimizer.momentum_dtype": "bfloat16"}
     config, run = tiny_config(tmp_path / "data", keys), tmp_path / "run"
     vit_jax.train(config, tmp_path / "alone")
+
+    def assert_like_alone():
+        states = (last_state(folder) for folder in (run, tmp_path / "alone"))
+        assert_close(*({name: x.astype("f") for name, x in each.items()} for each in states), 1e-2)
+
     sharded = keys | {"runtime.shard_parameters": True}
     out, *_ = on_two_hosts(lambda n, own: tiny_flags(tmp_path / "data", run, sharded | own))
     assert json.loads(out[out.index("{") : out.index("}") + 1])["copies_left_out"] == 2
-    assert_close(last_state(run), last_state(tmp_path / "alone"), 1e-4)
+    assert_like_alone()
     assert len(vit_jax.load(run).seen.all) == 30
 
     # With one host's part gone, one device goes on from the checkpoint before.
-    shutil.rmtree(run / f"checkpoints/{Checkpoints(run).steps()[-1]}/host_1")
+    (run / f"checkpoints/{Checkpoints(run).steps()[-1]}/host_1.safetensors").unlink()
     vit_jax.train(config, run)
     assert list(run.glob("checkpoints/damaged-*"))
-    assert_close(last_state(run), last_state(tmp_path / "alone"), 1e-4)
+    assert_like_alone()
 
 
 @pytest.mark.slow
 def test_a_sweeps_trials_may_span_processes(colours, tmp_path):
-    sweep = ["sweep", "--seeds=2", "--vary=optimizer.learning_rate=0.1,1e30", "--json"]
+    sweep = ["sweep", "--seeds=2", "--vary=optimizer.weight_decay=0.1,1e30", "--json"]
     out, _, other_out = on_two_hosts(
         lambda n, keys: sweep + tiny_flags(colours, tmp_path, {"optimizer.name": "sgd"} | keys)
     )

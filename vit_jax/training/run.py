@@ -35,7 +35,7 @@ from vit_jax.training.selection import Selection
 from vit_jax.training.step import TrainState
 from vit_jax.training.streamed import StreamRecord
 from vit_jax.workdir import runs, upgrade
-from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.checkpoints import Checkpoints, Record
 from vit_jax.workdir.code import training_files
 from vit_jax.workdir.curves import draw_curves
 from vit_jax.workdir.metadata import (
@@ -258,7 +258,7 @@ class Run:
         if self.streamed:
             self.streamed.agree()
 
-        def write(model: Weights, arrays: Weights, parts: list[str]) -> None:
+        def write(model: Weights, arrays: Weights, parts: list[Record]) -> None:
             if self.streamed:  # First, so that no checkpoint has seen more than is on record.
                 self.streamed.write()
                 experiment.seen.write(self.workdir)

@@ -16,11 +16,11 @@ import numpy as np
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import AXIS
 from vit_jax.training.monitor import diverged
-from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.checkpoints import Checkpoints, Record
 from vit_jax.workdir.metadata import Weights
 
-# It gets the model, the state's whole arrays, and the checksums of the hosts' parts.
-Write = Callable[[Weights, Weights, list[str]], None]
+# It gets the model, the state's whole arrays, and a record of each host's part.
+Write = Callable[[Weights, Weights, list[Record]], None]
 
 
 class Saver:
@@ -29,7 +29,9 @@ class Saver:
     def __init__(self, checkpoints: Checkpoints) -> None:
         self.checkpoints, self._thread = checkpoints, ThreadPoolExecutor(max_workers=1)
         self._running: Future[Any] | None = None
-        self._then: Callable[[list[str]], None] | None = None  # Once every host's part is written.
+        self._then: Callable[[list[Record]], None] | None = (
+            None  # Once every host's part is written.
+        )
 
     def start(self, step: int, model: dict[str, Any], state: dict[str, Any], write: Write) -> None:
         self.poll(wait=True)
@@ -39,11 +41,11 @@ class Saver:
         slices = {name: _own_slice(x, axes[name]) for name, x in spread.items()}
         model, whole = _copies(model, {n: x for n, x in state.items() if n not in spread})
 
-        def write_part() -> str:
+        def write_part() -> Record:
             _require_finite(slices, step)
             return self.checkpoints.save_part(step, jax.process_index(), slices, axes)
 
-        def write_rest(parts: list[str]) -> None:
+        def write_rest(parts: list[Record]) -> None:
             if hosts.is_primary():
                 _require_finite(whole, step)
                 write(model, whole, parts)

@@ -22,10 +22,18 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from vit_jax.cache import checksum
 from vit_jax.messages import InputError, RunError, cause_of, say
 from vit_jax.workdir import upgrade
-from vit_jax.workdir.metadata import FORMAT_VERSION, Weights, is_intact, sealed
+from vit_jax.workdir.metadata import (
+    FORMAT_VERSION,
+    Weights,
+    is_intact,
+    read_arrays,
+    sealed,
+    write_arrays,
+)
 
 Record = dict[str, Any]
 
+_PART = "host_{}.safetensors"
 KEPT = 2  # The one before the newest is what training falls back to.
 
 
@@ -45,10 +53,17 @@ class Checkpoints:
     def steps(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> str:
-        """Writes one host's slices of the state, and gives their checksum, for `save`."""
-        with self._writing(step, f"host_{host}") as draft:
-            return _write(draft / f"host_{host}", step, {"state": slices}, {"axes": axes})["state"]
+    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> Record:
+        """Writes one host's slices of the state, and describes them, for `save`.
+
+        Orbax writes NumPy arrays only on the first host, so a part is a safetensors file. It holds
+        the arrays' bits, since that format's NumPy reader lacks bfloat16.
+        """
+        bits = {name: x.view(f"u{x.itemsize}") for name, x in slices.items()}
+        with self._writing(step) as draft:
+            write_arrays(draft / _PART.format(host), bits)
+        arrays = {name: [axes[name], x.dtype.name] for name, x in slices.items()}
+        return {"checksum": checksum(bits), "arrays": arrays}
 
     def save(
         self,
@@ -57,14 +72,15 @@ class Checkpoints:
         state: Weights,
         progress: Record,
         witness: Record,
-        parts: Sequence[str] = (),
+        parts: Sequence[Record] = (),
     ) -> None:
         """Returns once the checkpoint is complete. Only then is an older one deleted."""
         record = {"progress": progress, "witness": witness, "parts": list(parts)}
-        with self._writing(step, str(step)) as draft:
+        with self._writing(step) as draft:
+            shutil.rmtree(draft / str(step), ignore_errors=True)  # A kill may have left it.
             _write(draft, step, {"model": model, "state": state}, record)
-            for host in range(len(parts)):
-                (draft / f"host_{host}").rename(draft / str(step) / f"host_{host}")
+            for name in map(_PART.format, range(len(parts))):
+                (draft / name).rename(draft / str(step) / name)
             if not self._read_back:  # A run that could never be loaded must not train on.
                 try:
                     _read(draft, step, "model", "state")
@@ -79,11 +95,11 @@ class Checkpoints:
                 shutil.rmtree(path)
 
     @contextlib.contextmanager
-    def _writing(self, step: int, name: str) -> Iterator[Path]:
-        """Gives the folder in which a step is put together. A kill may have left `name` in it."""
+    def _writing(self, step: int) -> Iterator[Path]:
+        """Gives the folder in which a step is put together."""
         draft = self.folder / f"draft-{step}"
         try:
-            shutil.rmtree(draft / name, ignore_errors=True)
+            draft.mkdir(parents=True, exist_ok=True)
             yield draft
         except Exception as error:
             shutil.rmtree(draft, ignore_errors=True)
@@ -155,17 +171,15 @@ class Checkpoints:
         return items, upgrade.record(record, self.folder.parent)
 
 
-def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> Record:
+def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> None:
     record = record | {name: checksum(arrays) for name, arrays in items.items()}
     record |= {"format_version": FORMAT_VERSION}
     args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
     for name, arrays in items.items():
         args[name] = ocp.args.StandardSave(unflatten_dict(arrays, sep="/"))
-    folder.mkdir(parents=True, exist_ok=True)
     with _manager(folder, read_only=False) as manager:
         if not manager.save(step, args=ocp.args.Composite(**args), force=True):
             raise OSError("Orbax declined to write it")
-    return record
 
 
 def _read(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
@@ -178,13 +192,12 @@ def _read(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Rec
     items = {name: flatten_dict(restored[name], sep="/") for name in names}
     if not is_intact(record) or any(checksum(items[name]) != record[name] for name in names):
         raise ValueError("its checksum is wrong")
-    if "state" in names and (checksums := record.get("parts")):
-        hosts = (folder / str(step) / f"host_{host}" for host in range(len(checksums)))
-        parts = [_read(host, step, "state") for host in hosts]
-        if [about["state"] for _, about in parts] != checksums:
+    if "state" in names and (parts := record.get("parts")):
+        slices = [read_arrays(folder / str(step) / _PART.format(n)) for n in range(len(parts))]
+        if list(map(checksum, slices)) != [part["checksum"] for part in parts]:
             raise ValueError("a host's part is from another run")
-        for name, axis in parts[0][1]["axes"].items():
-            items["state"][name] = np.concatenate([x["state"].pop(name) for x, _ in parts], axis)
+        for name, (axis, dtype) in parts[0]["arrays"].items():
+            items["state"][name] = np.concatenate([x.pop(name) for x in slices], axis).view(dtype)
     return items, record
 
 
