@@ -30,7 +30,7 @@ class Outcome:
     peak_gb: float
 
 
-def run(*command: object, **environment: str) -> Outcome:
+def run(*command: object, is_json: bool = True, **environment: str) -> Outcome:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         words = [str(word) for word in command]
@@ -42,7 +42,7 @@ def run(*command: object, **environment: str) -> Outcome:
         if status:
             sys.exit(f"{' '.join(words)} failed:\n{log.read()[-3000:]}")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return Outcome(json.load(out), seconds, peak / 1e9)
+        return Outcome(json.load(out) if is_json else out.read(), seconds, peak / 1e9)
 
 
 def choose(*jobs: Callable[[], None]) -> None:

@@ -139,8 +139,8 @@ def loading() -> None:
 
     parser = harness.parser_with_peer(loading.__doc__)
     parser.add_argument("images", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    args, steps, size = parser.parse_args(), 12, 256
+    parser.add_argument("--rounds", type=int, default=7)
+    args, steps, size = parser.parse_args(), 16, 128
     keys = SMALL_VIT | {"train.batch_size": size, "data.scan": "never", "data.hold_out": False}
     keys |= {"data.val_fraction": 0, "augment.crop_uniform": "area", "augment.crop_area": 0.08}
     with tempfile.TemporaryDirectory() as scratch:

@@ -3,6 +3,7 @@
 transformers_peer.py outputs NAME IMAGES_FOLDER OUT.npz
 transformers_peer.py features NAME IMAGES_FOLDER OUT.npz
 transformers_peer.py speed NAME
+transformers_peer.py long NAME
 """
 
 import io
@@ -32,6 +33,23 @@ def time_on_request(model: torch.nn.Module) -> None:
         compiled = images_per_second(frozen, 4)
         rates = {"transformers, eager": eager, "transformers, compiled": compiled}
         print(json.dumps(rates), flush=True)
+
+
+def time_long_on_request(model: torch.nn.Module) -> None:
+    """Reads lines of `features|step SIDE MODE BATCH`, and answers with the seconds an image."""
+    frozen = torch.compile(model, dynamic=False, options={"freezing": True})
+    modes = {"eager": (model, model), "compiled": (frozen, torch.compile(model, dynamic=False))}
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+    for line in sys.stdin:
+        job, side, mode, batch = line.split()
+        pixels, started = torch.randn(int(batch), 3, int(side), int(side)), time.perf_counter()
+        with torch.set_grad_enabled(job == "step"):
+            features = modes[mode][job == "step"](pixels).pooler_output
+            if job == "step":
+                features.square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        print((time.perf_counter() - started) / int(batch), flush=True)
 
 
 def in_srgb(file: str) -> Image.Image:
@@ -65,6 +83,8 @@ def main() -> None:
     model = kind.from_pretrained(name).eval()
     if job == "speed":
         return time_on_request(model)
+    if job == "long":
+        return time_long_on_request(model)
     files = sorted(str(file) for file in Path(paths[0]).rglob("*.[jp][pn]g"))
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     inputs = processor(list(map(in_srgb, files)), return_tensors="pt").pixel_values

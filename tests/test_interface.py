@@ -46,7 +46,9 @@ def test_the_functions():
     assert arguments(vit_jax.search) == "model folder like text top_k"
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
-    assert arguments(vit_jax.load) == "model module code allow_changed_code precision batch_size"
+    assert arguments(vit_jax.load) == (
+        "model module code allow_changed_code precision batch_size image_size"
+    )
     assert arguments(vit_jax.load_config) == "name overrides"
     assert arguments(vit_jax.train) == "config workdir data module code allow_changed_code extend"
     assert arguments(train_step).startswith("state batch key model task optimizer")

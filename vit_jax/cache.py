@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import platformdirs
@@ -20,6 +20,12 @@ MAX_ROW_BYTES = 2**28  # Past this, an entry keeps only the rows that were last 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("ANNOTATED_VIT_CACHE") or platformdirs.user_cache_dir("annotated-vit")
     return Path(root).expanduser().absolute() / name
+
+
+def scratch_file() -> IO[bytes]:
+    """A file without a name, on the cache's disk. The system's temporary folder may be memory."""
+    cache_folder("arrays").mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=cache_folder("arrays"))
 
 
 def digest(*parts: object) -> str:

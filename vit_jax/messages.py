@@ -79,7 +79,7 @@ def printable(text: str) -> str:
 
 def is_fraction(score: str) -> bool:
     """Says whether this score is stored as a fraction, and so is shown as a percentage."""
-    return any(word in score for word in ("accuracy", "exact_match", "share", "average_precision"))
+    return bool(re.search(r"accuracy|exact_match|share|average_precision|(^|_)m?iou($|_)", score))
 
 
 def as_text(score: str, value: float) -> str:

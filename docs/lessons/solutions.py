@@ -180,3 +180,21 @@ def seeds_needed(std, margin):
 
 def false_positive_rate(ideas):
     return 1 - 0.95**ideas
+
+
+# %% [markdown]
+# ## 11. The cost of attention
+#
+# Each half is shrunk to the larger of the two largest scores. The global blocks keep a third of the
+# pairs however large the image is, so such a model is still quadratic, only three times cheaper.
+
+
+# %%
+def joined(first, second):
+    largest = np.maximum(first[0], second[0])
+    one, other = np.exp(first[0] - largest), np.exp(second[0] - largest)
+    return (one * first[2] + other * second[2]) / (one * first[1] + other * second[1])
+
+
+def fraction_of_pairs(tokens, side):
+    return (4 + 8 * side**2 / tokens) / 12

@@ -9,6 +9,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import vit_jax
+from tests.tasks.test_segmentation import write_paintings
 from vit_jax.config import packaged_configs
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.training.train import prepare
@@ -23,13 +24,15 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "platform"), CASES)
-def test_the_step_lowers(name, platform, colours, trained, monkeypatch):
+def test_the_step_lowers(name, platform, colours, trained, monkeypatch, tmp_path):
     if jax.default_backend() != "gpu":
         stand_in = types.SimpleNamespace(cudnn_get_version=lambda: 91200)
         monkeypatch.setattr(cudnn, "cuda_versions", stand_in)
     jax.clear_caches()
     config = vit_jax.load_config(name, {"train.precision": "bfloat16", "runtime.devices": 2})
     sources = {"translation": "toy", "regression": "digits"}
+    if config.task == "segmentation":
+        sources[config.task] = str(write_paintings(tmp_path))
     config.data.source = sources.get(config.task, str(colours))
     if config.task != "translation":
         config.teacher = str(trained) if config.model.distill_token else ""

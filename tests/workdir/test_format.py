@@ -68,7 +68,8 @@ def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, m
 
     before, lines = snapshot(workdir), read_metrics(workdir)
     scores = vit_jax.load(workdir, **options).evaluate()
-    assert scores["loss"] == pytest.approx(expected["stored_loss"], rel=1e-4)
+    score, rounding = ("miou", 100) if name == "masks" else ("loss", 1)  # A pixel may tip over.
+    assert scores[score] == pytest.approx(expected[f"stored_{score}"], rel=1e-4 * rounding)
     assert snapshot(workdir) == before
 
     results = vit_jax.train(config, workdir, **options)

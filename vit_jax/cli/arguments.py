@@ -15,7 +15,8 @@ from vit_jax.messages import InputError, cannot_write
 def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
     precision = getattr(arguments, "precision", "float32")
     batch_size = getattr(arguments, "batch_size", 0)
-    return LoadOptions.of(arguments.code, arguments.allow_changed_code, precision, batch_size)
+    size = getattr(arguments, "image_size", None)
+    return LoadOptions.of(arguments.code, arguments.allow_changed_code, precision, batch_size, size)
 
 
 def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:

@@ -31,6 +31,8 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         _print_classification(scores)
     elif images:
         print(f"{scores['split']}: {_numbers(scores)}, {scores['examples']:,} examples")
+        if "worst_images" in scores:
+            _print_masks(scores)
         if {"mean_average_precision", "per_class"} <= scores.keys():
             _print_classes(scores)
             _print_mistakes(scores, "Worst mistakes: the surest wrong yes or no")
@@ -83,6 +85,15 @@ def _print_classes(scores: dict[str, Any]) -> None:
         cells = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
         cells += f" {row['average_precision']:7.1%}" if ranked else ""
         print(f"{cells} {row['examples']:9,}  {printable(name)}")
+
+
+def _print_masks(scores: dict[str, Any]) -> None:
+    print("\n    IoU       pixels  class")
+    for name, row in scores["per_class"].items():
+        print(f"{row['iou']:7.1%} {row['pixels']:12,}  {printable(name)}")
+    print("\nWorst images, by their own mIoU")
+    for worst in scores["worst_images"][:10]:
+        print(f"{worst['miou']:7.1%}  {printable(worst['path'])}")
 
 
 def _print_mistakes(scores: dict[str, Any], title: str) -> None:

@@ -34,6 +34,8 @@ def run_explain(arguments: argparse.Namespace) -> None:
     is_page = form.startswith("htm")
     model = exact_model(arguments)
     if isinstance(model, Classifier):
+        if model.is_segmenter:
+            raise InputError("To see a segmenter's answers, run predict with --out=DIR --overlay.")
         arguments.inputs = [path for path, _ in named_images(arguments.inputs)]
     inputs = arguments.inputs
     if len(inputs) > (MAX_INPUTS if is_page else 1):

@@ -165,12 +165,14 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--skip-unreadable", action="store_true", help="leave out images that cannot be read")
     add("--json", action="store_true", help="print one JSON object")
 
-    predict = command("predict", "Names the class of each image.")
+    predict = command("predict", "Names the class of each image, or of each of its pixels.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="images, folders or both")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
     named = "classes to choose from, for a model that reads text, such as SigLIP"
     predict.add_argument("--labels", metavar="cat,dog", help=named)
     predict.add_argument("--prompt", metavar="TEXT", help='default: "an image of a {}."')
+    predict.add_argument("--out", metavar="DIR", help="for a segmenter: where its masks go")
+    predict.add_argument("--overlay", action="store_true", help="also draw them, in DIR/overlays")
     form = predict.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each image")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
@@ -220,6 +222,9 @@ def _commands(program: str) -> dict[str, _Parser]:
     add = command("translate", "Translates sentences.").add_argument
     add("text", metavar="TEXT", nargs="*", default=[], help="default: each line of standard input")
     add("--beam", type=_count, default=5, metavar="N", help="1 is greedy search (default: 5)")
+    for name in ("predict", "embed", "evaluate"):
+        sizes = "a side, or ROWSxCOLUMNS, in whole patches (default: the model's own)"
+        commands[name].add_argument("--image-size", metavar="N", help=sizes)
     for name in ("evaluate", "report", "audit"):
         _add_table_flags(commands[name])
     return commands

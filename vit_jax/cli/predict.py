@@ -36,6 +36,12 @@ def run_predict(arguments: argparse.Namespace) -> int:
     elif arguments.prompt:
         raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
     model.require_head()
+    if model.is_segmenter:
+        from vit_jax.cli.segment import predict_masks
+
+        return predict_masks(model, arguments)
+    if arguments.out or arguments.overlay:
+        raise InputError("--out and --overlay are for a segmenter's masks. For a table, use --csv.")
     top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
     images = list(named_images(arguments.paths))
     table, columns = csv.writer(sys.stdout, lineterminator="\n"), []

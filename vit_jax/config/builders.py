@@ -13,7 +13,8 @@ from vit_jax.config import default_config, load_config, resolve, typed
 from vit_jax.config.combinations import attention_keys, changed, model_dimensions
 from vit_jax.config.keys import flatten, nest
 from vit_jax.config.own_keys import ARCHITECTURE, PARTS, own_fields
-from vit_jax.data.sources import FROM_PYTHON, absolute_source, name_of_source
+from vit_jax.data.masks import read_legend
+from vit_jax.data.sources import FROM_PYTHON, absolute_source, is_loose, name_of_source
 from vit_jax.messages import InputError, say
 from vit_jax.models import PRESETS, Attention, ConvStem, EncoderBlock, Mlp, ResNet, ViT
 from vit_jax.models.backbone import fields_of
@@ -54,12 +55,17 @@ def total_steps(config: ConfigDict, steps_per_epoch: int) -> int:
     return config.train.steps or config.train.epochs * steps_per_epoch
 
 
+def task_class(config: ConfigDict) -> Any:
+    """The class of an image task."""
+    return IMAGE_TASKS.get(config.task) or own_code.find(config.task)
+
+
 def build_task(config: ConfigDict) -> Task:
     if config.task == "translation":
         from vit_jax.tasks.translation import Translation
 
         return Translation(label_smoothing=config.train.label_smoothing)
-    cls = IMAGE_TASKS.get(config.task) or own_code.find(config.task)
+    cls = task_class(config)
     if inspect.isabstract(cls):
         raise InputError(
             f"task={config.task} must define {', '.join(sorted(cls.__abstractmethods__))}."
@@ -82,6 +88,16 @@ def build_task(config: ConfigDict) -> Task:
     mixing = ("augment.mixup", "augment.cutmix", "data.balance", "transfer.method")
     if cls.labels == "optional" and (unfit := changed(config, *mixing)):
         raise InputError(f"{', '.join(unfit)} needs a label for every image. Leave it out.")
+    if cls.labels == "masks":
+        unfit = changed(
+            config, "augment.mixup", "augment.cutmix", "train.image_sizes", "data.crop_"
+        )
+        if unfit := unfit + [x for x in changed(config, "data.resize") if "squash" not in x]:
+            raise InputError(f"{', '.join(unfit)} does not work with masks. Leave it out.")
+        legend = read_legend(Path(config.data.source)) if is_loose(config.data.source) else []
+        settings |= {"legend": legend, "ignore_index": config.data.ignore_index}
+    elif unused := changed(config, "data.ignore_index"):
+        raise InputError(f"{unused[0]} is for --config=segmentation.")
     return cls(**settings)
 
 

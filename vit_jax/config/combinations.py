@@ -44,6 +44,7 @@ def attention_keys(model: ConfigDict) -> list[str]:
         if model.positions.endswith(("relative", "rope"))
         else []
     )
+    keys += [f"model.window={model.window}"] if model.window else []
     return [*keys, "model.qk_norm=True"] if model.qk_norm else keys
 
 
@@ -88,7 +89,8 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
 def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
     if own_module:
         yield "init_from brings its own architecture. Leave out either it or the module."
-    free = ("model.pool", "model.dropout", "model.drop_path", "model.skip_unread")
+    free: tuple[str, ...] = ("model.pool", "model.dropout", "model.drop_path", "model.skip_unread")
+    free += ("model.window", "model.global_every")
     if fixed := [k for k in changed(config, "model.", "stem.", "init.") if not k.startswith(free)]:
         yield (
             f"init_from sets the architecture and the weights. Leave out {', '.join(fixed)}. If "
@@ -149,6 +151,8 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
     yield from _head_problems(size["width"], size["num_heads"])
     if config.model.positions == "rope" and size["width"] % (4 * size["num_heads"]):
         yield "model.positions=rope needs a model.width that is a multiple of 4 x model.num_heads."
+    if config.model.window and config.model.patch_dropout:
+        yield "model.window needs every patch. Leave out it or model.patch_dropout."
     if config.model.sincos_base and "sincos" not in config.model.positions:
         yield "model.sincos_base is for model.positions=sincos. Set it to 0."
     if config.model.mlp == "swiglu" and config.model.activation != "gelu":

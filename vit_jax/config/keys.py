@@ -161,6 +161,8 @@ CLASSIFICATION = {
     # Whether every training image is read before the first step. auto: up to 100,000 of them.
     "data.scan": one_of("auto", "always", "never"),
     "data.shuffle_buffer": at_least(0, 0),  # Rows of parquet files that are mixed. 0: choose.
+    # A mask's value for "no label". -1: 255 among indices, and none among grey levels or colours.
+    "data.ignore_index": between(-1, 2**16 - 1, -1),
     "data.balance_classes": Key(False),  # Draw each class equally often.
     "runtime.stream": one_of("auto", "always", "never"),  # auto: past 1 GiB of pixels.
     "model.name": or_own("vit", "resnet"),  # The fields of your own classes become `model.*` keys.
@@ -172,6 +174,10 @@ CLASSIFICATION = {
     "model.sincos_base": at_least(0, 0.0),  # Of "sincos". 0: the grid's longer side.
     "model.registers": between(0, 1024, 0),
     "model.qk_norm": Key(False),
+    "model.window": between(
+        0, MAX_SIDE, 0
+    ),  # The side of attention's windows, in patches. 0: none.
+    "model.global_every": between(1, MAX_DEPTH, 3),  # With windows, every Nth block has none.
     "model.patch_dropout": fraction(0.0),  # The fraction of patches that training leaves out.
     "model.patch_overlap": between(0, 64, 0),  # How far each patch reaches past its edges.
     "model.size": one_of("mini", "Ti", "S", "B", "L"),

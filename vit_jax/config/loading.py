@@ -100,7 +100,7 @@ def resolve(
     values = {name: key.default for name, key in keys.items()}
     if missing := [name for name in values if values[name] is REQUIRED and name not in given]:
         raise InputError(f"{missing[0]} has no default. Give it, with --config.{missing[0]}=VALUE.")
-    return nest(values | {name: _checked(name, keys[name], given[name]) for name in given})
+    return nest(values | {name: checked(name, keys[name], given[name]) for name in given})
 
 
 def _still_meant(
@@ -133,21 +133,21 @@ def _without_rivals(
     for epochs in overrides.keys() & {"train.epochs", "optimizer.warmup_epochs"}:
         steps = epochs.replace("epochs", "steps")
         before = written.get(epochs, keys[epochs].default)
-        if not _checked(steps, keys[steps], overrides.get(steps, 0)):
+        if not checked(steps, keys[steps], overrides.get(steps, 0)):
             unset[steps] = 0
-        elif _checked(epochs, keys[epochs], overrides[epochs]) != before:
+        elif checked(epochs, keys[epochs], overrides[epochs]) != before:
             raise InputError(f"{epochs} and {steps} set the same thing. Give only one.")
     return overrides | unset
 
 
-def _checked(name: str, key: Key, given: Any) -> Any:
+def checked(name: str, key: Key, given: Any) -> Any:
     kind = key.kind or type(key.default)
     try:
         value = _convert(given, kind)
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         expected = _TYPES[kind] + (f" ({key.expected})" if key.expected else "")
         raise InputError(f"{name}={given!r} is not valid. It must be {expected}.") from None
-    if name == "data.image_size" and len(value) == 1:
+    if name in ("image_size", "data.image_size") and len(value) == 1:
         value *= 2
     if not key.accepts(value):
         raise InputError(f"{name}={given!r} is not valid. It must be {key.expected}.")

@@ -5,12 +5,14 @@ depend on how the batch is spread over devices.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from vit_jax.data.masks import IGNORED
 from vit_jax.data.randaugment import KINDS, Pixels
 
 Batch = Float[Array, "batch rows columns channels"]
@@ -34,12 +36,15 @@ class Augmentation:
     greyscale: float = 0.0
     randaugment_kind: str = "deit"
     is_rgb: bool = True  # Other channels have no colours to change.
+    moves_targets: bool = False  # Whether they are masks.
 
     def __call__(
         self, keys: PRNGKeyArray, images: Array, targets: Targets, visits: Int[Array, " batch"]
     ) -> tuple[Batch, Targets]:
         """`visits` goes up by one each time that an example comes round again."""
         images = jax.vmap(self.change_one)(keys, images, visits)
+        if self.moves_targets:
+            targets = jax.vmap(self.move_mask)(keys, targets, visits)
         if self.mixup_alpha or self.cutmix_alpha:
             # Neighbours in the batch are mixed with each other: they share a device.
             partner = jnp.minimum(jnp.arange(len(images)) ^ 1, len(images) - 1)
@@ -52,6 +57,7 @@ class Augmentation:
             crop_padding=self.crop_padding,
             flip=self.flip,
             fill=self.fill,
+            moves_targets=self.moves_targets,
             randaugment_ops=0,
             randaugment_magnitude=0.0,
             erase_probability=0.0,
@@ -59,18 +65,32 @@ class Augmentation:
             cutmix_alpha=0.0,
         )
 
-    def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
-        crop_key, flip_key, ops_key, erase_key, _ = jax.random.split(key, 5)
+    def _moved(self, key: PRNGKeyArray, image: Array, visit: Array, enlarge: Any) -> Array:
+        crop_key, flip_key, *_ = jax.random.split(key, 5)
         if self.crop_area < 1:
             box = random_part(jax.random.fold_in(crop_key, 1), image.shape, self.crop_area)
-            image = enlarged(image, box)
+            image = enlarge(image, box)
         if self.crop_padding:
             image = random_crop(crop_key, image, self.crop_padding, self.fill == "mirror_grey")
         if self.flip != "none":
             # Alternating shows both views in any two epochs (Jordan 2024, arXiv:2404.00498).
             flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
             image = jnp.where(flip, image[:, ::-1], image)
-        image = image.astype(jnp.float32)
+        return image
+
+    def move_mask(self, key: PRNGKeyArray, mask: Array, visit: Array) -> Array:
+        """Moves a mask as `change_one` moves its image. What comes in from outside has no label."""
+        mask = self._moved(key, mask[..., None] - IGNORED, visit, _enlarged_mask) + IGNORED
+        if self.randaugment_ops:
+            draws = self.randaugment_ops, self.randaugment_magnitude
+            mask = KINDS[self.randaugment_kind](
+                jax.random.split(key, 5)[2], mask, *draws, is_rgb=False
+            )
+        return mask[..., 0]
+
+    def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Pixels:
+        _, _, ops_key, erase_key, _ = jax.random.split(key, 5)
+        image = self._moved(key, image, visit, enlarged).astype(jnp.float32)
         if self.colour_jitter or self.greyscale:
             colour_key = jax.random.fold_in(ops_key, 1)
             image = recoloured(colour_key, image, self.colour_jitter, self.greyscale)
@@ -153,6 +173,15 @@ def enlarged(image: Array, box: Float[Array, "4"]) -> Pixels:
     return jax.image.scale_and_translate(
         pixels, image.shape, (0, 1), scale, -box[:2] * scale, "linear"
     )
+
+
+def _enlarged_mask(mask: Array, box: Float[Array, "4"]) -> Array:
+    """Takes the nearest pixel. A blend of the classes 2 and 4 would not be the class 3."""
+    down, across = (
+        (box[axis] + (jnp.arange(n) + 0.5) / n * box[2 + axis]).astype(int)
+        for axis, n in enumerate(mask.shape[:2])
+    )
+    return mask[down][:, across]
 
 
 # Colour jitter and greyscale (Chen et al. 2020, arXiv:2002.05709, section 3).

@@ -17,7 +17,7 @@ import numpy as np
 from vit_jax.data.sampling import stratified_order
 
 BLOCK, BLOCK_BYTES = "block", "block bytes"  # Columns of `Examples`. Block 0 stands for none.
-WINDOW_BYTES = 2**28
+WINDOW_BYTES, WINDOW_ROWS = 2**28, 100_000  # Whichever is less, unless the classes need more.
 MIN_BLOCKS = 8
 BLOCKS_PER_LANE, MAX_LANES = 16, 64
 
@@ -80,9 +80,10 @@ class Window:
         # Where the data is sorted by class, a window needs more blocks to mix a batch well.
         in_a_block = len(np.unique(kinds * count + numbers)) / count
         for_classes = min(len(np.unique(kinds)), batch_size) / in_a_block
-        chosen = examples * count / len(rows) or max(WINDOW_BYTES / size, MIN_BLOCKS, for_classes)
+        usual = min(WINDOW_BYTES / size, WINDOW_ROWS * count / len(rows))
+        chosen = examples * count / len(rows) or max(usual, MIN_BLOCKS, for_classes)
         width = min(math.ceil(chosen), count)
-        CACHE.limit = 1.25 * max(WINDOW_BYTES, (width + 1) * size)
+        CACHE.limit = 1.25 * max(usual, width + 1) * size
         blocks = np.full(len(labels), -1, np.int32)
         blocks[rows] = numbers
         return cls(blocks, kinds[firsts], width) if width < count else None

@@ -5,8 +5,10 @@ image's sides, and a small one would be blurred. So training crops first, and re
 """
 
 import dataclasses
+import importlib.util
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -15,6 +17,10 @@ from vit_jax.data.augment import MAX_STRETCH
 from vit_jax.data.bands import AnyImage, by_channel
 from vit_jax.data.decoding import Needed, in_srgb
 from vit_jax.data.preprocessing import Preprocessing
+
+# It has no wheel for Linux on Arm.
+simd: Any = importlib.util.find_spec("cykooz_resizer") and importlib.import_module("cykooz_resizer")
+_FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom"}
 
 Size = tuple[int, int]  # Width and height, as Pillow has them.
 Box = tuple[float, float, float, float]  # Left, top, right and bottom.
@@ -61,22 +67,26 @@ class RandomCrop:
 
         return needed
 
-    def cut(self, image: AnyImage, draws: Sequence[float]) -> np.ndarray:
-        """Gives the crop at the model's size. The image may be only the part that it `needs`."""
-        fit, info = self.preprocessing, image.info
+    def _corners(self, image: AnyImage, draws: Sequence[float]) -> tuple[int, int, int, int]:
+        """The box in whole pixels of the image, which may be only the part that it `needs`."""
+        info = image.info
         box = self.box(info.get("whole_size", image.size), draws)
         left, top, right, bottom = (round(x * info.get("scale", 1)) for x in box)
         left, top = min(left, image.width - 1), min(top, image.height - 1)
-        corners = left, top, max(right, left + 1), max(bottom, top + 1)
+        return left, top, max(right, left + 1), max(bottom, top + 1)
+
+    def part(self, image: AnyImage, draws: Sequence[float]) -> list[float]:
+        """The same box, as fractions of the whole image's width and height."""
+        whole = np.multiply(image.info.get("whole_size", image.size), image.info.get("scale", 1))
+        return np.minimum(self._corners(image, draws) / np.tile(whole, 2), 1).tolist()
+
+    def cut(self, image: AnyImage, draws: Sequence[float]) -> np.ndarray:
+        """Gives the crop at the model's size."""
+        fit, info, corners = self.preprocessing, image.info, self._corners(image, draws)
 
         def cut(whole: Image.Image) -> Image.Image | np.ndarray:
-            method = Image.Resampling[fit.interpolation.upper()]
             is_padded = fit.resize == "pad"
-            part = (
-                whole.crop(corners)
-                if is_padded
-                else whole.crop(corners).resize(fit.size[::-1], method)
-            )
+            part = whole.crop(corners) if is_padded else _resized(whole, corners, fit)
             part = in_srgb(part, info["profile"]) if info.get("profile") else part
             return fit.fit(part) if is_padded else part
 
@@ -92,3 +102,21 @@ class RandomCrop:
         )
         is_shrunk = widths.max() > columns or heights.max() > rows
         return bool(is_cut or (self.least_area < 1 and (is_shrunk or self.uniform != "area")))
+
+
+def _resized(image: Image.Image, corners: tuple[int, ...], fit: Preprocessing) -> Image.Image:
+    """Pillow's filters, to within a level, from a library that takes under half the time."""
+    (left, top, right, bottom), size = corners, fit.size[::-1]
+    if not (simd and image.mode == "RGB" and fit.interpolation in _FILTERS):
+        return image.crop((left, top, right, bottom)).resize(
+            size, Image.Resampling[fit.interpolation.upper()]
+        )
+    options = simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType[_FILTERS[fit.interpolation]]),
+        use_alpha=False,
+        crop_box=simd.CropBox(
+            left, top, min(right, image.width) - left, min(bottom, image.height) - top
+        ),
+    )
+    simd.Resizer().resize_pil(image, part := Image.new("RGB", size, None), options)
+    return part

@@ -81,7 +81,7 @@ def decoded(image: Any, reading: DecodeOptions = AS_DECLARED) -> Any:
     if isinstance(image, bytes):
         return read_image(io.BytesIO(image), reading)
     if isinstance(image, Image.Image):
-        with _as_unreadable():  # Pillow may not have read its file yet.
+        with as_unreadable():  # Pillow may not have read its file yet.
             return _bands(image, reading) if reading.channels else to_rgb(image, reading)
     if not hasattr(image, "shape"):
         raise UnreadableImage(f"an image is a path, a Pillow image or an array, not {type(image)}")
@@ -97,7 +97,7 @@ def read_image(file: str | Path | BinaryIO, reading: DecodeOptions = AS_DECLARED
     """
     # Given a path, Pillow maps some TIFFs into memory, and then misreads the rotated ones.
     with (
-        _as_unreadable(str(file)),
+        as_unreadable(str(file)),
         open(file, "rb") if isinstance(file, str | Path) else file as stream,
     ):
         start = stream.read(len(_NPY))
@@ -119,7 +119,7 @@ def read_image(file: str | Path | BinaryIO, reading: DecodeOptions = AS_DECLARED
 
 
 @contextlib.contextmanager
-def _as_unreadable(name: str = "") -> Iterator[None]:
+def as_unreadable(name: str = "") -> Iterator[None]:
     try:
         yield
     except UnreadableImage:
@@ -199,6 +199,8 @@ def _part_of_jpeg(image: Image.Image, data: bytes, needed: Needed) -> Image.Imag
         image = Image.open(io.BytesIO(_with_height(data, image.size, rows)), formats=["JPEG"])
     drafted = image.draft(None, tuple(math.ceil(side * scale) for side in image.size))  # type: ignore[arg-type]
     profile = image.info.pop("icc_profile", None) if image.mode == "RGB" else None
+    # In one piece, since after each the thread must wait for Python's lock.
+    image.decodermaxblock = len(data)  # type: ignore[attr-defined]
     image.load()
     image = image if image.mode == "RGB" and orientation == 1 else to_rgb(image)
     scale = drafted[1][2] / width if drafted else 1.0
@@ -223,7 +225,7 @@ def _bands(image: Image.Image, reading: DecodeOptions) -> Bands:
     is_deep = image.mode.startswith(("I", "F"))
     if not is_deep and (reading.channels in (1, 3, ANY_CHANNELS) or image.mode == "P"):
         image = to_rgb(image).convert("L" if reading.channels == 1 else "RGB")
-    array = np.asarray(_upright(image))
+    array = np.asarray(upright(image))
     return Bands.of(array, reading.channels, "samples").as_kind(reading.values)
 
 
@@ -274,9 +276,9 @@ def to_rgb(
     low = low_bytes(image, stream) if depth.bits else None
     profile = image.info.get("icc_profile")
     is_open = depth.deep and not depth.bits and image.mode != "F"  # Its depth is not settled.
-    image, peak = _upright(image), 0.0
+    image, peak = upright(image), 0.0
     if image.mode.startswith(("I", "F")) or low:
-        image, peak = _in_8_bits(image, low and _upright(low), depth)
+        image, peak = _in_8_bits(image, low and upright(low), depth)
     elif depth.deep:
         peak = (int(np.asarray(image)[..., :3].max()) + 0.99) / 256
     image = _opaque(in_srgb(image, profile) if profile else image)
@@ -312,7 +314,7 @@ def _opaque(image: Image.Image) -> Image.Image:
     return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
     """Gives a rotated copy without EXIF. Pillow's own function fails on a mistyped tag."""
     bare = image.copy()
     bare.info = {key: image.info[key] for key in image.info.keys() & {"transparency"}}

@@ -35,9 +35,8 @@ class Examples:
     columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # A hash of each source that has an index, and is not loose files. It does not depend on a path.
     identities: frozenset[str] = frozenset()
-    curated: bool = (
-        False  # Whether it is a packaged dataset, whose makers have chosen its examples.
-    )
+    curated: bool = False  # Whether it is a packaged dataset, whose makers chose its examples.
+    dense: bool = False  # Whether each label is the path of a mask.
 
     @classmethod
     def of_files(cls, paths: Sequence[str]) -> Self:
@@ -134,7 +133,7 @@ def class_names_of(source: Source) -> list[str]:
     return list(next(iter(source.values())).class_names)
 
 
-def source_of_files(splits: dict[str, list[tuple[str, str]]]) -> Source:
+def source_of_files(splits: dict[str, list[tuple[str, str]]], dense: bool = False) -> Source:
     """Makes a source from each split's (path, label) pairs."""
     class_names = sorted({label for pairs in splits.values() for _, label in pairs})
     index = {name: number for number, name in enumerate(class_names)}
@@ -143,6 +142,7 @@ def source_of_files(splits: dict[str, list[tuple[str, str]]]) -> Source:
             [path for path, _ in pairs],
             np.array([index[label] for _, label in pairs], np.int32),
             class_names,
+            dense=dense,
         )
         for split, pairs in splits.items()
         if pairs

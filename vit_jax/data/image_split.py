@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import PIL
 
-from vit_jax.cache import Arrays, cached_arrays, cached_rows, digest
+from vit_jax.cache import Arrays, cached_arrays, cached_rows, digest, file_checksums
 from vit_jax.data.bands import AnyImage, Bands
 from vit_jax.data.crops import Draws, RandomCrop
 from vit_jax.data.decoding import (
@@ -60,7 +60,9 @@ class ImageSplit:
         reading = dataclasses.replace(self.examples.reading, needed=crop.needs(draws))
         row, image = self.open(example["row"], reading)
         crops = [crop.cut(image, each) for each in draws]
-        return self._example(row, example.get("pixels", crops[0])) | {"crops": crops}
+        if self.examples.dense:
+            example["part"] = crop.part(image, draws[0])
+        return example | self._example(row, example.get("pixels", crops[0])) | {"crops": crops}
 
     def _example(self, row: int, pixels: np.ndarray) -> dict[str, Any]:
         return {
@@ -119,7 +121,10 @@ class ImageSplit:
         return self.pixels(np.linspace(0, len(self) - 1, count).astype(int))
 
     def fingerprint(self) -> str:
-        return f"{len(self)} images, fingerprint {digest(self.hashes, self.labels)[:16]}"
+        labels = self.labels
+        if self.examples.dense:
+            labels = file_checksums([self.label(row) for row in range(len(self))])
+        return f"{len(self)} images, fingerprint {digest(self.hashes, labels)[:16]}"
 
 
 def read_splits(

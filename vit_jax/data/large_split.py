@@ -54,8 +54,9 @@ class LargeSplit(ImageSplit):
             except UnreadableImage as error:
                 self.hashes[other], self.problems[other] = FAILED, str(error)
                 continue
-            found = COPY if (found := quick_hash(image)) in self.held_out else found
-            self.hashes[other] = max(found, int(self.hashes[other]))
+            if (found := int(self.hashes[other])) in (NOT_READ, FAILED):
+                found = COPY if (found := quick_hash(image)) in self.held_out else found
+                self.hashes[other] = max(found, int(self.hashes[other]))
             if found != COPY:
                 return other, image
         raise InputError(

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from vit_jax.data.masks import IGNORED
+
 Pixels = Float[Array, "rows columns channels"]
 Operation = Callable[[Pixels, Array], Pixels]
 FILL = 128.0  # What a geometric operation brings in from outside the image.
@@ -80,7 +82,10 @@ GEOMETRIC_OPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 
 
 def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
-    """All of GEOMETRIC_OPS in one resampling, about the centre, each at a level of its own."""
+    """All of GEOMETRIC_OPS in one resampling, about the centre, each at a level of its own.
+
+    An image of integers is a mask, whose values must not be blended.
+    """
     rows, columns, _ = image.shape
     angle, shear_x, shear_y, right, down = levels * jnp.array([jnp.pi / 6, 0.3, 0.3, 0.45, 0.45])
     middle_y, middle_x = (rows - 1) / 2, (columns - 1) / 2
@@ -89,7 +94,8 @@ def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
     from_y = jnp.sin(angle) * x + jnp.cos(angle) * y + shear_y * x + down * rows + middle_y
 
     def channel(values: Array) -> Array:
-        return jax.scipy.ndimage.map_coordinates(values, [from_y, from_x], order=1, cval=FILL)
+        order, fill = (0, IGNORED) if jnp.issubdtype(image.dtype, jnp.integer) else (1, FILL)
+        return jax.scipy.ndimage.map_coordinates(values, [from_y, from_x], order, cval=fill)
 
     return jax.vmap(channel, in_axes=2, out_axes=2)(image)
 

@@ -80,6 +80,8 @@ class DataOptions(TableOptions):
 
     def is_large(self, examples: Sized) -> bool:
         """Says whether these are too many to read before the first step."""
+        if getattr(examples, "dense", False):  # Every mask is read in any case.
+            return False
         return self.scan == "never" or (self.scan == "auto" and len(examples) > MAX_SCANNED)
 
     def with_room_for_val(self, splits: dict[str, T]) -> dict[str, T]:

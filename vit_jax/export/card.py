@@ -57,6 +57,7 @@ def _template(name: str, **values: Any) -> str:
 def onnx_snippet(model: Any, file: str, in_int8: bool = False) -> str:
     """Writes the card's Python snippet, which repeats `Preprocessing.fit` for this model."""
     about = {"fit": model.preprocessing, "named": bool(model.class_names), "in_int8": in_int8}
+    about["is_segmenter"] = model.is_segmenter
     return _template("snippet.py.jinja", file=repr(file), **about)
 
 
@@ -94,6 +95,8 @@ def _header(model: Any, form: str) -> str:
         pipeline = "translation"
     elif not model.class_names:
         pipeline = "image-feature-extraction"
+    elif model.is_segmenter:
+        pipeline = "image-segmentation"
     elif isinstance(model.task, Classification):
         pipeline = "image-classification"
     base = re.match(r"hf:([\w.-]+(?:/[\w.-]+)?)", model.metadata.config.get("init_from", ""))
@@ -109,7 +112,13 @@ def _command(model: Any) -> list[str]:
     if model.metadata.reads_text:
         return ["annotated-vit", "translate", ".", "A sentence."]
     if model.class_names:
-        return ["annotated-vit", "predict", ".", "image.jpg"]
+        return [
+            "annotated-vit",
+            "predict",
+            ".",
+            "image.jpg",
+            *(["--out=masks"] if model.is_segmenter else []),
+        ]
     return ["annotated-vit", "embed", ".", "image.jpg", "--out=features.npz"]
 
 

@@ -56,7 +56,9 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     weights_path(file).unlink(missing_ok=True)
     save(graph, file)
     exact = np.asarray(finished(model.outputs(pixels)))
-    found = agreement(exact, run_file(file, *pixels[:, None]), output, task.categorical)
+    found = agreement(
+        exact, run_file(file, *pixels[:, None]), output, task.categorical or model.is_segmenter
+    )
     fraction = weight_bytes(graph) / whole
     return f"in int8 its weights have {fraction:.0%} of float32's size. On {trial[1]}, {found}"
 
@@ -78,7 +80,7 @@ def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]
 # How far a rounded model is from its original, on real images. Noise would say nothing of it.
 
 
-MAX_IMAGES = 300
+MAX_IMAGES, MAX_IMAGES_WITH_MASKS = 300, 16
 CROPS = 64
 LEAST_AGREEMENT = 0.98
 
@@ -86,7 +88,8 @@ LEAST_AGREEMENT = 0.98
 def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
     """Gives images to check int8 on, and their description: the source's, or the run's own."""
     if source:
-        splits = open_source(source, labels="optional", table=TableOptions(label_column=NONE))
+        unlabelled = "optional", TableOptions(label_column=NONE)
+        splits = open_source(source, "", *(("masks", None) if model.is_segmenter else unlabelled))
         name = next(n for n in ("val", "test", *splits) if n in splits)
     else:
         try:
@@ -97,7 +100,8 @@ def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
             say("Note: to measure the agreement on images like yours, add --data=SOURCE.")
             return _crops(model), f"{CROPS} crops of two stock photographs"
         name, splits = found.name, found.splits
-    rows = sample(np.zeros(len(splits[name]), int), MAX_IMAGES, seed=0)
+    count = MAX_IMAGES_WITH_MASKS if model.is_segmenter else MAX_IMAGES
+    rows = sample(np.zeros(len(splits[name]), int), count, seed=0)
     split = evaluation.read(model, name, splits[name].take(rows), skip_unreadable=True)
     return split.pixels(np.arange(len(split))), f"{len(split)} image(s)"
 

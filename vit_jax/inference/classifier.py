@@ -14,7 +14,7 @@ from flax.traverse_util import unflatten_dict
 from vit_jax import own_code
 from vit_jax.config.builders import inference_runtime
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.inference import evaluation, zero_shot
+from vit_jax.inference import evaluation, segmenting, zero_shot
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.image_runner import (
     ImageRunner,
@@ -23,7 +23,7 @@ from vit_jax.inference.image_runner import (
     pick_outputs,
     pick_outputs_and_head_inputs,
 )
-from vit_jax.inference.inputs import FittedImages, as_batch
+from vit_jax.inference.inputs import FittedImages, as_batch, whole
 from vit_jax.messages import InputError
 from vit_jax.models.backbone import Backbone
 from vit_jax.tasks import Task
@@ -75,6 +75,10 @@ class Classifier:
         """The weights as Flax takes them, for `module.apply(variables, images, train=False)`."""
         return unflatten_dict(self.weights, sep="/")
 
+    @property
+    def is_segmenter(self) -> bool:
+        return self.task.labels == "masks"
+
     @functools.cached_property
     def runner(self) -> ImageRunner:
         runtime = inference_runtime(self.metadata.as_config(), self.batch_size)
@@ -100,14 +104,18 @@ class Classifier:
         """The `top_k` most probable classes, for one image or as a list for several.
 
         A model with a text tower chooses among any `labels`. With a task of the user's own, the
-        attributes are what its `predictions` gives.
+        attributes are what its `predictions` gives. A segmenter gives a `mask`.
         """
         model = self if labels is None else self.with_labels(labels, prompt)
         batch, single = as_batch(images)
+        if self.is_segmenter:
+            masks = segmenting.segment(self, (whole(x, self.preprocessing) for x in batch))
+            found = [segmenting.MaskPrediction.of(mask, self.class_names) for mask in masks]
+            return found[0] if single else found
         kind = FamiliarPrediction if model.familiarity else Prediction
         predictions = [
-            kind(**found) if names_classes(found) else types.SimpleNamespace(**found)
-            for found in model.predict_pixels(FittedImages(batch, self.preprocessing), top_k)
+            kind(**each) if names_classes(each) else types.SimpleNamespace(**each)
+            for each in model.predict_pixels(FittedImages(batch, self.preprocessing), top_k)
         ]
         return predictions[0] if single else predictions
 

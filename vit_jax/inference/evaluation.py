@@ -16,6 +16,7 @@ from vit_jax.data.image_split import ImageSplit, content_hashes, read_splits
 from vit_jax.data.sources import absolute_source, is_at_hand, name_of_source, open_source
 from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.data.splitting import DataOptions, Needs, split_images
+from vit_jax.inference import segmenting
 from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.messages import InputError, say, say_once
 from vit_jax.pretrained import imagenet
@@ -198,6 +199,8 @@ def read(model: "Classifier", name: str, examples: Examples, skip_unreadable: bo
 
 def assess(model: "Classifier", data: ImageSplit, top_k: int) -> tuple[dict[str, Any], Any, Any]:
     """The scores and details, then the outputs and targets if the details needed them whole."""
+    if data.examples.dense:
+        return _with_groups(segmenting.assess(model, data), data), None, None
     task, batches = model.task, _outputs(model, data)
     if type(task).details is Task.details:
         return _with_groups(task.score_split(batches, data), data), None, None
@@ -221,7 +224,8 @@ def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
     ):
         raise InputError(
             "This probe was trained on every image. Its score comes from the out-of-fold outputs "
-            "of the finished run, with its code and precision. Name other images, with --data."
+            "of the finished run, with its code, precision and image size. Name other images, "
+            "with --data."
         )
     return [model.out_of_fold.of(data.hashes)]
 

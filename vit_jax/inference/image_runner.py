@@ -12,14 +12,14 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from vit_jax.cache import cached_rows, digest
+from vit_jax.cache import MAX_ARRAY_BYTES, cached_rows, digest, recall, remember, scratch_file
 from vit_jax.data.image_split import DECODER, ImageSplit
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference import int8
 from vit_jax.inference.inputs import FittedImages
 from vit_jax.inference.onnx_graph import graph_of
 from vit_jax.inference.precision import rounded, warn_if_slower, with_bfloat16
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, cannot_write
 from vit_jax.models.backbone import recording_head
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.forward import Forward
@@ -147,6 +147,40 @@ class ImageRunner:
         """Like `run`, but an image goes through a model only once, whichever command asks."""
         if jax.process_count() > 1:  # Hosts compute together, so none may skip what it has.
             return self.run(pick, split, title)
-        fitting = dataclasses.astuple(self.preprocessing)
-        key = digest(self._identity(pick), DECODER, fitting, jax.default_backend())
+        key = self._key(pick)
         return cached_rows(key, split.hashes, lambda rows: self.run(pick, split.take(rows), title))
+
+    def cached_maps(self, split: ImageSplit, title: str, pick: Pick) -> np.ndarray:
+        """The same for megabytes an image. They are kept in 16 bits, and in a temporary file."""
+        keys = [digest(self._key(pick), each) for each in split.hashes.tolist()]
+        is_alone, missing = jax.process_count() == 1, list[int]()
+        try:
+            with scratch_file() as file:
+
+                def put(row: int, maps: np.ndarray) -> tuple[int, ...]:
+                    file.seek(row * maps.nbytes)
+                    file.write(maps.tobytes())
+                    return maps.shape
+
+                for row, key in enumerate(keys):
+                    if stored := is_alone and recall(key):
+                        shape = put(row, stored["maps"])
+                    else:
+                        missing.append(row)
+                batches = (
+                    self.batches(pick, split.take(np.array(missing)), title) if missing else ()
+                )
+                for row, found in zip(missing, itertools.chain.from_iterable(batches), strict=True):
+                    shape = put(row, maps := found.astype(np.float16))
+                    if (
+                        len(keys) * maps.nbytes < MAX_ARRAY_BYTES / 2
+                    ):  # More would push each other out.
+                        remember(keys[row], {"maps": maps})
+                file.flush()
+                return np.memmap(file, np.float16, "r", shape=(len(keys), *shape))
+        except OSError as error:
+            raise cannot_write("the features", error, "ANNOTATED_VIT_CACHE") from error
+
+    def _key(self, pick: Pick) -> str:
+        fitting = dataclasses.astuple(self.preprocessing)
+        return digest(self._identity(pick), DECODER, fitting, jax.default_backend())

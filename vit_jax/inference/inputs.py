@@ -54,6 +54,15 @@ def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
     return fitted_image(_as_image(image, DecodeOptions(**preprocessing.reading)), preprocessing)
 
 
+def whole(image: Any, preprocessing: Preprocessing) -> AnyImage:
+    """One image at its own size."""
+    return _as_image(image, at_own_size(preprocessing))
+
+
+def at_own_size(preprocessing: Preprocessing) -> DecodeOptions:
+    return dataclasses.replace(DecodeOptions(**preprocessing.reading), side=0)
+
+
 def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
     return fitted_image(read_image(path, DecodeOptions(**preprocessing.reading)), preprocessing)
 

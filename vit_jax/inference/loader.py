@@ -8,6 +8,8 @@ from typing import Any
 import flax.linen as nn
 
 from vit_jax.config import default_config
+from vit_jax.config.keys import CLASSIFICATION
+from vit_jax.config.loading import checked
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.evaluation import OutOfFold
@@ -15,6 +17,7 @@ from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.onnx_graph import require_extra
 from vit_jax.inference.precision import require_known
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
+from vit_jax.models import Segmenter
 from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
@@ -37,16 +40,23 @@ Size = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class LoadOptions:
-    """The flags `--code`, `--allow-changed-code`, `--precision`, `--batch-size`."""
+    """The flags `--code`, `--allow-changed-code`, `--precision`, `--batch-size` and so on."""
 
     files: tuple[str | Path, ...] = ()
     allow_changed_code: bool = False
     precision: str = "float32"
     batch_size: int = 0  # 0 sizes it from the model.
+    image_size: tuple[int, ...] = ()  # By default, the model's own.
+    aspect: float = 0.0  # Reshapes that size to so many columns for each row, keeping its area.
 
     @classmethod
     def of(
-        cls, code: Any, allow_changed_code: bool, precision: str = "float32", batch_size: int = 0
+        cls,
+        code: Any,
+        allow_changed_code: bool,
+        precision: str = "float32",
+        batch_size: int = 0,
+        image_size: Any = None,
     ) -> "LoadOptions":
         if not isinstance(batch_size, int) or batch_size < 0:
             raise InputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
@@ -54,7 +64,8 @@ class LoadOptions:
         if precision == "int8":
             require_extra("int8")
         files = (code,) if isinstance(code, str | Path) else tuple(code or ())
-        return cls(files, allow_changed_code, precision, batch_size)
+        size = checked("image_size", CLASSIFICATION["data.image_size"], image_size or ())
+        return cls(files, allow_changed_code, precision, batch_size, size)
 
 
 def load(
@@ -65,51 +76,49 @@ def load(
     allow_changed_code: bool = False,
     precision: str = "float32",
     batch_size: int = 0,
+    image_size: int | tuple[int, int] | None = None,
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
     Loading never runs stored code. So a run with parts of the user's own needs their files as
     `code`, and one that was trained with a `module` needs that module again. With a `precision`
     of "bfloat16" or "int8", an image model's methods are faster, and round more. `batch_size`
-    is how many examples it takes at once, which by default follows from the model.
+    is how many examples it takes at once, which by default follows from the model. With an
+    `image_size`, it sees images at another resolution than it was trained at.
     """
-    return open_model(
-        model, LoadOptions.of(code, allow_changed_code, precision, batch_size), module=module
-    )
+    options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size)
+    return open_model(model, options, module=module)
 
 
 def load_classifier(
     model: str | Path, load_options: LoadOptions, purpose: str, size: Size | None = None
 ) -> Classifier:
-    if not isinstance(loaded := open_model(model, load_options, size=size), Classifier):
+    options = dataclasses.replace(load_options, image_size=size) if size else load_options
+    if not isinstance(loaded := open_model(model, options), Classifier):
         raise InputError(f"{purpose} needs an image model, and {model} translates text.")
     return loaded
 
 
 def open_model(
-    model: str | Path,
-    load_options: LoadOptions,
-    *,
-    module: nn.Module | None = None,
-    size: Size | None = None,
+    model: str | Path, load_options: LoadOptions, *, module: nn.Module | None = None
 ) -> Any:
-    """Loads any MODEL. With a `size`, an image model is adapted to images of that size."""
+    """Loads any MODEL."""
     startup.start(default_config().runtime)
     if is_importable(str(model)):
-        loaded = _imported(str(model), size)
+        loaded = _imported(str(model), load_options)
         loaded = loaded if module is None else _with_module(loaded, module)
     else:
-        loaded = _stored(model, load_options, module, size)
+        loaded = _stored(model, load_options, module)
     if isinstance(loaded, Classifier):
         loaded.precision, loaded.batch_size = load_options.precision, load_options.batch_size
+    elif load_options.image_size:
+        raise InputError(f"{model} translates text, and has no image size. Leave that out.")
     elif load_options.precision != "float32":
         say(f"Note: {load_options.precision} is for image models. Translation stays in float32.")
     return loaded
 
 
-def _stored(
-    model: str | Path, options: LoadOptions, module: nn.Module | None, size: Size | None
-) -> Any:
+def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -> Any:
     folder, (metadata, weights) = local_path(model, "A MODEL"), read_stored(model)
     metadata = with_data(metadata)
 
@@ -133,11 +142,9 @@ def _stored(
     is_meant = not given or is_stored(_with_module(loaded, module).module, metadata)
     if is_meant and require_same_code(module, task) and (folder / OUT_OF_FOLD_FILE).is_file():
         loaded.out_of_fold = OutOfFold(**read_arrays(folder / OUT_OF_FOLD_FILE))
-    if size:
-        return _at_size(loaded, size)
     if (folder / FAMILIARITY_FILE).is_file():
         loaded.familiarity = Familiarity(**read_arrays(folder / FAMILIARITY_FILE))
-    return loaded
+    return _at_size(loaded, options) if options.image_size else loaded
 
 
 def _with_module(loaded: Classifier, module: nn.Module) -> Classifier:
@@ -146,7 +153,7 @@ def _with_module(loaded: Classifier, module: nn.Module) -> Classifier:
     return dataclasses.replace(loaded, module=module)
 
 
-def _imported(model: str, size: Size | None) -> Classifier:
+def _imported(model: str, options: LoadOptions) -> Classifier:
     found = import_checkpoint(model)
     with malformed_as_input_error(model):
         weights = found.weights(model)
@@ -154,7 +161,7 @@ def _imported(model: str, size: Size | None) -> Classifier:
     metadata = Metadata(found.task, spec_of(found.module), preprocessing, found.class_names)
     task = stored_task(metadata, (), model)
     loaded = Classifier(found.module, weights, metadata, task, text_tower=found.text)
-    return _at_size(loaded, size or found.preprocessing.size, found.grid, found.antialias)
+    return _at_size(loaded, options, found.grid, found.antialias)
 
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
@@ -173,33 +180,41 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
 
 
 def _at_size(
-    model: Classifier, size: Size, grid: Size | None = None, antialias: bool = False
+    model: Classifier, options: LoadOptions, grid: Size | None = None, antialias: bool = False
 ) -> Classifier:
     """Resizes a model's positions.
 
     `grid` is what they were learned for, if not the model's size.
     """
-    module: Any = model.module
-    weights = model.weights
+    is_inside = isinstance(model.module, Segmenter)
+    module: Any = model.module.backbone if is_inside else model.module
+    weights, table = model.weights, f"params/{'backbone/' if is_inside else ''}positions"
+    size, stride = (
+        options.image_size or model.preprocessing.size,
+        getattr(module, "patch_stride", 1),
+    )
+    if size[0] % stride or size[1] % stride:
+        raise InputError(
+            f"An image size of {size[0]}x{size[1]} must be a multiple of {stride}, the side of "
+            "this model's patches."
+        )
+    if options.aspect and hasattr(module, "patch_grid"):
+        scales = options.aspect**-0.5, options.aspect**0.5
+        size = tuple(max(1, round(size[0] * x / stride)) * stride for x in scales)
     if hasattr(module, "patch_grid"):
         old, new = grid or module.patch_grid(model.preprocessing.size), module.patch_grid(size)
-        stride = module.patch_stride
-        if size[0] % stride or size[1] % stride:
-            raise InputError(
-                f"data.image_size={size[0]}x{size[1]} must be a multiple of {stride}, the side of "
-                "this model's patches."
-            )
-        if old != new and "params/positions" in weights:
+        if old != new and table in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
-            warn_of_extra_positions(module, weights["params/positions"].shape[1], old)
-            resized = resize_positions(weights["params/positions"], old, new, antialias)
-            weights = weights | {"params/positions": resized}
+            warn_of_extra_positions(module, weights[table].shape[1], old)
+            weights = weights | {table: resize_positions(weights[table], old, new, antialias)}
     preprocessing = model.metadata.preprocessing | {"size": size}
-    if tuple(size) != model.preprocessing.size:  # Whole patches leave nothing over.
-        preprocessing["trim"] = (0, 0)
+    if tuple(size) != model.preprocessing.size:
+        preprocessing["trim"] = (0, 0)  # Whole patches leave nothing over.
+        # These were measured at the model's own size.
+        model = dataclasses.replace(model, familiarity=None, out_of_fold=None)
     metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)
-    if not grid and (wrong := weight_differences(module, metadata, weights)):
+    if not grid and (wrong := weight_differences(model.module, metadata, weights)):
         raise InputError(
-            f"This model's weights fit only its own size. Leave out data.image_size:{listed(wrong)}"
+            f"This model's weights fit only its own image size, so give no other:{listed(wrong)}"
         )
     return dataclasses.replace(model, weights=weights, metadata=metadata)

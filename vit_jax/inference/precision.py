@@ -13,7 +13,7 @@ from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
 from vit_jax.config.keys import PRECISIONS
 from vit_jax.inference.onnx_graph import OPSET, PROVIDERS
 from vit_jax.messages import InputError, say_once
-from vit_jax.runtime.kernels import LayerOptions, guard
+from vit_jax.runtime.kernels import LayerOptions, blockwise, guard
 from vit_jax.runtime.kernels.table import Kernel, attention_kernel
 from vit_jax.runtime.kernels.unread import kernel_for_each
 from vit_jax.workdir.metadata import Weights
@@ -105,5 +105,10 @@ def _dense(layer: nn.Dense, x: Array) -> Array | None:
 
 
 def with_bfloat16(layers: LayerOptions) -> LayerOptions:
-    forms = Kernel(nn.Dense, "__call__", _dense), attention_kernel(bfloat16_attention)
+    def attention(query: Array, key: Array, *others: Any) -> Array | None:
+        """It leaves long sequences to the kernel that needs only linear memory."""
+        is_long = layers.kernels_for == "cpu" and blockwise.is_faster(query, key)
+        return None if is_long else bfloat16_attention(query, key, *others)
+
+    forms = Kernel(nn.Dense, "__call__", _dense), attention_kernel(attention)
     return dataclasses.replace(layers, first_kernels=forms)

@@ -7,6 +7,8 @@ Every token asks a question (its query), advertises what it holds (its key), and
 its query. This is the only place in a Transformer where tokens exchange information.
 """
 
+from functools import partial
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from vit_jax.models.places import Coords
 from vit_jax.models.qk_norm import QKNorm
 from vit_jax.models.relative import Bias, RelativeBias
 from vit_jax.models.rope import rotated
+from vit_jax.models.windows import Windows
 
 Queries = Float[Array, "batch queries heads head_dim"]
 Keys = Float[Array, "batch keys heads head_dim"]
@@ -54,6 +57,7 @@ class Attention(nn.Module):
     use_qk_norm: bool = False
     rope_coords: Coords | None = None  # The tokens' rows and columns, for rotary positions.
     relative_coords: Coords | None = None  # The same, for a relative position bias.
+    windows: Windows | None = None
 
     def setup(self) -> None:
         self.query = nn.Dense(self.width)
@@ -96,7 +100,8 @@ class Attention(nn.Module):
             query, key = self.norm(query, key)
         if self.rope_coords is not None:
             query, key = rotated(query, self.rope_coords), rotated(key, self.rope_coords)
-        heads = self.attend(query, key, value, mask, train=train)
+        attend = self.attend if self.windows is None else self.attend_in_windows
+        heads = attend(query, key, value, mask, train=train)
         return self.out(heads.reshape(*x.shape[:2], self.width))
 
     def attend(
@@ -110,6 +115,17 @@ class Attention(nn.Module):
         self.sow("intermediates", "attention", weights)  # Kept only if the caller asks for it.
         weights = self.drop(weights.astype(value.dtype), deterministic=not train)
         return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+    def attend_in_windows(
+        self, query: Queries, key: Keys, value: Keys, mask: Mask | None, *, train: bool
+    ) -> Queries:
+        """A mask, a bias and a drawing of the weights each need every pair of tokens."""
+        assert self.windows
+        is_drawn = self.is_mutable_collection("intermediates")
+        if mask is None and self.relative_coords is None and not is_drawn:
+            return self.windows.attend(partial(self.attend, train=train), query, key, value)
+        near = self.windows.mask(key.shape[1])
+        return self.attend(query, key, value, near if mask is None else near & mask, train=train)
 
     def score_bias(self) -> Bias | None:
         """What is added to the scores before the softmax. The original Transformer adds nothing."""

@@ -30,7 +30,7 @@ HEADS = ("params/head/", "params/distill_head/", "params/pre_logits/")
 class Backbone:
     blocks: list[tuple[str, ...]]  # The path of each block, in the order in which they run.
     layers: dict[str, int]  # For each parameter: 0 before the blocks, N in the Nth, then N + 1.
-    grid: Size | None  # The rows and columns of patch tokens, or None if there are no tokens.
+    grid: Size | None  # The rows and columns of the first block's patches, if there are any.
 
     @classmethod
     def of(cls, module: nn.Module, image_size: Size, channels: int = 3) -> "Backbone":
@@ -53,6 +53,8 @@ class Backbone:
         blocks, first = list(inputs), next(iter(inputs.values()), ())
         if hasattr(module, "patch_grid"):
             grid = module.patch_grid(image_size)
+        elif len(first) == 4:
+            grid = first[1:3]
         else:
             grid = _largest_grid(image_size, first[1]) if len(first) == 3 else None
         return cls(blocks, _layer_numbers(names, blocks), grid)
@@ -80,6 +82,45 @@ def _largest_grid(image_size: Size, tokens: int) -> Size | None:
     strides = (n for n in range(1, min(image_size) + 1) if not (rows % n or columns % n))
     grids = ((rows // stride, columns // stride) for stride in strides)
     return next((grid for grid in grids if grid[0] * grid[1] <= tokens), None)
+
+
+def feature_maps(module: Any, images: jax.Array, *, train: bool) -> list[jax.Array]:
+    """Runs a model inside another, and gives each block's output as [batch, rows, columns, width].
+
+    A model without blocks gives the last such output of any of its layers. Its head is not run.
+    """
+    blocks: dict[tuple[str, ...], jax.Array] = {}
+    others: list[jax.Array] = []
+
+    def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer, is_call = context.module, context.method_name == "__call__"
+        if is_call and layer.path == (*module.path, "head"):
+            return args[0]
+        output = method(*args, **kwargs)
+        if is_call and is_block(layer):
+            for inner in [path for path in blocks if path[: len(layer.path)] == layer.path]:
+                del blocks[inner]
+            blocks[layer.path] = output
+        elif is_call and getattr(output, "ndim", 0) > 2:
+            others.append(output)
+        return output
+
+    with nn.intercept_methods(record):
+        module(images, train=train)
+    return [_on_grid(x, module, images.shape[1:3]) for x in [*blocks.values()] or others[-1:]]
+
+
+def _on_grid(x: jax.Array, module: Any, image_size: Any) -> jax.Array:
+    if x.ndim == 4:
+        return x
+    end = x.shape[1] - getattr(module, "registers", 0)
+    is_known = hasattr(module, "patch_grid")
+    rows, columns = (
+        module.patch_grid(image_size) if is_known else _largest_grid(image_size, end) or (1, 1)
+    )
+    if end < rows * columns:
+        raise ValueError("A segmenter needs a token for every patch, and this model drops some.")
+    return x[:, end - rows * columns : end].reshape(x.shape[0], rows, columns, x.shape[-1])
 
 
 @contextlib.contextmanager

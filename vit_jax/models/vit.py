@@ -21,6 +21,7 @@ from vit_jax.models.places import Coords, grid_places
 from vit_jax.models.positions import grid_sinusoids
 from vit_jax.models.registers import Registers
 from vit_jax.models.stems import ConvStem, WhitenPatches
+from vit_jax.models.windows import Windows
 
 Images = Float[Array, "batch rows columns channels"]
 
@@ -61,11 +62,13 @@ class ViT(nn.Module):
     patch_dropout: float = 0.0
     patch_overlap: int = 0
     sincos_base: float = 0.0  # With 0, it follows from the grid.
+    window: int = 0  # Above 0, attention stays within windows with so many patches on a side,
+    global_every: int = 3  # except in every so many blocks, counted back from the last.
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
         x = self.embed(images, train=train)  # [batch, 65, 128]
-        if self.patch_dropout or self.positions_in_attention:  # Later options. See below.
+        if self.patch_dropout or self.positions_in_attention or self.window:  # See below.
             x = self._encode_with_coords(x, images, train=train)
         else:
             x = self.encode(x, train=train)  # [batch, 65, 128]
@@ -113,12 +116,15 @@ class ViT(nn.Module):
 
     @nn.compact
     def encode(
-        self, x: Tokens, *, train: bool, coords: Coords | None = None, **block_fields: Any
+        self,
+        x: Float[Array, "batch given width"],
+        *,
+        train: bool,
+        coords: Coords | None = None,
+        grid: tuple[int, int] | None = None,
+        **block_fields: Any,
     ) -> Tokens:
         """Equations 2 and 3, on any tokens. Pre-norm blocks leave their sum to one last norm."""
-        if options := self.attention_options(coords):
-            own = self.block_cls(self.num_heads, parent=None, **block_fields).attention_cls
-            block_fields["attention_cls"] = functools.partial(own, **options)
         for index in range(self.depth):
             x = self.block_cls(
                 self.num_heads,
@@ -129,7 +135,7 @@ class ViT(nn.Module):
                 drop_path=self.drop_path * index / max(self.depth - 1, 1),
                 layer_scale=self.layer_scale,
                 name=f"block_{index}",
-                **block_fields,
+                **self._with_attention_options(block_fields, index, coords, grid),
             )(x, train=train)
         return nn.LayerNorm(self.norm_eps, name="norm")(x)
 
@@ -188,16 +194,29 @@ class ViT(nn.Module):
             counts = len(x), len(self.learned), rows * columns, self.registers
             kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
             x, coords = jnp.take_along_axis(x, kept[..., None], axis=1), coords[0, kept]
-        where = {"coords": coords} if self.positions_in_attention else {}
+        where: dict[str, Any] = {"coords": coords} if self.positions_in_attention else {}
+        where |= {"grid": (rows, columns)} if self.window else {}
         return self.encode(x, train=train, **where)
 
     @property
     def positions_in_attention(self) -> bool:
         return self.positions.endswith(("relative", "rope"))
 
-    def attention_options(self, coords: Coords | None) -> dict[str, Any]:
-        """The fields that each block's attention gets, beyond the usual ones."""
+    def _with_attention_options(
+        self,
+        fields: dict[str, Any],
+        index: int,
+        coords: Coords | None,
+        grid: tuple[int, int] | None,
+    ) -> dict[str, Any]:
+        """A block's fields, with those that its attention gets beyond the usual ones."""
         options: dict[str, Any] = {"use_qk_norm": True} if self.qk_norm else {}
+        if self.window and (self.depth - 1 - index) % self.global_every:
+            if grid is None or self.patch_dropout:
+                raise ValueError(
+                    "With windows, encode needs every patch, and grid=(rows, columns)."
+                )
+            options["windows"] = Windows(self.window, grid, len(self.learned))
         if self.positions_in_attention:
             if coords is None:  # Their number would not say which patches the tokens are.
                 raise ValueError(
@@ -205,7 +224,10 @@ class ViT(nn.Module):
                     "are. Give it coords=vit.token_coords(rows, columns)[:, kept_tokens]."
                 )
             options["rope_coords" if self.positions == "rope" else "relative_coords"] = coords
-        return options
+        if not options:
+            return fields
+        own = self.block_cls(self.num_heads, parent=None, **fields).attention_cls
+        return fields | {"attention_cls": functools.partial(own, **options)}
 
     def __post_init__(self) -> None:
         for name, allowed in self.choices.items():

@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from vit_jax.data.threads import read_batches
 from vit_jax.messages import progress_bar
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.placement import (
+    AXIS,
     Placement,
     explain_out_of_memory,
     join_micro_batches,
@@ -36,13 +38,16 @@ class Forward:
         self._sizes: dict[Any, int] = {}
 
         def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
-            if placement.shard_parameters:  # Otherwise the compiler may gather the activations.
-                weights = jax.lax.with_sharding_constraint(weights, placement.replicated)
-            with placement.layers.applied():
-                outputs = jax.lax.map(
-                    lambda x: function(weights, x), split_micro_batches(inputs, micro_batches)
-                )
-            return join_micro_batches(outputs)
+            def on_one_device(weights: Any, inputs: Any) -> jax.Array:
+                with placement.layers.applied():
+                    parts = split_micro_batches(inputs, micro_batches)
+                    return join_micro_batches(jax.lax.map(lambda x: function(weights, x), parts))
+
+            # Left to the compiler, every device might repeat a loop over all the examples.
+            split = PartitionSpec(AXIS)
+            specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
+            run = jax.shard_map(on_one_device, mesh=placement.mesh, check_vma=False, **specs)
+            return run(weights, inputs)
 
         self._run = jax.jit(in_micro_batches, static_argnums=2, out_shardings=placement.replicated)
 

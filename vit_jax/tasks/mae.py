@@ -62,6 +62,8 @@ class Mae(Pretraining):
                 "task=mae needs a ViT without a stem or overlapping patches, through which hidden "
                 "pixels would be seen. For this model, use simclr."
             )
+        if model.window:
+            raise InputError("task=mae leaves patches out, and model.window needs them all.")
         rows, columns = model.patch_grid(size)
         if max(1, round(rows * columns * (1 - self.mask_ratio))) == rows * columns:
             raise InputError(

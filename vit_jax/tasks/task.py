@@ -44,7 +44,8 @@ class Task(abc.ABC):
     main_score: str = "loss"  # The one of `scores` by which runs are compared,
     maximize: bool = False  # and whether more of it is better.
     categorical: bool = False  # Whether the labels are classes, which splits keep in proportion.
-    # "required"; "optional", where images without one are trained on too; or "tags", as `a;b`.
+    # "required"; "optional", where images without one are trained on too; "tags", as `a;b`; or
+    # "masks", for a subclass of `Segmentation`.
     labels: str = "required"
     whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare images.
     slow_to_score: bool = False  # If so, the test split is scored only at the end of a run.

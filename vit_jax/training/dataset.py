@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 from vit_jax import own_code
 from vit_jax.cache import digest
 from vit_jax.config import typed
+from vit_jax.config.builders import task_class
 from vit_jax.config.combinations import scratch_image_size
 from vit_jax.config.keys import flatten
 from vit_jax.data import image_split
@@ -34,9 +35,10 @@ from vit_jax.data.splitting import (
 )
 from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.segmenting import check_masks
 from vit_jax.messages import InputError, listed
 from vit_jax.runtime import hosts
-from vit_jax.tasks import Task
+from vit_jax.tasks import Segmentation, Task
 from vit_jax.training.views import growing_sizes, with_crops
 from vit_jax.workdir import runs
 from vit_jax.workdir.splits import StoredSplits
@@ -159,7 +161,10 @@ def _images(
         preprocessing = normalised(config, pretrained, splits["train"])
 
     fingerprints = {f"{name} data": split.fingerprint() for name, split in splits.items()}
-    if task.names and not task.categorical:
+    if isinstance(task, Segmentation):
+        for name, split in splits.items():
+            check_masks(task, split, whole=name != "train")
+    elif task.names and not task.categorical:
         fingerprints["labels"] = digest(class_names_of(source))[:16]
     return Dataset(splits, preprocessing, fingerprints, _describe(splits, task), options, left_out)
 
@@ -174,6 +179,7 @@ def preprocessing_for(
     changes: dict[str, Any] = {"rounding": Preprocessing.rounding, "trim": Preprocessing.trim}
     changes |= {"bit_depth": reading.bit_depth, "first_page": keys.first_page}
     changes |= {"resize": keys.resize, "crop_fraction": 1.0} if keys.resize != "auto" else {}
+    changes |= {"resize": "squash", "crop_fraction": 1.0} if has_masks(config) else {}
     changes |= {"crop_fraction": keys.crop_fraction} if keys.crop_fraction else {}
     changes |= {"interpolation": keys.interpolation} if keys.interpolation != "auto" else {}
     if keys.normalize == "range" and reading.values not in ("", "uint8"):
@@ -181,6 +187,10 @@ def preprocessing_for(
     if keys.normalize == "range" or (channels, reading.values) != start.channels:
         changes |= {"mean": (0.5,) * channels, "std": (0.5,) * channels, "values": reading.values}
     return dataclasses.replace(start, **changes)
+
+
+def has_masks(config: ConfigDict) -> bool:
+    return task_class(config).labels == "masks"
 
 
 def normalised(
@@ -208,6 +218,7 @@ def _study(task: Task, source: Source) -> None:
                 f"{name}.study must set self.names, a list with a name for each output."
             )
         task.names = [str(output) for output in task.names]
+        texts = [] if task.labels == "masks" else texts  # They are checked with their images.
         for some in (texts[start : start + 1024] for start in range(0, len(texts), 1024)):
             targets = np.asarray(task.targets(some))
             if targets.shape[:1] != (len(some),) or targets.dtype.kind not in "biuf":
@@ -232,7 +243,8 @@ def _describe(splits: dict[str, image_split.ImageSplit], task: Task) -> str:
         parts.append(f"{len(train) - hidden:,} of the first with labels")
     if task.names:
         names = listed(task.names, MAX_CLASSES_SHOWN).replace("\n  ", ", ")[2:]
-        parts.append(f"{len(task.names)} {'classes' if task.categorical else 'output(s)'}: {names}")
+        kind = "classes" if task.categorical or train.examples.dense else "output(s)"
+        parts.append(f"{len(task.names)} {kind}: {names}")
     return ", ".join(parts)
 
 

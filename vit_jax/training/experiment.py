@@ -29,6 +29,7 @@ from vit_jax.inference.image_runner import batches_of, forward_of, pick_head_inp
 from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import InputError
 from vit_jax.runtime import hosts
+from vit_jax.runtime.forward import Forward
 from vit_jax.tasks import Task
 from vit_jax.tasks.translation import TextRunner
 from vit_jax.training.compiled import CompiledStep
@@ -191,6 +192,11 @@ class Experiment:
         if self.metadata.reads_text:
             runner = TextRunner(module, preprocessing, placement, self.config.decode.length_penalty)
             return lambda variables, split, title: runner.predict(variables, split)
+        if self.is_probe and self.task.labels == "masks":
+            forward = Forward(lambda v, x: module.apply(v, x.astype("f"), train=False), placement)
+            return lambda variables, x, _: forward.batches(
+                variables, x.features.__getitem__, len(x)
+            )
         if self.is_probe:
             head = jax.jit(functools.partial(module.apply, train=False))
             return lambda variables, split, title: [np.asarray(head(variables, split.features))]
@@ -198,7 +204,7 @@ class Experiment:
 
     def familiarity(self, variables: Variables) -> Familiarity | None:
         """A classifier that began from pretrained weights can tell images unlike its own."""
-        if not (self.model.init_from and self.task.names):
+        if not (self.model.init_from and self.task.names) or self.task.labels == "masks":
             return None
         forward = forward_of(
             self.model.module, self.data.preprocessing, self.step.placement, pick_head_inputs

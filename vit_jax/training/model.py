@@ -13,17 +13,19 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from ml_collections import ConfigDict
 
 from vit_jax.cache import checksum
+from vit_jax.config import typed
 from vit_jax.config.builders import build_image_model, inference_runtime
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
 from vit_jax.data.loader import Batch
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.splitting import Needs
+from vit_jax.data.splitting import DataOptions, Needs
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
 from vit_jax.inference.loader import LoadOptions, load_classifier
+from vit_jax.inference.segmenting import usual_aspect
 from vit_jax.messages import InputError, listed, say, say_once
-from vit_jax.models import Transformer, initialization
+from vit_jax.models import Segmenter, Transformer, initialization
 from vit_jax.models.backbone import HEADS, STORED, Backbone, fields_of
 from vit_jax.pretrained.checkpoint import with_channels
 from vit_jax.runtime.placement import cpu_micro_batch
@@ -31,7 +33,7 @@ from vit_jax.tasks import Task
 from vit_jax.tasks.distillation import Distillation
 from vit_jax.tasks.translation import CPU_MICRO_BATCH
 from vit_jax.training import probe
-from vit_jax.training.dataset import Dataset, normalised, preprocessing_for
+from vit_jax.training.dataset import Dataset, has_masks, normalised, preprocessing_for
 from vit_jax.training.probe import Probe
 from vit_jax.training.step import TRAINING_ONLY, Variables, in_precision
 from vit_jax.training.views import Views
@@ -57,9 +59,12 @@ class Model:
     seen: Seen = dataclasses.field(default_factory=Seen)  # What its first weights were trained on.
 
 
-def load_init_from(config: ConfigDict, options: LoadOptions) -> Classifier | None:
+def load_init_from(config: ConfigDict, options: LoadOptions, given: Any) -> Classifier | None:
     if config.task == "translation" or not config.init_from:
         return None
+    if has_masks(config) and len(set(config.data.image_size)) == 1:
+        source = typed(DataOptions, config.data, given=given).open("masks")
+        options = dataclasses.replace(options, aspect=usual_aspect(source))
     return load_classifier(config.init_from, options, "init_from", config.data.image_size)
 
 
@@ -107,10 +112,19 @@ def needs_of(
             return np.zeros((len(split), 1), np.float32)
         fit = normalised(config, pretrained, readable := split.take(rows))
         module, weights = _with_options(pretrained.module, config.model), _adapted(pretrained, fit)
+        if examples.dense or isinstance(module, Segmenter):
+            module, weights = _with_new_head(module, weights, 2, fit, dense=examples.dense)
         runner = ImageRunner(
             module, weights, fit, inference_runtime(config), config.transfer.precision
         )
-        found = runner.cached(readable, "Features", pick_head_inputs)
+        if examples.dense:  # A frozen run goes on to use the same cached maps.
+            maps, head = (
+                runner.cached_maps(readable, "Features", pick_head_inputs),
+                probe.head_of(runner),
+            )
+            found = np.stack([x[..., head.pixel_values :].mean((0, 1), dtype="f") for x in maps])
+        else:
+            found = runner.cached(readable, "Features", pick_head_inputs)
         every = np.zeros((len(split), found.shape[1]), np.float32)
         every[rows] = found
         return every
@@ -158,15 +172,19 @@ def _transformer(config: ConfigDict, data: Dataset) -> Model:
 
 
 def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Module | None) -> Model:
-    module: Any = build_image_model(config, len(task.names)) if given is None else given
+    dense = task.labels == "masks"
+    body: Any = (
+        build_image_model(config, 0 if dense else len(task.names)) if given is None else given
+    )
+    module = Segmenter(body, len(task.names)) if dense else body
     size, choices = data.preprocessing.size, config.init.to_dict() if "init" in config else {}
     check_outputs(module, data.preprocessing.shape, len(task.names))
 
     def sincos_positions(params: Any) -> Any:
-        if not (hasattr(module, "patch_grid") and "positions" in params):
+        if not (hasattr(body, "patch_grid") and "positions" in params):
             return {}
-        warn_of_extra_positions(module, params["positions"].shape[1], module.patch_grid(size))
-        return initialization.sincos_positions(params, module.patch_grid(size))
+        warn_of_extra_positions(body, params["positions"].shape[1], body.patch_grid(size))
+        return initialization.sincos_positions(params, body.patch_grid(size))
 
     def init(key: jax.Array, pixels: jax.Array) -> Variables:
         initializers = {
@@ -181,7 +199,9 @@ def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Modul
         }
         images = data.preprocessing.normalize(pixels)  # Whitening is measured on real images.
         variables = dict(module.init(key, images, train=False, mutable=STORED))
-        params = flatten_dict(variables["params"], sep="/")
+        params = flatten_dict(
+            variables["params"]["backbone"] if dense else variables["params"], sep="/"
+        )
         for name, initializer in initializers.items():
             if choices and choices[name] != "random":
                 if not (changed := initializer(params)):
@@ -189,7 +209,10 @@ def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Modul
                         f"Note: init.{name}={choices[name]} knows none of this model's layers."
                     )
                 params |= changed
-        return variables | {"params": unflatten_dict(params, sep="/")}
+        nested = unflatten_dict(params, sep="/")
+        return variables | {
+            "params": variables["params"] | {"backbone": nested} if dense else nested
+        }
 
     sample = data.splits["train"].even_sample()
     return Model(module, module, data.splits, cpu_micro_batch(module, size), init, sample)
@@ -201,6 +224,7 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     keeps_head = source.class_names == task.names and transfer.method == "finetune"
     keeps_head &= getattr(source.module, "pool", None) == getattr(module, "pool", None)
     keeps_head &= bool(task.names) and not transfer.new_head
+    keeps_head &= isinstance(module, Segmenter) == (dense := task.labels == "masks")
     keeps_head &= fit.channels == source.preprocessing.channels
     held_out = [x.hashes for name, x in data.splits.items() if name != "train"]
     is_spoilt = any(np.isin(x, source.seen.head).any() for x in held_out)
@@ -210,13 +234,13 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     if keeps_head and (is_spoilt or is_a_probes):
         say("The head of init_from is fitted anew, on this run's training images.")
         keeps_head = False
-        module, weights = _with_new_head(module, weights, len(task.names), fit)
+        module, weights = _with_new_head(module, weights, len(task.names), fit, dense=dense)
     elif keeps_head:
         say("Keeping the head of init_from, which has the same classes as the data.")
     else:
         if task.names:
             say(f"Giving init_from a new head, with {len(task.names)} output(s).")
-        module, weights = _with_new_head(module, weights, len(task.names), fit)
+        module, weights = _with_new_head(module, weights, len(task.names), fit, dense=dense)
 
     _warn_of_changes(config.data, source)
 
@@ -248,12 +272,21 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
                     "Add --config.transfer.from_probe=false."
                 ) from error
 
+    def init(key: jax.Array, weights: Weights) -> Variables:
+        variables = unflatten_dict(weights, sep="/")
+        if (
+            dense and not keeps_head
+        ):  # This head has several layers, which cannot all start at zero.
+            drawn = module.init(key, jnp.zeros((1, *fit.shape)), train=False)
+            variables["params"]["head"] = drawn["params"]["head"]
+        return variables
+
     return Model(
         module,
         module,
         data.splits,
         cpu_micro_batch(module, fit.size),
-        lambda key, weights: unflatten_dict(weights, sep="/"),
+        init,
         weights,
         learning_rate_scale=learning_rate_scale,
         init_from=checksum(source.weights)[:16],
@@ -264,8 +297,14 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
 
 
 def _with_options(source: Any, keys: ConfigDict) -> nn.Module:
-    """The pretrained architecture, with the config's dropout and pooling."""
+    """The pretrained architecture, with the config's dropout, pooling and windows."""
+    if isinstance(source, Segmenter):
+        return source.clone(backbone=_with_options(source.backbone, keys))
     fields = fields_of(source)
+    if keys.window and "window" not in fields:
+        raise InputError("model.window is for a ViT, and init_from is none. Leave it out.")
+    if keys.window:
+        source = source.clone(window=keys.window, global_every=keys.global_every)
     if lacking := [
         f"model.{name}" for name in ("dropout", "drop_path") if keys[name] and name not in fields
     ]:
@@ -298,16 +337,22 @@ def _adapted(source: Classifier, fit: Preprocessing) -> Weights:
 
 
 def _with_new_head(
-    module: Any, weights: Weights, outputs: int, fit: Preprocessing
+    module: Any, weights: Weights, outputs: int, fit: Preprocessing, *, dense: bool
 ) -> tuple[nn.Module, Weights]:
     """The head starts at zero, so that its first gradients do not disturb the layers below."""
+    weights = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
+    if isinstance(module, Segmenter):
+        module = module.backbone
+        weights = {name.replace("/backbone/", "/", 1): x for name, x in weights.items()}
     linear = {"head": "linear"} if getattr(module, "head", None) == "mlp" else {}
-    module = module.clone(num_classes=outputs, **linear)
+    module = module.clone(num_classes=0 if dense else outputs, **linear)
+    if dense:
+        module = Segmenter(module, outputs)
+        weights = {name.replace("/", "/backbone/", 1): x for name, x in weights.items()}
     shapes = variable_shapes(module, fit.shape)
-    if outputs and "params/head/kernel" not in shapes:
+    if outputs and not dense and "params/head/kernel" not in shapes:
         raise InputError('To be given a new head, the model must end in an nn.Dense named "head".')
-    body = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
-    return module, body | {
+    return module, weights | {
         n: np.zeros(x.shape, x.dtype) for n, x in shapes.items() if n.startswith(HEADS)
     }
 
@@ -337,7 +382,7 @@ def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
         in_step=found.head,
         splits=found.splits,
         probe=found,
-        cpu_micro_batch=config.train.batch_size,
+        cpu_micro_batch=1 if isinstance(model.module, Segmenter) else config.train.batch_size,
         views=probe.features_as_inputs,
         learning_rate_scale=lambda name: float(name.startswith("params/head/")),
     )

@@ -19,9 +19,10 @@ from ml_collections import ConfigDict
 from vit_jax.config.builders import total_steps
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Batch, Loader, Sampler
-from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
+from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs, picked
 from vit_jax.messages import InputError
 from vit_jax.models.backbone import recording_head
+from vit_jax.models.segmenter import SegmentationHead, Segmenter
 from vit_jax.tasks import Task
 from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.step import TrainState, train_step
@@ -39,16 +40,36 @@ class Head(nn.Module):
         return self.gain * nn.Dense(self.features, self.use_bias, name="head")(features)
 
 
+class DenseHead(nn.Module):
+    """The same for a segmenter."""
+
+    head: SegmentationHead
+
+    def __call__(self, features: jax.Array, *, train: bool) -> jax.Array:
+        return self.head(features, train=train)
+
+    @property
+    def pixel_values(self) -> int:
+        """How many of each patch's features are its pixels, which come first."""
+        return self.head.side**2 * self.head.channels
+
+
 def suits(task: Task) -> bool:
     """Says whether a task is one of labelled images, each judged alone by the model's outputs."""
     is_plain = all(
         getattr(type(task), hook) is getattr(Task, hook) for hook in ("views", "forward", "helper")
     )
-    return is_plain and task.labels != "optional" and not task.whole_batch
+    return is_plain and task.labels in ("required", "tags") and not task.whole_batch
 
 
-def head_of(backbone: ImageRunner) -> Head:
+def head_of(backbone: ImageRunner) -> Any:
     """Refuses a model whose outputs are not its head's, up to a constant factor."""
+    if isinstance(module := backbone.module, Segmenter):
+        shape = backbone.preprocessing.shape
+        features = picked(module, backbone.preprocessing, pick_head_inputs)
+        variables = unflatten_dict(backbone.weights, sep="/")
+        found = jax.eval_shape(features, variables, backbone.preprocessing.noise(1))
+        return DenseHead(module.head_for(shape, found.shape[1:3], parent=None))
     weights, fit, is_plain = dict(backbone.weights), backbone.preprocessing, []
     random = np.random.RandomState(0)
     shape = weights["params/head/kernel"].shape
@@ -95,7 +116,8 @@ class FeatureSplit:
         return len(self.images)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        return {"features": self.features[row], "label": self.label(row)}
+        size = self.images.preprocessing.size
+        return {"features": np.asarray(self.features[row]), "label": self.label(row), "size": size}
 
     def label(self, row: int) -> str:
         return self.images.label(row)
@@ -106,7 +128,8 @@ class FeatureSplit:
     @functools.cached_property
     def features(self) -> np.ndarray:
         started = time.perf_counter()
-        features = self.backbone.cached(self.images, f"Features of {self.name}", pick_head_inputs)
+        cached = self.backbone.cached_maps if self.images.examples.dense else self.backbone.cached
+        features = cached(self.images, f"Features of {self.name}", pick_head_inputs)
         self.seconds = self.images.seconds + time.perf_counter() - started
         return features
 
@@ -120,7 +143,7 @@ class FittedHeads:
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    head: Head
+    head: Any
     splits: dict[str, FeatureSplit]
 
     def fit(self, config: ConfigDict, task: Task, folds: np.ndarray) -> FittedHeads:

@@ -64,7 +64,7 @@ def prepare(
     check_combinations(config, own_module=module is not None)
     startup.start(config.runtime)
     task = build_task(config)  # Its targets, loss and metrics. See `tasks/task.py`.
-    pretrained = load_init_from(config, options)  # If there is one, it decides the images' size.
+    pretrained = load_init_from(config, options, given_data)  # It decides the images' size.
     teacher = load_teacher(config, options)
 
     # 1. The data. A run that has begun in the workdir keeps the splits that it began with.

@@ -34,7 +34,8 @@ class Views:
         is_rgb = not preprocessing.values
         if not is_rgb and (keys := changed(config, "augment.colour_jitter", "augment.greyscale")):
             raise InputError(f"{' and '.join(keys)} needs RGB images. For these, set it to 0.")
-        return cls(task, typed(Augmentation, config.augment, is_rgb=is_rgb), preprocessing)
+        options = {"is_rgb": is_rgb, "moves_targets": task.labels == "masks"}
+        return cls(task, typed(Augmentation, config.augment, **options), preprocessing)
 
     def __call__(self, key: jax.Array, batch: Batch) -> Batch:
         """An image's keys follow from its index in the whole batch, whichever device has it."""
@@ -100,6 +101,9 @@ def with_crops(loader: Loader, task: Task, keys: ConfigDict) -> Loader:
     _, used = dce_jaxpr(traced, [True] * len(traced.outvars))
     is_used = jax.tree.unflatten(jax.tree.structure(inputs), used)[0]
     cropping = Cropping(crop, wanted, frozenset(name for name in wanted if is_used[name]))
+    # A batch has one mask for each image, so for several views the device crops them together.
+    if task.labels == "masks" and (cropping.also_fitted or len(wanted.get("pixels", ())) > 1):
+        return loader
     return dataclasses.replace(loader, cropping=cropping if wanted else None)
 
 

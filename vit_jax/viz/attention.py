@@ -68,13 +68,36 @@ def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> 
     return found | {"outputs": outputs, "sown": sown.get("intermediates", {})}
 
 
-def attention_in(model: Classifier, sown: dict[str, Any]) -> jax.Array:
+def _covering(x: jax.Array, grid: Any) -> np.ndarray:
+    """For each patch of the first block, which token of the map `x` covers it."""
+    down, across = (np.arange(n) * m // n for n, m in zip(grid, x.shape[1:3], strict=True))
+    return (down[:, None] * x.shape[2] + across).ravel()
+
+
+def as_tokens(model: Classifier, x: jax.Array) -> jax.Array:
+    """A block's input or output. A hierarchical model's maps are drawn on its first grid."""
+    return (
+        x.reshape(len(x), -1, x.shape[-1])[:, _covering(x, model.backbone.grid)]
+        if x.ndim == 4
+        else x
+    )
+
+
+def attention_in(model: Classifier, found: dict[str, Any]) -> jax.Array:
+    """[layers, heads, queries, keys], from what `traced` found."""
+
+    def on_first_grid(weights: jax.Array, x: jax.Array) -> jax.Array:
+        if x.ndim != 4 or weights.shape[-1] != x.shape[1] * x.shape[2]:
+            return weights
+        tokens = _covering(x, model.backbone.grid)  # A key's patches share its weight.
+        return weights[:, :, tokens][..., tokens] / np.bincount(tokens)[tokens][None, None, None]
+
     layers = [
-        weights
-        for block in model.backbone.blocks
-        for path, found in flatten_dict(sown).items()
+        on_first_grid(weights, output)
+        for block, output in zip(model.backbone.blocks, found["blocks"], strict=True)
+        for path, sown in flatten_dict(found["sown"]).items()
         if path[: len(block)] == block and path[-1] == "attention"
-        for weights in found
+        for weights in sown
     ]
     if len({x.shape for x in layers}) != 1 or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
         raise NoAttention(
@@ -89,7 +112,9 @@ def patch_tokens(model: Classifier) -> np.ndarray:
     if not (grid := model.backbone.grid):
         raise NoAttention("This model has no grid of patches, to draw attention on.")
     noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.shape))
-    tokens = jax.jit(lambda v, x: traced(model, v, x)["first"])(model.variables, np.float32(noise))
+    tokens = jax.jit(lambda v, x: as_tokens(model, traced(model, v, x)["first"]))(
+        model.variables, np.float32(noise)
+    )
     varying = np.flatnonzero((np.array(tokens[0]) != np.array(tokens[1])).any(axis=-1))
     if len(varying) < grid[0] * grid[1]:
         raise NoAttention("This model does not have a token for each patch, to draw attention on.")
@@ -103,12 +128,12 @@ def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttentio
     def look(variables: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
         images = model.preprocessing.normalize(image[None])
         found = traced(model, variables, images)
-        weights = attention_in(model, found["sown"])
+        weights = attention_in(model, found)
 
         def outputs(tokens: jax.Array) -> jax.Array:
             return jnp.sin(traced(model, variables, images, {"last": tokens})["outputs"]).sum()
 
-        return weights, (jax.grad(outputs)(found["last"])[0] != 0).any(axis=-1)
+        return weights, (as_tokens(model, jax.grad(outputs)(found["last"]))[0] != 0).any(axis=-1)
 
     variables = jax.device_put(model.variables)
     seen = [jax.device_get(look(variables, image)) for image in pixels]

@@ -28,10 +28,10 @@ def uri(image: Figure | np.ndarray, form: str = "png") -> str:
     return f"data:image/{form};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
-def small(original: AnyImage) -> str:
+def small(original: AnyImage, side: int = 160) -> str:
     """Encodes a thumbnail, for pages with hundreds of images."""
     image = original.convert("RGB")
-    image.thumbnail((160, 160))
+    image.thumbnail((side, side))
     return uri(np.asarray(image), "png" if max(image.size) <= 64 else "jpeg")
 
 

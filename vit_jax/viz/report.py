@@ -15,17 +15,19 @@ from vit_jax import own_code
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Loader, Sampler
 from vit_jax.data.sampling import sample
-from vit_jax.inference import evaluation
+from vit_jax.inference import evaluation, segmenting
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, open_model
 from vit_jax.messages import InputError, as_text, say
 from vit_jax.sweeps.compare import Comparison, Trial, cells, compare_trials, find_trials
+from vit_jax.tasks import Segmentation
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 from vit_jax.training.step import HELPER
 from vit_jax.training.views import Views, with_crops
 from vit_jax.viz import figures
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.figures import against, caption, plain_text
+from vit_jax.viz.masks import class_colours, overlay
 from vit_jax.viz.pages import render, small, uri
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
@@ -150,7 +152,8 @@ def _add_scores(
     found = evaluation.find(model, source, None, table)
     name, task, examples = found.name, model.task, found.examples
     pixels = int(np.prod(model.preprocessing.size))
-    is_whole = source or "fold" in examples.columns  # Out-of-fold outputs cost nothing.
+    # Out-of-fold outputs cost nothing, and a sample's IoU would say little of a rare class.
+    is_whole = source or "fold" in examples.columns or examples.dense
     limit = 0 if is_whole else max(MAX_SCORED_PIXELS // pixels, len(task.names))
     rows = sample(examples.labels * task.categorical, limit, 0)
     split = evaluation.read(model, name, examples.take(rows), skip_unreadable=True)
@@ -158,6 +161,8 @@ def _add_scores(
         run.metadata.require_same_data(name, split.fingerprint())
     split, kind = evaluation.without_seen(model, found, split)
     scores, outputs, targets = evaluation.assess(model, split, top_k=5)
+    if isinstance(task, Segmentation):
+        run.parts["masks"] = scores | kind | _worst_masks(model, task, split, scores)
     if not isinstance(task, Classification) or "per_class" not in scores:
         return
     mistakes = task.mistakes(outputs, targets, split.examples.ids)
@@ -170,6 +175,25 @@ def _add_scores(
         run.parts["reliability"] = uri(figures.reliability(scores))
 
 
+def _worst_masks(
+    model: Classifier, task: Segmentation, split: ImageSplit, scores: dict[str, Any]
+) -> dict[str, Any]:
+    colours, worst = class_colours(task), scores["worst_images"]
+    rows = [split.examples.ids.index(each["path"]) for each in worst]
+    masks = segmenting.segment(model, (segmenting.whole_image(split, row) for row in rows))
+    for each, row, mask in zip(worst, rows, masks, strict=True):
+        image, true = segmenting.whole_image(split, row), task.mask(split.label(row))
+        drawn = {"image": image.convert("RGB")}
+        drawn |= {
+            "mask": overlay(image, true, colours),
+            "prediction": overlay(image, mask, colours),
+        }
+        each["images"] = {title: small(x, 320) for title, x in drawn.items()}
+    return {
+        "colours": {name: x.tobytes().hex() for name, x in zip(task.names, colours, strict=True)}
+    }
+
+
 def _add_images(run: Run, model: Classifier) -> None:
     train = evaluation.find(model, "", "train").examples
     train = train.labelled() if model.class_names else train
@@ -177,7 +201,7 @@ def _add_images(run: Run, model: Classifier) -> None:
     split = evaluation.read(model, "train", train.take(rows), skip_unreadable=True)
     views = training_views(model, run.folder, split)
     run.parts["views"] = {title: list(map(uri, pixels)) for title, pixels in views.items()}
-    if model.backbone.blocks:
+    if model.backbone.blocks and not model.is_segmenter:
         with contextlib.suppress(NoAttention):
             pixels = split.even_sample(2**15)
             run.parts["distance"] = uri(figures.attention_distance(model, pixels))

@@ -13,7 +13,8 @@ from vit_jax import own_code
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say, say_once
 from vit_jax.models import Attention
-from vit_jax.models.backbone import STORED, fields_of
+from vit_jax.models.backbone import STORED, fields_of, is_block
+from vit_jax.models.segmenter import Segmenter
 from vit_jax.workdir.metadata import Metadata, Weights
 
 
@@ -21,7 +22,11 @@ def check_outputs(module: nn.Module, shape: tuple[int, int, int], count: int) ->
     outputs, variables = traced(module, jax.ShapeDtypeStruct((2, *shape), "float32"))
     for name in variables.keys() - {"params", "batch_stats", "constants"}:
         say(f'Warning: training never changes the collection "{name}". It updates "batch_stats".')
-    if count and getattr(outputs, "shape", None) != (2, count):
+    if (
+        count
+        and not isinstance(module, Segmenter)
+        and getattr(outputs, "shape", None) != (2, count)
+    ):
         raise InputError(
             f"The task needs {count} outputs, one for each class or target, so for 2 images the "
             f"module must give shape (2, {count}). It gave {getattr(outputs, 'shape', outputs)}."
@@ -72,7 +77,7 @@ def _requiring_attention_options() -> Iterator[None]:
     def note(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer, function = context.module, getattr(context.orig_method, "func", None)
         if isinstance(layer, Attention) and context.method_name == "__call__":
-            if layer.use_qk_norm or layer.rope_coords is not None:
+            if layer.use_qk_norm or layer.rope_coords is not None or layer.windows:
                 missed.setdefault((layer.path, "read"), type(layer).__name__)
             if layer.relative_coords is not None:
                 missed.setdefault((layer.path, "score_bias"), type(layer).__name__)
@@ -85,8 +90,8 @@ def _requiring_attention_options() -> Iterator[None]:
     for (_, method), name in missed.items():
         if name:
             raise InputError(
-                f"{name} never calls Attention.{method}, which applies this model's positions or "
-                "qk_norm. Call it, or leave those options out."
+                f"{name} never calls Attention.{method}, which applies this model's positions, "
+                "windows or qk_norm. Call it, or leave those options out."
             )
 
 
@@ -94,6 +99,7 @@ def _check_part(method: Callable[..., Any], args: Any, kwargs: Any, context: Any
     """Checks the output shape of a user's layer. A residual sum would broadcast a wrong one."""
     layer, name = context.module, own_code.name_of(type(context.module))
     in_our_model = type(layer.parent).__module__.startswith("vit_jax.")
+    in_our_model &= not isinstance(layer.parent, Segmenter)  # That holds a whole model.
     if not (name and in_our_model and context.method_name == "__call__"):
         return method(*args, **kwargs)
     try:
@@ -103,7 +109,9 @@ def _check_part(method: Callable[..., Any], args: Any, kwargs: Any, context: Any
         raise InputError(f"{name} needs __call__(self, {calls}, *, train): {error}.") from None
     _warn_of_lost_defaults(layer, name)
     output = method(*args, **kwargs)
-    if args and getattr(output, "shape", None) != args[0].shape:
+    given, found = args[0].shape if args else (), getattr(output, "shape", ())
+    # A block may drop or merge tokens, and keeps only the batch and the width.
+    if args and (found[::2] != given[::2] if is_block(layer) else found != given):
         raise InputError(
             f"{name} must give the shape of its input, {args[0].shape}. It gave "
             f"{getattr(output, 'shape', type(output).__name__)}."

@@ -19,6 +19,7 @@ from vit_jax.models.blocks import EncoderBlock, Mlp
 from vit_jax.models.clip import ClipViT, QuickMlp
 from vit_jax.models.dinov3 import Dinov3ViT
 from vit_jax.models.resnet import ResNet
+from vit_jax.models.segmenter import Segmenter
 from vit_jax.models.stems import ConvStem
 from vit_jax.models.swiglu import SwiGlu
 from vit_jax.models.transformer import Transformer
@@ -31,7 +32,7 @@ Spec = dict[str, Any]
 _MODULES: dict[str, type[nn.Module]] = {
     cls.__name__: cls
     for cls in (
-        *(ViT, ClipViT, Dinov3ViT, ResNet, ConvStem, Transformer),
+        *(ViT, ClipViT, Dinov3ViT, ResNet, ConvStem, Segmenter, Transformer),
         *(EncoderBlock, Attention, Mlp, SwiGlu, QuickMlp),
     )
 }

@@ -57,17 +57,22 @@ class StoredSplits:
         ids = {name: [_relative(id, root) for id in x.ids] for name, x in splits.items()}
         labels = {name: x.labels.tolist() for name, x in images.items()}
         names = list(images["train"].class_names) if images else []
+        dense = bool(images) and images["train"].dense
+        names = [_relative(name, root) for name in names] if dense else names
         columns: Any = {
             name: {key: x.columns[key].tolist() for key in ("group", "fold") if key in x.columns}
             for name, x in images.items()
         }
         identities = sorted({each for x in images.values() for each in x.identities})
-        contents = _contents(data, ids if images else {}, scanned)
+        contents = _contents(
+            data, ids | {"masks": names if dense else []} if images else {}, scanned
+        )
         return cls(contents, ids, labels, names, columns, left_out, identities, scanned)
 
     def restore(self, data: DataOptions, kind: str = "required") -> dict[str, Any] | None:
         """The same examples again, or None if the source has changed. `kind` is `Task.labels`."""
-        if self.contents != _contents(data, self.ids if self.labels else {}, self.scanned):
+        files = self.ids | {"masks": self.class_names if kind == "masks" else []}
+        if self.contents != _contents(data, files if self.labels else {}, self.scanned):
             return None
         return self._images(data, kind) if self.labels else self._sentences(data)
 
@@ -90,7 +95,8 @@ class StoredSplits:
             return None
         rows |= {id: row for row, id in enumerate(files, len(rows))}
         whole = joined([*parts, Examples.of_files(files)] if files else parts)
-        whole = dataclasses.replace(whole, class_names=self.class_names)
+        names = [_absolute(x, root) if kind == "masks" else x for x in self.class_names]
+        whole = dataclasses.replace(whole, class_names=names, dense=kind == "masks")
         return {
             name: dataclasses.replace(
                 whole.take(np.array([rows[id] for id in ids[name]], int)),

@@ -21,6 +21,7 @@ from vit_jax.data.sources.names import SPLIT_NAMES, split_and_rest, splits_among
 from vit_jax.data.sources.npz import open_npz
 from vit_jax.data.sources.objects import shard_of
 from vit_jax.data.sources.parquet import open_parquet
+from vit_jax.data.sources.segmented import open_segmented
 from vit_jax.data.sources.table import TableOptions, open_table
 from vit_jax.data.sources.tfds import is_prepared, open_tfds
 from vit_jax.data.sources.webdataset import open_webdataset
@@ -92,6 +93,8 @@ def open_source(
         with own_code.blamed():
             found = found() if callable(found) and not _is_dataset(found) else found
         return _from_python(found, f"{source.rpartition(':')[2]}:", labels, table)
+    if labels == "masks":
+        return _with_masks(source, table)
     if (kind := _kind_of(source)) in NAMED:
         return NAMED[kind](source.removeprefix(kind), archive)
     path = local_path(source, "A data source")
@@ -114,6 +117,18 @@ def open_source(
         f"{cause}. A data source (--config.data.source, or --data) is an unpacked image folder, "
         "a CSV of file names and labels, .parquet, .tar or .npz files or their folder, "
         "FILE.py:name, tfds:NAME (such as tfds:cifar10) or digits."
+    )
+
+
+def _with_masks(source: str, table: TableOptions) -> Source:
+    path = local_path(source, "A data source")
+    if source and path.is_dir():
+        return open_segmented(path)
+    if path.is_file() and path.suffix.lower() in (".csv", ".tsv", ".txt"):
+        return open_table(path, "masks", table)
+    raise InputError(
+        f"There are no images with masks at {source!r}. Give --config.data.source (or --data) a "
+        "folder with train/images/ and train/masks/, or a table with the columns path and mask."
     )
 
 

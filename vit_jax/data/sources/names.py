@@ -83,7 +83,10 @@ def check_classes(examples: Examples) -> None:
         if beside_images or not re.fullmatch(
             r"(?i)labels?|\w*masks?", name
         ):  # These may be classes.
-            _refuse(f"{name} looks like a folder of masks or annotations, and not like a class.")
+            _refuse(
+                f"{name} looks like a folder of masks or annotations, and not like a class. "
+                "For masks, use --config=segmentation."
+            )
     inner: dict[int, set[str]] = collections.defaultdict(set)
     for row, folders in enumerate(folders_below_class(examples) if examples.are_files else ()):
         inner[examples.labels[row]] |= {name for name in folders[:1] if not re.search(r"\d", name)}

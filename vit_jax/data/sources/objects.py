@@ -44,6 +44,8 @@ class _Arrays:
 
 
 def shard_of(data: Any, name: str, split: str, kind: str, options: TableOptions) -> Shard:
+    if kind == "masks":
+        raise InputError("Masks are read from files. Give the path of their folder or table.")
     if isinstance(data, tuple) and len(data) == 2 and not isinstance(data[1], tuple | Mapping):
         data = {"images": data[0], "labels": data[1]}
     data = _Arrays(data, name) if isinstance(data, Mapping) else data

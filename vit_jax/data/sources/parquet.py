@@ -86,15 +86,14 @@ def _shard(
                 path, metadata=footer, page_checksum_verification=True
             ) as file,
         ):
-            return file.read_row_group(number, [image], use_threads=False)[0]
+            cells = file.read_row_group(number, [image], use_threads=False)[0].to_pylist()
+        # A cell has the image's bytes, or else the name of its file.
+        return [(x["bytes"] or x.get("path")) if isinstance(x, dict) else x for x in cells]
 
     def read(row: int, reading: DecodeOptions) -> Any:
         number = int(starts.searchsorted(row, "right")) - 1
         cells = CACHE.get(blocks[number], sizes[number], lambda: read_group(number))
-        cell = cells[row - int(starts[number])].as_py()
-        if isinstance(cell, dict):  # It has the image's bytes, or else the name of its file.
-            cell = cell["bytes"] or cell.get("path")
-        if not cell:
+        if not (cell := cells[row - int(starts[number])]):
             raise UnreadableImage(f"its column {image} is empty")
         return decoded(path.parent / cell if isinstance(cell, str) else cell, reading)
 

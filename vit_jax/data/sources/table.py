@@ -93,7 +93,7 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
     subjects = _subject_columns(table, options.group)
     split_columns, splits = _splits(table, options, split)
     used = {table.path, *subjects, *split_columns, *table.known(FOLDS)}
-    labels = _labels(table, kind, options, used)
+    labels = _masks(table, options) if kind == "masks" else _labels(table, kind, options, used)
     names = table.columns[table.path]
     paths = find_files(table, splits)
     if kind == "tags":
@@ -102,8 +102,9 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
     rows: dict[tuple[str, str], int] = {}
     first_rows: dict[str, int] = {}
     for row, (path, label) in enumerate(zip(paths, labels, strict=True)):
-        if not label and kind == "required":
-            raise InputError(f"{table.where(row)} has no label. Fill it in, or remove the row.")
+        if not label and kind in ("required", "masks"):
+            lacking = "mask" if kind == "masks" else "label"
+            raise InputError(f"{table.where(row)} has no {lacking}. Fill it in, or remove the row.")
         if labels[first := first_rows.setdefault(path, row)] != label and kind != "optional":
             raise InputError(
                 f"{file}: {names[row]} is {labels[first]!r} on line {table.lines[first]} and "
@@ -118,7 +119,9 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
     by_split = collections.defaultdict(list)
     for (name, _), row in sorted(rows.items()):
         by_split[name].append(row)
-    source = source_of_files({n: [(paths[r], labels[r]) for r in x] for n, x in by_split.items()})
+    source = source_of_files(
+        {n: [(paths[r], labels[r]) for r in x] for n, x in by_split.items()}, dense=kind == "masks"
+    )
     hints = {f"subject:{table.header[n]}": np.array(table.columns[n]) for n in subjects}
     if options.group != NONE and (folds := table.known(FOLDS)):
         hints["given fold"] = np.array(cells := table.columns[folds[0]])
@@ -367,6 +370,13 @@ def _labels(table: Table, kind: str, options: TableOptions, used: set[int]) -> l
     tags = [_as_list(x) if _as_list(x) is not None else x.split(separator) for x in cells]
     present = _present(table, used | {*columns})
     return [";".join(each or ()) if keep else "" for each, keep in zip(tags, present, strict=True)]
+
+
+def _masks(table: Table, options: TableOptions) -> list[str]:
+    known = table.known(("mask", "maskpath", "maskfile", "label"))
+    if not (columns := _given_labels(table, options) or known):
+        raise table.unclear("has no column of masks", "label_column")
+    return [cell and as_written(table.file, cell) for cell in table.columns[columns[0]]]
 
 
 def _label_columns(table: Table, kind: str, used: set[int]) -> list[int]:

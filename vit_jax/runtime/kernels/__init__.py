@@ -4,9 +4,8 @@ While a model is traced, an interceptor puts each kernel of `table.py` in its me
 only if `guard.py` finds that the method still computes the kernel's formula.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -24,38 +23,34 @@ class LayerOptions:
     skip_unread: bool = False  # See `unread.py`.
     first_kernels: tuple[Kernel, ...] = ()  # Only these may change what is computed, by rounding.
 
-    @contextlib.contextmanager
-    def applied(self) -> Iterator[None]:
-        kernels = KernelInterceptor(self.kernels_for, self.first_kernels)
-        with nn.intercept_methods(self._remat()), nn.intercept_methods(kernels):
-            yield
-
-    def _remat(self) -> Callable[..., Any]:
-        inside: set[tuple[str, ...]] = set()
-
-        def intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            layer = context.module
-            wanted = self.remat and context.method_name == "__call__" and is_block(layer)
-            if not wanted or layer.path in inside:
-                return method(*args, **kwargs)
-            inside.add(layer.path)  # The call below comes through here again.
-            output = nn.remat(lambda block, *args: block(*args, **kwargs))(layer, *args)
-            inside.remove(layer.path)
-            return output
-
-        return intercept
+    def applied(self) -> Any:
+        """A context within which models are traced with these options."""
+        kernels = [*self.first_kernels, *KERNELS.get(self.kernels_for, [])]
+        return nn.intercept_methods(KernelInterceptor(kernels, self.remat))
 
 
+@dataclasses.dataclass
 class KernelInterceptor:
     """An interceptor, for `flax.linen.intercept_methods`."""
 
-    def __init__(self, platform: str | None, first: tuple[Kernel, ...] = ()) -> None:
-        self.kernels, self.busy, self.innermost = [*first, *KERNELS.get(platform, [])], False, False
+    kernels: list[Kernel]
+    remat: bool
+    busy: bool = False  # In the guard's own trace.
+    is_outer: bool = False  # While a copy of it, further in, does its work.
+    recomputed: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
 
     def __call__(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
+        if self.is_outer or self.busy:
+            return method(*args, **kwargs)
         if method is not context.orig_method:  # A kernel would bypass the interceptors within.
             return self._from_within(method, args, kwargs)
+        is_recomputed = self.remat and context.method_name == "__call__" and is_block(layer)
+        if is_recomputed and layer.path not in self.recomputed:
+            self.recomputed.add(layer.path)  # The call below comes through here again.
+            output = nn.remat(lambda block, *args: block(*args, **kwargs))(layer, *args)
+            self.recomputed.remove(layer.path)
+            return output
         for kernel in self.kernels:
             usable = context.method_name == kernel.method and self._may_use(
                 kernel, context, args, kwargs
@@ -66,18 +61,16 @@ class KernelInterceptor:
 
     def _from_within(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Intercepts the layers that this call uses once more, after all the others."""
-        if self.innermost:
-            return method(*args, **kwargs)
-        self.innermost = True
+        inner, self.is_outer = dataclasses.replace(self), True
         try:
-            with nn.intercept_methods(self):
+            with nn.intercept_methods(inner):
                 return method(*args, **kwargs)
         finally:
-            self.innermost = False
+            self.is_outer = False
 
     def _may_use(self, kernel: Kernel, context: Any, args: Any, kwargs: Any) -> bool:
         layer, live = context.module, context.orig_method.func  # Under `super()`, the parent's.
-        if self.busy or not isinstance(layer, kernel.layer) or layer.is_initializing():
+        if not isinstance(layer, kernel.layer) or layer.is_initializing():
             return False
         if not kernel.formula:
             return type(layer) is kernel.layer and len(args) == 1 and not kwargs

@@ -17,7 +17,7 @@ from jax import Array
 from vit_jax.models.attention import Attention
 from vit_jax.models.blocks import Mlp
 from vit_jax.models.stems import ConvLayer
-from vit_jax.runtime.kernels import cpu, formulas, guard
+from vit_jax.runtime.kernels import blockwise, cpu, formulas, guard
 from vit_jax.runtime.kernels.unread import kernel_for_each
 
 
@@ -123,14 +123,20 @@ def fast_relu(x: Array) -> Array:
     return nn.relu(x)
 
 
+def _form_for(query: Array, key: Array) -> Any:
+    return blockwise if blockwise.is_faster(query, key) else cpu
+
+
 @kernel_for_each("query")
 def fast_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    return cpu.attention(query, key, value, mask)
+    return _form_for(query, key).attention(query, key, value, mask)
 
 
 @kernel_for_each("biased query")
-def fast_biased_attention(query: Array, key: Array, value: Array, bias: Array) -> Array:
-    return cpu.attention(query, key, value, None, bias)
+def fast_biased_attention(
+    query: Array, key: Array, value: Array, bias: Array, mask: Array | None = None
+) -> Array:
+    return _form_for(query, key).attention(query, key, value, mask, bias)
 
 
 @kernel_for_each("query")
@@ -153,7 +159,7 @@ def fused_attention(query: Array, key: Array, value: Array, mask: Array | None =
 
 
 def attention_kernel(
-    plain: Callable[..., Array], biased: Callable[..., Array] | None = None
+    plain: Callable[..., Array | None], biased: Callable[..., Array] | None = None
 ) -> Kernel:
     def without_weights(layer: Attention, train: bool = False, **_: Any) -> bool:
         return not (train and layer.dropout) and not layer.is_mutable_collection("intermediates")
@@ -169,7 +175,7 @@ def attention_kernel(
         if (bias := layer.score_bias()) is None:
             return plain(query, key, value, mask)
         whole = bias.shape[1:] == (query.shape[2], query.shape[1], key.shape[1])
-        return biased(query, key, value, bias) if biased and whole and mask is None else None
+        return biased(query, key, value, bias, mask) if biased and whole else None
 
     equation = "softmax(Q K^T / sqrt(head_dim)) V"
     return Kernel(Attention, "attend", fast, formula, equation, without_weights)

@@ -85,7 +85,7 @@ def _passing_axes(step: Any) -> list[Axes]:
         found = {
             "row": [in_order(range(len(first) - 1))],
             "query": ([{1: 1}] if len(shapes) == 3 else []),  # A fourth array would be a mask.
-            "biased query": [{1: 1}, {}, {}, {2: 1}],
+            "biased query": ([{1: 1}, {}, {}, {2: 1}] if len(shapes) == 4 else []),
         }[kernel[1]]
     found += [{}] * (len(shapes) - len(found))
     return [

@@ -143,7 +143,8 @@ const shownValue = model.has_probabilities ? percent : number;
 function showAnswer(table) {
   onChange(() => {
     const { classes, values } = current();
-    const stages = range(values.shape[0]).map((stage) => (stage ? String(stage - 1) : "start"));
+    const first = model.tokens ? model.depth + 1 - values.shape[0] : 0;
+    const stages = range(values.shape[0]).map((stage) => (first + stage ? String(first + stage - 1) : "start"));
     stages[stages.length - 1] = "answer";
     const most = model.has_probabilities ? 1 : largest(values.values);
     const cell = (value) => {

@@ -1,6 +1,7 @@
 """The numbers of a page about images."""
 
 import inspect
+import itertools
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,7 @@ class _Inside:
             "readout": seen.readout.tolist(),
             "budget": self.budget,
             "depth": depth,
+            "is_hierarchical": len(shapes["by_layer"]) <= depth,
             "heads": heads,
             "width": shapes["stream"].shape[-1],
             "start": {
@@ -103,9 +105,10 @@ class _Inside:
         model, images = self.model, self.model.preprocessing.normalize(pixels[None])
         with recording_heads() as recorded:
             found = attention.traced(model, variables, images)
-        weights = attention.attention_in(model, found["sown"])
-        stream = [found["first"], *found["blocks"]]
-        if len({x.shape for x in stream}) != 1 or len(stream) != len(weights) + 1:
+        weights = attention.attention_in(model, found)
+        states = [found["first"], *found["blocks"]]
+        stream = [attention.as_tokens(model, x) for x in states]
+        if len({x.shape[:2] for x in stream}) != 1 or len(stream) != len(weights) + 1:
             raise attention.NoAttention(
                 "This model's blocks do not each attend once to all tokens."
             )
@@ -119,14 +122,18 @@ class _Inside:
         def read_early(tokens: jax.Array) -> jax.Array:
             return attention.traced(model, variables, images, {"last": tokens})["outputs"][0]
 
-        before, after = found.get("placing", (found["first"],) * 2)
+        before, after = found.get("placing", (stream[0],) * 2)
+        widest = max(x.shape[-1] for x in stream)
+        stream = [jnp.pad(x, ((0, 0), (0, 0), (0, widest - x.shape[-1]))) for x in stream]
+        # The head can read only those that have the last one's shape.
+        readable = list(itertools.takewhile(lambda x: x.shape == states[-1].shape, states[::-1]))
         return {
             "weights": weights,
             "heads": [in_blocks.get(block, {}) for block in model.backbone.blocks],
             "stream": jnp.concatenate(stream),
             "positions": (after - before)[0],
             "embedded": before[0],
-            "by_layer": jax.lax.map(read_early, jnp.stack(stream)),
+            "by_layer": jax.lax.map(read_early, jnp.stack(readable[::-1])),
         }
 
     def of(self, pixels: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:

@@ -1,0 +1,171 @@
+"""High resolution: DINOv2-S beside transformers, and what the kernel and windows each give."""
+
+import contextlib
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+from PIL import Image
+
+import vit_jax
+from benchmarks import harness, pretrained, steps
+from benchmarks.waiting import print_ratios, seconds
+from vit_jax.inference.image_runner import forward_of
+from vit_jax.runtime.kernels import blockwise
+from vit_jax.runtime.placement import Placement, Runtime
+from vit_jax.runtime.startup import keep_freed_memory
+from vit_jax.training.train import prepare
+
+DINO = f"hf:{pretrained.DINO}"
+
+
+@contextlib.contextmanager
+def peer(python: str) -> Iterator[Callable[..., float]]:
+    command = [python, pretrained.PEER, "long", pretrained.DINO]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
+
+        def ask(*words: object) -> float:
+            print(*words, file=run.stdin, flush=True)
+            return float(run.stdout.readline())
+
+        yield ask
+
+
+def our_features(side: int, count: int) -> Callable[[], float]:
+    model = vit_jax.load(DINO, image_size=side)
+    pixels = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype="B")
+    return lambda: seconds(model.outputs, pixels) / count
+
+
+def our_step(side: int, count: int) -> steps.Run:
+    keys = {"data.source": "digits", "data.train_limit": 10, "data.eval_limit": 2}
+    keys |= {"data.image_size": side, "train.batch_size": count, "transfer.freeze_blocks": 0}
+    return steps.Run(
+        prepare(vit_jax.load_config("finetune", keys | {"transfer.from_probe": False}))
+    )
+
+
+def speed() -> None:
+    """DINOv2-S in float32, taking turns with the transformers library.
+
+    python -m benchmarks.resolution speed features:518 features:1036 step:518 --peer-python=...
+    """
+    parser = harness.parser_with_peer(speed.__doc__)
+    parser.add_argument("jobs", nargs="+")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--modes", default="eager:1,eager:2,compiled:1", help="with batch sizes")
+    args = parser.parse_args()
+    with peer(args.peer_python) as ask:
+        for job, side in (each.split(":") for each in args.jobs):
+            if job == "step":
+                run = our_step(int(side), 2)
+                keep_freed_memory()  # As the training command does.
+                ours = lambda run=run: run.step() / 2  # noqa: E731
+            else:
+                ours = our_features(int(side), 8 if int(side) < 300 else 2)
+            rounds = [
+                {"ours": 1 / ours()}
+                | {x: 1 / ask(job, side, *x.split(":")) for x in args.modes.split(",")}
+                for _ in range(1 + args.rounds)
+            ][1:]
+            best = max(list(rounds[0])[1:], key=lambda x: statistics.median(r[x] for r in rounds))
+            print(f"{job} at {side} px, on {harness.machine()}\n")
+            print_ratios("images/s", rounds, best)
+
+
+def memory() -> None:
+    """The peak memory of `embed`, and the compiler's figure for a training step's activations.
+
+    python -m benchmarks.resolution memory
+    """
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for number in range(2):
+            Image.effect_noise((1100, 1100), 50).save(Path(scratch, f"{number}.png"))
+        for side in (518, 1036):
+            command = [*harness.MAIN, "embed", DINO, scratch, f"--image-size={side}"]
+            command += [f"--out={scratch}/features.npz"]
+            cache = str(Path(scratch, ".cache"))
+            peak = harness.run(*command, is_json=False, ANNOTATED_VIT_CACHE=cache).peak_gb
+            rows.append([side, f"{peak:.2f} GB"])
+    for row in rows:
+        keys = {"data.source": "digits", "data.train_limit": 10, "data.eval_limit": 2}
+        keys |= {"data.image_size": row[0], "train.batch_size": 2, "transfer.freeze_blocks": 0}
+        experiment = prepare(vit_jax.load_config("finetune", keys | {"transfer.from_probe": False}))
+        compiled = experiment.step.compiled(
+            experiment.step.initial_state(), next(experiment.batches(range(1)))
+        )
+        row.append(f"{compiled.memory_analysis().temp_size_in_bytes / 1e9:.2f} GB")
+    harness.print_table(["side", "`embed`", "a step, for each image"], rows)
+
+
+SIDES, WINDOW = (224, 364, 518, 728, 1036), 13
+
+
+def _cost_of(side: int, window: int) -> tuple[float, float]:
+    """The seconds for an image's features, and the MB that the compiler needs for them."""
+    model = vit_jax.load(DINO, image_size=side)
+    model.module = model.module.clone(window=window)
+    placement = Placement.choose(Runtime(skip_unread=True), 1, 1)
+    forward = forward_of(model.module, model.preprocessing, placement)
+    weights = placement.put_weights(model.variables)
+    pixels = placement.put_batch(model.preprocessing.noise(placement.mesh.size))
+    compiled = forward._run.lower(weights, pixels, 1).compile()
+    times = [
+        seconds(lambda: compiled(weights, pixels).block_until_ready())
+        for _ in range(3 if side < 600 else 1)
+    ]
+    return min(times) / len(pixels), compiled.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def cost() -> None:
+    """Time, memory and accuracy against the tokens: full attention, the kernel, and windows.
+
+    python -m benchmarks.resolution cost CAMVID
+
+    Draws docs/figures/attention_cost.png. The accuracy is that of a frozen segmenter with 10
+    training images, on 20 of `val`.
+    """
+    keys = {"data.source": sys.argv[1], "data.ignore_index": 11, "data.score_test": False}
+    keys |= {"data.train_limit": 10, "data.eval_limit": 20, "runtime.tensorboard": False}
+    keys |= {"train.steps": 100, "train.batch_size": 2}
+    forms = {"full attention": 0, "the kernel": 0, f"the kernel, windows of {WINDOW}": WINDOW}
+    found: dict[str, list[list[float]]] = {name: [] for name in forms}
+    for side, (name, window) in itertools.product(SIDES, forms.items()):
+        jax.clear_caches()
+        is_whole = name == "full attention"
+        with mock.patch.object(
+            blockwise, "MANY_SCORES", 2**60 if is_whole else blockwise.MANY_SCORES
+        ):
+            row = [(side // 14) ** 2, *_cost_of(side, window), np.nan]
+        if not is_whole and side < max(SIDES):
+            more = {"data.image_size": side, "model.window": window}
+            row[-1] = (
+                100
+                * harness.train_here(vit_jax.load_config("segmentation", keys | more))["val_miou"]
+            )
+        found[name].append(row)
+
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    titles = "seconds an image", "MB of activations", "val mIoU (%), frozen"
+    for column, (axes, title) in enumerate(zip(figure.subplots(1, 3), titles, strict=True), 1):
+        for (name, rows), mark in zip(found.items(), "os^", strict=True):
+            axes.plot(*np.array(rows)[:, [0, column]].T, f"{mark}-", label=name * (column == 1))
+        axes.set(xlabel="tokens", title=title, ylim=(0, None) if column < 3 else None)
+        axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(harness.FIGURES / "attention_cost.png", dpi=100)
+    cells = [[name, *(f"{x:.4g}" for x in row)] for name, rows in found.items() for row in rows]
+    harness.print_table(["form", "tokens", *titles], cells)
+
+
+if __name__ == "__main__":
+    harness.choose(speed, memory, cost)

@@ -1,0 +1,100 @@
+"""`predict` for a segmenter: it writes masks, and says how much of each image each class covers."""
+
+import argparse
+import collections
+import io
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vit_jax.cli.arguments import write_output
+from vit_jax.data.bands import AnyImage
+from vit_jax.data.decoding import UnreadableImage, read_image
+from vit_jax.data.sources.folder import named_images
+from vit_jax.files import local_path
+from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.inputs import at_own_size
+from vit_jax.inference.segmenting import MaskPrediction, segment
+from vit_jax.messages import InputError, listed, printable, say
+from vit_jax.viz.masks import class_colours, mask_image, overlay
+
+
+def predict_masks(model: Classifier, arguments: argparse.Namespace) -> int:
+    if arguments.csv or (arguments.overlay and not arguments.out):
+        raise InputError("A segmenter takes --json, and --out=DIR with or without --overlay.")
+    images, stems = list[tuple[str, str]](), dict[str, Path]()
+    for given in map(os.path.expanduser, arguments.paths):
+        images += (named := list(named_images([given])))
+        top = given if os.path.isdir(given) else os.path.dirname(given) or "."
+        stems |= {x: Path(os.path.relpath(x, top)).with_suffix("") for x, why in named if not why}
+    files = {path: _files_for(stem, arguments) for path, stem in stems.items()}
+    _require_free([file for each in files.values() for file in each])
+
+    task: Any = model.task
+    status, colours, waiting = 0, class_colours(task), collections.deque[str]()
+    reading = at_own_size(model.preprocessing)
+
+    def readable() -> Iterator[AnyImage]:
+        nonlocal status
+        for path, why in dict(images).items():
+            try:
+                if why:
+                    raise UnreadableImage(why)
+                image = read_image(path, reading)
+            except UnreadableImage as error:
+                status = 2
+                say(printable(f"Error: {path}: {error}."))
+                if arguments.json:
+                    print(json.dumps({"path": path, "error": str(error)}))
+            else:
+                waiting.append(path)
+                yield image
+
+    for mask in segment(model, readable()):
+        path, found = waiting.popleft(), MaskPrediction.of(mask, model.class_names)
+        line: dict[str, Any] = {"path": path, "labels": found.labels, "fractions": found.fractions}
+        if arguments.out:
+            line["mask"] = _write(mask_image(mask, colours), files[path][0])
+        if arguments.overlay:
+            line["overlay"] = _write(
+                overlay(read_image(path, reading), mask, colours), files[path][1]
+            )
+        if arguments.json:
+            print(json.dumps(line))
+            continue
+        print(printable(path + (f" -> {line['mask']}" if arguments.out else "")))
+        for label, fraction in list(zip(found.labels, found.fractions, strict=True))[
+            : arguments.top_k
+        ]:
+            print(f"  {fraction:6.1%}  {printable(label)}")
+    if not arguments.out and not arguments.json:
+        say("These are fractions of each image. To write the masks, add --out=DIR.")
+    return status
+
+
+def _files_for(stem: Path, arguments: argparse.Namespace) -> list[Path]:
+    if not arguments.out:
+        return []
+    out = local_path(arguments.out, "--out")
+    return [out / f"{stem}.png", *([out / "overlays" / f"{stem}.jpg"] if arguments.overlay else [])]
+
+
+def _require_free(files: list[Path]) -> None:
+    """The folder may hold masks that took someone days to draw."""
+    if taken := [file for file in files if os.path.lexists(file)]:
+        raise InputError(f"These files exist already. Choose another --out:{listed(taken, 5)}")
+    counts = collections.Counter(str(file).casefold() for file in files)
+    if twice := sorted({file for file in files if counts[str(file).casefold()] > 1}):
+        raise InputError(
+            f"Several images would be written to these. Rename them:{listed(twice, 5)}"
+        )
+
+
+def _write(image: Image.Image, file: Path) -> str:
+    image.save(data := io.BytesIO(), "PNG" if file.suffix == ".png" else "JPEG", quality=90)
+    write_output(str(file), data.getvalue(), tell=lambda _: None)
+    return str(file)
