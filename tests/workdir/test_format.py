@@ -79,7 +79,9 @@ def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, m
     )
     assert read_metrics(workdir)[: len(lines)] == lines
     if (number, name) != (1, "matrix"):  # Its matrix goes on with Muon, where it had Adam.
-        assert results["val_loss"] == pytest.approx(expected["val_loss"], rel=1e-3)
+        assert results[f"val_{score}"] == pytest.approx(
+            expected[f"val_{score}"], rel=1e-3 * rounding
+        )
     if name != "probe":  # That one was finished, and is left as it is.
         assert read_json(workdir / "metadata.json")["format_version"] == FORMAT_VERSION
         assert "rules" not in Metadata.read(workdir).config

@@ -80,7 +80,7 @@ def build_task(config: ConfigDict) -> Task:
     if hasattr(cls, "label_smoothing"):
         settings["label_smoothing"] = config.train.label_smoothing
     elif config.train.label_smoothing:
-        say("Note: your task has no use for the config's train.label_smoothing.")
+        say("Note: this task has no use for the config's train.label_smoothing.")
     if config.data.balance_classes and not cls.categorical:
         raise InputError("data.balance_classes needs a task whose labels are classes.")
     if cls.labels != "optional" and config.data.unlabelled:
