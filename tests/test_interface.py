@@ -63,6 +63,9 @@ def test_the_functions():
             {
                 "predict": "images top_k labels prompt",
                 "embed": "images",
+                "activations": "images names replace",
+                "replacing": "replacements",
+                "without_heads": "heads",
                 "evaluate": "source split top_k skip_unreadable table",
             },
         ),

@@ -1,20 +1,23 @@
 """An image model with its weights, class names, preprocessing and task."""
 
+import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
+import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
 from vit_jax.config.builders import inference_runtime
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.inference import evaluation, segmenting, zero_shot
+from vit_jax.inference import activations, evaluation, segmenting, zero_shot
+from vit_jax.inference.activations import Replacement
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.image_runner import (
     ImageRunner,
@@ -69,6 +72,7 @@ class Classifier:
         self.class_names = self.metadata.class_names
         self.preprocessing = Preprocessing.from_json(self.metadata.preprocessing)
         self._with_labels = functools.lru_cache(maxsize=1)(self._zero_shot)
+        self._loaded, self._runner = (self.module, dict(self.weights)), list[ImageRunner]()
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -79,10 +83,36 @@ class Classifier:
     def is_segmenter(self) -> bool:
         return self.task.labels == "masks"
 
-    @functools.cached_property
+    @property
+    def is_edited(self) -> bool:
+        """Whether it may compute anything other than what was loaded."""
+        return activations.is_intercepted() or not self._has(*self._loaded)
+
+    def _has(self, module: nn.Module, weights: Weights) -> bool:
+        same = weights.keys() == self.weights.keys()
+        return (
+            module is self.module and same and all(weights[n] is self.weights[n] for n in weights)
+        )
+
+    @property
     def runner(self) -> ImageRunner:
+        """It is kept, with its compiled code, for as long as the model is the same."""
+        is_plain = not activations.is_intercepted()
+        if is_plain and any(self._has(kept.module, kept.weights) for kept in self._runner):
+            return self._runner[0]
+        for array in self.weights.values():
+            if isinstance(array, np.ndarray):
+                array.flags.writeable = False  # The devices would not see an edit in place.
         runtime = inference_runtime(self.metadata.as_config(), self.batch_size)
-        return ImageRunner(self.module, self.weights, self.preprocessing, runtime, self.precision)
+        if not is_plain:  # A kernel would hide the layers that it stands for.
+            runtime = dataclasses.replace(
+                runtime, fast_layers=False, skip_unread=False, remat=False
+            )
+        runner = ImageRunner(
+            self.module, dict(self.weights), self.preprocessing, runtime, self.precision
+        )
+        self._runner = [runner] if is_plain else self._runner
+        return runner
 
     @functools.cached_property
     def backbone(self) -> Backbone:
@@ -143,6 +173,72 @@ class Classifier:
         source = "" if source is None else source
         return evaluation.evaluate(self, source, split, top_k, skip_unreadable, table)
 
+    def activations(
+        self,
+        images: Any,
+        names: str | Sequence[str] | None = None,
+        *,
+        replace: Mapping[str, Replacement] | None = None,
+    ) -> dict[str, np.ndarray]:
+        """What the layers of these names give, or all layers, as [images, ...] in float32.
+
+        `replace` has an array or a function for an activation. The images are one batch.
+        """
+        batch, _ = as_batch(images)
+        if not batch:
+            raise InputError("activations needs at least one image.")
+        wanted = [names] if isinstance(names, str) else names
+        self._require_replaceable(replace or {})
+        activations.require_known(wanted or (), self._activation_shapes)
+
+        def run(variables: Any, pixels: Any) -> list[jax.Array]:
+            images = self.preprocessing.normalize(pixels)
+            found = activations.of(self.module, variables, images, replace or {})
+            return [found[name] for name in wanted or self._activation_shapes]
+
+        pixels = FittedImages(batch, self.preprocessing)[np.arange(len(batch))]
+        found = map(np.array, jax.jit(run)(self.variables, pixels))
+        return dict(zip(wanted or self._activation_shapes, found, strict=True))
+
+    def replacing(
+        self, replacements: Mapping[str, Replacement]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Within `with`, these activations are replaced, in the same way for every image."""
+        self._require_replaceable(replacements)
+        return activations.replacing(replacements)
+
+    def without_heads(
+        self, heads: Mapping[str, Sequence[int]]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Within `with`, these heads give zeros, as in `{"block_0/attn": [1, 3]}`."""
+        shapes = self._activation_shapes
+        activations.require_known(heads, [n[:-6] for n in shapes if n.endswith("/heads")])
+        replacements = {}
+        for name, off in heads.items():
+            count = shapes[f"{name}/heads"][-2]
+            if not set(np.ravel(off).tolist()) <= set(range(count)):
+                raise InputError(f"{name} has the heads 0 to {count - 1}, and not {off}.")
+            kept = ~np.isin(np.arange(count), off).reshape(1, 1, count, 1)
+            replacements[f"{name}/heads"] = functools.partial(jax.numpy.multiply, kept)
+        return self.replacing(replacements)
+
+    def _require_replaceable(self, names: Mapping[str, Any]) -> None:
+        shapes = self._activation_shapes
+        if weights := [n for n in names if n in shapes and n.endswith("/attention")]:
+            raise InputError(f"{weights[0]} can only be read. Replace what the heads give instead.")
+        activations.require_known(names, shapes)
+
+    @functools.cached_property
+    def _activation_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes = {}
+
+        def run(variables: Any, images: jax.Array) -> None:
+            found = activations.of(self.module, variables, images, {})
+            shapes.update({name: x.shape for name, x in found.items()})
+
+        jax.eval_shape(run, self.variables, np.zeros((1, *self.preprocessing.shape), np.float32))
+        return shapes
+
     def outputs(self, pixels: Pixels) -> np.ndarray:
         """The raw outputs, such as logits, for pixels that already have the model's size."""
         return self.runner.run(pick_outputs, pixels)
@@ -169,10 +265,10 @@ class Classifier:
     def with_labels(self, labels: Sequence[str] | str, prompt: str) -> "Classifier":
         """A zero-shot classifier that chooses among these labels."""
         self.require_text_tower("Classifying by name")
-        return self._with_labels(zero_shot.checked_names(labels), prompt)
+        return self._with_labels(zero_shot.checked_names(labels), prompt, self.runner)
 
-    def _zero_shot(self, labels: tuple[str, ...], prompt: str) -> "Classifier":
-        module, weights, task = zero_shot.build(self.runner, self.text_tower, labels, prompt)
+    def _zero_shot(self, labels: tuple[str, ...], prompt: str, runner: ImageRunner) -> "Classifier":
+        module, weights, task = zero_shot.build(runner, self.text_tower, labels, prompt)
         metadata = dataclasses.replace(self.metadata, class_names=task.names)
         return dataclasses.replace(
             self, module=module, weights=weights, metadata=metadata, task=task

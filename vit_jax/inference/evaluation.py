@@ -218,14 +218,12 @@ def assess(model: "Classifier", data: ImageSplit, top_k: int) -> tuple[dict[str,
 def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
     if "fold" not in data.examples.columns:
         return model.runner.batches(pick_outputs, data, "Evaluating")
-    if not model.out_of_fold or model.precision not in (
-        "float32",
-        model.metadata.config["transfer.precision"],
-    ):
+    precisions = "float32", model.metadata.config["transfer.precision"]
+    if not model.out_of_fold or model.is_edited or model.precision not in precisions:
         raise InputError(
             "This probe was trained on every image. Its score comes from the out-of-fold outputs "
-            "of the finished run, with its code, precision and image size. Name other images, "
-            "with --data."
+            "of the finished run, with its weights, code, precision and image size. Name other "
+            "images, with --data."
         )
     return [model.out_of_fold.of(data.hashes)]
 
