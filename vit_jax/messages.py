@@ -77,6 +77,14 @@ def printable(text: str) -> str:
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
+def as_cell(value: object) -> str:
+    """A CSV cell. A leading apostrophe keeps a spreadsheet from running it as a formula."""
+    if isinstance(value, int | float):  # A negative number is no formula.
+        return str(value)
+    # Spreadsheets in many countries also start a new cell at a semicolon.
+    return re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", printable(str(value)))
+
+
 def is_fraction(score: str) -> bool:
     """Says whether this score is stored as a fraction, and so is shown as a percentage."""
     return bool(re.search(r"accuracy|exact_match|share|average_precision|(^|_)m?iou($|_)", score))

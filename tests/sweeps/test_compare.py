@@ -1,3 +1,4 @@
+import csv
 import dataclasses
 import json
 
@@ -8,7 +9,8 @@ from scipy import stats
 import vit_jax
 from tests.support import ROOT, tiny_config
 from vit_jax.models import ViT
-from vit_jax.sweeps.compare import verdict, welch_interval
+from vit_jax.sweeps.intervals import best_of_interval, seeds_needed, verdict, welch_interval
+from vit_jax.viz.figures import frontier
 from vit_jax.workdir.metadata import Metadata
 
 STORED = Metadata.read(ROOT / "tests/fixtures/format_1/workdir")
@@ -90,6 +92,92 @@ def test_equal_arms_are_called_different_one_time_in_twenty(seeds, spread):
     )
     wrong = np.mean([verdict(welch_interval(*pair), True) != "unclear" for pair in arms])
     assert 0.035 < wrong < 0.065
+
+
+RATE = "optimizer.learning_rate"
+
+
+def two_arms(folder):
+    """The first arm is mistuned at its first rate, and the second is at its best at its last."""
+    means = {("relu", 0.1): 0.3, ("relu", 0.2): 0.7, ("relu", 0.4): 0.6}
+    means |= {("=x_1&", 0.1): 0.4, ("=x_1&", 0.2): 0.5, ("=x_1&", 0.4): 0.705}
+    for (name, rate), mean in means.items():
+        runs(folder, [mean - 0.01, mean, mean + 0.01], {"model.activation": name, RATE: rate})
+
+
+def test_each_arm_is_compared_at_its_best(cli, tmp_path):
+    two_arms(tmp_path)
+    assert vit_jax.compare(tmp_path)[-1]["verdict"] == "better"
+    first, second = vit_jax.compare(tmp_path, best_of=RATE)
+    assert [row["settings"][RATE] for row in (first, second)] == [0.2, 0.4]
+    assert (first["edges"], second["edges"]) == ({}, {RATE: "larger"})
+    assert (second["verdict"], second["difference"]) == ("unclear", pytest.approx(0.005))
+    plain = stats.ttest_ind(second["values"], first["values"], equal_var=False)
+    assert second["interval"] == pytest.approx(list(plain.confidence_interval(1 - 0.05 / 3)))
+    out = " ".join(cli("compare", tmp_path, f"--best-of={RATE}")[1].split())
+    assert "best of 3, at the edge" in out
+    assert f"unclear about {second['more_seeds']}" in out
+    lowest = vit_jax.compare(tmp_path, metric="loss", best_of=[RATE])
+    assert [(row["mean"], row["verdict"]) for row in lowest] == [
+        (pytest.approx(0.3), "baseline"),
+        (pytest.approx(0.4), "worse"),
+    ]
+    with pytest.raises(vit_jax.InputError, match="would choose by test_accuracy"):
+        vit_jax.compare(tmp_path, metric="test_accuracy", best_of=RATE)
+    with pytest.raises(vit_jax.InputError, match=r"(?s)not a setting.*learning_rate"):
+        vit_jax.compare(tmp_path, best_of="optimizer.lr")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arm", "baseline"), [([0] * 6, [0]), ([0] * 3, [0] * 3), ([0, -9, -9], [0] * 3)]
+)
+def test_trying_more_settings_wins_no_verdict(arm, baseline):
+    random, wrong, naive = np.random.default_rng(0), [], []
+    for _ in range(300):
+        ours, theirs = ([random.normal(mean, 1, 5) for mean in x] for x in (arm, baseline))
+        wrong.append(verdict(best_of_interval(ours, theirs, True), True) != "unclear")
+        best = (max(each, key=np.mean) for each in (ours, theirs))
+        naive.append(verdict(welch_interval(*best), True) != "unclear")
+    assert np.mean(wrong) <= 0.05
+    assert len(baseline) > 1 or np.mean(naive) > 0.05
+
+
+def test_so_many_seeds_would_find_the_difference_four_times_in_five():
+    seeds = seeds_needed([0, 1, 2], [-2, 0, 2])
+    ours, theirs = np.random.default_rng(0).normal(size=(2, 4000, seeds))
+    found = stats.ttest_ind(1 + ours, 2 * theirs, axis=1, equal_var=False).pvalue < 0.05
+    assert 0.77 < found.mean() < 0.84
+    assert seeds_needed([0, 1, 2], [0, 1, 2]) is None
+
+
+def test_names_stay_text_in_csv_and_latex(cli, tmp_path):
+    two_arms(tmp_path)
+    rows = list(csv.DictReader(cli("compare", tmp_path, "--csv")[1].splitlines()))
+    assert [row["model.activation"] for row in rows[2:4]] == ["relu", "'=x_1&"]
+    assert float(rows[3]["difference"]) == pytest.approx(0.1)
+    lines = cli("compare", tmp_path, "--latex")[1].splitlines()
+    assert (lines[0][:15], lines[-1]) == (r"\begin{tabular}", r"\end{tabular}")
+    assert r"=x\_1\& " in lines[-3]
+    assert r"70.50\% $\pm$ 1.00\%" in lines[-3]
+
+
+def test_unlike_tasks_are_not_compared(tmp_path):
+    runs(tmp_path, [0.5, 0.6])
+    runs(tmp_path, [0.7, 0.8], {"task": "semi_supervised"}, task="semi_supervised")
+    assert len(vit_jax.compare(tmp_path)) == 2
+    with pytest.raises(vit_jax.InputError, match="unlike tasks"):
+        vit_jax.compare(tmp_path, metric="val_loss")
+    runs(tmp_path, [0.1], {"train.epochs": 7}, objective={"score": "miou", "maximize": True})
+    with pytest.raises(vit_jax.InputError, match="scored by miou"):
+        vit_jax.compare(tmp_path)
+    assert len(vit_jax.compare(tmp_path, metric="tflop")) == 3
+
+
+def test_the_frontier_leaves_out_what_a_cheaper_group_beats():
+    rows = [{"tflop": x, "mean": y} for x, y in [(4, 9), (1, 3), (2, 2), (1, 5), (3, 7), (5, 9)]]
+    assert frontier(rows, True) == [(1, 5), (3, 7), (4, 9)]
+    assert frontier(rows, False) == [(1, 3), (2, 2)]
 
 
 def test_an_edit_to_code_that_does_not_train_splits_no_group(tmp_path):

@@ -23,6 +23,13 @@ _OVERRIDE = "--config."
 _KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
 
 
+def _add_table_forms(parser: argparse.ArgumentParser) -> None:
+    forms = {"json": "a JSON line for each group", "csv": "a table for a spreadsheet"}
+    add = parser.add_mutually_exclusive_group().add_argument
+    for form, about in (forms | {"latex": "a table for a paper"}).items():
+        add(f"--{form}", dest="form", action="store_const", const=form, help=f"print {about}")
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -147,7 +154,7 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--seeds", type=_count, default=3, metavar="N", help="for each combination (default: 3)")
     add("--shard", default="1/1", metavar="I/N", help="run only this part of the trials")
     add("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help="run them as Slurm jobs")
-    add("--json", action="store_true", help="print a JSON line for each group")
+    _add_table_forms(commands["sweep"])
 
     commands["compare"] = _Parser(
         prog=f"{program} compare", description="Says which runs are better, with intervals."
@@ -155,7 +162,9 @@ def _commands(program: str) -> dict[str, _Parser]:
     add = commands["compare"].add_argument
     add("folders", metavar="DIR", nargs="+", help="workdirs or sweeps. The first is the baseline")
     add("--metric", metavar="NAME", help="default: the task's main score on val, or else on test")
-    add("--json", action="store_true", help="print a JSON line for each group")
+    about = "compare each arm at its best value of this key. It may be repeated"
+    add("--best-of", action="append", default=[], metavar="KEY", help=about)
+    _add_table_forms(commands["compare"])
 
     add = command("evaluate", "Scores a model on labelled data.").add_argument
     add("--data", metavar="SOURCE", help="default: the data that the model was trained with")

@@ -5,7 +5,6 @@ import csv
 import io
 import itertools
 import json
-import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -20,12 +19,10 @@ from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
 from vit_jax.inference.search import embed_paths, search
 from vit_jax.inference.zero_shot import PROMPT
-from vit_jax.messages import InputError, printable, say
+from vit_jax.messages import InputError, as_cell, printable, say
 from vit_jax.tasks.multi_label import THRESHOLD
 
 CHUNK = 64  # Images that the model takes at once. The next ones are read meanwhile.
-# Spreadsheets in many countries also start a new cell at a semicolon.
-_FORMULA_START = re.compile(r'(^|;)(?=[\s"]*[-=+@])')
 
 
 def run_predict(arguments: argparse.Namespace) -> int:
@@ -55,7 +52,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
         columns += ["error", *(["familiarity", "familiar"] if model.familiarity else [])]
         if not all(text.isascii() for text in (*model.class_names, *(path for path, _ in images))):
             sys.stdout.write("\ufeff")  # Without this mark, Excel does not read the file as UTF-8.
-        table.writerow(map(_cell, columns))
+        table.writerow(map(as_cell, columns))
 
     status = 0
     ranks = len(model.class_names) if tagged and arguments.csv else top_k
@@ -70,7 +67,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
             if tagged and found:
                 pairs = zip(found["labels"], found["probabilities"], strict=True)
                 cells["labels"] = ";".join(tag for tag, p in pairs if p >= THRESHOLD)
-            table.writerow(_cell(cells.get(name, "")) for name in columns)
+            table.writerow(as_cell(cells.get(name, "")) for name in columns)
         elif names_classes(found):
             note = "" if found.get("familiar", True) else "  (unfamiliar: perhaps none of these)"
             print(printable(path) + note)
@@ -94,13 +91,6 @@ def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
         for rank, (label, p) in ranked
         for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{p:.6g}"))
     }
-
-
-def _cell(value: Any) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the cell as a formula."""
-    if isinstance(value, int | float):  # A negative number is no formula.
-        return str(value)
-    return _FORMULA_START.sub(r"\1'", printable(str(value)))
 
 
 def _results(

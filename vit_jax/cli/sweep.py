@@ -7,8 +7,9 @@ from typing import Any
 
 from vit_jax.cli.arguments import load_options_of
 from vit_jax.messages import InputError, say
-from vit_jax.sweeps.compare import Comparison, as_table, compare_trials, find_trials
+from vit_jax.sweeps.compare import Comparison, compare_trials, find_trials
 from vit_jax.sweeps.sweep import plan_trials, run_trials
+from vit_jax.sweeps.tables import as_csv, as_latex, as_table
 from vit_jax.workdir import runs
 
 
@@ -27,7 +28,7 @@ def run_sweep(arguments: argparse.Namespace) -> None:
     if comparison := run_trials(
         trials, folder, list(vary), part, slurm, load_options_of(arguments)
     ):
-        show(comparison, arguments.json)
+        show(comparison, arguments.form)
 
 
 def _split(text: str) -> list[str]:
@@ -54,12 +55,15 @@ def _slurm_options(text: str) -> dict[str, Any]:
 
 
 def run_compare(arguments: argparse.Namespace) -> None:
-    show(compare_trials(find_trials(arguments.folders), arguments.metric), arguments.json)
+    trials = find_trials(arguments.folders)
+    show(compare_trials(trials, arguments.metric, arguments.best_of), arguments.form)
 
 
-def show(comparison: Comparison, as_json: bool) -> None:
-    print(
-        "\n".join(map(json.dumps, comparison.rows)) if as_json else as_table(comparison), flush=True
-    )
+def show(comparison: Comparison, form: str | None) -> None:
+    """Beside anything but the plain table, the notes go to stderr."""
+    if form == "json":
+        print("\n".join(map(json.dumps, comparison.rows)), flush=True)
+    else:
+        print({"csv": as_csv, "latex": as_latex, None: as_table}[form](comparison), flush=True)
     for note in comparison.notes:
-        (say if as_json else print)(f"Note: {note}")
+        (say if form else print)(f"Note: {note}")

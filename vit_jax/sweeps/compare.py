@@ -9,21 +9,19 @@ import math
 import os
 import re
 import statistics
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from scipy import stats
-
 from vit_jax.config.keys import CLASSIFICATION, COMMON, Key, flatten
-from vit_jax.messages import InputError, as_text, is_fraction, listed, printable, say
+from vit_jax.messages import InputError, listed, say
+from vit_jax.sweeps.intervals import ALPHA, best_of_interval, seeds_needed, verdict
 from vit_jax.workdir import runs
 from vit_jax.workdir.code import training_files
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
 
 SWEEP_FILE = "sweep.json"
+Row = dict[str, Any]  # What `compare --json` prints for a group.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,27 +98,34 @@ _FILES = {
 class Comparison:
     metric: str
     maximize: bool
-    rows: list[dict[str, Any]]  # What `compare --json` prints.
+    rows: list[Row]
     notes: list[str]
 
     @property
-    def best(self) -> dict[str, Any]:
+    def best(self) -> Row:
         scored = [row for row in self.rows if row["mean"] is not None]
         return (max if self.maximize else min)(scored, key=lambda row: row["mean"])
 
 
-def compare(*folders: str | Path, metric: str | None = None) -> list[dict[str, Any]]:
-    """A row for each group of runs in these workdirs and sweeps. The first is the baseline."""
+def compare(
+    *folders: str | Path, metric: str | None = None, best_of: str | Sequence[str] = ()
+) -> list[Row]:
+    """A row for each group of runs in these workdirs and sweeps. The first is the baseline.
+
+    Groups that differ only in the keys `best_of` are an arm, whose row is that of its best group.
+    """
     names = [
         name for each in folders for name in (each if isinstance(each, list | tuple) else [each])
     ]
-    comparison = compare_trials(find_trials(names), metric)
+    comparison = compare_trials(find_trials(names), metric, best_of)
     for note in comparison.notes:
         say(f"Note: {note}")
     return comparison.rows
 
 
-def compare_trials(trials: list[Trial], metric: str | None = None) -> Comparison:
+def compare_trials(
+    trials: list[Trial], metric: str | None = None, best_of: str | Sequence[str] = ()
+) -> Comparison:
     notes = []
     if waiting := [t.folder for t in trials if t.results is None and not t.diverged]:
         notes.append(f"These have not finished, and are left out:{listed(waiting, 5)}")
@@ -135,16 +140,39 @@ def compare_trials(trials: list[Trial], metric: str | None = None) -> Comparison
             notes.append(f"{trial.folder} repeats {twin.folder}, seed and all, and is left out.")
     groups = [list(seeds.values()) for seeds in by_seed.values()]
     keys = _differing([group[0] for group in groups], varied)
-    rows = [_row(group, groups[0], keys, metric, maximize) for group in groups]
+    tuned = _tuned_keys(best_of, keys, metric)
+    arms: dict[str, list[list[Trial]]] = {}
+    for group in groups:
+        arms.setdefault(_identity(group[0], varied, tuned), []).append(group)
+    baseline = next(iter(arms.values()))
+    rows = [_row(arm, baseline, keys, tuned, metric, maximize) for arm in arms.values()]
     comparison = Comparison(metric, maximize, rows, notes)
     notes += _cautions(comparison)
     return comparison
+
+
+def _tuned_keys(best_of: str | Sequence[str], differing: list[str], metric: str) -> list[str]:
+    names = ",".join([best_of] if isinstance(best_of, str) else best_of).split(",")
+    keys = [name.strip().removeprefix("config.") for name in names if name.strip()]
+    if wrong := [key for key in keys if key not in differing or key in _FILES]:
+        offered = [key for key in differing if key not in _FILES]
+        raise InputError(
+            f"--best-of={wrong[0]} is not a setting in which these runs differ. "
+            + (f"Choose from:{listed(offered, 50)}" if offered else "Sweep it first, with --vary.")
+        )
+    if keys and metric.startswith("test_"):
+        raise InputError(
+            f"--best-of would choose by {metric}, which would flatter the winner. Choose by a val "
+            "split: train with --config.data.score_test=false, as a sweep does."
+        )
+    return keys
 
 
 def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
     if not finished:
         raise InputError("None of these runs has finished, so there is nothing to compare.")
     main, maximize = finished[0].metadata.main_score
+    _require_alike(finished, asked or main)
     results = [trial.results or {} for trial in finished]
     shared = [n for n in results[0] if all(type(each.get(n)) in (int, float) for each in results)]
     # Wall time includes compiling, which the first trial of a sweep does for all the others.
@@ -158,6 +186,23 @@ def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
     if metric.partition("_")[2] != main:
         maximize = not re.search("loss|error|seconds|tflop|parameters|(^|_)r?m[as]e($|_)", metric)
     return metric, maximize
+
+
+def _require_alike(finished: list[Trial], metric: str) -> None:
+    """Costs can always be compared. Two tasks' losses cannot, even if their scores can."""
+    if re.search("seconds?$|^tflop$|^parameters$|^step$", metric):
+        return
+    is_loss = metric.rpartition("_")[2] == "loss"
+    kinds = {t.metadata.task if is_loss else t.metadata.main_score: t for t in finished}
+    if len(kinds) > 1:
+        about = [
+            f"{t.folder}: {t.metadata.task}, scored by {t.metadata.main_score[0]}"
+            for t in kinds.values()
+        ]
+        raise InputError(
+            f"These runs have unlike tasks, so their {metric} cannot be compared. Compare each "
+            f"task's runs by themselves:{listed(about)}"
+        )
 
 
 def _settings(trial: Trial, varied: set[str]) -> dict[str, Any]:
@@ -188,8 +233,9 @@ def _code(trial: Trial) -> list[dict[str, str]]:
     return [files for files, _ in itertools.groupby(versions)]
 
 
-def _identity(trial: Trial, varied: set[str]) -> str:
-    parts = (_settings(trial, varied), trial.metadata.inputs, *_code(trial))
+def _identity(trial: Trial, varied: set[str], apart_from: Sequence[str] = ()) -> str:
+    settings = {key: x for key, x in _settings(trial, varied).items() if key not in apart_from}
+    parts = (settings, trial.metadata.inputs, *_code(trial))
     return repr([sorted(part.items()) for part in parts])
 
 
@@ -207,23 +253,48 @@ def _differing(firsts: list[Trial], varied: set[str]) -> list[str]:
 
 
 def _row(
-    group: list[Trial], baseline: list[Trial], keys: list[str], metric: str, maximize: bool
-) -> dict[str, Any]:
-    values, base = ([t.results[metric] for t in each if t.results] for each in (group, baseline))
-    first, is_baseline = group[0], group is baseline
-    settings = _settings(first, set()) | first.config
+    arm: list[list[Trial]],
+    first_arm: list[list[Trial]],
+    keys: list[str],
+    tuned: list[str],
+    metric: str,
+    maximize: bool,
+) -> Row:
+    """Sets an arm's best group against the first arm's. Unless keys are `tuned`, each has one."""
+
+    def scores(group: list[Trial]) -> list[float]:
+        return [trial.results[metric] for trial in group if trial.results]
+
+    def merit(group: list[Trial]) -> float:
+        found = scores(group)
+        return statistics.fmean(found) * (1 if maximize else -1) if found else -math.inf
+
+    def shown(trial: Trial) -> dict[str, Any]:
+        settings = _settings(trial, set()) | trial.config
+        return {key: list(x) if isinstance(x := settings.get(key), tuple) else x for key in keys}
+
+    group, baseline = max(arm, key=merit), max(first_arm, key=merit)
+    values, base, first, is_baseline = scores(group), scores(baseline), group[0], arm is first_arm
     costs = [t.results["tflop"] for t in group if t.results and "tflop" in t.results]
-    interval = None if is_baseline else welch_interval(values, base)
+    ours, theirs = ([x for x in map(scores, each) if x] for each in (arm, first_arm))
+    interval = best_of_interval(ours, theirs, maximize) if ours and theirs else None
+    interval = None if is_baseline else interval
     split = f"{metric.partition('_')[0]} data"
     same_data = first.metadata.inputs.get(split) == baseline[0].metadata.inputs.get(split)
     found = verdict(interval if same_data else None, maximize)
+
+    more: Row = {}
+    if interval and same_data and found == "unclear":
+        needed = seeds_needed(values, base, ALPHA / max(len(ours), len(theirs)))
+        more["more_seeds"] = needed and max(needed - min(len(values), len(base)), 1)
+    if tuned:
+        cells = [{"settings": shown(each[0])} for each in arm]
+        more |= {"tried": len(arm), "edges": _edges(cells[arm.index(group)], cells, tuned, 1)}
     # The runs that survived flatter a group in which others diverged.
     if any(trial.diverged for trial in {"better": group, "worse": baseline}.get(found, [])):
         found = "unclear"
     return {
-        "settings": {
-            key: list(x) if isinstance(x := settings.get(key), tuple) else x for key in keys
-        },
+        "settings": shown(first),
         "code": _changed_files(first, baseline[0]),
         "metric": metric,
         "runs": len(values),
@@ -238,8 +309,9 @@ def _row(
         "verdict": "baseline" if is_baseline else found,
         "same_data": same_data,
         "values": values,
+        "seeds": [trial.config["seed"] for trial in group if trial.results],
         "workdirs": [str(trial.folder) for trial in group],
-    }
+    } | more
 
 
 def _changed_files(trial: Trial, baseline: Trial) -> list[str]:
@@ -256,6 +328,8 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
         yield "Some runs were scored on different data from the baseline's, and get no verdict."
     if len(rows) > 1 and any(row["runs"] == 1 for row in rows):
         yield "One seed gives no verdict. Run two or more; five is a good start."
+    elif any(row.get("tried") and not row["interval"] and row["runs"] for row in rows[1:]):
+        yield "For a verdict, every setting of an arm needs two finished seeds, and some spread."
     if diverged := sum(row["diverged"] for row in rows):
         yield f"{diverged} run(s) diverged. They are not in the means."
     if (count := sum(row["interval"] is not None for row in rows)) >= MANY:
@@ -265,86 +339,32 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
         )
     if comparison.metric.startswith("test_") and len(rows) > 1:
         yield "This compares on test. To choose settings, compare on val: data.score_test=false."
-    for key, value in comparison.best["settings"].items():
+    if any("edges" in row for row in rows):
+        edges = [(f" of row {n}", row, row["edges"]) for n, row in enumerate(rows, 1)]
+    else:
+        edges = [("", comparison.best, _edges(comparison.best, rows, comparison.best["settings"]))]
+    for whose, row, found in edges:
+        for key, way in found.items():
+            yield (
+                f"The best {key}{whose}, {row['settings'][key]}, is at the edge of the range that "
+                f"was tried. Try a {way} one."
+            )
+
+
+def _edges(best: Row, rows: list[Row], keys: Iterable[str], fewest: int = 2) -> dict[str, str]:
+    """Gives the keys whose best value may lie beyond those of these rows, and in which way."""
+    found: dict[str, str] = {}
+    for key in keys:
+        value, limits = best["settings"][key], (COMMON | CLASSIFICATION).get(key, Key(0))
         tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
-        enough = len(tried) >= (2 if isinstance(value, float) else 3)
-        if enough and value and value in (min(tried), max(tried)):
-            larger, limits = value == max(tried), (COMMON | CLASSIFICATION).get(key, Key(0))
-            if limits.accepts(math.nextafter(value, math.inf if larger else -math.inf)):
-                yield (
-                    f"The best {key}, {value}, is at the edge of the range that was tried. Try a "
-                    f"{'larger' if larger else 'smaller'} one."
-                )
-
-
-# How far apart two means are, given how much each one's seeds differ.
-
-
-def welch_interval(values: Sequence[float], baseline: Sequence[float]) -> list[float] | None:
-    """Gives Welch's 95% interval for mean(values) - mean(baseline).
-
-    There is none for one seed, or for seeds that all agree, since those show no variance.
-    """
-    if min(len(values), len(baseline)) < 2 or not (np.ptp(values) or np.ptp(baseline)):
-        return None
-    with warnings.catch_warnings(action="ignore"):  # SciPy warns where one group's seeds all agree.
-        test = stats.ttest_ind(values, baseline, equal_var=False)
-    return [float(end) for end in test.confidence_interval()]
-
-
-def verdict(interval: list[float] | None, maximize: bool) -> str:
-    if interval is None or interval[0] <= 0 <= interval[1]:
-        return "unclear"
-    return "better" if (interval[0] > 0) == maximize else "worse"
-
-
-# A comparison as text, for the terminal and for the report.
-
-
-def cells(comparison: Comparison) -> list[list[str]]:
-    """The header, and then a row for each group."""
-    metric, rows = comparison.metric, comparison.rows
-    coded = any(row["code"] for row in rows)
-
-    def signed(value: float) -> str:
-        return f"{100 * value:+.2f}" if is_fraction(metric) else f"{value:+.3g}"
-
-    def line(row: dict[str, Any]) -> list[str]:
-        score = "" if row["mean"] is None else as_text(metric, row["mean"])
-        score += "" if row["std"] is None else f" ± {as_text(metric, row['std'])}"
-        compared = row["verdict"] != "baseline" and row["difference"] is not None
-        files = [name.removeprefix("vit_jax/") for name in row["code"]]
-        return [
-            *("-" if value is None else str(value) for value in row["settings"].values()),
-            *(
-                [", ".join(files[:2]) + (f" and {len(files) - 2} more" if len(files) > 2 else "")]
-                if coded
-                else []
-            ),
-            f"{row['runs']}" + (f" ({row['diverged']} diverged)" if row["diverged"] else ""),
-            score,
-            "" if row["tflop"] is None else f"{row['tflop']:.3g}",
-            signed(row["difference"]) if compared else "",
-            " to ".join(map(signed, row["interval"] or ())),
-            row["verdict"],
-        ]
-
-    header = [
-        *rows[0]["settings"],
-        *(["changed code"] if coded else []),
-        "runs",
-        f"{metric.replace('_', ' ')} ± std",
-    ]
-    header += [
-        "TFLOP",
-        "difference" + (" (points)" if is_fraction(metric) else ""),
-        "95% interval",
-        "verdict",
-    ]
-    return [[printable(cell) for cell in row] for row in (header, *map(line, rows))]
-
-
-def as_table(comparison: Comparison) -> str:
-    table = cells(comparison)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        # Two whole numbers are more often a choice than a range.
+        enough = len(tried) >= fewest + (fewest > 1 and not isinstance(value, float))
+        if enough and value and value in tried:
+            ends = {"larger": (max(tried), math.inf), "smaller": (min(tried), -math.inf)}
+            ways = [
+                way
+                for way, (end, beyond) in ends.items()
+                if value == end and limits.accepts(math.nextafter(value, beyond))
+            ]
+            found |= {key: " or ".join(ways)} if ways else {}
+    return found

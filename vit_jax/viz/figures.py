@@ -207,3 +207,33 @@ def against(comparison: Comparison, key: str) -> Figure:
     if 1 < len(lines) <= MAX_LINES_NAMED:
         axes.legend(fontsize="small")
     return figure
+
+
+def against_compute(comparison: Comparison) -> Figure:
+    """Each group's score against its TFLOP, and the frontier: those that no cheaper one beats."""
+    rows = {n: row for n, row in enumerate(comparison.rows, 1) if row["values"] and row["tflop"]}
+    figure = Figure(figsize=(5, 3.4), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    costs, means = zip(*frontier(list(rows.values()), comparison.maximize), strict=True)
+    axes.step(costs, means, where="post", color="C1")
+    for number, row in rows.items():
+        axes.plot([row["tflop"]] * row["runs"], row["values"], ".", color="C0", alpha=0.4)
+        axes.plot(row["tflop"], row["mean"], "_", markersize=14, color="C0")
+        place = row["tflop"], row["mean"]
+        axes.annotate(str(number), place, (8, 3), textcoords="offset points", fontsize="small")
+    spent = [row["tflop"] for row in rows.values()]
+    axes.set(xlabel="TFLOP", xscale="log" if max(spent) > 10 * min(spent) else "linear")
+    axes.set_ylabel(caption(comparison.metric.replace("_", " ")))
+    axes.margins(x=0.1)
+    axes.grid(alpha=0.3)
+    if is_fraction(comparison.metric):
+        axes.yaxis.set_major_formatter(PercentFormatter(xmax=1))
+    return figure
+
+
+def frontier(rows: list[dict[str, Any]], maximize: bool) -> list[tuple[float, float]]:
+    sign, found = 1 if maximize else -1, list[tuple[float, float]]()
+    for row in sorted(rows, key=lambda row: (row["tflop"], -sign * row["mean"])):
+        if not found or sign * row["mean"] > sign * found[-1][1]:
+            found.append((row["tflop"], row["mean"]))
+    return found

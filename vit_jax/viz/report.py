@@ -19,7 +19,8 @@ from vit_jax.inference import evaluation, segmenting
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, open_model
 from vit_jax.messages import InputError, as_text, say
-from vit_jax.sweeps.compare import Comparison, Trial, cells, compare_trials, find_trials
+from vit_jax.sweeps.compare import Comparison, Trial, compare_trials, find_trials
+from vit_jax.sweeps.tables import cells
 from vit_jax.tasks import Segmentation
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 from vit_jax.training.step import HELPER
@@ -86,6 +87,8 @@ def render_report(
         curves = {by: uri(draw_curves(lines, by)) for by in ("step", "seconds")}
         varied = list(comparison.rows[0]["settings"])[:MAX_PLOTS] if comparison else []
         plots = {key: uri(against(comparison, key)) for key in varied if comparison}
+        priced = comparison and len({row["tflop"] for row in comparison.rows} - {None, 0}) > 1
+        compute = uri(figures.against_compute(comparison)) if comparison and priced else None
     configs = [run.metadata.config for run in found]
     metrics = metric_names(run.results for run in found)
     names = [f"{split}_{name}" for name in metrics for split in ("train", "val", "test")]
@@ -101,6 +104,8 @@ def render_report(
         comparison=cells(comparison) if comparison else None,
         notes=notes,
         plots=plots,
+        compute=compute,
+        groups=comparison.rows if comparison else [],
     )
 
 
