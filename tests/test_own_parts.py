@@ -117,6 +117,7 @@ def descended(experiment, before, loss):
     return jax.tree.map(lambda x, g: x - 0.1 * g, before, grads), value
 
 
+@pytest.mark.slow
 def test_a_whole_batch_loss_sees_every_real_example_of_every_pass_and_device(colours, tmp_path):
     file = own(
         tmp_path,
@@ -147,6 +148,7 @@ class Contrastive(Classification):
 
 
 @pytest.mark.parametrize("whole_batch", [False, True])
+@pytest.mark.slow
 def test_any_task_can_learn_from_the_moving_average(whole_batch, colours, tmp_path):
     file = own(
         tmp_path,

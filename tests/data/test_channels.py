@@ -43,6 +43,7 @@ def banded(tmp_path_factory):
 
 
 @pytest.mark.parametrize("layout", ["contig", "separate", "pages"])
+@pytest.mark.slow
 def test_tiffs_give_what_arrays_do(layout, banded, tmp_path, cli):
     root = write_tiffs(tmp_path / "data", layout)
     vit_jax.train(tiny_config(root, NO_NOISE), tmp_path / "run")

@@ -61,6 +61,7 @@ def test_each_of_a_tasks_views_has_a_crop_of_its_own(wide):
         assert max(views[name][..., 0].max() for views in found) > 200
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_the_kind_of_crops_that_it_began_with(wide, tmp_path):
     config = tiny_config(wide, CROPS)
     vit_jax.train(config, tmp_path / "straight")

@@ -70,6 +70,7 @@ def test_fine_tuning_holds_out_enough_to_choose_by_or_else_nothing(count, sizes,
         np.arange(count) % 2,
         "ab",
         lambda n, reading: decoded(scene(int(n), 5), reading),
+        lambda n: f"scene {n}",
     )
     monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})
     assert tuple(map(len, splits_of(tiny_config("mine"), val=True).values())) == sizes

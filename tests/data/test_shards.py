@@ -91,6 +91,7 @@ def write_source(kind, colours, root):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "tar", "npz", "arrays", "objects", "code"])
+@pytest.mark.slow
 def test_the_same_images_give_the_same_run_in_any_source(kind, colours, trained, tmp_path):
     source, run = write_source(kind, colours, tmp_path / "data"), tmp_path / "run"
     with ctrl_c_at(4):
@@ -102,6 +103,7 @@ def test_the_same_images_give_the_same_run_in_any_source(kind, colours, trained,
     assert model.evaluate(source)["loss"] == pytest.approx(results["test_loss"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_stored_file_of_code_runs_only_when_it_is_named(colours, tmp_path, cli):
     source = write_source("code", colours, tmp_path / "data")
     assert cli(*tiny_flags(source, tmp_path / "run"))[0] == 0
@@ -195,6 +197,7 @@ def test_a_large_source_reads_few_images_before_its_first_step(tmp_path, monkeyp
     assert len(read) < 2000
 
 
+@pytest.mark.slow
 def test_a_large_source_never_trains_on_a_copy_and_resumes_exactly(colours, tmp_path, capsys):
     train, test = (items_of(colours / name) for name in ("train", "test"))
     write_parquet(tmp_path / "data/train-0.parquet", train + test[:2])
@@ -215,6 +218,7 @@ def test_a_large_source_never_trains_on_a_copy_and_resumes_exactly(colours, tmp_
     assert_equal(last_state(tmp_path / "stopped"), last_state(tmp_path / "straight"))
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_stops_a_large_run_or_is_counted(colours, tmp_path, cli):
     items = items_of(colours / "train")
     write_tar(tmp_path / "data/train-0.tar", [*items, (items[0][0][:60], 0)])

@@ -85,6 +85,7 @@ def assert_is_the_archive(source):
         assert sorted(read) == sorted(zip(LABELS[rows], map(bytes, PIXELS[rows]), strict=True))
 
 
+@pytest.mark.slow
 def test_a_stall_and_a_cut_name_the_ways_round_and_the_next_try_goes_on(host, capsys):
     host.faults += ["stall", "cut"]
     for _ in range(2):

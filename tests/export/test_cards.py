@@ -170,6 +170,7 @@ def test_an_int8_card_has_the_scores_of_its_file(trained, colours, tmp_path, cli
     assert shown(tmp_path / "a.onnx.md")[0]["test loss"] == f"{np.mean(losses):.4g}"
 
 
+@pytest.mark.slow
 def test_the_cards_command_runs_a_model_with_own_code(colours, tmp_path, cli, monkeypatch):
     (own := tmp_path / "own").mkdir()
     (own / "card_helper.py").write_text("SCORE = 'a|b <i>*c*</i> [d](e)'\n")

@@ -194,7 +194,8 @@ def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
     assert spec_of(module) == spec_of(run.model.module)
     variables = random_variables(module, np.zeros((1, 8, 8, 3), "f"), train=False)
     model = loader._at_size(
-        Classifier(module, flatten_dict(variables, sep="/"), metadata, run.task), (8, 12)
+        Classifier(module, flatten_dict(variables, sep="/"), metadata, run.task),
+        loader.LoadOptions(image_size=(8, 12)),
     )
     (seen,) = attention.image_attention(model, np.zeros((1, 8, 12, 3), np.uint8))
     assert (seen.weights.shape, seen.patches.tolist()) == ((1, 2, 8, 8), [[0, 1, 2], [3, 4, 5]])

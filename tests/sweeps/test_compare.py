@@ -84,6 +84,7 @@ def test_runs_of_other_code_are_another_group(tmp_path):
 
 
 @pytest.mark.parametrize(("seeds", "spread"), [((5, 5), 1), ((3, 6), 2)])
+@pytest.mark.slow
 def test_equal_arms_are_called_different_one_time_in_twenty(seeds, spread):
     random = np.random.default_rng(0)
     arms = (

@@ -67,6 +67,7 @@ def test_odd_marks_are_refused(rows, kind, message, tmp_path):
         open_source(str(file), labels=kind)
 
 
+@pytest.mark.slow
 def test_from_a_table_to_predictions_and_back(colours, tmp_path, cli):
     rows = [f"{x},{TAGS[x.parent.name]},{x.parent.parent.name}" for x in colours.rglob("*.png")]
     (table := tmp_path / "tags.csv").write_text("\n".join(["path,tags,split", *rows]), "utf-8")

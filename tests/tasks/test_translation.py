@@ -55,6 +55,7 @@ def translator(corpus, tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_it_overfits_and_resumes_exactly(corpus, translator, tmp_path):
     with ctrl_c_at(7):
         vit_jax.train(config(corpus), tmp_path)

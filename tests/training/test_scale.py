@@ -25,6 +25,7 @@ def numbers_in_collectives(experiment):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.slow
 def test_sharded_parameters_exchange_no_activations(optimizer):
     keys = {"runtime.devices": 4, "runtime.shard_parameters": True, "optimizer.name": optimizer}
     keys |= {"data.image_size": 32, "model.depth": 2, "runtime.micro_batch": 1024}
@@ -35,6 +36,7 @@ def test_sharded_parameters_exchange_no_activations(optimizer):
     assert numbers_in_collectives(large) <= 4 * large.parameters
 
 
+@pytest.mark.slow
 def test_the_steps_go_on_while_a_checkpoint_is_written(colours, trained, tmp_path, monkeypatch):
     went_on, real_save, real_step = threading.Event(), Checkpoints.save, CompiledStep.__call__
 
@@ -55,6 +57,7 @@ def test_the_steps_go_on_while_a_checkpoint_is_written(colours, trained, tmp_pat
     assert_equal(last_state(tmp_path), last_state(trained))
 
 
+@pytest.mark.slow
 def test_a_budget_of_steps_ends_within_an_epoch_and_can_be_extended(colours, tmp_path):
     config = tiny_config(colours)
     config.train.steps = 4

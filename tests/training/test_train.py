@@ -118,6 +118,7 @@ def test_training_falls_back_from_a_damaged_checkpoint(workdir, trained, colours
 
 
 @pytest.mark.parametrize("failing", [10, 12])
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_keeps_the_checkpoint_before(colours, tmp_path, cli, failing):
     real = ocp.CheckpointManager.save
 
@@ -240,6 +241,7 @@ def test_a_module_that_does_not_fit_is_explained(trained, colours, tmp_path, mod
         vit_jax.load(trained, module=module)
 
 
+@pytest.mark.slow
 def test_streaming_gives_the_same_run_and_resumes_exactly(trained, colours, tmp_path, cut_network):
     cut_network()
     config = tiny_config(colours, {"runtime.stream": "always"})

@@ -85,10 +85,10 @@ def _split_overrides(argv: list[str]) -> tuple[list[str], dict[str, str]]:
 
 def _training(program: str, commands: dict[str, _Parser]) -> _Parser:
     configs = [
-        f"  {name:18}{file.read_text(encoding='utf-8').splitlines()[0].strip(chr(34))}"
+        f"  {name:23}{file.read_text(encoding='utf-8').splitlines()[0].strip(chr(34))}"
         for name, file in packaged_configs().items()
     ]
-    others = [f"  {name:18}{parser.description}" for name, parser in commands.items()]
+    others = [f"  {name:23}{parser.description}" for name, parser in commands.items()]
     parser = _Parser(
         prog=program,
         usage="%(prog)s --config=NAME --workdir=DIR [--config.KEY=VALUE ...] [--dry-run]\n"

@@ -126,6 +126,7 @@ def test_masked_cpu_attention_matches():
     assert_close(gradients(LayerOptions("cpu")), gradients(LayerOptions()), 5e-5)
 
 
+@pytest.mark.slow
 def test_remat_changes_nothing_but_what_is_stored():
     module = VIT.clone(dropout=0.2)
     variables = random_variables(module, IMAGES, train=False)
