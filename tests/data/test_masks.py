@@ -9,7 +9,7 @@ from tests.support import assert_equal, save
 from vit_jax import InputError, load_config
 from vit_jax.config import typed
 from vit_jax.data.augment import Augmentation
-from vit_jax.data.masks import IGNORED, read_legend
+from vit_jax.data.masks import COLOUR, IGNORED, read_legend
 from vit_jax.data.sources import open_source
 from vit_jax.tasks import Segmentation
 
@@ -128,3 +128,16 @@ def test_augmentation_moves_a_mask_with_its_image_and_blends_no_index(fill):
     assert set(np.unique(moved)) == {IGNORED, 2, 4, 6}
     assert (moved != masks).mean() > 0.3
     assert (abs(images[..., 0] - 30 * moved) < 30)[moved != IGNORED].mean() > 0.97
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '"name","r","g","b"\n"sky","1","2","3"\n"road 2","4","5","6"\n',
+        "Blue;Green;Red;Name;Remarks\n3;2;1;sky;checked\n;;;;\n6.0;5.0;4.0;road 2;\n",
+        '"sky","1","2","3"\n \n"road 2","4","5","6"\n',
+    ],
+)
+def test_a_colour_table_as_a_spreadsheet_saves_it(tmp_path, text):
+    (tmp_path / "class_dict.csv").write_text(text)
+    assert read_legend(tmp_path) == [("sky", COLOUR | 0x010203), ("road 2", COLOUR | 0x040506)]

@@ -1,6 +1,7 @@
 """Reads segmentation masks as people have them: indices, a palette, grey levels or colours."""
 
 import collections
+import csv
 import dataclasses
 import re
 from collections.abc import Sequence
@@ -32,8 +33,11 @@ def read_legend(source: Path) -> Legend:
     if not (file := next((top / x for x in LEGEND_FILES if (top / x).is_file()), None)):
         return []
     legend: Legend = []
-    lines = list(map(tidy_label, read_lines(file)))
+    lines = list(map(tidy_label, _in_order(list(read_lines(file)))))
+    has_colours = any(_name_and_colour(line)[1] for line in lines)
     for number, line in enumerate(lines, start=1):
+        if has_colours and not line.strip(",; "):  # Without colours, a line's place is its meaning.
+            continue
         if line.startswith("# ") or re.search(r"(?i)\br(ed)?\W+g(reen)?\W+b(lue)?\W*$", line):
             continue  # A comment, or a table's header.
         if not any(lines[number - 1 :]):
@@ -54,8 +58,19 @@ def read_legend(source: Path) -> Legend:
     return legend
 
 
+def _in_order(lines: list[str]) -> list[str]:
+    """Rewrites a table whose headers include name, r, g and b as plain lines."""
+    for delimiter in ",;\t":
+        header, *rows = [*csv.reader(lines, delimiter=delimiter)] or [[]]
+        names = [re.sub("^(r)ed$|^(g)reen$|^(b)lue$", r"\1\2\3", x.strip().lower()) for x in header]
+        if {"name", *"rgb"} <= set(names):
+            cells = (dict(zip(names, row, strict=False)) for row in rows)
+            return ["# header", *(" ".join(x.get(n, "") for n in ("name", *"rgb")) for x in cells)]
+    return lines
+
+
 def _name_and_colour(line: str) -> tuple[str, int | None]:
-    level, gap = r"(25[0-5]|2[0-4]\d|1?\d?\d)", r"[\s,;]+"
+    level, gap = r"(25[0-5]|2[0-4]\d|1?\d?\d)(?:\.0+)?", r'[\s,;"]+'
     triple = rf"(?:#([0-9a-fA-F]{{6}})|(?<![\w.]){level}{gap}{level}{gap}{level})(?![\w.])"
     found = re.search(rf"{triple}(?=\W*$)", line) or re.match(rf"\W*?{triple}", line)
     if not found:
