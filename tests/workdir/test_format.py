@@ -86,4 +86,4 @@ def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, m
         assert read_json(workdir / "metadata.json")["format_version"] == FORMAT_VERSION
         assert "rules" not in Metadata.read(workdir).config
         scores = vit_jax.load(workdir, **options).evaluate()
-        assert scores["loss"] == pytest.approx(results["val_loss"], rel=1e-4)
+        assert scores[score] == pytest.approx(results[f"val_{score}"], rel=1e-4 * rounding)

@@ -171,6 +171,8 @@ def _images(
 ) -> Iterator[dict[str, tuple[Examples, str]]]:
     """Format 2 split as today's code does with no groups, and no knowledge of what was seen."""
     path = Path(data.source)
+    if is_files(data.source) and not path.exists():
+        return
     kinds = [(True, "required")]
     if stored["task"] != "classification":
         kinds = [
