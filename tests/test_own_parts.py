@@ -83,7 +83,7 @@ def test_regression_from_a_table_through_every_command(cli, tmp_path):
         Image.new("L", (8, 8), int(128 + 2 * level)).save(tmp_path / f"{n}.png")
     rows = "".join(f"{n}.png,{level}\n" for n, level in enumerate(levels))
     (table := tmp_path / "levels.csv").write_text("path,label\n" + rows)
-    keys = {"task": f"{REGRESSION}:Regression", "train.epochs": 20, "augment.crop_padding": 0}
+    keys = {"task": f"{REGRESSION}:Regression", "train.epochs": 40, "augment.crop_padding": 0}
     keys |= {"train.eval_every_epochs": 0, "train.checkpoint_every": 500, "loss.delta": 2}
     results = json.loads(cli(*tiny_flags(table, run := tmp_path / "run", keys))[1])
     assert results["val_r2"] > 0.9

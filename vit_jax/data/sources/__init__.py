@@ -13,7 +13,7 @@ from typing import Any
 
 from vit_jax import own_code
 from vit_jax.cache import digest
-from vit_jax.data.examples import UNSPLIT, Source, source_of_files
+from vit_jax.data.examples import UNSPLIT, Examples, Source, source_of_files
 from vit_jax.data.sources.digits import open_digits
 from vit_jax.data.sources.folder import PassedOver, find_images, open_folder
 from vit_jax.data.sources.indexed import shards_below, source_of_shards
@@ -96,7 +96,8 @@ def open_source(
     if labels == "masks":
         return _with_masks(source, table)
     if (kind := _kind_of(source)) in NAMED:
-        return NAMED[kind](source.removeprefix(kind), archive)
+        found = NAMED[kind](source.removeprefix(kind), archive)
+        return {split: _identified(examples) for split, examples in found.items()}
     path = local_path(source, "A data source")
     if source and (suffix := _sharded(path)):
         return SHARDED[suffix](path, labels, table)
@@ -118,6 +119,14 @@ def open_source(
         "a CSV of file names and labels, .parquet, .tar or .npz files or their folder, "
         "FILE.py:name, tfds:NAME (such as tfds:cifar10) or digits."
     )
+
+
+def _identified(examples: Examples) -> Examples:
+    """A named source that gives no identity is known by its examples, so that a change shows."""
+    if examples.identities:
+        return examples
+    rows = [(id, examples.label(row), examples.stamp(id)) for row, id in enumerate(examples.ids)]
+    return dataclasses.replace(examples, identities=frozenset([digest(rows)]))
 
 
 def _with_masks(source: str, table: TableOptions) -> Source:
