@@ -47,14 +47,13 @@ def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpo
         from onnxscript.rewriter.pattern import RewriteRule
 
     # As whole rows. ONNX Runtime is slow to broadcast over three channels.
-    row = jax.numpy.ones((1, 1, *fit.shape[1:]))
-    black, white = (np.asarray(fit.normalize(level * row)) for level in (0, 255))
-    slope = (white - black) / 255
+    row = np.full((1, 1, *fit.shape[1:]), 255.0)
+    centre, slope = (x.astype(np.float32) for x in (row * fit.mean, 1 / (row * fit.std)))
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
         with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
             graph = jax2onnx.to_onnx(
-                lambda pixels: function(pixels * slope + black),
+                lambda pixels: function((pixels - centre) * slope),
                 [("batch", *fit.shape)],
                 opset=OPSET,
                 input_names=["pixels"],
