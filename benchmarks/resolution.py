@@ -121,7 +121,7 @@ def _cost_of(side: int, window: int) -> tuple[float, float]:
     compiled = forward._run.lower(weights, pixels, 1).compile()
     times = [
         seconds(lambda: compiled(weights, pixels).block_until_ready())
-        for _ in range(3 if side < 600 else 1)
+        for _ in range(2 if side < 600 else 1)
     ]
     return min(times) / len(pixels), compiled.memory_analysis().temp_size_in_bytes / 1e6
 
@@ -132,7 +132,7 @@ def cost() -> None:
     python -m benchmarks.resolution cost CAMVID
 
     Draws docs/figures/attention_cost.png. The accuracy is that of a frozen segmenter with 10
-    training images, on 20 of `val`.
+    training images, on 20 of `val`, up to 518 px.
     """
     keys = {"data.source": sys.argv[1], "data.ignore_index": 11, "data.score_test": False}
     keys |= {"data.train_limit": 10, "data.eval_limit": 20, "runtime.tensorboard": False}
@@ -146,7 +146,7 @@ def cost() -> None:
             blockwise, "MANY_SCORES", 2**60 if is_whole else blockwise.MANY_SCORES
         ):
             row = [(side // 14) ** 2, *_cost_of(side, window), np.nan]
-        if not is_whole and side < max(SIDES):
+        if not is_whole and side <= 518:
             more = {"data.image_size": side, "model.window": window}
             row[-1] = (
                 100

@@ -15,7 +15,7 @@ from vit_jax.models.stems import ConvStem
 from vit_jax.runtime.kernels import LayerOptions, formulas
 from vit_jax.runtime.kernels import cpu as convolutions
 from vit_jax.runtime.kernels import cpu as kernels
-from vit_jax.runtime.kernels.table import KERNELS, fused_attention, platform_of
+from vit_jax.runtime.kernels.table import KERNELS, fast_affine, fused_attention, platform_of
 from vit_jax.runtime.kernels.unread import without_unread
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(3, 16, 24, 3)), "float32")
@@ -193,3 +193,12 @@ def test_attention_maps_exist_under_the_fast_forms(platform):
         (weights,) = sown[block]["attn"]["attention"]
         assert weights.shape == (3, 2, 25, 25)
         np.testing.assert_allclose(np.sum(np.array(weights), -1), 1, atol=1e-5)
+
+
+def test_a_long_sequence_gets_the_same_product_and_gradient():
+    x, kernel = (
+        np.random.default_rng(0).normal(size=s).astype("f") for s in [(1, 2048, 4), (4, 3)]
+    )
+    value, grad = jax.value_and_grad(lambda x: fast_affine(x, kernel).sum())(x)
+    assert value == pytest.approx((x @ kernel).sum(), rel=1e-3)
+    np.testing.assert_allclose(grad[0, -1], kernel.sum(-1), rtol=1e-5)

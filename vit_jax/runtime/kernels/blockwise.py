@@ -6,6 +6,7 @@ relative to that. Each block stays in a core's cache, which is what makes this f
 pass computes the blocks again, from each query's largest score and sum.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -79,9 +80,19 @@ def _for_each_head(function: Any, *arrays: Array) -> Any:
     """Calls `function((example, head), *arrays)` in turn, so that every product is of matrices."""
     batch, heads = arrays[0].shape[:2]
     flat = [jax.lax.collapse(x, 0, 2) for x in arrays]
-    found = jax.lax.map(
-        lambda x: function(divmod(x[0], heads), *x[1:]), (jnp.arange(batch * heads), *flat)
-    )
+
+    def of(number: Array) -> Any:
+        return function(divmod(number, heads), *(x[number] for x in flat))
+
+    def put(number: Array, found: Any) -> Any:
+        update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=number, axis=0)
+        return jax.tree.map(update, found, of(number))
+
+    # Any value would do. With zeros, XLA makes every layer's results at the program's start.
+    blank = flat[0].ravel()[0]
+    shapes = jax.eval_shape(of, jnp.int32(0))
+    start = jax.tree.map(lambda x: jnp.full((batch * heads, *x.shape), blank), shapes)
+    found = jax.lax.fori_loop(0, batch * heads, put, start)
     return jax.tree.map(lambda x: x.reshape(batch, heads, *x.shape[1:]), found)
 
 

@@ -49,6 +49,14 @@ def stored(x: Array) -> Array:
 stored.defvjp(lambda x: (stored(x), None), lambda _, grad: (stored(grad),))
 
 
+def unfused(x: Array) -> Array:
+    """`x`, by a rounding that changes nothing, and that XLA cannot fuse with a product.
+
+    A product that is fused with the norm before it keeps a buffer of its own, in every layer.
+    """
+    return jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+
+
 def _standardize_forward(x: Array, epsilon: Array | float) -> tuple[Array, tuple[Array, Array]]:
     x = x - x.mean(-1, keepdims=True)
     inverse_std = jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + epsilon)

@@ -20,6 +20,8 @@ from vit_jax.models.stems import ConvLayer
 from vit_jax.runtime.kernels import blockwise, cpu, formulas, guard
 from vit_jax.runtime.kernels.unread import kernel_for_each
 
+LONG_SEQUENCE = 2048  # Tokens, from which what XLA keeps for each fused product adds up.
+
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
@@ -51,6 +53,8 @@ def _bias(layer: Any) -> Array | None:
 @kernel_for_each("row")
 def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
     x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
+    if x.ndim == 3 and x.shape[1] >= LONG_SEQUENCE:
+        x = cpu.unfused(x)
     return _with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
 
 
