@@ -1,17 +1,22 @@
 """High resolution: DINOv2-S beside transformers, and what the kernel and windows each give."""
 
 import contextlib
+import ctypes
 import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import jax
 import numpy as np
+import psutil
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -110,20 +115,39 @@ def memory() -> None:
 SIDES, WINDOW = (224, 364, 518, 728, 1036), 13
 
 
-def _cost_of(side: int, window: int) -> tuple[float, float]:
-    """The seconds for an image's features, and the MB that the compiler needs for them."""
+def _compiled(side: int, window: int, is_whole: bool, depth: int) -> tuple[Callable[[], Any], int]:
+    """Gives a function that computes features, and for how many images: one on each device."""
     model = vit_jax.load(DINO, image_size=side)
-    model.module = model.module.clone(window=window)
+    module = model.module.clone(window=window, depth=depth)
     placement = Placement.choose(Runtime(skip_unread=True), 1, 1)
-    forward = forward_of(model.module, model.preprocessing, placement)
+    forward = forward_of(module, model.preprocessing, placement)
     weights = placement.put_weights(model.variables)
     pixels = placement.put_batch(model.preprocessing.noise(placement.mesh.size))
-    compiled = forward._run.lower(weights, pixels, 1).compile()
-    times = [
-        seconds(lambda: compiled(weights, pixels).block_until_ready())
-        for _ in range(2 if side < 600 else 1)
-    ]
-    return min(times) / len(pixels), compiled.memory_analysis().temp_size_in_bytes / 1e6
+    with mock.patch.object(blockwise, "MANY_SCORES", 2**60 if is_whole else blockwise.MANY_SCORES):
+        jax.clear_caches()
+        compiled = forward._run.lower(weights, pixels, 1).compile()
+    return lambda: compiled(weights, pixels).block_until_ready(), len(pixels)
+
+
+def _seconds_of(side: int, window: int, is_whole: bool) -> float:
+    run, count = _compiled(side, window, is_whole, 12)
+    return min(seconds(run) for _ in range(2 if side < 600 else 1)) / count
+
+
+def _megabytes_of(side: int, window: int, is_whole: bool) -> float:
+    """How far the process grows for an image in three blocks, which is one turn of the windows.
+
+    The compiler's own figure leaves out the buffers of its fused products, and so the scores.
+    """
+    run, count = _compiled(side, window, is_whole, 3)
+    ctypes.CDLL(None).malloc_trim(0)  # Memory that is free but kept would hide the growth.
+    sizes = [psutil.Process().memory_info().rss]
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run)
+        while not running.done():
+            sizes.append(psutil.Process().memory_info().rss)
+            time.sleep(0.005)
+    return (max(sizes) - sizes[0]) / count / 1e6
 
 
 def cost() -> None:
@@ -140,12 +164,9 @@ def cost() -> None:
     forms = {"full attention": 0, "the kernel": 0, f"the kernel, windows of {WINDOW}": WINDOW}
     found: dict[str, list[list[float]]] = {name: [] for name in forms}
     for side, (name, window) in itertools.product(SIDES, forms.items()):
-        jax.clear_caches()
         is_whole = name == "full attention"
-        with mock.patch.object(
-            blockwise, "MANY_SCORES", 2**60 if is_whole else blockwise.MANY_SCORES
-        ):
-            row = [(side // 14) ** 2, *_cost_of(side, window), np.nan]
+        costs = (measure(side, window, is_whole) for measure in (_seconds_of, _megabytes_of))
+        row = [(side // 14) ** 2, *costs, np.nan]
         if not is_whole and side <= 518:
             more = {"data.image_size": side, "model.window": window}
             row[-1] = (
@@ -153,9 +174,12 @@ def cost() -> None:
                 * harness.train_here(vit_jax.load_config("segmentation", keys | more))["val_miou"]
             )
         found[name].append(row)
+    _draw(found)
 
+
+def _draw(found: dict[str, list[list[float]]]) -> None:
     figure = Figure(figsize=(10, 3.4), layout="constrained")
-    titles = "seconds an image", "MB of activations", "val mIoU (%), frozen"
+    titles = "seconds an image", "MB an image, in 3 blocks", "val mIoU (%), frozen"
     for column, (axes, title) in enumerate(zip(figure.subplots(1, 3), titles, strict=True), 1):
         for (name, rows), mark in zip(found.items(), "os^", strict=True):
             axes.plot(*np.array(rows)[:, [0, column]].T, f"{mark}-", label=name * (column == 1))
