@@ -209,3 +209,16 @@ def test_modules_with_no_file_are_known_by_what_they_compute(colours, tmp_path):
         config = tiny_config(colours, {"train.epochs": 1, "seed": seed})
         vit_jax.train(config, tmp_path / str(n), module=module)
     assert [row["runs"] for row in vit_jax.compare(tmp_path)] == [2, 1, 1, 1]
+
+
+def test_the_report_has_every_seed_and_the_score_against_compute(cli, tmp_path):
+    (sweep := tmp_path / "sweep").mkdir()
+    for epochs, scores in {1: [0.5, 0.52], 4: [0.7, 0.72], 9: [0.6, 0.63]}.items():
+        for run in runs(sweep, scores, {"train.epochs": epochs}):
+            results = json.loads((run / "results.json").read_text()) | {"tflop": epochs}
+            results |= {"step": 1, "parameters": 1, "seconds": 1, "images_per_second": 1}
+            (run / "results.json").write_text(json.dumps(results))
+    assert cli("report", sweep, f"--out={tmp_path}/r.html")[0] == 0
+    page = (tmp_path / "r.html").read_text()
+    assert "0: 60.00%, 1: 63.00%" in page
+    assert "Score against compute" in page
