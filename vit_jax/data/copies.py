@@ -119,10 +119,7 @@ def _nearest_few(vectors: np.ndarray) -> np.ndarray:
 
 
 def grey(examples: Examples, row: int) -> Image.Image:
-    reduced = examples.read_with(
-        side=2 * COMPARED_SIDE,
-        first_page=examples.reading.first_page or not examples.reading.channels,
-    )
+    reduced = examples.to_compare(side=2 * COMPARED_SIDE)
     return reduced.read(examples.ids[row]).convert("L")
 
 

@@ -91,6 +91,11 @@ class Examples:
     def read_with(self, **changes: Any) -> Self:
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
 
+    def to_compare(self, side: int) -> Self:
+        """Reads them small, and takes an RGB TIFF's first page even where training would not."""
+        first_page = self.reading.first_page or not self.reading.channels
+        return self.read_with(side=side, first_page=first_page)
+
     def take(self, rows: np.ndarray) -> Self:
         ids = [self.ids[row] for row in np.asarray(rows).tolist()]
         columns = {name: column[rows] for name, column in self.columns.items()}

@@ -226,9 +226,7 @@ def summaries(examples: Examples) -> np.ndarray:
     """Gives each image's SUMMARY. Only files that are new or were unreadable are decoded."""
     if not len(examples):
         return np.zeros(0, SUMMARY)
-    examples = examples.read_with(
-        side=1, first_page=examples.reading.first_page or not examples.reading.channels
-    )
+    examples = examples.to_compare(side=1)
 
     def summary(image: AnyImage) -> tuple[int, int, int, np.ndarray]:
         thumbnail = THUMBNAIL.fit(image.convert("RGB") if isinstance(image, Bands) else image)

@@ -189,12 +189,9 @@ def read_mask(path: str, indices: dict[int, int], palette: dict[int, int]) -> np
     places = np.searchsorted(known, values).clip(max=len(known) - 1)
     if len(unknown := values[known[places] != values]):
         raise _unknown(path, int(unknown[0]), max(indices.values()) + 1)
-    for value in np.unique(values).tolist() if colours is not None else ():
-        if (
-            colours is not None
-            and value < len(colours)
-            and palette.get(value) not in (None, colours[value])
-        ):
+    if colours is not None:
+        used = [value for value in np.unique(values).tolist() if value < len(colours)]
+        if any(palette.get(value) not in (None, colours[value]) for value in used):
             raise InputError(
                 f"The mask {path} has another palette than the other masks, so its indices may "
                 "mean other classes. Give each class's colour in classes.txt."

@@ -77,13 +77,12 @@ def of(
 ) -> dict[str, jax.Array]:
     """Every activation, in the order of the layers. One that runs twice gives its last."""
     found: dict[str, jax.Array] = {}
-
     token = _RECORDED.set(found)
-    with contextlib.ExitStack() as stack:
-        stack.callback(_RECORDED.reset, token)
-        stack.enter_context(_visiting(lambda name, output: output))
-        stack.enter_context(replacing(replacements, per_image=True))
-        _, sown = module.apply(variables, images, train=False, mutable="intermediates")
+    try:
+        with replacing(replacements, per_image=True):  # It visits every layer, and so records it.
+            _, sown = module.apply(variables, images, train=False, mutable="intermediates")
+    finally:
+        _RECORDED.reset(token)
     return found | {
         n: x[-1] for n, x in flatten_dict(sown.get("intermediates", {}), sep="/").items()
     }

@@ -72,7 +72,8 @@ class Classifier:
         self.class_names = self.metadata.class_names
         self.preprocessing = Preprocessing.from_json(self.metadata.preprocessing)
         self._with_labels = functools.lru_cache(maxsize=1)(self._zero_shot)
-        self._loaded, self._runner = (self.module, dict(self.weights)), list[ImageRunner]()
+        self._loaded = self.module, dict(self.weights)
+        self._runner: ImageRunner | None = None
 
     @property
     def variables(self) -> dict[str, Any]:
@@ -98,8 +99,8 @@ class Classifier:
     def runner(self) -> ImageRunner:
         """It is kept, with its compiled code, for as long as the model is the same."""
         is_plain = not activations.is_intercepted()
-        if is_plain and any(self._has(kept.module, kept.weights) for kept in self._runner):
-            return self._runner[0]
+        if is_plain and self._runner and self._has(self._runner.module, self._runner.weights):
+            return self._runner
         for array in self.weights.values():
             if isinstance(array, np.ndarray):
                 array.flags.writeable = False  # The devices would not see an edit in place.
@@ -111,7 +112,8 @@ class Classifier:
         runner = ImageRunner(
             self.module, dict(self.weights), self.preprocessing, runtime, self.precision
         )
-        self._runner = [runner] if is_plain else self._runner
+        if is_plain:
+            self._runner = runner
         return runner
 
     @functools.cached_property

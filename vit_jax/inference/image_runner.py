@@ -152,7 +152,8 @@ class ImageRunner:
 
     def cached_maps(self, split: ImageSplit, title: str, pick: Pick) -> np.ndarray:
         """The same for megabytes an image. They are kept in 16 bits, and in a temporary file."""
-        keys = [digest(self._key(pick), each) for each in split.hashes.tolist()]
+        model = self._key(pick)
+        keys = [digest(model, each) for each in split.hashes.tolist()]
         is_alone, missing = jax.process_count() == 1, list[int]()
         try:
             with scratch_file() as file:

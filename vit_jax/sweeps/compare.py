@@ -277,8 +277,8 @@ def _row(
     values, base, first, is_baseline = scores(group), scores(baseline), group[0], arm is first_arm
     costs = [t.results["tflop"] for t in group if t.results and "tflop" in t.results]
     ours, theirs = ([x for x in map(scores, each) if x] for each in (arm, first_arm))
-    interval = best_of_interval(ours, theirs, maximize) if ours and theirs else None
-    interval = None if is_baseline else interval
+    is_compared = ours and theirs and not is_baseline
+    interval = best_of_interval(ours, theirs, maximize) if is_compared else None
     split = f"{metric.partition('_')[0]} data"
     same_data = first.metadata.inputs.get(split) == baseline[0].metadata.inputs.get(split)
     found = verdict(interval if same_data else None, maximize)
@@ -289,7 +289,10 @@ def _row(
         more["more_seeds"] = needed and max(needed - min(len(values), len(base)), 1)
     if tuned:
         cells = [{"settings": shown(each[0])} for each in arm]
-        more |= {"tried": len(arm), "edges": _edges(cells[arm.index(group)], cells, tuned, 1)}
+        more |= {
+            "tried": len(arm),
+            "edges": _edges(cells[arm.index(group)], cells, tuned, is_range=True),
+        }
     # The runs that survived flatter a group in which others diverged.
     if any(trial.diverged for trial in {"better": group, "worse": baseline}.get(found, [])):
         found = "unclear"
@@ -351,14 +354,16 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
             )
 
 
-def _edges(best: Row, rows: list[Row], keys: Iterable[str], fewest: int = 2) -> dict[str, str]:
+def _edges(
+    best: Row, rows: list[Row], keys: Iterable[str], *, is_range: bool = False
+) -> dict[str, str]:
     """Gives the keys whose best value may lie beyond those of these rows, and in which way."""
     found: dict[str, str] = {}
     for key in keys:
         value, limits = best["settings"][key], (COMMON | CLASSIFICATION).get(key, Key(0))
         tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
         # Two whole numbers are more often a choice than a range.
-        enough = len(tried) >= fewest + (fewest > 1 and not isinstance(value, float))
+        enough = is_range or len(tried) >= (2 if isinstance(value, float) else 3)
         if enough and value and value in tried:
             ends = {"larger": (max(tried), math.inf), "smaller": (min(tried), -math.inf)}
             ways = [

@@ -279,7 +279,8 @@ class Run:
         results |= self.selection.results(state) | experiment.data.left_out
         if self.streamed:
             results |= self.streamed.split.left_out()
-            self._tell_what_was_left_out(results)
+        if self.streamed and hosts.is_primary():
+            _tell_what_was_left_out(results, self.streamed)
         if out_of_fold := experiment.out_of_fold:
             results["folds"] = len(
                 np.unique(experiment.data.splits["train"].examples.columns["fold"])
@@ -304,13 +305,6 @@ class Run:
             write_json(self.workdir / runs.RESULTS_FILE, results)
         return results
 
-    def _tell_what_was_left_out(self, results: dict[str, Any]) -> None:
-        if hosts.is_primary() and (count := results.get("copies_left_out")):
-            say(f"Left {count:,} image(s) out of train, whose exact copies are held out.")
-        if self.streamed and hosts.is_primary() and (count := results.get("unreadable_left_out")):
-            names = self.streamed.split.report()
-            say(f"Warning: skipped {count:,} image(s) that cannot be read.{names}")
-
     def _draw_curves(self) -> None:
         self._drawn_at = self.progress.step
         if lines := runs.read_metrics(self.workdir):
@@ -321,6 +315,13 @@ class Run:
         board, self._tensorboard = self._tensorboard, None
         if board:
             board.close()
+
+
+def _tell_what_was_left_out(results: dict[str, Any], streamed: StreamRecord) -> None:
+    if count := results.get("copies_left_out"):
+        say(f"Left {count:,} image(s) out of train, whose exact copies are held out.")
+    if count := results.get("unreadable_left_out"):
+        say(f"Warning: skipped {count:,} image(s) that cannot be read.{streamed.split.report()}")
 
 
 def _from_primary(arrays: Weights, shapes: dict[str, Any]) -> Weights:

@@ -122,11 +122,12 @@ def open_source(
 
 
 def _identified(examples: Examples) -> Examples:
-    """A named source that gives no identity is known by its examples, so that a change shows."""
+    """A source that gives no identity is known by its examples, so that a change shows."""
     if examples.identities:
         return examples
-    rows = [(id, examples.label(row), examples.stamp(id)) for row, id in enumerate(examples.ids)]
-    return dataclasses.replace(examples, identities=frozenset([digest(rows)]))
+    stamps = [(id, examples.stamp(id)) for id in examples.ids]
+    identity = digest(stamps, examples.labels, examples.class_names)
+    return dataclasses.replace(examples, identities=frozenset([identity]))
 
 
 def _with_masks(source: str, table: TableOptions) -> Source:
@@ -177,9 +178,7 @@ def _from_python(data: Any, name: str, kind: str, table: TableOptions) -> Source
         found = open_source(path, "", kind, table)
         if len(found) > 1 and split not in found:
             raise InputError(f"{path} has no split {split}, only {', '.join(found)}.")
-        x = found.get(split) or next(iter(found.values()))
-        files = [digest(list(map(x.stamp, x.ids)), x.labels, x.class_names)]
-        source[split] = dataclasses.replace(x, identities=x.identities or frozenset(files))
+        source[split] = _identified(found.get(split) or next(iter(found.values())))
     names = list(dict.fromkeys(each for x in source.values() for each in x.class_names))
     return {split: source[split].relabelled(names) for split in given if split in source}
 

@@ -30,10 +30,8 @@ class _Arrays:
         self.class_names = columns.get("class_names")
         names = {"images": "image", "labels": "label", "groups": "group"}
         self.columns = {names.get(n, n): x for n, x in columns.items() if n != "class_names"}
-        if (
-            len(lengths := {n: len(x) for n, x in self.columns.items()})
-            and len(set(lengths.values())) > 1
-        ):
+        lengths = {n: len(x) for n, x in self.columns.items()}
+        if len(set(lengths.values())) > 1:
             raise InputError(f"The arrays of {name} differ in length: {lengths}.")
 
     def __len__(self) -> int:
