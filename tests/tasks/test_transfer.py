@@ -97,13 +97,13 @@ def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, co
     model = prepare(config("finetune", colours, trained, {"transfer.layer_decay": 0.5})).model
     assert_equal(model.init_inputs, vit_jax.load(trained).weights)
     names = ("head/kernel", "block_0/mlp/expand/kernel", "patches/kernel")
-    assert [model.learning_rate_scale(f"params/{name}") for name in names] == [1, 0.5, 0.25]
+    assert [model.learning_rate_scales[f"params/{name}"] for name in names] == [1, 0.5, 0.25]
 
 
 @pytest.mark.parametrize(
     ("name", "overrides", "message"),
     [
-        ("finetune", {"model.width": 64}, "Leave out model.width=64"),
+        ("finetune", {"model.width": 64}, "With model.width=64, the model has no place"),
         ("finetune", {"data.image_size": 10}, "must be a multiple of 4"),
         ("finetune", {"transfer.freeze_blocks": 2}, "has 1 blocks"),
         ("linear_probe", {"augment.flip": "random"}, "features once"),
@@ -131,7 +131,7 @@ class Net(nn.Module):
     options = {"transfer.layer_decay": 0.5, "transfer.freeze_blocks": 1}
     run = prepare(config("finetune", colours, start, options), None, LoadOptions((file,)))
     scales = {
-        name.split("/")[1]: run.model.learning_rate_scale(name)
+        name.split("/")[1]: run.model.learning_rate_scales[name]
         for name in run.step.shapes.weights()
     }
     assert scales == {

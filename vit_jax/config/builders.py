@@ -10,9 +10,14 @@ from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.config import default_config, load_config, resolve, typed
-from vit_jax.config.combinations import attention_keys, changed, model_dimensions
+from vit_jax.config.combinations import (
+    architecture_changes,
+    attention_keys,
+    changed,
+    model_dimensions,
+)
 from vit_jax.config.keys import flatten, nest
-from vit_jax.config.own_keys import ARCHITECTURE, PARTS, own_fields
+from vit_jax.config.own_keys import ARCHITECTURE, FUNCTIONS, PARTS, own_fields
 from vit_jax.data.masks import read_legend
 from vit_jax.data.sources import FROM_PYTHON, absolute_source, is_loose, name_of_source
 from vit_jax.messages import InputError, say
@@ -47,7 +52,7 @@ def resolved_for_run(
 
 
 def own_references(config: ConfigDict) -> dict[str, str]:
-    values, keys = flatten(config), ("task", "optimizer.name", "model.name", *PARTS)
+    values, keys = flatten(config), ("task", "model.name", "runtime.writer", *FUNCTIONS, *PARTS)
     return {key: values[key] for key in keys if own_code.is_reference(values.get(key))}
 
 
@@ -132,6 +137,34 @@ def build_image_model(config: ConfigDict, num_classes: int) -> nn.Module:
         return cls(num_classes=num_classes, **fields)
 
 
+def changed_model(config: ConfigDict, start: Any) -> nn.Module:
+    """Gives a pretrained model's architecture, with each `model` key that the config sets."""
+    model, fields = config.model, {name: getattr(start, name) for name in fields_of(start)}
+    asked = [key.partition("=")[0] for key in architecture_changes(config)]
+    if not asked:
+        return start
+    cls = own_code.find(model.name) if own_code.is_reference(model.name) else type(start)
+    if model.name == "resnet" or not (isinstance(start, ViT) and issubclass(cls, ViT)):
+        if "model.name" in asked:  # Another kind of model. It gets the weights whose names fit.
+            return build_image_model(config, start.num_classes)
+        if lacking := [key for key in asked if key.removeprefix("model.") not in fields]:
+            raise InputError(f"init_from is no ViT, and has no {', '.join(lacking)}. Leave it out.")
+    if "model.size" in asked:
+        fields |= model_dimensions(config)
+    for name in (key.removeprefix("model.") for key in asked):
+        fields |= {name: model[name]} if name in fields_of(cls) else {}
+    if issubclass(cls, ViT):
+        if cls is not type(start) and not issubclass(cls, type(start)):
+            raise InputError(f"For init_from, {model.name} must subclass {type(start).__name__}.")
+        fields |= {"stem": _stem(config)} if config.stem.channels else {}
+        own = fields_of(cls)["block_cls"].default
+        fields |= _block(model, start.block_cls) or (
+            {} if own is EncoderBlock else {"block_cls": own}
+        )
+    with own_code.blamed():
+        return cls(**fields)
+
+
 def _warn_of_edited_defaults(fields: dict[str, Any]) -> None:
     """Warns where the config overrides a default that the user has edited in `ViT`."""
     usual = default_config().model.to_dict() | {"pool": "cls"} | PRESETS["B"]
@@ -164,6 +197,7 @@ def _block(model: ConfigDict, default: Any) -> dict[str, Any]:
     if model.block != "standard":
         given = "num_heads, mlp_ratio, activation, norm_eps, dropout=, drop_path=, layer_scale="
         given += ", attention_cls=" if attention_keys(model) else ""
+        inner = getattr(default, "keywords", {}) | inner  # A pretrained block's own MLP stays.
         return {"block_cls": _part(model, "block", EncoderBlock, given, **inner)}
     return {"block_cls": functools.partial(default, **inner)} if inner else {}
 

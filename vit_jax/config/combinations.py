@@ -1,5 +1,6 @@
 """Refuses combinations of config keys that are each valid, but that cannot work together."""
 
+import re
 from collections.abc import Iterator
 
 from ml_collections import ConfigDict
@@ -59,6 +60,12 @@ def changed(config: ConfigDict, *prefixes: str) -> list[str]:
     ]
 
 
+def architecture_changes(config: ConfigDict) -> list[str]:
+    """The keys by which a model differs from its init_from, but for those that fit any weights."""
+    free = r"model\.((dropout|drop_path|skip_unread|window|global_every)=|pool=(?!attention))"
+    return [key for key in changed(config, "model.", "stem.") if not re.match(free, key)]
+
+
 def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
     augment, batch_size = config.augment, config.train.batch_size
     if augment.repeats > batch_size:
@@ -88,13 +95,11 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
 
 def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
     if own_module:
-        yield "init_from brings its own architecture. Leave out either it or the module."
-    free: tuple[str, ...] = ("model.pool", "model.dropout", "model.drop_path", "model.skip_unread")
-    free += ("model.window", "model.global_every")
-    if fixed := [k for k in changed(config, "model.", "stem.", "init.") if not k.startswith(free)]:
+        yield "To load init_from into a module of your own, name it with model.name=FILE.py:Name."
+    if fixed := changed(config, "init."):
         yield (
-            f"init_from sets the architecture and the weights. Leave out {', '.join(fixed)}. If "
-            "the config file sets them, use --config=finetune."
+            f"init_from sets the first weights. Leave out {', '.join(fixed)}. If the config file "
+            "sets them, use --config=finetune."
         )
     if config.transfer.method != "linear_probe" and changed(config, "transfer.precision"):
         yield "transfer.precision is for a linear probe. To fine-tune, set train.precision."
@@ -107,10 +112,12 @@ def _transfer_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "augment.erase",
             "augment.mix",
             "augment.cut",
+            "augment.function",
             "model.drop",
             "train.image_sizes",
         )
-        unused = changed(config, "teacher", "transfer.layer_decay", "transfer.freeze", *noise)
+        tuning = ("transfer.layer_decay", "transfer.freeze", "transfer.lora_rank", "train.tflop")
+        unused = changed(config, "teacher", *tuning, *noise)
         if unused or config.augment.crop_padding or config.augment.flip != "none":
             yield (
                 "A linear probe computes each image's features once, with a frozen model. Set "

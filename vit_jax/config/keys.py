@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
+from vit_jax.config.patterns import are_factors
 from vit_jax.messages import InputError
 from vit_jax.own_code import is_reference
 
@@ -43,8 +44,8 @@ def one_of(*choices: Any) -> Key:
 
 
 def or_own(*choices: str) -> Key:
-    """A key that takes one of these choices, or a class from the user's own file."""
-    expected = f"one of {', '.join(choices)}, or FILE.py:Name"
+    """A key that takes one of these choices, or something from the user's own file."""
+    expected = f"one of {', '.join(choices)}, or FILE.py:Name" if any(choices) else "FILE.py:name"
     return Key(choices[0], lambda value: value in choices or is_reference(value), expected)
 
 
@@ -79,6 +80,7 @@ COMMON = {
     "data.score_seen": Key(False),
     "train.epochs": at_least(1, 20),
     "train.steps": at_least(0, 0),  # Above 0, the run's length, in place of the epochs.
+    "train.tflop": at_least(0, 0.0),  # Above 0, as many steps as fit in so much compute.
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
     "train.accumulate": between(1, 2**16, 1),  # Micro-batches for each update, to save memory.
     "train.precision": one_of("float32", "bfloat16"),  # Of the activations. Weights stay float32.
@@ -86,11 +88,14 @@ COMMON = {
     "train.ema_decay": fraction(0.0),  # Above 0, the model is a moving average of the weights.
     "train.log_every": at_least(1, 50),  # Steps.
     "train.checkpoint_every": at_least(1, 500),  # Steps.
+    "train.keep_every": at_least(0, 0),  # Steps. Each such step's model stays, as kept/STEP.
     "train.eval_every_epochs": at_least(0, 1),  # The last step is always evaluated.
     "train.keep_best": Key(False),  # The MODEL is the best one by `val`, and not the last one.
     "train.patience": at_least(0, 0),  # Stop after N evaluations with no better `val`. 0: never.
     "optimizer.name": Key("adamw", _is_optimizer, "adamw, muon, sgd, optax:NAME or FILE.py:name"),
     "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
+    # Multiples of the learning rate, by patterns of parameter names (`patterns.py`). 0 freezes.
+    "optimizer.learning_rate_scales": Key("", are_factors, "a list such as head=10,block_*=0.1"),
     "optimizer.muon_learning_rate": positive(0.02),
     "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
     "optimizer.momentum_dtype": one_of("float32", "bfloat16"),  # In which it is kept.
@@ -100,7 +105,7 @@ COMMON = {
     "optimizer.warmup_steps": at_least(0, 0),  # Above 0, it takes the place of those epochs.
     # The warm-up is never steeper than over this many steps, so a shorter run never peaks.
     "optimizer.min_warmup_steps": at_least(0, 0),
-    "optimizer.schedule": one_of("cosine", "linear", "constant"),  # After the warm-up.
+    "optimizer.schedule": or_own("cosine", "linear", "constant"),  # After the warm-up.
     "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
     # How a run is executed. These may change when it resumes: they alter only the rounding, and
     # which masks dropout draws.
@@ -110,6 +115,7 @@ COMMON = {
     "runtime.remat": Key(False),  # Recompute each block in the backward pass, to save memory.
     "runtime.shard_parameters": Key(False),  # Each device holds a slice of the training state.
     "runtime.tensorboard": Key(True),  # Costs the import of TensorFlow.
+    "runtime.writer": or_own(""),  # From the workdir to a clu MetricWriter, for another tracker.
     "runtime.coordinator": Key(""),  # For many hosts: "auto", or the first one's HOST:PORT.
     # The address on which the first host listens. None: the coordinator's, and no other.
     "runtime.listen_on": Key(""),
@@ -118,7 +124,8 @@ COMMON = {
 }
 
 CLASSIFICATION = {
-    "init_from": Key(""),  # A MODEL to start from. It sets the architecture and the normalisation.
+    # A MODEL to start from. It sets the normalisation, and each `model` key that is at its default.
+    "init_from": Key(""),
     "transfer.method": one_of("finetune", "linear_probe"),
     "transfer.precision": one_of(*PRECISIONS),  # Of a probe's features.
     # Fine-tuning fits the head first, as a probe, and keeps that unless it beats it on `val`.
@@ -126,6 +133,11 @@ CLASSIFICATION = {
     "transfer.new_head": Key(False),  # Replace its head even if it has the data's classes.
     "transfer.layer_decay": between(0, 1, 1.0),  # Each block's learning rate over the next one's.
     "transfer.freeze_blocks": at_least(0, 0),  # The first N, and all that comes before them.
+    "transfer.freeze": Key(""),  # Patterns of parameter names (`patterns.py`).
+    "transfer.drop": Key(""),  # Patterns of the pretrained weights that a changed model may lack.
+    "transfer.lora_rank": between(
+        0, MAX_WIDTH, 0
+    ),  # Above 0, LoRA, with init_from's weights frozen.
     "teacher": Key(""),  # A MODEL to distil from.
     "distill.kind": one_of("hard", "soft"),
     "distill.weight": between(0, 1, 0.5),  # The teacher's weight in the loss.
@@ -220,6 +232,7 @@ CLASSIFICATION = {
     "augment.fill": one_of("black_noise", "mirror_grey"),
     "augment.mixup_alpha": at_least(0, 0.0),  # 0: off. With CutMix too, each pair gets one.
     "augment.cutmix_alpha": at_least(0, 0.0),
+    "augment.function": or_own(""),  # Your own change to each image, after those above.
     "augment.repeats": at_least(1, 1),  # Copies of each image in a batch, augmented apart.
 }
 

@@ -2,6 +2,7 @@
 
 import ast
 import difflib
+import itertools
 import numbers
 import os
 import re
@@ -14,7 +15,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax.config.keys import TASKS, Key, flatten, keys_of, nest
-from vit_jax.config.own_keys import ARCHITECTURE, REQUIRED, keys_for
+from vit_jax.config.own_keys import ARCHITECTURE, FUNCTIONS, REQUIRED, keys_for
 from vit_jax.messages import InputError, say
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -64,6 +65,10 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "beta1": "momentum"}
+_RIVALS = (
+    ("train.epochs", "train.steps", "train.tflop"),
+    ("optimizer.warmup_epochs", "optimizer.warmup_steps"),
+)
 _TYPES = {
     bool: "true or false",
     int: "a whole number",
@@ -81,6 +86,7 @@ def resolve(
     """Gives a checked copy with every key. Overrides have dotted names, and may be text."""
     written, overrides = flatten(config), dict(overrides or {})
     keys = keys_for({"task": "classification"} | written | overrides)
+    written = _without_replaced(written, keys, overrides)
     given = _still_meant(written, keys, overrides) | _without_rivals(written, keys, overrides)
     given.setdefault("task", "classification")
     for name in sorted(given.keys() - keys.keys()):
@@ -101,6 +107,24 @@ def resolve(
     if missing := [name for name in values if values[name] is REQUIRED and name not in given]:
         raise InputError(f"{missing[0]} has no default. Give it, with --config.{missing[0]}=VALUE.")
     return nest(values | {name: checked(name, keys[name], given[name]) for name in given})
+
+
+def _without_replaced(
+    written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
+) -> dict[str, Any]:
+    """Drops the arguments of a function, such as an optimiser, that an override replaces."""
+    if all(overrides.get(key, written.get(key)) == written.get(key) for key in FUNCTIONS):
+        return written
+    task = written.get("task", "classification")
+    before = keys_for({"task": task} | {key: written[key] for key in FUNCTIONS if key in written})
+    own = before.keys() - keys_for({"task": task}).keys()
+    if lost := [n for n in own - keys.keys() if n in written and written[n] != before[n].default]:
+        say(f"Note: the config's {', '.join(sorted(lost))} went with the function that took it.")
+    return {
+        name: value
+        for name, value in written.items()
+        if name not in own or (name in keys and value != before[name].default)
+    }
 
 
 def _still_meant(
@@ -128,15 +152,17 @@ def _still_meant(
 def _without_rivals(
     written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
 ) -> dict[str, Any]:
-    """A number of steps goes before one of epochs. So an override of the epochs unsets it."""
+    """Of keys that set the same thing, a later one wins. So an earlier one's override unsets it."""
     unset = {}
-    for epochs in overrides.keys() & {"train.epochs", "optimizer.warmup_epochs"}:
-        steps = epochs.replace("epochs", "steps")
-        before = written.get(epochs, keys[epochs].default)
-        if not checked(steps, keys[steps], overrides.get(steps, 0)):
-            unset[steps] = 0
-        elif checked(epochs, keys[epochs], overrides[epochs]) != before:
-            raise InputError(f"{epochs} and {steps} set the same thing. Give only one.")
+    for rivals in _RIVALS:
+        for weak, strong in itertools.combinations(rivals, 2):
+            value = checked(weak, keys[weak], overrides[weak]) if weak in overrides else None
+            if value is None or (weak == "train.steps" and not value):  # That 0 means "unset".
+                continue
+            if not checked(strong, keys[strong], overrides.get(strong, 0)):
+                unset[strong] = 0
+            elif value != written.get(weak, keys[weak].default):
+                raise InputError(f"{weak} and {strong} set the same thing. Give only one.")
     return overrides | unset
 
 
@@ -163,7 +189,7 @@ def _convert(value: Any, kind: type) -> Any:
             value = ast.literal_eval(value)
         return tuple(value) if isinstance(value, list) else value
     if kind is str:
-        return os.fspath(value)
+        return ",".join(value) if isinstance(value, tuple | list) else os.fspath(value)
     if kind is bool:
         return _BOOLEANS[str(value).strip().lower()]
     if kind is tuple:

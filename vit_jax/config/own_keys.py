@@ -1,10 +1,14 @@
-"""The config keys that come from the user's own classes. Each field of such a class is a key."""
+"""The config keys that come from the user's own code: a class's fields, a function's arguments."""
 
 import dataclasses
+import difflib
+import functools
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.config.keys import Key, keys_of
@@ -12,6 +16,13 @@ from vit_jax.messages import InputError
 
 PARTS = {"model.block": "EncoderBlock", "model.attention": "Attention", "model.mlp": "Mlp"}
 ARCHITECTURE = ("model.", "stem.", "init.")
+_MOMENTS = ("b1", "b2", "mu_dtype", "accumulator_dtype")
+# The keys that may name a function, and the arguments that it is given in any case.
+FUNCTIONS = {
+    "optimizer.name": ("learning_rate", "mask", "weight_decay_mask", *_MOMENTS),
+    "optimizer.schedule": ("step", "steps"),
+    "augment.function": ("key", "image", "mask"),
+}
 REQUIRED = dataclasses.MISSING
 _SIMPLE = (bool, int, float, str)
 
@@ -21,6 +32,11 @@ def keys_for(values: Mapping[str, Any]) -> dict[str, Key]:
     keys = keys_of(values["task"])
     if own_code.is_reference(values["task"]):
         keys |= _task_keys(own_code.find(values["task"]))
+    for name in (x for x in FUNCTIONS if x in keys and is_function(values.get(x))):
+        added = _argument_keys(name, values[name])
+        if clash := sorted(added.keys() & keys.keys()):
+            raise InputError(f"Two of your functions have the key {clash[0]}. Rename one.")
+        keys |= added
     named = {k: values[k] for k in ("model.name", *PARTS) if own_code.is_reference(values.get(k))}
     if not named or "model.name" not in keys:
         return keys
@@ -53,6 +69,61 @@ def own_fields(cls: type, model: Mapping[str, Any], base: type | None = None) ->
     return {name: model[name] for name in names}
 
 
+def is_function(value: Any) -> bool:
+    return own_code.is_reference(value) or str(value).startswith("optax:")
+
+
+def function_of(key: str, name: str) -> Callable[..., Any]:
+    """Finds the function that one of the `FUNCTIONS` keys names."""
+    if own_code.is_reference(name):
+        return own_code.find(name)
+    import optax
+
+    offered = {
+        f"optax:{found}": function
+        for home in (optax.contrib, optax)
+        for found, function in vars(home).items()
+        if inspect.isfunction(function)
+        and "learning_rate" in inspect.signature(function).parameters
+    }
+    if key != "optimizer.name" or name not in offered:
+        close = difflib.get_close_matches(f"optax:{name.removeprefix('optax:')}", offered, 2, 0.85)
+        own = "adamw, muon, sgd, optax:NAME or " if key == "optimizer.name" else ""
+        raise InputError(
+            f"{key}={name} is unknown."
+            + (f" Did you mean {' or '.join(close)}?" if close and own else "")
+            + f" Use {own}FILE.py:name."
+        )
+    return offered[name]
+
+
+def with_arguments(key: str, config: ConfigDict) -> functools.partial[Any]:
+    """Gives the function that this key names, with its own keys' values as arguments."""
+    arguments = {x.partition(".")[2]: config[x] for x in _argument_keys(key, config[key])}
+    return functools.partial(function_of(key, config[key]), **arguments)
+
+
+def _argument_keys(key: str, name: str) -> dict[str, Key]:
+    """An argument that is named like one of our keys in that section gets no second key."""
+    keys, section, given = {}, key.partition(".")[0], FUNCTIONS[key]
+    parameters = list(inspect.signature(function_of(key, name)).parameters.values())
+    if key != "optimizer.name":  # Their first two arguments are given by position.
+        if len(parameters) < 2:
+            raise InputError(f"{key}={name} must take ({', '.join(given[:2])}).")
+        parameters = parameters[2:]
+    for x in parameters:
+        default = REQUIRED if x.default is x.empty else x.default
+        is_ours = x.name in given or f"{section}.{x.name}" in keys_of("classification")
+        is_named = x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
+        if is_named and not is_ours and _is_simple(default):
+            keys[f"{section}.{x.name}"] = _key(default, x.annotation)
+    return keys
+
+
+def _is_simple(default: Any) -> bool:
+    return isinstance(default, (*_SIMPLE, tuple, type(None), type(REQUIRED)))
+
+
 def _task_keys(cls: Any) -> dict[str, Key]:
     from vit_jax.tasks import Task
 
@@ -78,7 +149,7 @@ def _field_keys(cls: type, base: type | None = None, part: bool = False) -> dict
     by_position = {"EncoderBlock": 4}.get(getattr(base, "__name__", ""), 3) if part else 0
     for name, field in list(fields_of(cls).items())[by_position:]:
         supplied = name in inherited and (part or field.default == inherited[name].default)
-        simple = isinstance(field.default, (*_SIMPLE, tuple, type(None), type(REQUIRED)))
+        simple = _is_simple(field.default)
         if simple and not supplied and name != "num_classes" and field.default_factory is REQUIRED:
             keys[f"model.{name}"] = _key(field.default, hints.get(name))
     return keys

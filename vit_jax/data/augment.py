@@ -5,6 +5,7 @@ depend on how the batch is spread over devices.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from vit_jax.data.masks import IGNORED
 from vit_jax.data.randaugment import KINDS, Pixels
+from vit_jax.messages import InputError
 
 Batch = Float[Array, "batch rows columns channels"]
 Targets = Float[Array, "batch ..."]
@@ -32,9 +34,11 @@ class Augmentation:
     cutmix_alpha: float
     fill: str
     crop_area: float = 1.0
+    most_crop_area: float = 1.0
     colour_jitter: float = 0.0
     greyscale: float = 0.0
     randaugment_kind: str = "deit"
+    function: Callable[..., Any] | None = None  # The user's own.
     is_rgb: bool = True  # Other channels have no colours to change.
     moves_targets: bool = False  # Whether they are masks.
 
@@ -45,6 +49,8 @@ class Augmentation:
         images = jax.vmap(self.change_one)(keys, images, visits)
         if self.moves_targets:
             targets = jax.vmap(self.move_mask)(keys, targets, visits)
+        if self.function:
+            images, targets = jax.vmap(self.change_own)(keys, images, targets)
         if self.mixup_alpha or self.cutmix_alpha:
             # Neighbours in the batch are mixed with each other: they share a device.
             partner = jnp.minimum(jnp.arange(len(images)) ^ 1, len(images) - 1)
@@ -68,7 +74,8 @@ class Augmentation:
     def _moved(self, key: PRNGKeyArray, image: Array, visit: Array, enlarge: Any) -> Array:
         crop_key, flip_key, *_ = jax.random.split(key, 5)
         if self.crop_area < 1:
-            box = random_part(jax.random.fold_in(crop_key, 1), image.shape, self.crop_area)
+            areas = self.crop_area, self.most_crop_area
+            box = random_part(jax.random.fold_in(crop_key, 1), image.shape, *areas)
             image = enlarge(image, box)
         if self.crop_padding:
             image = random_crop(crop_key, image, self.crop_padding, self.fill == "mirror_grey")
@@ -102,6 +109,21 @@ class Augmentation:
                 erase_key, image, self.erase_probability, self.fill == "mirror_grey"
             )
         return image
+
+    def change_own(self, key: PRNGKeyArray, image: Pixels, target: Array) -> tuple[Pixels, Array]:
+        assert self.function
+        key = jax.random.fold_in(jax.random.split(key, 5)[2], 2)
+        found = (
+            self.function(key, image, mask=target)
+            if self.moves_targets
+            else (self.function(key, image), target)
+        )
+        if jax.tree.map(jnp.shape, found) != (image.shape, target.shape):
+            raise InputError(
+                f"augment.function must return an image of the shape that it got, {image.shape}"
+                + (", and its mask." if self.moves_targets else ".")
+            )
+        return found[0].astype(image.dtype), found[1].astype(target.dtype)
 
     def mix(
         self, key: PRNGKeyArray, image: Pixels, target: Array, other: Pixels, other_target: Array
@@ -158,10 +180,12 @@ def random_box(
 MAX_STRETCH = 4 / 3
 
 
-def random_part(key: PRNGKeyArray, shape: tuple[int, ...], least_area: float) -> Float[Array, "4"]:
+def random_part(
+    key: PRNGKeyArray, shape: tuple[int, ...], least_area: float, most_area: float = 1.0
+) -> Float[Array, "4"]:
     """Draws a crop's top, left, height and width. Its aspect ratio is limited to what fits."""
     size, stretch, down, across = jax.random.uniform(key, (4,))
-    area = least_area + (1 - least_area) * size
+    area = least_area + (most_area - least_area) * size
     aspect = jnp.minimum(MAX_STRETCH, 1 / area) ** (2 * stretch - 1)
     height, width = shape[0] * jnp.sqrt(area / aspect), shape[1] * jnp.sqrt(area * aspect)
     return jnp.stack([down * (shape[0] - height), across * (shape[1] - width), height, width])

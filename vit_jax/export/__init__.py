@@ -16,6 +16,7 @@ from vit_jax.export.card import Scores, card_of, card_path, scores_of
 from vit_jax.export.folder import write_folder
 from vit_jax.export.onnx import write_onnx
 from vit_jax.export.transformers import write_transformers
+from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.onnx_graph import weights_path
 from vit_jax.messages import InputError, cannot_write
 
@@ -43,6 +44,7 @@ def export(
     for path in (out, card_path(form, out), *([weights_path(out)] if form == "onnx" else [])):
         if os.path.lexists(path):
             raise InputError(f"{path} exists already. Delete it, or choose another --out.")
+    model = model.merged() if isinstance(model, Classifier) else model
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with drafts_for(out.parent) as scratch:

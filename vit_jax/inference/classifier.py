@@ -28,10 +28,12 @@ from vit_jax.inference.image_runner import (
 )
 from vit_jax.inference.inputs import FittedImages, as_batch, whole
 from vit_jax.messages import InputError
+from vit_jax.models import Segmenter, lora
 from vit_jax.models.backbone import Backbone
 from vit_jax.tasks import Task
 from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.modules import spec_of
 from vit_jax.workdir.seen import Seen
 
 
@@ -240,6 +242,18 @@ class Classifier:
 
         jax.eval_shape(run, self.variables, np.zeros((1, *self.preprocessing.shape), np.float32))
         return shapes
+
+    def merged(self) -> "Classifier":
+        """Gives the same model, with any LoRA updates added to the matrices that they adapt."""
+        module: Any = self.module
+        vit = module.backbone if isinstance(module, Segmenter) else module
+        if not getattr(vit, "lora_rank", 0):
+            return self
+        plain = vit.clone(lora_rank=0)
+        module = plain if vit is module else module.clone(backbone=plain)
+        metadata = dataclasses.replace(self.metadata, model=spec_of(module))
+        weights = lora.merged(self.weights)
+        return dataclasses.replace(self, module=module, weights=weights, metadata=metadata)
 
     def outputs(self, pixels: Pixels) -> np.ndarray:
         """The raw outputs, such as logits, for pixels that already have the model's size."""

@@ -21,7 +21,7 @@ from vit_jax.models.transformer import DecoderBlock
 
 Size = tuple[int, int]  # Rows and columns.
 # These collections hold what one forward pass sowed. All others are the model's variables.
-SOWN = ("intermediates", "outputs", "losses")
+SOWN = ("intermediates", "outputs", "losses", "logs")
 STORED = flax.core.DenyList(SOWN)
 HEADS = ("params/head/", "params/distill_head/", "params/pre_logits/")
 

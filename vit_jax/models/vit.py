@@ -13,6 +13,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from vit_jax.models import lora
 from vit_jax.models.attention_pool import AttentionPool
 from vit_jax.models.blocks import EncoderBlock, Tokens
 from vit_jax.models.overlap import with_margins
@@ -64,6 +65,7 @@ class ViT(nn.Module):
     sincos_base: float = 0.0  # With 0, it follows from the grid.
     window: int = 0  # Above 0, attention stays within windows with so many patches on a side,
     global_every: int = 3  # except in every so many blocks, counted back from the last.
+    lora_rank: int = 0
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
@@ -115,6 +117,7 @@ class ViT(nn.Module):
         return x
 
     @nn.compact
+    @lora.adaptable
     def encode(
         self,
         x: Float[Array, "batch given width"],

@@ -80,9 +80,10 @@ class Segmentation(Task):
 
     def summarize(self, totals: Metrics) -> dict[str, float]:
         both, either = np.asarray(totals["miou"].total), np.asarray(totals["miou"].count)
-        return (
-            {"miou": float((both[either > 0] / either[either > 0]).mean())} if either.any() else {}
-        )
+        scores = super().summarize({n: x for n, x in totals.items() if n not in ("loss", "miou")})
+        if either.any():
+            scores["miou"] = float((both[either > 0] / either[either > 0]).mean())
+        return scores
 
     def finish(self, outputs: Any) -> Any:
         return jax.nn.softmax(outputs)

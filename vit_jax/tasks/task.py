@@ -26,10 +26,21 @@ Predict = Callable[[Any, str], Iterable[Any]]  # From a split and a title to bat
 
 
 class Augment(Protocol):
-    """The config's augmentation. Each `view` draws other changes. `gently`, it shifts and flips."""
+    """The config's augmentation. Each `view` draws other changes. `gently`, it shifts and flips.
+
+    `area` is the least and the most of the image that its crop shows, and `scale` the view's side
+    as a fraction of the model's, in whole patches.
+    """
 
     def __call__(
-        self, pixels: jax.Array, targets: jax.Array, view: int, *, gently: bool = False
+        self,
+        pixels: jax.Array,
+        targets: jax.Array,
+        view: int,
+        *,
+        gently: bool = False,
+        area: tuple[float, float] | None = None,
+        scale: float = 1.0,
     ) -> tuple[jax.Array, jax.Array]: ...
 
 
@@ -80,6 +91,22 @@ class Task(abc.ABC):
         """Layers that only training needs, such as a decoder. They are no part of the MODEL."""
         return None
 
+    def initial_state(self) -> dict[str, Any]:
+        """Arrays that change during training, and not by gradients. Each checkpoint saves them.
+
+        `views`, `forward` and `metrics` find them as `batch["state"]`, beside `batch["step"]` and
+        `batch["progress"]`, which goes from 0 to 1 over the run.
+        """
+        return {}
+
+    def next_state(self, state: dict[str, Any], means: dict[str, jax.Array]) -> dict[str, Any]:
+        """Gives the state after a step, from the means of `loss` over the batch on all devices.
+
+        A value of `loss` that is named like a part of the state may have any shape for each image,
+        and is not logged.
+        """
+        return state
+
     def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
         """What `forward` gets of a batch, which has `pixels`, `targets` and a random key each."""
         pixels, targets = augment(batch["pixels"], batch["targets"], 0)
@@ -90,7 +117,8 @@ class Task(abc.ABC):
 
         `batch` has the `views`, and the `helper` with its weights. Beside any `...pixels`, which
         go from 0 to 255, it has the normalised `...images`. Its `average` is the model with the
-        moving average of its weights, or without `train.ema_decay` the model itself.
+        moving average of its weights, or without `train.ema_decay` the model itself. Its
+        `average_helper` is the same for the helper.
         """
         return model(batch["images"], train=True)
 
@@ -111,6 +139,8 @@ class Task(abc.ABC):
         values = self.loss(outputs, batch["targets"])
         if not isinstance(values, dict) or "loss" not in values:
             raise InputError(f'{name}.loss must return a dict of values, with one called "loss".')
+        wide = {key: x for key, x in values.items() if key in self.initial_state()}
+        values = {key: x for key, x in values.items() if key not in wide}
         for key, value in values.items():
             if jnp.shape(value) != mask.shape and not (self.whole_batch and jnp.ndim(value) == 0):
                 raise InputError(
@@ -119,11 +149,19 @@ class Task(abc.ABC):
                     "A loss that compares images with each other needs whole_batch = True."
                 )
         each = {key: jnp.broadcast_to(x, mask.shape).astype("float32") for key, x in values.items()}
-        return {key: Average.from_model_output(value, mask) for key, value in each.items()}
+        return {key: Average.from_model_output(value, mask) for key, value in each.items()} | {
+            key: Average(jax.vmap(jnp.where, (0, 0, None))(mask, x, 0.0).sum(axis=0), mask.sum())
+            for key, x in wide.items()
+        }
 
     def summarize(self, totals: Metrics) -> dict[str, float]:
         """Turns `metrics` that have been added up into the numbers to report: by default, means."""
-        return {name: float(x.total / x.count) for name, x in totals.items() if x.count}
+        state = self.initial_state()
+        return {
+            name: float(x.total / x.count)
+            for name, x in totals.items()
+            if x.count and name not in state
+        }
 
     def evaluate(self, predict: Predict, splits: dict[str, Any]) -> dict[str, float]:
         """Scores each held-out split during training. The names are SPLIT_SCORE."""
@@ -170,7 +208,11 @@ class Task(abc.ABC):
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
         """Scores a whole held-out split from its outputs: by default, the means of `loss`."""
         values = self.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(targets))
-        return {name: float(np.mean(value)) for name, value in values.items()}
+        return {
+            name: float(np.mean(value))
+            for name, value in values.items()
+            if name not in self.initial_state()
+        }
 
     def details(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int
@@ -194,6 +236,12 @@ class Task(abc.ABC):
         """What `predict` gives for each image."""
         rows = np.asarray(self.finish(outputs)).tolist()
         return [dict(zip(self.names, row, strict=True)) for row in rows]
+
+
+def first_context(task: Task) -> dict[str, Any]:
+    """What a batch has beside its examples at the first step, for a check or a drawing."""
+    context = {"step": 0, "progress": 0.0, "state": task.initial_state()}
+    return jax.tree.map(jnp.asarray, context)
 
 
 def as_plain(tree: Any) -> Any:

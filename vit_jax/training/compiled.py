@@ -22,7 +22,7 @@ from vit_jax.messages import InputError, RunError, say
 from vit_jax.runtime import compile_cache
 from vit_jax.runtime.batch_norm import noting_batch_norms
 from vit_jax.runtime.placement import AXIS, OUT_OF_MEMORY, Placement
-from vit_jax.tasks.task import Metrics, Task
+from vit_jax.tasks.task import Metrics, Task, first_context
 from vit_jax.training.model import Model
 from vit_jax.training.optimizer import TRACED, Optimizer
 from vit_jax.training.step import HELPER, TrainState, Variables
@@ -52,13 +52,15 @@ class CompiledStep:
             key = jax.random.split(jax.random.key(seed))[0]
             variables = model.init(key, inputs)
             if model.helper and model.views and sample:
-                views = model.views(jax.random.key(0), jax.tree.map(jax.numpy.asarray, sample))
+                batch = jax.tree.map(jax.numpy.asarray, sample)
+                views = model.views(jax.random.key(0), batch) | first_context(task)
                 variables = _with_helper(jax.random.fold_in(key, 1), model, task, variables, views)
             return TrainState.create(
                 variables,
                 optimizer.transformation(),
                 ema=config.train.ema_decay > 0,
-                is_trainable=lambda name: model.learning_rate_scale(name) > 0,
+                is_trainable=lambda name: optimizer.scale(name) > 0,
+                task_state=task.initial_state(),
             )
 
         self._create = jax.jit(create)
@@ -91,8 +93,10 @@ class CompiledStep:
         other.seed, other.optimizer = np.uint32(seed), optimizer
         return other
 
-    def initial_state(self, stored: Weights | None = None) -> TrainState:
-        """A new state, or the stored one, on the devices."""
+    def initial_state(
+        self, stored: Weights | None = None, head: Weights | None = None
+    ) -> TrainState:
+        """A new state, or the stored one, on the devices. `head` replaces pretrained weights."""
         if stored is not None:
             filled = self.shapes.filled(stored)
             return self.placement.put_weights(jax.tree.map(np.asarray, filled))
@@ -102,7 +106,8 @@ class CompiledStep:
             self._cache["create"] = jax.jit(
                 self._create, out_shardings=self.shardings, compiler_options=hasty
             )
-        return jax.block_until_ready(self._cache["create"](self.seed, self.model.init_inputs))
+        inputs = self.model.init_inputs | head if head else self.model.init_inputs
+        return jax.block_until_ready(self._cache["create"](self.seed, inputs))
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """The new state takes over the old one's memory, so the old one cannot be used again."""
@@ -169,7 +174,8 @@ class CompiledStep:
                     state,
                     batch,
                     jax.random.split(jax.random.key(seed))[1],
-                    optimizer=self.optimizer.transformation(**settings),
+                    optimizer=self.optimizer.transformation(**settings, devices=mesh or axis_name),
+                    total_steps=self.optimizer.total_steps,
                     constants=constants,
                     micro_batches=self.micro_batches,
                     batch_sizes=(self.sampler.smallest_batch, self.sampler.largest_batch),
@@ -197,7 +203,7 @@ def _with_helper(
 
     def run(helper: nn.Module) -> None:
         bound = model.module.bind(variables, rngs={"params": key}, mutable=True)
-        task.forward(bound, views | {"average": bound, "helper": helper})
+        task.forward(bound, views | {"average": bound, "helper": helper, "average_helper": helper})
 
     helper: Any = model.helper
     return variables | {

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -16,6 +17,7 @@ from vit_jax.cache import checksum
 from vit_jax.config import load_config
 from vit_jax.config.builders import own_references, total_steps
 from vit_jax.config.keys import flatten
+from vit_jax.config.own_keys import FUNCTIONS
 from vit_jax.data.examples import NO_LABEL
 from vit_jax.data.groups import group_numbers
 from vit_jax.data.large_split import read_so_far
@@ -34,10 +36,13 @@ from vit_jax.tasks import Task
 from vit_jax.tasks.translation import TextRunner
 from vit_jax.training.compiled import CompiledStep
 from vit_jax.training.dataset import Dataset
+from vit_jax.training.flops import steps_within
 from vit_jax.training.model import Model, starts_from_probe
-from vit_jax.training.optimizer import OPTIMIZERS, build_optimizer, require_plain_updates
+from vit_jax.training.optimizer import build_optimizer, check_optimizer
 from vit_jax.training.probe import FeatureSplit, FittedHeads, suits
 from vit_jax.training.step import TrainState, Variables
+from vit_jax.training.writers import find_writer
+from vit_jax.workdir import runs
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import Metadata, Weights
 from vit_jax.workdir.modules import attributes_of, spec_of
@@ -59,7 +64,7 @@ class Experiment:
 
     @property
     def total_steps(self) -> int:
-        return total_steps(self.config, self.loader.sampler.steps_per_epoch)
+        return self.step.optimizer.total_steps
 
     @property
     def parameters(self) -> int:
@@ -123,15 +128,9 @@ class Experiment:
 
     def initial_state(self, stored: Weights | None) -> TrainState:
         """Gives the stored state or a new one. A new fine-tuning run gets a fitted head."""
-        state = self.step.initial_state(stored)
         if stored is not None or self.is_probe or not self.heads:
-            return state
-        head = self._with_thresholds(self.heads.weights)
-        params, ema = (
-            x and x | self.step.placement.put_weights(jax.tree.map(np.array, head))
-            for x in (state.params, state.ema)
-        )
-        return state.replace(params=params, ema=ema)
+            return self.step.initial_state(stored)
+        return self.step.initial_state(head=self._with_thresholds(self.heads.weights))
 
     def weights_of(self, state: TrainState) -> dict[str, Any]:
         """Gives the weights that are the MODEL."""
@@ -253,25 +252,26 @@ class Experiment:
     def reference(self) -> ReferenceOutputs:
         """It shows whether the code still computes what it did when a checkpoint was saved."""
         own = own_references(self.config)
-        optimizer = [own_code.find(own["optimizer.name"])] if "optimizer.name" in own else []
-        return ReferenceOutputs(self.model.module, self.metadata, self.task, *optimizer)
+        functions = [own_code.find(own[key]) for key in FUNCTIONS if key in own]
+        return ReferenceOutputs(self.model.module, self.metadata, self.task, *functions)
 
     def checked(self) -> Self:
         """Makes the checks that need every part, before anything is compiled or written."""
         config, step = self.config, self.step
+        check_optimizer(config.optimizer, step.optimizer, step.shapes)
         if self.total_steps > MAX_STEPS:
             raise InputError(
                 f"That is {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. "
-                "Lower train.epochs or train.steps."
+                "Lower train.epochs, train.steps or train.tflop."
             )
         if (config.train.keep_best or config.train.patience) and "val" not in self.data.splits:
             raise InputError(
                 "train.keep_best and train.patience choose by a val split, and never by test. This "
                 "data has none: hold one out, with --config.data.val_fraction=0.1."
             )
+        if config.runtime.writer:
+            find_writer(config.runtime.writer)
         optimizer = step.optimizer.transformation()
-        if config.optimizer.name not in OPTIMIZERS:
-            require_plain_updates(config.optimizer.name, optimizer, step.shapes)
         if self.reference.code.own:  # A fault in the user's code shows when the step is traced.
             batch, rows = self.loader.sample(np.zeros(1, int)), self.loader.sampler.largest_batch
             batch = jax.tree.map(
@@ -283,10 +283,34 @@ class Experiment:
             )
         return self
 
-    def with_config(self, config: ConfigDict) -> Self:
+    def steps_for(self, config: ConfigDict) -> int:
+        """Gives the number of steps that this config's epochs, steps or compute come to."""
+        if config.train.tflop:
+            return steps_within(config.train.tflop * 1e12, self)
+        return total_steps(config, self.loader.sampler.steps_per_epoch)
+
+    def within_budget(self, workdir: Path | None) -> Self:
+        """Sets the length of a run that has `train.tflop`, now that its steps can be costed."""
+        if not (tflop := self.config.train.tflop):
+            return self
+
+        def first_tflop() -> float:
+            stored = runs.stored_run(workdir) if workdir else None
+            return (stored.config | stored.first_length)["train.tflop"] if stored else 0
+
+        first = hosts.on_primary(first_tflop)
+        planned = steps_within(first * 1e12, self) if 0 < first < tflop else 0
+        return self.with_config(self.config, steps_within(tflop * 1e12, self, planned)).checked()
+
+    def with_config(self, config: ConfigDict, steps: int = 0) -> Self:
         """The experiment of a config that differs only in its seed and its `TRACED` settings."""
         sampler = dataclasses.replace(self.loader.sampler, seed=config.seed)
-        optimizer = build_optimizer(config, sampler.steps_per_epoch, self.model.learning_rate_scale)
+        optimizer = build_optimizer(
+            config,
+            sampler.steps_per_epoch,
+            self.model.learning_rate_scales,
+            steps or self.total_steps,
+        )
         loader, step = (
             dataclasses.replace(self.loader, sampler=sampler),
             self.step.with_values(config.seed, optimizer),

@@ -1,19 +1,25 @@
 """Compute, counted as published figures count it: the matrix products and convolutions."""
 
+import bisect
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from flax.traverse_util import unflatten_dict
 from jax.extend.core import Literal
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from vit_jax.config import resolve
 from vit_jax.data.loader import Batch
 from vit_jax.inference.image_runner import pick_head_inputs, picked
+from vit_jax.messages import InputError
 from vit_jax.runtime import hosts
 from vit_jax.runtime.jaxprs import equations, inner_jaxprs
+from vit_jax.training.optimizer import gradients_per_step
 from vit_jax.training.step import Loss, TrainState
 
 if TYPE_CHECKING:
@@ -24,28 +30,62 @@ DRAWS = 8  # Where the cost depends on the values, it is the mean over so many d
 
 def training_flops(experiment: "Experiment", state: TrainState, steps: int, planned: int) -> float:
     """What the losses and gradients of the first so many steps needed, with every token."""
-    loader = dataclasses.replace(experiment.loader, planned_steps=planned)
-    sampler, total = loader.sampler, 0.0
+    return _counter(experiment, lambda: state)(steps, planned)
+
+
+def steps_within(budget: float, experiment: "Experiment", planned: int = 0) -> int:
+    """Gives the length of the longest run that needs no more FLOPs than this, for any seed.
+
+    `planned` is its length before --extend, which leaves each resolution where it was.
+    """
+    first = experiment.with_config(resolve(experiment.config, {"seed": 0}))
+    count = _counter(first, first.step.initial_state)
+    if (least := count(1, 1)) > budget:
+        raise InputError(
+            f"train.tflop={budget / 1e12:g} is less than one step, which takes {least / 1e12:.3g}."
+        )
+    return bisect.bisect(
+        range(1, 2**31 + 1), budget, key=lambda steps: count(steps, planned or steps)
+    )
+
+
+def _counter(
+    experiment: "Experiment", state: Callable[[], TrainState]
+) -> Callable[[int, int], float]:
+    """Gives a function from the steps taken, and those that were planned, to their FLOPs."""
+    loader, step = experiment.loader, experiment.step
+    sampler, passes = loader.sampler, gradients_per_step(step.optimizer, step.shapes)
     # Sentences are counted with their padding, as if no batch held two padded lengths.
     kinds = sampler.labels if sampler.group else np.zeros(len(sampler.labels))
     _, firsts, counts = np.unique(kinds, return_index=True, return_counts=True)
     rows = sampler.largest_batch if experiment.task.whole_batch else 2
-    seen = np.diff([sampler.examples_in(min(n, steps)) for n in (*loader.first_steps(), steps)])
-    sizes: Any = loader.sizes or [None]
-    for size, examples in zip(sizes, seen, strict=True):
+
+    @functools.cache
+    def per_example(size: Any) -> float:
         batches = (loader.sample(np.full(rows, first)) | {"size": size} for first in firsts)
         each = [_step_flops(experiment, state, batch) / rows for batch in batches]
-        total += float(np.average(each, weights=counts)) * int(examples)
+        return passes * float(np.average(each, weights=counts))
+
+    features = 0
     if probe := experiment.model.probe:  # Each image met the backbone once, for its features.
-        split = probe.splits["train"]
-        features = picked(split.backbone.module, split.backbone.preprocessing, pick_head_inputs)
-        traced = jax.make_jaxpr(features)(state.variables(), split.images.pixels(np.zeros(1, int)))
-        total += product_flops(needed(traced)) * len(split)
-    return total
+        split, backbone = probe.splits["train"], probe.splits["train"].backbone
+        forward = picked(backbone.module, backbone.preprocessing, pick_head_inputs)
+        variables = unflatten_dict(backbone.weights, sep="/")
+        traced = jax.make_jaxpr(forward)(variables, split.images.pixels(np.zeros(1, int)))
+        features = product_flops(needed(traced)) * len(split)
+
+    def count(steps: int, planned: int) -> float:
+        starts = dataclasses.replace(loader, planned_steps=planned).first_steps()
+        seen = np.diff([sampler.examples_in(min(n, steps)) for n in (*starts, steps)]).tolist()
+        sizes: Any = loader.sizes or [None]
+        return features + sum(per_example(x) * n for x, n in zip(sizes, seen, strict=True))
+
+    return count
 
 
-def _step_flops(experiment: "Experiment", state: TrainState, batch: Batch) -> float:
-    options = experiment.step.function.keywords
+def _step_flops(experiment: "Experiment", state: Callable[[], TrainState], batch: Batch) -> float:
+    """It asks for the state's values only if the cost depends on them."""
+    options, shapes = experiment.step.function.keywords, experiment.step.shapes
 
     def views(batch: Batch) -> Batch:
         augment, mask = options["augment"], batch["example_mask"]
@@ -57,12 +97,15 @@ def _step_flops(experiment: "Experiment", state: TrainState, batch: Batch) -> fl
             state.params, state.batch_stats, batch, key
         )
 
-    inputs = state, experiment.step.constants
+    constants = experiment.step.constants
     traced = needed(
-        jax.make_jaxpr(gradients)(*inputs, jax.eval_shape(views, batch), jax.random.key(0))
+        jax.make_jaxpr(gradients)(
+            shapes, constants, jax.eval_shape(views, batch), jax.random.key(0)
+        )
     )
     if not depends_on_values(traced):
         return product_flops(traced)
+    inputs = state(), constants
     stored = [hosts.to_host(x) if isinstance(x, jax.Array) else x for x in jax.tree.leaves(inputs)]
     arrays = [*stored, *jax.tree.leaves(jax.jit(views)(batch))]
     return float(

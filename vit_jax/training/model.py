@@ -1,7 +1,6 @@
 """A run's model: its architecture and first weights, from the config or from another model."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +14,10 @@ from ml_collections import ConfigDict
 from vit_jax.cache import checksum
 from vit_jax.config import typed
 from vit_jax.config.builders import build_image_model, inference_runtime
+from vit_jax.config.combinations import architecture_changes
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
 from vit_jax.data.loader import Batch
-from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.splitting import DataOptions, Needs
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
@@ -26,19 +25,18 @@ from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.inference.segmenting import usual_aspect
 from vit_jax.messages import InputError, listed, say, say_once
 from vit_jax.models import Segmenter, Transformer, initialization
-from vit_jax.models.backbone import HEADS, STORED, Backbone, fields_of
-from vit_jax.pretrained.checkpoint import with_channels
+from vit_jax.models.backbone import STORED, Backbone
 from vit_jax.runtime.placement import cpu_micro_batch
 from vit_jax.tasks import Task
 from vit_jax.tasks.distillation import Distillation
 from vit_jax.tasks.translation import CPU_MICRO_BATCH
-from vit_jax.training import probe
+from vit_jax.training import probe, transfer
 from vit_jax.training.dataset import Dataset, has_masks, normalised, preprocessing_for
 from vit_jax.training.probe import Probe
-from vit_jax.training.step import TRAINING_ONLY, Variables, in_precision
+from vit_jax.training.step import Variables, in_precision
 from vit_jax.training.views import Views
 from vit_jax.workdir.metadata import Weights
-from vit_jax.workdir.module_checks import check_outputs, variable_shapes, warn_of_extra_positions
+from vit_jax.workdir.module_checks import check_outputs, warn_of_extra_positions
 from vit_jax.workdir.seen import Seen
 
 
@@ -52,7 +50,8 @@ class Model:
     init_inputs: Any = None  # They are an argument, since constants would be compiled in.
     views: Callable[[jax.Array, Batch], Batch] | None = None
     helper: nn.Module | None = None
-    learning_rate_scale: Callable[[str], float] = lambda name: 1.0  # For each parameter. 0 freezes.
+    # Each parameter's multiple of the learning rate, if it is not 1. 0 freezes it.
+    learning_rate_scales: dict[str, float] = dataclasses.field(default_factory=dict)
     init_from: str = ""  # A fingerprint of the pretrained weights, if there are any.
     is_usable: bool = False  # Whether it can do the task before any step.
     probe: Probe | None = None  # For a probe, or for a fine-tuning run that fits its head first.
@@ -65,7 +64,7 @@ def load_init_from(config: ConfigDict, options: LoadOptions, given: Any) -> Clas
     if has_masks(config) and len(set(config.data.image_size)) == 1:
         source = typed(DataOptions, config.data, given=given).open("masks")
         options = dataclasses.replace(options, aspect=usual_aspect(source))
-    return load_classifier(config.init_from, options, "init_from", config.data.image_size)
+    return load_classifier(config.init_from, options, "init_from", config.data.image_size).merged()
 
 
 def load_teacher(config: ConfigDict, options: LoadOptions) -> Classifier | None:
@@ -77,6 +76,8 @@ def load_teacher(config: ConfigDict, options: LoadOptions) -> Classifier | None:
 def starts_from_probe(config: ConfigDict, task: Task) -> bool:
     """Says whether a run fine-tunes from a fitted head, and keeps that unless it does better."""
     if config.task == "translation" or not (config.init_from and config.transfer.from_probe):
+        return False
+    if architecture_changes(config):  # Its features are no longer those that were pretrained.
         return False
     # A val split would need labels beyond those that data.labelled allows.
     is_plain = probe.suits(task) and not config.teacher and not config.data.labelled
@@ -111,9 +112,9 @@ def needs_of(
         if not len(rows):
             return np.zeros((len(split), 1), np.float32)
         fit = normalised(config, pretrained, readable := split.take(rows))
-        module, weights = _with_options(pretrained.module, config.model), _adapted(pretrained, fit)
+        module, weights = transfer.fitted(config, pretrained, fit, as_pretrained=True)
         if examples.dense or isinstance(module, Segmenter):
-            module, weights = _with_new_head(module, weights, 2, fit, dense=examples.dense)
+            module, weights = transfer.with_new_head(module, weights, 2, fit, dense=examples.dense)
         runner = ImageRunner(
             module, weights, fit, inference_runtime(config), config.transfer.precision
         )
@@ -155,7 +156,7 @@ def build_model(
     )
     if config.transfer.method == "linear_probe":
         return _probe(config, model, data)
-    views = Views.of(config, task, data.preprocessing)
+    views = Views.of(config, task, data.preprocessing, model.module)
     return dataclasses.replace(
         model, views=views, helper=task.helper(model.module, data.preprocessing.size)
     )
@@ -219,11 +220,11 @@ def _from_scratch(config: ConfigDict, task: Task, data: Dataset, given: nn.Modul
 
 
 def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifier) -> Model:
-    transfer, fit = config.transfer, data.preprocessing
-    module, weights = _with_options(source.module, config.model), _adapted(source, fit)
-    keeps_head = source.class_names == task.names and transfer.method == "finetune"
+    keys, fit = config.transfer, data.preprocessing
+    module, weights = transfer.fitted(config, source, fit)
+    keeps_head = source.class_names == task.names and keys.method == "finetune"
     keeps_head &= getattr(source.module, "pool", None) == getattr(module, "pool", None)
-    keeps_head &= bool(task.names) and not transfer.new_head
+    keeps_head &= bool(task.names) and not keys.new_head
     keeps_head &= isinstance(module, Segmenter) == (dense := task.labels == "masks")
     keeps_head &= fit.channels == source.preprocessing.channels
     held_out = [x.hashes for name, x in data.splits.items() if name != "train"]
@@ -234,37 +235,34 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     if keeps_head and (is_spoilt or is_a_probes):
         say("The head of init_from is fitted anew, on this run's training images.")
         keeps_head = False
-        module, weights = _with_new_head(module, weights, len(task.names), fit, dense=dense)
+        module, weights = transfer.with_new_head(module, weights, len(task.names), fit, dense=dense)
     elif keeps_head:
         say("Keeping the head of init_from, which has the same classes as the data.")
     else:
         if task.names:
             say(f"Giving init_from a new head, with {len(task.names)} output(s).")
-        module, weights = _with_new_head(module, weights, len(task.names), fit, dense=dense)
+        module, weights = transfer.with_new_head(module, weights, len(task.names), fit, dense=dense)
 
-    _warn_of_changes(config.data, source)
+    transfer.warn_of_changes(config.data, source)
 
-    backbone = functools.cache(lambda: Backbone.of(module, fit.size, fit.shape[2]))
-    if transfer.freeze_blocks and transfer.freeze_blocks > len(backbone().blocks):
-        raise InputError(
-            f"transfer.freeze_blocks={transfer.freeze_blocks}, but init_from has "
-            f"{len(backbone().blocks)} blocks. Set it lower: 0 trains everything."
-        )
-
-    def learning_rate_scale(name: str) -> float:
-        """Early layers hold general features, which need the least change."""
-        if name.startswith(TRAINING_ONLY):
-            return 1.0
-        layer, last = backbone().layers[name], len(backbone().blocks) + 1
-        is_frozen = transfer.freeze_blocks and layer <= transfer.freeze_blocks
-        return 0.0 if is_frozen else transfer.layer_decay ** (last - layer)
+    plain, module = module, transfer.with_lora(module, keys.lora_rank)
+    is_changed = bool(architecture_changes(config))
+    pools = {getattr(x, "pool", "").removesuffix("+mean") for x in (module, source.module)}
+    if is_changed or keys.lora_rank or keys.drop or len(pools) > 1:
+        weights = transfer.matching(config, shapes := transfer.shapes_of(module, fit), weights)
+    else:
+        shapes = weights
+    names = [name for name in shapes if name.startswith("params/")]
+    new = {name for name in shapes if name not in weights}
+    if dense and not keeps_head:  # This head has several layers, which cannot all start at zero.
+        new |= {name for name in names if name.startswith("params/head/")}
 
     first_probe = None
     if starts_from_probe(config, task) and not keeps_head and data.large_split:
         say("Note: the head starts from zero, since a probe would read every image first.")
     elif starts_from_probe(config, task) and not keeps_head:
         try:
-            first_probe = _probe_of(config, module, weights, data)
+            first_probe = _probe_of(config, plain, weights, data)
         except InputError as error:  # Its head is not its last step.
             if data.is_cross_validated:
                 raise InputError(
@@ -272,99 +270,30 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
                     "Add --config.transfer.from_probe=false."
                 ) from error
 
-    def init(key: jax.Array, weights: Weights) -> Variables:
-        variables = unflatten_dict(weights, sep="/")
-        if (
-            dense and not keeps_head
-        ):  # This head has several layers, which cannot all start at zero.
-            drawn = module.init(key, jnp.zeros((1, *fit.shape)), train=False)
-            variables["params"]["head"] = drawn["params"]["head"]
-        return variables
+    def init(key: jax.Array, inputs: Weights) -> Variables:
+        images = fit.normalize(inputs["pixels"]) if whitens else jnp.zeros((1, *fit.shape))
+        drawn = module.init(key, images, train=False, mutable=STORED) if new else {}
+        drawn = flatten_dict(drawn, sep="/")
+        return unflatten_dict({n: drawn[n] if n in new else inputs[n] for n in shapes}, sep="/")
 
+    def backbone() -> Backbone:
+        return Backbone.of(module, fit.size, fit.shape[2])
+
+    whitens = any(name.startswith("constants/") for name in new)  # That needs real images.
     return Model(
         module,
         module,
         data.splits,
         cpu_micro_batch(module, fit.size),
         init,
-        weights,
-        learning_rate_scale=learning_rate_scale,
+        weights | ({"pixels": data.splits["train"].even_sample()} if whitens else {}),
+        learning_rate_scales=transfer.learning_rate_scales(keys, names, new, backbone),
         init_from=checksum(source.weights)[:16],
-        is_usable=keeps_head or bool(first_probe) or not task.names,  # Features need no head.
+        # Features need no head. A changed model is not yet worth comparing with.
+        is_usable=(keeps_head or bool(first_probe) or not task.names) and not is_changed,
         probe=first_probe,
         seen=source.seen if keeps_head else Seen(source.seen.body),
     )
-
-
-def _with_options(source: Any, keys: ConfigDict) -> nn.Module:
-    """The pretrained architecture, with the config's dropout, pooling and windows."""
-    if isinstance(source, Segmenter):
-        return source.clone(backbone=_with_options(source.backbone, keys))
-    fields = fields_of(source)
-    if keys.window and "window" not in fields:
-        raise InputError("model.window is for a ViT, and init_from is none. Leave it out.")
-    if keys.window:
-        source = source.clone(window=keys.window, global_every=keys.global_every)
-    if lacking := [
-        f"model.{name}" for name in ("dropout", "drop_path") if keys[name] and name not in fields
-    ]:
-        say_once(f"Warning: the model of init_from has no use for {', '.join(lacking)}.")
-    if not hasattr(source, "pooled"):  # A model of the user's own keeps its rates, unless asked.
-        return source.clone(
-            **{n: keys[n] for n in ("dropout", "drop_path") if keys[n] and n in fields}
-        )
-    pool = source.pool if keys.pool == "auto" else keys.pool
-    if pool.removesuffix("+mean") != source.pool.removesuffix("+mean"):
-        fits = "cls or cls+mean" if "cls" in source.pool else source.pool
-        raise InputError(f"model.pool={pool} does not fit the tokens of init_from. Use {fits}.")
-    return source.clone(pool=pool, dropout=keys.dropout, drop_path=keys.drop_path)
-
-
-def _adapted(source: Classifier, fit: Preprocessing) -> Weights:
-    """Gives the pretrained weights, with their first layer adapted to the data's channels."""
-    before, channels = source.preprocessing.shape[2], fit.shape[2]
-    if channels == before:
-        return source.weights
-    wanted = variable_shapes(source.module, fit.shape)
-    first = {name: x for name, x in source.weights.items() if x.shape != wanted[name].shape}
-    if before != 3 or any(x.ndim != 4 or x.shape[2] != 3 for x in first.values()):
-        raise InputError(
-            f"init_from takes {before} channel(s), and the data has {channels}. Only a first layer "
-            "that is a plain convolution of RGB can be adapted. Start from another model."
-        )
-    say_once(f"Adapted to {channels} channel(s): {', '.join(first)}.")
-    return source.weights | {name: with_channels(x, channels) for name, x in first.items()}
-
-
-def _with_new_head(
-    module: Any, weights: Weights, outputs: int, fit: Preprocessing, *, dense: bool
-) -> tuple[nn.Module, Weights]:
-    """The head starts at zero, so that its first gradients do not disturb the layers below."""
-    weights = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
-    if isinstance(module, Segmenter):
-        module = module.backbone
-        weights = {name.replace("/backbone/", "/", 1): x for name, x in weights.items()}
-    linear = {"head": "linear"} if getattr(module, "head", None) == "mlp" else {}
-    module = module.clone(num_classes=0 if dense else outputs, **linear)
-    if dense:
-        module = Segmenter(module, outputs)
-        weights = {name.replace("/", "/backbone/", 1): x for name, x in weights.items()}
-    shapes = variable_shapes(module, fit.shape)
-    if outputs and not dense and "params/head/kernel" not in shapes:
-        raise InputError('To be given a new head, the model must end in an nn.Dense named "head".')
-    return module, weights | {
-        n: np.zeros(x.shape, x.dtype) for n, x in shapes.items() if n.startswith(HEADS)
-    }
-
-
-def _warn_of_changes(keys: ConfigDict, source: Classifier) -> None:
-    """For a run that goes on from an earlier one on the same data, and is compared with it."""
-    before = source.metadata.as_config().data
-    if before.source != keys.source:
-        return
-    for key, inherited in (("image_size", ()), ("resize", "auto")):
-        if inherited not in (before[key], keys[key]) and before[key] != keys[key]:
-            say(f"Warning: init_from had data.{key}={before[key]}, and this run has {keys[key]}.")
 
 
 def _probe_of(config: ConfigDict, module: nn.Module, weights: Weights, data: Dataset) -> Probe:
@@ -384,7 +313,7 @@ def _probe(config: ConfigDict, model: Model, data: Dataset) -> Model:
         probe=found,
         cpu_micro_batch=1 if isinstance(model.module, Segmenter) else config.train.batch_size,
         views=probe.features_as_inputs,
-        learning_rate_scale=lambda name: float(name.startswith("params/head/")),
+        learning_rate_scales={n: float(n.startswith("params/head/")) for n in model.init_inputs},
     )
 
 

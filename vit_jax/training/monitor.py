@@ -21,6 +21,7 @@ from vit_jax.messages import Diverged, InputError, say
 from vit_jax.runtime import hosts
 from vit_jax.tasks.task import Metrics
 from vit_jax.training.experiment import Experiment
+from vit_jax.training.step import NORMS
 
 Sums = dict[str, list[Any]]  # Each metric's total and count, as plain numbers or lists.
 
@@ -152,7 +153,8 @@ class Monitor:
 
     @property
     def checkpoint_is_due(self) -> bool:
-        return self.is_ending or self.step % self.keys.checkpoint_every == 0
+        is_kept = self.keys.keep_every and self.step % self.keys.keep_every == 0
+        return self.is_ending or is_kept or self.step % self.keys.checkpoint_every == 0
 
     @property
     def _ends_an_epoch(self) -> bool:
@@ -177,11 +179,13 @@ class Monitor:
     def _take_means(self, sums: Sums) -> dict[str, float]:
         totals = {name: Average(*map(np.array, pair)) for name, pair in sums.items()}
         sums.clear()
-        loss = {"loss": totals["loss"].total / totals["loss"].count}
-        means = loss | self.experiment.task.summarize(totals)
+        ours = {n: x.total / x.count for n, x in totals.items() if n in ("loss", *NORMS)}
+        means = ours | self.experiment.task.summarize(
+            {n: x for n, x in totals.items() if n not in NORMS}
+        )
         return {
             f"train_{name}": float(x)
-            for name, x in (dict.fromkeys(totals) | means).items()
+            for name, x in (dict.fromkeys(sorted(totals, key=NORMS.__contains__)) | means).items()
             if x is not None
         }
 

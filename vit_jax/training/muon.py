@@ -24,26 +24,22 @@ def muon(
     momentum: float,
     weight_decay: float,
     dtype: str = "float32",
-) -> optax.GradientTransformationExtraArgs:
-    def update(
-        updates: Any,
-        state: Any,
-        params: Any = None,
-        *,
-        axis_name: str | None = None,
-        mesh: Mesh | None = None,
-        **_: Any,
-    ) -> tuple[Any, Any]:
+    devices: Mesh | str | None = None,
+) -> optax.GradientTransformation:
+    """`devices` is the mesh that the state is sharded over, or the axis that the step runs on."""
+    mesh, axis_name = (devices, None) if isinstance(devices, Mesh) else (None, devices)
+
+    def orthogonalize(updates: Any, _: Any) -> Any:
         if mesh:  # Products of sharded matrices would each need an exchange.
             updates = jax.lax.with_sharding_constraint(
                 updates, NamedSharding(mesh, PartitionSpec())
             )
         kernels, structure = jax.tree.flatten(updates)
-        return jax.tree.unflatten(structure, orthogonalize_kernels(kernels, axis_name)), state
+        return jax.tree.unflatten(structure, orthogonalize_kernels(kernels, axis_name))
 
     return optax.chain(
         optax.trace(momentum, nesterov=True, accumulator_dtype=dtype),
-        optax.GradientTransformationExtraArgs(optax.init_empty_state, update),  # type: ignore[arg-type]
+        optax.stateless(orthogonalize),
         optax.add_decayed_weights(weight_decay),
         optax.scale_by_learning_rate(learning_rate),
     )

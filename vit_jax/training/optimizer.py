@@ -1,11 +1,10 @@
 """The learning-rate schedule and the optimiser."""
 
 import dataclasses
-import difflib
 import inspect
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,28 +13,39 @@ import optax
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
-from vit_jax.config import default_config, typed
+from vit_jax.config import default_config, patterns, typed
 from vit_jax.config.builders import total_steps
+from vit_jax.config.own_keys import is_function, with_arguments
 from vit_jax.messages import InputError, cause_of, say_once
 from vit_jax.training.muon import muon
+from vit_jax.training.step import keepers
 
 Schedule = Callable[[Any], Any]  # From the step to a learning rate, or to a fraction of its peak.
 # With the seed, these are arguments of the compiled step, so that changing them compiles nothing.
 TRACED = ("learning_rate", "muon_learning_rate", "weight_decay")
 
 
-def schedule(config: ConfigDict, steps_per_epoch: int) -> Schedule:
-    """The fraction of the peak learning rate at each step. It takes Python numbers and arrays."""
-    total, keys = total_steps(config, steps_per_epoch), config.optimizer
+def schedule(config: ConfigDict, steps_per_epoch: int, total: int = 0) -> Schedule:
+    """The fraction of the peak learning rate at each step. It takes Python numbers and arrays.
+
+    `total` is the run's number of steps, where that is not the config's epochs or steps.
+    """
+    total, keys = total or total_steps(config, steps_per_epoch), config.optimizer
     warmup = min(keys.warmup_steps or round(keys.warmup_epochs * steps_per_epoch), total // 5)
+    own = with_arguments("optimizer.schedule", config) if is_function(keys.schedule) else None
 
     def fraction(step: Any) -> Any:
-        cos, least = (math.cos, min) if isinstance(step, int) else (jnp.cos, jnp.minimum)
+        is_number = isinstance(step, int) and not own
+        cos, least = (math.cos, min) if is_number else (jnp.cos, jnp.minimum)
         done = (step - warmup) / (total - warmup)
-        decayed = {"cosine": (1 + cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+        decays = {"cosine": (1 + cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}
+        decayed = (
+            own(jnp.maximum(step - warmup, 0), total - warmup) if own else decays[keys.schedule]
+        )
         rising = (step + 1) / (warmup + 1)
-        planned = (step < warmup) * rising + (step >= warmup) * decayed[keys.schedule]
-        return least(planned, (step + 1) / (keys.min_warmup_steps + 1))
+        planned = (step < warmup) * rising + (step >= warmup) * decayed
+        limit = (step + 1) / (keys.min_warmup_steps + 1)
+        return least(planned, limit) if keys.min_warmup_steps else planned
 
     return fraction
 
@@ -51,6 +61,7 @@ class Settings:
     beta2: float
     clip_norm: float
     momentum_dtype: str = "float32"
+    devices: Any = None  # For Muon, which divides its work among them.
 
     def decayed(self, params: Any) -> dict[str, bool]:
         """Biases, norms, positions and learned tokens are left out of weight decay."""
@@ -102,7 +113,11 @@ def _muon(s: Settings, fraction: Schedule) -> optax.GradientTransformation:
         return {name: "muon" if inner else "adamw" for name, inner in s.hidden(params).items()}
 
     hidden = muon(
-        _times(s.muon_learning_rate, fraction), s.momentum, s.weight_decay, s.momentum_dtype
+        _times(s.muon_learning_rate, fraction),
+        s.momentum,
+        s.weight_decay,
+        s.momentum_dtype,
+        s.devices,
     )
     return optax.partition({"muon": hidden, "adamw": _adamw(s, fraction)}, labels)
 
@@ -131,6 +146,7 @@ class Optimizer:
     settings: Settings
     schedule: Schedule
     scale: Callable[[str], float]  # Each parameter's learning rate, as a multiple of the config's.
+    total_steps: int
 
     def transformation(self, **traced: Any) -> optax.GradientTransformationExtraArgs:
         """`traced` replace some of the settings, so that one compiled step serves any values."""
@@ -144,18 +160,34 @@ class Optimizer:
         def by_layer(updates: Any, _: Any) -> Any:
             return {name: self.scale(name) * update for name, update in updates.items()}
 
-        return optax.chain(clip, self.make(settings, self.schedule), optax.stateless(by_layer))
+        chain = optax.chain(clip, self.make(settings, self.schedule), optax.stateless(by_layer))
+
+        def update(grads: Any, state: Any, params: Any = None, grad_fn: Any = None) -> Any:
+            def clipped(*arguments: Any) -> Any:
+                return clip.update(grad_fn(*arguments), optax.EmptyState())[0]
+
+            return chain.update(grads, state, params, grad_fn=grad_fn and clipped)
+
+        return optax.GradientTransformationExtraArgs(chain.init, update)  # type: ignore[arg-type]
 
     def learning_rate(self, step: int) -> float | None:
         return applied_learning_rate(self.make, self.settings, self.schedule, step)
 
 
 def build_optimizer(
-    config: ConfigDict, steps_per_epoch: int, scale: Callable[[str], float] = lambda name: 1.0
+    config: ConfigDict, steps_per_epoch: int, scales: Mapping[str, float] = {}, total: int = 0
 ) -> Optimizer:
-    settings = typed(Settings, config.optimizer)
-    make = OPTIMIZERS.get(config.optimizer.name) or _named(config.optimizer, settings)
-    return Optimizer(make, settings, schedule(config, steps_per_epoch), scale)
+    """`scales` are the model's multiples of the learning rate. For `total`, see `schedule`."""
+    settings, total = (
+        typed(Settings, config.optimizer),
+        total or total_steps(config, steps_per_epoch),
+    )
+    make = OPTIMIZERS.get(config.optimizer.name) or _named(config, settings)
+
+    def scale(name: str) -> float:
+        return scales.get(name, 1.0) * patterns.factor(config.optimizer.learning_rate_scales, name)
+
+    return Optimizer(make, settings, schedule(config, steps_per_epoch, total), scale, total)
 
 
 def applied_learning_rate(
@@ -166,7 +198,7 @@ def applied_learning_rate(
     A user's function may rescale or ignore our schedule, so this reads the scalings in its chain.
     """
     if make in OPTIMIZERS.values():
-        return settings.learning_rate * fraction(step)
+        return float(settings.learning_rate * fraction(step))
 
     def factors(update: Any) -> list[float]:
         inner = inspect.getclosurevars(update).nonlocals if inspect.isfunction(update) else {}
@@ -194,13 +226,13 @@ def _times(peak: Any, fraction: Schedule) -> Schedule:
 # Optimisers from optax, and from the user's own file.
 
 
-def _named(options: ConfigDict, settings: Settings) -> Maker:
+def _named(config: ConfigDict, settings: Settings) -> Maker:
     """Wraps an optimiser of optax or of the user's.
 
     It keeps its betas unless the config sets them.
     """
-    name, unset = options.name, default_config().optimizer
-    function = own_code.find(name) if own_code.is_reference(name) else _from_optax(name)
+    options, name, unset = config.optimizer, config.optimizer.name, default_config().optimizer
+    function = with_arguments("optimizer.name", config)
     accepted = inspect.signature(function).parameters
     fixed: dict[str, float] = {}
     keys = {"weight_decay": ["weight_decay"], "momentum": ["b1", "momentum"], "beta2": ["b2"]}
@@ -228,41 +260,55 @@ def _named(options: ConfigDict, settings: Settings) -> Maker:
             made = make(settings, lambda step: 1.0)
     except TypeError as error:
         raise InputError(
-            f"optimizer.name={name} must take learning_rate, and need no other argument ({error})."
+            f"optimizer.name={name} must take learning_rate, and arguments that can be config "
+            f"keys ({error})."
         ) from error
     if not (hasattr(made, "init") and hasattr(made, "update")):
         raise InputError(f"{name} must return an optax transformation. It gave {type(made)}.")
     return make
 
 
-def require_plain_updates(name: str, optimizer: Any, shapes: Any) -> None:
-    """Refuses an optimiser that needs the loss, or whose state cannot be stored."""
+def gradients_per_step(optimizer: Optimizer, shapes: Any) -> int:
+    """Counts the step's own gradient, and those that the optimiser asks for, as SAM does."""
+    calls = [None]
+
+    def update(params: Any, opt_state: Any) -> Any:
+        def grad_fn(params: Any, *_: Any) -> Any:
+            calls.append(None)
+            return params
+
+        return optimizer.transformation().update(params, opt_state, params, grad_fn=grad_fn)
+
+    jax.eval_shape(update, shapes.params, shapes.opt_state)
+    return len(calls)
+
+
+def check_optimizer(keys: ConfigDict, optimizer: Optimizer, shapes: Any) -> None:
+    """Refuses an optimiser that has nothing to train, needs the loss, or cannot be stored."""
+    names = [name for name in shapes.params | shapes.frozen if name.startswith("params/")]
+    patterns.require_used("optimizer.learning_rate_scales", keys.learning_rate_scales, names)
+    if not shapes.params:
+        raise InputError("Every parameter is frozen, so there is nothing to train. Freeze less.")
+    if is_function(keys.schedule):
+        with own_code.blamed():
+            found = jax.eval_shape(optimizer.schedule, jnp.int32(0))
+        if found.shape:
+            raise InputError(f"optimizer.schedule={keys.schedule} must return one number.")
+    if keys.name in OPTIMIZERS:
+        return
     try:
         with own_code.blamed():
-            jax.eval_shape(optimizer.update, shapes.params, shapes.opt_state, shapes.params)
+            gradients_per_step(optimizer, shapes)
         if any(
             jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in jax.tree.leaves(shapes.opt_state)
         ):
             raise TypeError("its state holds a random key")
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"optimizer.name={name} must need only gradients and parameters: {cause_of(error)}"
+            f"optimizer.name={keys.name} must need only gradients and parameters: {cause_of(error)}"
         ) from error
-
-
-def _from_optax(name: str) -> Any:
-    offered = {
-        f"optax:{found}": function
-        for home in (optax.contrib, optax)
-        for found, function in vars(home).items()
-        if inspect.isfunction(function)
-        and "learning_rate" in inspect.signature(function).parameters
-    }
-    if name not in offered:
-        close = difflib.get_close_matches(f"optax:{name.removeprefix('optax:')}", offered, 2, 0.85)
+    if keepers(shapes.opt_state) and any(optimizer.scale(name) != 1 for name in shapes.params):
         raise InputError(
-            f"optimizer.name={name} is unknown."
-            + (f" Did you mean {' or '.join(close)}?" if close else "")
-            + f" Use {', '.join(OPTIMIZERS)}, optax:NAME or FILE.py:name."
+            f"{keys.name} keeps weights of its own, which a learning rate for each layer would put "
+            "out of step. Set transfer.layer_decay=1, and no optimizer.learning_rate_scales but 0."
         )
-    return offered[name]

@@ -8,20 +8,17 @@ import dataclasses
 import io
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vit_jax.config.builders import total_steps
 from vit_jax.config.keys import flatten, nest
 from vit_jax.config.own_keys import REQUIRED, keys_for
 from vit_jax.files import write_whole
 from vit_jax.messages import Diverged, InputError, RunError, as_text, cause_of, progress_bar, say
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import explain_out_of_memory
-from vit_jax.tensorflow import import_tensorflow
 from vit_jax.training.experiment import Experiment
 from vit_jax.training.flops import training_flops
 from vit_jax.training.monitor import (
@@ -32,8 +29,9 @@ from vit_jax.training.monitor import (
 )
 from vit_jax.training.saving import Saver
 from vit_jax.training.selection import Selection
-from vit_jax.training.step import TrainState
+from vit_jax.training.step import NORMS, TrainState
 from vit_jax.training.streamed import StreamRecord
+from vit_jax.training.writers import Writer, open_writers
 from vit_jax.workdir import runs, upgrade
 from vit_jax.workdir.checkpoints import Checkpoints, Record
 from vit_jax.workdir.code import training_files
@@ -46,9 +44,12 @@ from vit_jax.workdir.metadata import (
     length_key,
     read_json,
     write_arrays,
+    write_exported,
     write_json,
 )
 from vit_jax.workdir.modules import is_stored
+from vit_jax.workdir.seen import SEEN_FILE
+from vit_jax.workdir.splits import SPLITS_FILE
 
 
 class Run:
@@ -64,7 +65,8 @@ class Run:
     ) -> None:
         self.workdir, self.checkpoints = workdir, Checkpoints(workdir)
         self.extend, self.brief, self.wall = extend, brief, Stopwatch(started)
-        self._tensorboard: _TensorBoard | None = None
+        self._writers = contextlib.ExitStack()
+        self.writers: list[Writer] = []
         self._drawn_at = 0
 
     def check(self, experiment: Experiment) -> None:
@@ -118,7 +120,7 @@ class Run:
         try:
             with contextlib.ExitStack() as stack, explain_out_of_memory():
                 hosts.on_primary(claim)
-                stack.callback(self._close_tensorboard)
+                stack.enter_context(self._writers)
                 self.saver = stack.enter_context(contextlib.closing(Saver(self.checkpoints)))
                 try:
                     yield
@@ -186,8 +188,9 @@ class Run:
             return Metadata.read(self.workdir).first_length
 
         self.first_length = hosts.on_primary(record)
-        first = nest(flatten(keys) | self.first_length)
-        self.planned_steps = total_steps(first, experiment.loader.sampler.steps_per_epoch)
+        self.planned_steps = experiment.total_steps
+        if self.first_length:
+            self.planned_steps = experiment.steps_for(nest(flatten(keys) | self.first_length))
         if self.remaining_steps and progress.gave_up_on:  # It has been extended since.
             progress.gave_up_on = progress.waited = 0
         best = None
@@ -201,8 +204,9 @@ class Run:
                 experiment.describe()
                 + (f"\nResuming from step {progress.step:,}." if progress.step else "")
             )
-        if hosts.is_primary() and keys.runtime.tensorboard:
-            self._tensorboard = _TensorBoard(self.workdir)
+        self.writers = open_writers(keys, self.workdir) if hosts.is_primary() else []
+        for writer in self.writers:
+            self._writers.callback(writer.close)
 
     @contextlib.contextmanager
     def monitored(self, state: TrainState) -> Iterator[Monitor]:
@@ -215,8 +219,8 @@ class Run:
             experiment.step.compiled(state, batch)
             experiment.step.compile_seconds = 0.0
             self.progress.training_seconds += experiment.loader.split.seconds
-        if self._tensorboard:
-            self._tensorboard.wait()
+        for writer in self.writers:
+            writer.wait()
         quiet = not (steps and hosts.is_primary())
         bar = progress_bar(
             total=steps.stop,
@@ -233,19 +237,18 @@ class Run:
         if not hosts.is_primary():
             return
         runs.append_metrics(self.workdir, line)
-        if self._tensorboard:
-            self._tensorboard.write(line)
+        for writer in self.writers:
+            writer.write(line)
         if evaluated and not self.brief:
             scores = self.progress.scores
-            shown = [name for name in scores if not name.endswith(("_examples", "_raw"))]
+            shown = [name for name in scores if not name.endswith(("_examples", "_raw", *NORMS))]
             headline = ", ".join(
                 f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown
             )
             keys = self.experiment.config.train
             epochs = f"Epoch {int(line['epoch'])}/{keys.epochs}"
-            say(
-                f"{f'Step {self.progress.step}/{keys.steps}' if keys.steps else epochs}: {headline}"
-            )
+            steps = f"Step {self.progress.step}/{self.experiment.total_steps}"
+            say(f"{steps if keys.steps or keys.tflop else epochs}: {headline}")
             self._draw_curves()
 
     def save(self, state: TrainState, *, wait: bool) -> None:
@@ -257,11 +260,16 @@ class Run:
         )
         if self.streamed:
             self.streamed.agree()
+        every, kept = experiment.config.train.keep_every, {}
+        if every and step % every == 0:  # The checkpoint's own model may be an earlier, better one.
+            kept = {n: np.array(hosts.to_host(x)) for n, x in experiment.weights_of(state).items()}
 
         def write(model: Weights, arrays: Weights, parts: list[Record]) -> None:
             if self.streamed:  # First, so that no checkpoint has seen more than is on record.
                 self.streamed.write()
                 experiment.seen.write(self.workdir)
+            if kept:
+                self._keep(step, kept)
             self.checkpoints.save(
                 step, model, arrays, progress, experiment.reference.of(model), parts
             )
@@ -274,7 +282,7 @@ class Run:
     def finish(self, state: TrainState) -> dict[str, Any]:
         """Writes `results.json`, and gives its content."""
         experiment, progress = self.experiment, self.progress
-        self._close_tensorboard()
+        self._writers.close()
         results: dict[str, Any] = {"step": progress.step, "parameters": experiment.parameters}
         results |= self.selection.results(state) | experiment.data.left_out
         if self.streamed:
@@ -311,10 +319,18 @@ class Run:
             draw_curves({"": lines}).savefig(drawn := io.BytesIO(), format="png")
             write_whole(self.workdir / runs.CURVES_FILE, drawn.getvalue())
 
-    def _close_tensorboard(self) -> None:
-        board, self._tensorboard = self._tensorboard, None
-        if board:
-            board.close()
+    def _keep(self, step: int, weights: Weights) -> None:
+        """Writes this step's model as an export is written, beside its run's lists of images."""
+        reference, folder = self.experiment.reference, self.workdir / runs.KEPT_FOLDER / str(step)
+        metadata = dataclasses.replace(Metadata.read(self.workdir), witness=reference.of(weights))
+        shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
+        draft.parent.mkdir(exist_ok=True)
+        write_exported(draft, metadata, weights)
+        for name in (SEEN_FILE, SPLITS_FILE):
+            if (self.workdir / name).exists():
+                shutil.copyfile(self.workdir / name, draft / name)
+        shutil.rmtree(folder, ignore_errors=True)  # A run that was killed may have come this far.
+        draft.rename(folder)
 
 
 def _tell_what_was_left_out(results: dict[str, Any], streamed: StreamRecord) -> None:
@@ -329,44 +345,3 @@ def _from_primary(arrays: Weights, shapes: dict[str, Any]) -> Weights:
     return hosts.from_primary(
         {n: arrays[n] if arrays else np.zeros(x.shape, x.dtype) for n, x in shapes.items()}
     )
-
-
-class _TensorBoard:
-    """clu's writer, on a thread of its own: importing TensorFlow takes as long as compiling."""
-
-    def __init__(self, workdir: Path) -> None:
-        self._folder = workdir / runs.TENSORBOARD_FOLDER
-        self._thread = ThreadPoolExecutor(max_workers=1)
-        self._writer = self._thread.submit(self._open)
-        self._writes: list[Future[None]] = []
-        # Events can't be cut back to a step, so they are written anew, and a run has one curve.
-        for line in runs.read_metrics(workdir):
-            self.write(line)
-
-    def _open(self) -> Any:
-        import_tensorflow()
-        from clu import metric_writers
-
-        shutil.rmtree(self._folder, ignore_errors=True)
-        return metric_writers.SummaryWriter(str(self._folder))
-
-    def write(self, line: dict[str, Any]) -> None:
-        def write() -> None:
-            scalars = {name: value for name, value in line.items() if name != "step"}
-            self._writer.result().write_scalars(line["step"], scalars)
-            self._writer.result().flush()
-
-        self._writes.append(self._thread.submit(write))
-
-    def close(self) -> None:
-        self._writes.append(self._thread.submit(lambda: self._writer.result().close()))
-        self._thread.shutdown()
-        self.wait()
-
-    def wait(self) -> None:
-        errors = (future.exception() for future in (self._writer, *self._writes))
-        if error := next(filter(None, errors), None):
-            raise RunError(
-                f"Could not write the TensorBoard files in {self._folder}: {cause_of(error)}. Fix "
-                "that, or go on without them: run again with --config.runtime.tensorboard=false."
-            ) from error

@@ -29,6 +29,7 @@ from vit_jax.tasks.task import Metrics, Task
 Variables = dict[str, Any]  # Nested, as Flax takes them.
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
 HELPER = "training_only"  # The parameters hold those of the task's helper under this name.
+NORMS = ("grad_norm", "update_norm")  # Of all parameters together. The first is before clipping.
 TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
 
 
@@ -40,7 +41,10 @@ class TrainState(flax.struct.PyTreeNode):
     batch_stats: Flat  # What the forward pass changes.
     frozen: Flat  # What nothing changes.
     opt_state: optax.OptState
-    ema: Flat  # A moving average of `params` and `batch_stats`, or empty.
+    # The weights to evaluate, unless they are `params` and `batch_stats`: a moving average of
+    # those, or what an optimiser such as a schedule-free one says.
+    ema: Flat
+    task_state: Flat = flax.struct.field(default_factory=dict)  # See `Task.initial_state`.
 
     @classmethod
     def create(
@@ -50,18 +54,20 @@ class TrainState(flax.struct.PyTreeNode):
         *,
         ema: bool = False,
         is_trainable: Callable[[str], Any] = lambda name: True,
+        task_state: Flat | None = None,
     ) -> Self:
         flat = flatten_dict({n: x for n, x in variables.items() if n not in SOWN}, sep="/")
         params = {n: x for n, x in flat.items() if n.startswith("params/") and is_trainable(n)}
         stats = {name: value for name, value in flat.items() if name.startswith("batch_stats/")}
-        moving = params | stats
+        moving, opt_state = params | stats, optimizer.init(params)
         return cls(
             step=jnp.zeros((), jnp.int32),
             params=params,
             batch_stats=stats,
             frozen={name: value for name, value in flat.items() if name not in moving},
-            opt_state=optimizer.init(params),
-            ema=moving if ema else {},
+            opt_state=opt_state,
+            ema=moving if ema or keepers(opt_state) else {},
+            task_state=jax.tree.map(jnp.asarray, task_state or {}),
         )
 
     def weights(self, *, averaged: bool = True) -> Flat:
@@ -119,9 +125,10 @@ def train_step(
         if axis_name:
             dropout_key = jax.random.fold_in(dropout_key, jax.lax.axis_index(axis_name))
         mask = batch.get("example_mask", jnp.ones(len(batch["targets"]), bool))  # Not padding.
-        batch = (augment(augment_key, batch) if augment else batch) | {"example_mask": mask}
-
         loss = Loss(model, task, state, axis_name, constants=constants, **options)
+        batch = augment(augment_key, batch | loss.context) if augment else batch
+        batch = {n: x for n, x in batch.items() if n not in loss.context} | {"example_mask": mask}
+
         gradients = _whole_batch_gradients if task.whole_batch else _gradients
         parts, keys = (
             split_micro_batches(batch, micro_batches),
@@ -133,22 +140,60 @@ def train_step(
             batch_stats = jax.tree.map(lambda x: _agreed(x, axis_name), batch_stats)
         return grads, metrics, batch_stats
 
-    run = _on_each_device(summed, mesh, axis_name) if mesh else summed
-    grads, metrics, batch_stats = run(batch, state, key, constants)
-    grads = optax.tree.scale(1 / metrics["loss"].count, grads)
+    def mean_gradients(params: Flat) -> tuple[Flat, Metrics, Flat]:
+        run = _on_each_device(summed, mesh, axis_name) if mesh else summed
+        grads, metrics, batch_stats = run(batch, state.replace(params=params), key, constants)
+        return optax.tree.scale(1 / metrics["loss"].count, grads), metrics, batch_stats
 
-    update = optax.with_extra_args_support(optimizer).update  # Muon needs to know the devices.
-    devices = {"mesh": mesh} if mesh else {"axis_name": axis_name}
-    updates, opt_state = update(grads, state.opt_state, state.params, **devices)
+    grads, metrics, batch_stats = mean_gradients(state.params)
+    # An optimiser such as SAM asks for this batch's gradient at other weights too.
+    updates, opt_state = optax.with_extra_args_support(optimizer).update(
+        grads, state.opt_state, state.params, grad_fn=lambda params, *_: mean_gradients(params)[0]
+    )
     params: Any = optax.apply_updates(state.params, updates)
-    state = state.replace(params=params, batch_stats=batch_stats, opt_state=opt_state)
+    after = state.replace(
+        step=state.step + 1, params=params, batch_stats=batch_stats, opt_state=opt_state
+    )
     if state.ema:
         # The decay starts low, or a short run's average would be mostly the random first weights.
         decay = jnp.minimum(ema_decay, (1 + state.step) / (10 + state.step))
-        state = state.replace(
-            ema=optax.incremental_update(params | batch_stats, state.ema, 1 - decay)
+        latest = eval_params(opt_state, params) | batch_stats
+        after = after.replace(ema=optax.incremental_update(latest, state.ema, 1 - decay))
+    if old := state.task_state:
+        means = {n: x.total / x.count for n, x in metrics.items()}
+        new = task.next_state(old, means)
+        after = after.replace(task_state=optax.tree.cast_like(new, old))
+
+    metrics = {name: x for name, x in metrics.items() if name not in state.task_state}
+    norms = zip(NORMS, map(optax.tree.norm, (grads, updates)), strict=True)
+    return after, metrics | {name: Average(x, jnp.ones(())) for name, x in norms}
+
+
+def keepers(opt_state: optax.OptState) -> list[Any]:
+    """Finds the optimisers' states that know better weights to evaluate than the trained ones."""
+
+    def is_keeper(x: Any) -> bool:
+        alternates = isinstance(x, optax.contrib.SAMState) and x.cache is not None
+        return (
+            isinstance(x, optax.contrib.ScheduleFreeState)
+            or alternates
+            or hasattr(x, "eval_params")
         )
-    return state.replace(step=state.step + 1), metrics
+
+    return list(filter(is_keeper, jax.tree.leaves(opt_state, is_leaf=is_keeper)))
+
+
+def eval_params(opt_state: optax.OptState, params: Flat) -> Flat:
+    for x in keepers(opt_state):
+        if isinstance(x, optax.contrib.ScheduleFreeState):
+            z = {name: z for name, z in x.z.items() if not isinstance(z, optax.MaskedNode)}
+            own = {name: params[name] for name in z}
+            params = params | optax.contrib.schedule_free_eval_params(x._replace(z=z), own)
+        elif isinstance(x, optax.contrib.SAMState):  # Every other step leaves them perturbed.
+            params = optax.tree.where(x.steps_since_sync == 0, params, x.cache)
+        else:
+            params = x.eval_params(params)
+    return params
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,52 +209,68 @@ class Loss:
     precision: str = "float32"
     skip_unread: bool = False  # See `runtime/kernels/unread.py`.
     batch_sizes: tuple[int, int] | None = None  # The two sizes that a padded batch may really have.
+    total_steps: int = 1
+
+    @property
+    def context(self) -> Batch:
+        """What a task's `views`, `forward` and `metrics` get beside the examples."""
+        step = self.state.step
+        return {"step": step, "progress": step / self.total_steps, "state": self.state.task_state}
 
     def forward(
         self, params: Flat, batch_stats: Flat, batch: Batch, key: jax.Array
-    ) -> tuple[Any, Flat, Flat]:
-        """The task's outputs, the losses that layers sowed, and the new batch statistics."""
+    ) -> tuple[Any, dict[str, Flat], Flat]:
+        """The task's outputs, the values that layers sowed, and the new batch statistics."""
         variables = self._cast(unflatten_dict(self.state.frozen | params | batch_stats, sep="/"))
 
         def through_the_task(model: nn.Module) -> Any:
             given = {
                 n: x.astype(self.precision) if n.endswith("images") else x for n, x in batch.items()
             }
-            given |= {"constants": self.constants, "average": model}
-            if self.state.ema:
-                given["average"] = self.model.bind(self._cast(self.state.variables()))
+            average = self._cast(self.state.variables()) if self.state.ema else variables
+            given |= self.context | {"constants": self.constants}
+            given["average"] = self.model.bind(average) if self.state.ema else model
             if self.helper:
-                given["helper"] = self.helper.bind({"params": variables["params"][HELPER]})
+                for name, own in (("helper", variables), ("average_helper", average)):
+                    given[name] = self.helper.bind({"params": own["params"][HELPER]})
             return self.task.forward(model, given)
 
-        def run() -> tuple[Any, Flat, Flat]:
+        def run() -> tuple[Any, dict[str, Flat], Flat]:
             outputs, sown = self.model.apply(
                 variables,
                 method=through_the_task,
                 # Flax draws from "params" for any stream that it is not given.
                 rngs={"dropout": key, "params": jax.random.fold_in(key, 1)},
-                mutable=["batch_stats", "outputs", "losses"],
+                mutable=["batch_stats", "outputs", "losses", "logs"],
             )
-            losses = _for_each_example(sown.get("losses", {}), len(batch["example_mask"]))
+            examples = len(batch["example_mask"])
+            values = {
+                "losses": _for_each_example(sown.get("losses", {}), examples),
+                "logs": _logged(sown.get("logs", {}), examples),
+            }
             stats = flatten_dict({"batch_stats": sown.get("batch_stats", {})}, sep="/")
-            return in_precision(outputs, "float32"), losses, stats
+            return in_precision(outputs, "float32"), values, stats
 
         with masked_batch_norm(batch["example_mask"], self.axis_name):
             return without_unread(run) if self.skip_unread else run()
 
-    def metrics(self, outputs: Any, sown_losses: Flat, batch: Batch) -> Metrics:
+    def metrics(self, outputs: Any, values: dict[str, Flat], batch: Batch) -> Metrics:
         """Each sown loss is logged, and its mean is added to the mean that is minimised."""
-        metrics = self.task.metrics(outputs, batch)
-        for name, values in sown_losses.items():
-            sown, loss = Average.from_model_output(values, batch["example_mask"]), metrics["loss"]
+        metrics, mask = self.task.metrics(outputs, batch | self.context), batch["example_mask"]
+        for name, each in values["logs"].items():
+            if name in (*metrics, *values["losses"], *NORMS):
+                raise InputError(f"A layer logs {name}, which is logged already. Rename it.")
+            metrics = metrics | {name: Average.from_model_output(each, mask)}
+        for name, each in values["losses"].items():
+            sown, loss = Average.from_model_output(each, mask), metrics["loss"]
             added = sown.total * loss.count / jnp.maximum(sown.count, 1)
             metrics = metrics | {name: sown, "loss": loss.replace(total=loss.total + added)}
         return metrics
 
     def total(self, params: Flat, batch_stats: Flat, batch: Batch, key: jax.Array) -> Any:
         """The summed loss, beside the metrics and the new batch statistics."""
-        outputs, sown_losses, batch_stats = self.forward(params, batch_stats, batch, key)
-        metrics = self.metrics(outputs, sown_losses, batch)
+        outputs, sown, batch_stats = self.forward(params, batch_stats, batch, key)
+        metrics = self.metrics(outputs, sown, batch)
         return metrics["loss"].total, (metrics, batch_stats)
 
     def _cast(self, variables: Variables) -> Variables:
@@ -240,10 +301,10 @@ def _whole_batch_gradients(loss: Loss, parts: Batch, keys: jax.Array) -> tuple[F
     def total(params: Flat) -> tuple[jax.Array, tuple[Metrics, Flat]]:
         def micro_batch(stats: Flat, each: Any) -> tuple[Flat, Any]:
             part, key = each
-            outputs, losses, stats = loss.forward(params, stats, part, key)
+            outputs, sown, stats = loss.forward(params, stats, part, key)
             return stats, (
                 outputs,
-                losses,
+                sown,
                 {name: part[name] for name in ("targets", "example_mask")},
             )
 
@@ -304,6 +365,16 @@ def _for_each_example(sown: Any, examples: int) -> dict[str, jax.Array]:
                 )
             losses[name] = losses.get(name, jnp.zeros(examples)) + value.astype(jnp.float32)
     return losses
+
+
+def _logged(sown: Any, examples: int) -> dict[str, jax.Array]:
+    """Values of one name are averaged over the layers, and over all axes but the examples'."""
+    layers: dict[str, list[jax.Array]] = {}
+    for (*_, name), values in flatten_dict(sown).items():
+        for value in (jnp.asarray(x, jnp.float32) for x in jax.tree.leaves(values)):
+            rows = value.reshape(examples if value.shape[:1] == (examples,) else 1, -1)
+            layers.setdefault(name, []).append(jnp.broadcast_to(rows.mean(axis=1), examples))
+    return {name: jax.lax.stop_gradient(jnp.stack(x).mean(0)) for name, x in layers.items()}
 
 
 def in_precision(tree: Any, precision: str) -> Any:

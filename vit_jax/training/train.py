@@ -78,7 +78,7 @@ def prepare(
     loader = build_loader(config, task, data, model)
 
     # 3. The optimiser, and the step that joins all of these. See `step.py`.
-    optimizer = build_optimizer(config, loader.sampler.steps_per_epoch, model.learning_rate_scale)
+    optimizer = build_optimizer(config, loader.sampler.steps_per_epoch, model.learning_rate_scales)
     step = functools.partial(
         train_step,
         model=model.in_step,
@@ -90,7 +90,8 @@ def prepare(
     )
     compiled = CompiledStep(step, config, task, model, optimizer, loader, teacher_variables)
     teacher_seen = teacher.seen if teacher else Seen()
-    return Experiment(config, options, task, data, model, loader, compiled, teacher_seen).checked()
+    experiment = Experiment(config, options, task, data, model, loader, compiled, teacher_seen)
+    return experiment.checked().within_budget(workdir)
 
 
 def fit(experiment: Experiment, run: Run) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Turns a batch of pixels into what the model takes: augmented, resized and normalised images."""
 
 import dataclasses
+import inspect
 from typing import Any, Self
 
 import flax.linen as nn
@@ -11,12 +12,14 @@ from ml_collections import ConfigDict
 
 from vit_jax.config import typed
 from vit_jax.config.combinations import changed
+from vit_jax.config.own_keys import with_arguments
 from vit_jax.data.augment import Augmentation
 from vit_jax.data.crops import RandomCrop
 from vit_jax.data.loader import Batch, Cropping, ImageSize, Loader
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.tasks import Task
+from vit_jax.tasks.task import first_context
 
 LEVELS_PER_DEVIATION = 64  # Channels that are not RGB are augmented on this scale, around 128.
 
@@ -28,14 +31,27 @@ class Views:
     task: Task
     augmentation: Augmentation
     preprocessing: Preprocessing
+    module: nn.Module | None = None
 
     @classmethod
-    def of(cls, config: ConfigDict, task: Task, preprocessing: Preprocessing) -> Self:
+    def of(
+        cls,
+        config: ConfigDict,
+        task: Task,
+        preprocessing: Preprocessing,
+        module: nn.Module | None = None,
+    ) -> Self:
         is_rgb = not preprocessing.values
         if not is_rgb and (keys := changed(config, "augment.colour_jitter", "augment.greyscale")):
             raise InputError(f"{' and '.join(keys)} needs RGB images. For these, set it to 0.")
-        options = {"is_rgb": is_rgb, "moves_targets": task.labels == "masks"}
-        return cls(task, typed(Augmentation, config.augment, **options), preprocessing)
+        own = with_arguments("augment.function", config) if config.augment.function else None
+        if own and task.labels == "masks" and "mask" not in inspect.signature(own).parameters:
+            raise InputError(
+                f"For masks, {config.augment.function} must take (key, image, mask), and return "
+                "the image and the mask."
+            )
+        options = {"is_rgb": is_rgb, "moves_targets": task.labels == "masks", "function": own}
+        return cls(task, typed(Augmentation, config.augment, **options), preprocessing, module)
 
     def __call__(self, key: jax.Array, batch: Batch) -> Batch:
         """An image's keys follow from its index in the whole batch, whichever device has it."""
@@ -46,10 +62,17 @@ class Views:
             return jax.vmap(jax.random.fold_in, (0, None))(each, 2**30 + stream) if stream else each
 
         def augment(
-            pixels: jax.Array, targets: jax.Array, view: int, gently: bool = False
+            pixels: jax.Array,
+            targets: jax.Array,
+            view: int,
+            gently: bool = False,
+            area: tuple[float, float] | None = None,
+            scale: float = 1.0,
         ) -> tuple[jax.Array, jax.Array]:
             change = self.augmentation.gentle() if gently else self.augmentation
-            if not gently and (name := f"{_name_of(pixels, batch)} {view}") in crops:
+            if area:
+                change = dataclasses.replace(change, crop_area=area[0], most_crop_area=area[1])
+            elif not gently and (name := f"{_name_of(pixels, batch)} {view}") in crops:
                 pixels = pixels if crops[name] is None else crops[name]
                 change = dataclasses.replace(change, crop_area=1.0)  # The host has done that.
             if fit.values:
@@ -57,16 +80,31 @@ class Views:
             pixels, targets = change(keys(view), pixels, targets, batch["visits"] + view)
             if fit.values:
                 pixels = fit.unnormalize((pixels - 128) / LEVELS_PER_DEVIATION)
-            return pixels, targets
+            return self._scaled(pixels, scale, scale), targets
 
         arrays = {name: x for name, x in batch.items() if name not in ("size", "crops")}
-        views = dict(self.task.views(arrays | {"keys": keys(-1)}, augment))
+        context = first_context(self.task)  # The step has put its own in the batch.
+        views = self.task.views(context | arrays | {"keys": keys(-1)}, augment)
+        views = {name: x for name, x in views.items() if name not in context}
         for name in [name for name in views if name.endswith("pixels")]:
-            if (size := batch.get("size")) and (size.rows, size.columns) != fit.size:
-                shape = (len(views[name]), size.rows, size.columns, views[name].shape[-1])
-                views[name] = jax.image.resize(views[name], shape, "bilinear")
+            if size := batch.get("size"):
+                views[name] = self._scaled(
+                    views[name], size.rows / fit.size[0], size.columns / fit.size[1]
+                )
             views[name.replace("pixels", "images")] = fit.normalize(views[name])
         return views
+
+    def _scaled(self, pixels: jax.Array, *scales: float) -> jax.Array:
+        if scales == (1, 1):
+            return pixels
+        if self.task.labels == "masks" or getattr(self.module, "positions", None) == "learned":
+            raise InputError(
+                "A view of another scale needs a task without masks, and positions that fit any "
+                "size. Use model.positions=sincos, relative or rope."
+            )
+        stride, (batch, *sides, channels) = getattr(self.module, "patch_stride", 1), pixels.shape
+        sides = [max(1, round(n * x / stride)) * stride for n, x in zip(sides, scales, strict=True)]
+        return jax.image.resize(pixels, (batch, *sides, channels), "bilinear")
 
 
 def _name_of(pixels: jax.Array, batch: Batch) -> str:
@@ -87,13 +125,20 @@ def with_crops(loader: Loader, task: Task, keys: ConfigDict) -> Loader:
     wanted: dict[str, list[int]] = {}
 
     def views(batch: Batch, keys: jax.Array) -> Any:
-        def augment(pixels: jax.Array, targets: jax.Array, view: int, gently: bool = False) -> Any:
-            if gently or not (name := _name_of(pixels, batch)):
+        def augment(
+            pixels: jax.Array,
+            targets: jax.Array,
+            view: int,
+            gently: bool = False,
+            area: Any = None,
+            scale: float = 1.0,
+        ) -> Any:
+            if gently or area or not (name := _name_of(pixels, batch)):
                 return pixels.astype("float32"), targets
             wanted[name] = sorted({*wanted.get(name, ()), view})
             return jax.numpy.zeros(pixels.shape), targets
 
-        return task.views(batch | {"keys": keys}, augment)
+        return task.views(first_context(task) | batch | {"keys": keys}, augment)
 
     batch = loader.sample(np.zeros(2, int))
     inputs = batch, jax.eval_shape(lambda: jax.random.split(jax.random.key(0)))

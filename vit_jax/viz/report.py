@@ -23,6 +23,7 @@ from vit_jax.sweeps.compare import Comparison, Trial, compare_trials, find_trial
 from vit_jax.sweeps.tables import cells
 from vit_jax.tasks import Segmentation
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
+from vit_jax.tasks.task import first_context
 from vit_jax.training.step import HELPER
 from vit_jax.training.views import Views, with_crops
 from vit_jax.viz import figures
@@ -219,7 +220,7 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
     task, preprocessing, weights = model.task, model.preprocessing, dict(model.weights)
     config = model.metadata.as_config()
-    views = Views.of(config, task, preprocessing)
+    views = Views.of(config, task, preprocessing, model.module)
     helper = task.helper(model.module, preprocessing.size)
     for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():
         if name.startswith(f"params/params/{HELPER}/"):
@@ -227,9 +228,10 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
 
     def draw(variables: Any, batch: dict[str, Any]) -> list[Any]:
         def run(bound: Any) -> Any:
-            inputs = views(jax.random.key(0), batch) | {"average": bound}
+            inputs = views(jax.random.key(0), batch) | first_context(task) | {"average": bound}
             if helper:
-                inputs["helper"] = helper.bind({"params": variables["params"][HELPER]})
+                own = helper.bind({"params": variables["params"][HELPER]})
+                inputs |= {"helper": own, "average_helper": own}
             return task.pictures(task.forward(bound, inputs) if helper else None, inputs)
 
         found, _ = model.module.apply(variables, method=run, rngs=jax.random.key(1), mutable=True)

@@ -181,5 +181,7 @@ class ReferenceOutputs:
                 return f"the model's outputs on a fixed input have moved by up to {gap:.2g}"
         # No output shows a change to a loss or an optimiser, and only the user changes these files.
         if resuming and set(stored["meanings"].values()) - set(self._meanings.values()):
-            return "your task or optimiser has changed in more than its comments"
+            return (
+                "your task, optimiser, schedule or augmentation has changed in more than comments"
+            )
         return None

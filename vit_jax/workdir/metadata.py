@@ -109,7 +109,7 @@ class Metadata:
 
 
 def length_key(config: dict[str, Any]) -> str:
-    return "train.steps" if config.get("train.steps") else "train.epochs"
+    return next((key for key in ("train.tflop", "train.steps") if config.get(key)), "train.epochs")
 
 
 def sealed(fields: dict[str, Any]) -> dict[str, Any]:

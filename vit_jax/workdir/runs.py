@@ -22,10 +22,11 @@ RESULTS_FILE = "results.json"
 DIVERGED_FILE = "diverged.json"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
+KEPT_FOLDER = "kept"
 
 
 # These do not change what a run that has begun computes. Nor do the `runtime` keys.
-MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable")
+MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
 
 Completer = Callable[[Metadata], Metadata]  # Gives a stored run what may differ when it resumes.
 
@@ -60,7 +61,14 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
     if not (workdir / METADATA_FILE).exists():
         if any(path.is_file() for path in (workdir, *workdir.parents)):
             raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
-        ours = (METRICS_FILE, RESULTS_FILE, CURVES_FILE, TENSORBOARD_FOLDER, "checkpoints")
+        ours: tuple[str, ...] = (
+            METRICS_FILE,
+            RESULTS_FILE,
+            CURVES_FILE,
+            TENSORBOARD_FOLDER,
+            "checkpoints",
+        )
+        ours += (KEPT_FOLDER,) if metadata.config.get("train.keep_every") else ()
         if taken := [name for name in ours if (workdir / name).exists()]:
             raise InputError(
                 f"{workdir} has {', '.join(taken)} but no {METADATA_FILE}, so it is not a run that "

@@ -94,9 +94,13 @@ def record(fields: Json, workdir: Path) -> Json:
 def state(stored: Json, wanted: Json) -> Json:
     """Upgrades an optimiser's state. In format 1, Adam had any matrix not called `kernel`.
 
-    Such a matrix now belongs to Muon, and takes its momentum along.
+    Such a matrix now belongs to Muon, and takes its momentum along. And before format 3, a
+    schedule-free run kept no weights to evaluate. Its next step computes them.
     """
     for name in wanted.keys() - stored.keys():
+        if name.startswith("ema/"):
+            stored[name] = stored[f"{name.split('/')[1]}/{name.removeprefix('ema/')}"].copy()
+            continue
         parameter = name.partition("/trace/")[2]
         stored[name] = next(x for n, x in stored.items() if n.endswith(f"/mu/{parameter}"))
     return stored
