@@ -11,8 +11,8 @@ from scipy.special import softmax
 
 import vit_jax
 from benchmarks import harness
+from vit_jax.inference.evidence import evidence_in
 from vit_jax.viz.attention import image_attention, mean_distance, patch_tokens, traced
-from vit_jax.viz.evidence import evidence_in
 
 
 def distance() -> None:

@@ -90,3 +90,10 @@ def peer_python():
     if not os.environ.get("PEER_PYTHON"):
         pytest.skip("set PEER_PYTHON to a Python that has torch (see CONTRIBUTING.md)")
     return os.environ["PEER_PYTHON"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    api = pytest.importorskip("playwright.sync_api", reason="needs the browser extra")
+    with api.sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))

@@ -32,6 +32,7 @@ def arguments(function):
 def test_the_functions():
     assert vit_jax.__all__ == [
         "InputError",
+        "Labelling",
         "RunError",
         "audit",
         "compare",
@@ -43,6 +44,7 @@ def test_the_functions():
         "train",
     ]
     assert arguments(vit_jax.audit) == "source model table"
+    assert arguments(vit_jax.Labelling) == "source out model tags table"
     assert arguments(vit_jax.search) == "model folder like text top_k"
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
@@ -63,6 +65,9 @@ def test_the_functions():
             {
                 "predict": "images top_k labels prompt",
                 "embed": "images",
+                "prepare": "image",
+                "predict_prepared": "images top_k",
+                "evidence": "prepared outputs",
                 "activations": "images names replace",
                 "replacing": "replacements",
                 "without_heads": "heads",

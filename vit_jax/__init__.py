@@ -1,9 +1,9 @@
 """An annotated Vision Transformer in JAX and Flax.
 
 `load` opens a trained model, `train` runs an experiment, `load_config` reads a config for it,
-`sweep` and `compare` say whether a change helped, `audit` and `search` look through images, and
-`models` holds the plain Flax modules. Each is imported on first use, so that importing this package
-neither starts JAX nor changes it.
+`sweep` and `compare` say whether a change helped, `audit` and `search` look through images,
+`Labelling` labels them, and `models` holds the plain Flax modules. Each is imported on first use,
+so that importing this package neither starts JAX nor changes it.
 """
 
 import importlib
@@ -15,18 +15,23 @@ if TYPE_CHECKING:
     from vit_jax.inference import load
     from vit_jax.inference.audit import audit
     from vit_jax.inference.search import search
+    from vit_jax.labelling.session import Labelling
     from vit_jax.messages import InputError, RunError
     from vit_jax.sweeps.compare import compare
     from vit_jax.sweeps.sweep import sweep
     from vit_jax.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "RunError", "audit", "compare", "load", "load_config", "models"]
-__all__ += ["search", "sweep", "train"]
+__all__ = ["InputError", "Labelling", "RunError", "audit", "compare", "load", "load_config"]
+__all__ += ["models", "search", "sweep", "train"]
 
 _HOMES = {"load": "inference", "load_config": "config", "train": "training.train"}
 _HOMES |= {"compare": "sweeps.compare", "sweep": "sweeps.sweep"}
-_HOMES |= {"audit": "inference.audit", "search": "inference.search"}
+_HOMES |= {
+    "audit": "inference.audit",
+    "search": "inference.search",
+    "Labelling": "labelling.session",
+}
 _HOMES |= {"InputError": "messages", "RunError": "messages"}
 
 

@@ -85,6 +85,11 @@ def as_cell(value: object) -> str:
     return re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", printable(str(value)))
 
 
+def from_cell(cell: str) -> str:
+    """The reverse of `as_cell`."""
+    return re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell)
+
+
 def is_fraction(score: str) -> bool:
     """Says whether this score is stored as a fraction, and so is shown as a percentage."""
     return bool(re.search(r"accuracy|exact_match|share|average_precision|(^|_)m?iou($|_)", score))

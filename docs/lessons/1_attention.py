@@ -14,8 +14,9 @@
 # **key** is what it can be found by, and its **value** is what it hands over when found. With the
 # tokens as the rows of $X$, and $d$ the length of a query or a key:
 #
-# $$Q = XW_Q, \quad K = XW_K, \quad V = XW_V, \qquad
-#   \mathrm{Attention} = \mathrm{softmax}\left(\frac{QK^\top}{\sqrt{d}}\right) V$$
+# $$Q = XW_Q, \quad K = XW_K, \quad V = XW_V$$
+#
+# $$\mathrm{Attention} = \mathrm{softmax}\left(\frac{QK^\top}{\sqrt{d}}\right) V$$
 #
 # ([Vaswani et al. 2017](https://arxiv.org/abs/1706.03762), *Attention Is All You Need*, section
 # 3.2.1.) We take three tokens of width 4 through that line, with numbers that can be checked on

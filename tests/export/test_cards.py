@@ -23,6 +23,7 @@ from tests.support import ROOT, assert_close, random_variables, tiny_config
 from vit_jax.config.keys import default_config, flatten
 from vit_jax.export import export
 from vit_jax.inference import Classifier
+from vit_jax.inference.familiarity import Familiarity
 from vit_jax.messages import InputError
 from vit_jax.models import ConvStem, Mlp, ModernViT, ResNet, ViT, blocks
 from vit_jax.tasks import IMAGE_TASKS
@@ -231,6 +232,25 @@ def test_the_onnx_snippet_gives_our_answer(resize, photo, tmp_path):
     assert_same_answer(run_snippet(tmp_path / "it's.onnx.md", photo), model, photo)
     stored = {each.key: each.value for each in onnx.load(file).metadata_props}
     assert not json.loads(stored["preprocessing"]).keys() & {"mean", "std"}
+
+
+@pytest.mark.slow
+def test_an_onnx_file_tells_the_unfamiliar_only_when_asked(photo, tmp_path):
+    runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    model = classifier(VIT)
+    features = model.embed(list(model.preprocessing.noise(12)))
+    model.familiarity = Familiarity.fit(features, features, np.arange(12))
+    export(model, "onnx", tmp_path / "plain.onnx")
+    assert len(runtime.InferenceSession(tmp_path / "plain.onnx").get_outputs()) == 1
+    export(model, "onnx", file := tmp_path / "a.onnx", familiarity=True)
+    pixels, ours = np.float32(model.prepare(photo))[None], model.predict(photo)
+    assert_close(
+        runtime.InferenceSession(file).run(["familiarity"], {"pixels": pixels})[0][0],
+        ours.familiarity,
+    )
+    assert not ours.familiar and "is unlike those" in str(
+        run_snippet(tmp_path / "a.onnx.md", photo)
+    )
 
 
 @pytest.mark.slow

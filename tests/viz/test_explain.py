@@ -10,10 +10,10 @@ from PIL import Image
 
 from tests.support import random_variables
 from vit_jax.inference import Classifier
+from vit_jax.inference.evidence import evidence_in
 from vit_jax.models import ConvStem, ResNet, ViT
 from vit_jax.tasks import Classification
 from vit_jax.viz import attention
-from vit_jax.viz.evidence import evidence_in
 from vit_jax.workdir import modules as specs
 from vit_jax.workdir.metadata import Metadata
 

@@ -4,7 +4,6 @@ import base64
 import functools
 import json
 import re
-import shutil
 import zlib
 
 import jax
@@ -111,13 +110,6 @@ class Squared(Attention):
         weights = jax.nn.softmax(jax.numpy.einsum("bqhd,bkhd->bhqk", query, key) ** 2)
         self.sow("intermediates", "attention", weights)
         return jax.numpy.einsum("bhqk,bkhd->bqhd", weights, value)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    api = pytest.importorskip("playwright.sync_api", reason="needs the browser extra")
-    with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
 
 
 @pytest.fixture
@@ -245,3 +237,46 @@ def test_the_report_opens_with_all_its_images(visit, cli, trained, tmp_path):
     assert widths and all(widths)
     results = json.loads((trained / "results.json").read_text())
     assert f"{results['parameters']:,}" in page.inner_text("body")
+
+
+def test_a_rounded_page_keeps_the_bits_that_its_weights_need():
+    query, key = 6 * np.random.default_rng(0).normal(size=(2, 2, 40, 16)).astype("f")
+    weights = special.softmax(query @ key.mT / 4 - 1e4 * np.triu(np.ones((40, 40)), 20), axis=-1)
+    layer = packing.layer_of(np.float32(weights), {"query": query, "key": key})
+    found = unpacked(json.dumps(packing.packed_layer(layer, 5)))
+    scores = np.where(found["mask"], found["query"] @ found["key"].mT / 4, -np.inf)
+    np.testing.assert_allclose(special.softmax(scores, axis=-1), weights, 1 / 63, 1e-11)
+    assert "weights" not in found and (found["query"] != query).any()
+
+
+@pytest.mark.slow
+def test_a_rounded_page_computes_its_weights_and_keeps_the_readers_place(visit, monkeypatch):
+    monkeypatch.setattr(packing, "_BITS", (5,))
+    model = random_model(VIT.clone(positions="relative"))
+    page = visit(image_page(model, "A", [("a", PIXELS[::-1].copy()), ("b", PIXELS)]))
+
+    def place():
+        page.wait_for_selector("body[data-ready]")
+        page.wait_for_timeout(300)
+        return page.inner_text("nav [aria-current]"), page.input_value("nav select")
+
+    page.click("nav >> text=Blocks")
+    page.select_option("nav select", "b")
+    query, key = (int(page.input_value(f"#attention [name={x}]")) for x in ("query", "key"))
+    weight = forward(model, PIXELS)[1][1]["attention"][0][0, 0, query, key]
+    assert shown(page, ".weight") == pytest.approx(weight, rel=1 / 60)
+    page.click("nav >> text=Probabilities")
+    answer = page.locator("#answer tr:nth-child(2) td:last-child").bounding_box()
+    assert answer["x"] + answer["width"] <= 360
+    page.click("nav >> text=Evidence")
+    page.reload()
+    assert place() == ("8. Evidence", "b")
+    page.go_back()
+    assert place() == ("7. Probabilities", "b")
+    page.keyboard.press("Tab")
+    for _ in range(12):
+        page.keyboard.press("Shift+Tab")
+        is_clear = (
+            "x => x.closest('nav') || x === document.body || x.getBoundingClientRect().top > 44"
+        )
+        assert page.evaluate(f"!!({is_clear})(document.activeElement)")

@@ -9,6 +9,7 @@ from vit_jax.data.sources.table import TableOptions
 from vit_jax.files import local_path, write_whole
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier, open_model
+from vit_jax.inference.zero_shot import PROMPT
 from vit_jax.messages import InputError, cannot_write
 
 
@@ -39,6 +40,16 @@ def named_model(arguments: argparse.Namespace) -> Any:
 
 def named_classifier(arguments: argparse.Namespace, purpose: str) -> Classifier:
     return load_classifier(arguments.model, load_options_of(arguments), purpose)
+
+
+def with_labels(model: Classifier, arguments: argparse.Namespace) -> Classifier:
+    """Gives a model that has classes: its own, or those of --labels."""
+    if arguments.labels is not None:
+        model = model.with_labels(arguments.labels, arguments.prompt or PROMPT)
+    elif arguments.prompt:
+        raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
+    model.require_head()
+    return model
 
 
 # The file that --out names.

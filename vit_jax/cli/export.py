@@ -15,7 +15,15 @@ from vit_jax.workdir.metadata import WEIGHTS_FILE
 def run_export(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out, "--out")
     model, workdir = exact_model(arguments), Path(arguments.model).expanduser()
-    checked = export(model, arguments.format, out, workdir, arguments.precision, arguments.data)
+    checked = export(
+        model,
+        arguments.format,
+        out,
+        workdir,
+        arguments.precision,
+        arguments.data,
+        arguments.familiarity,
+    )
     if arguments.format == "onnx" and weights_path(out).exists():
         say(f"Its weights are in {weights_path(out)}. Keep the two files together, by these names.")
     say(f"Its card, with a snippet that runs it, is {card_path(arguments.format, out)}.")

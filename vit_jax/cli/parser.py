@@ -19,6 +19,7 @@ from vit_jax.messages import MODEL_KINDS, InputError
 # The file of each command that does not have one of its own name.
 _HOMES = {"compare": "sweep", "embed": "predict", "search": "predict"}
 _HOMES |= dict.fromkeys(("explain", "report", "audit"), "pages")
+_HOMES |= dict.fromkeys(("label", "serve"), "apps")
 _OVERRIDE = "--config."
 _KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
 
@@ -177,9 +178,16 @@ def _commands(program: str) -> dict[str, _Parser]:
     predict = command("predict", "Names the class of each image, or of each of its pixels.")
     predict.add_argument("paths", metavar="PATH", nargs="+", help="images, folders or both")
     predict.add_argument("--top-k", type=_count, default=5, metavar="K", help="default: 5")
-    named = "classes to choose from, for a model that reads text, such as SigLIP"
-    predict.add_argument("--labels", metavar="cat,dog", help=named)
-    predict.add_argument("--prompt", metavar="TEXT", help='default: "an image of a {}."')
+    add = predict.add_argument
+    add(
+        "--sort-into",
+        metavar="DIR",
+        help="copy each image into DIR/CLASS, or _unsure or _unfamiliar",
+    )
+    add("--link", action="store_true", help="make links there, and not copies")
+    add(
+        "--min-probability", type=float, metavar="P", help="under it is unsure (0.8; for tags, 0.5)"
+    )
     predict.add_argument("--out", metavar="DIR", help="for a segmenter: where its masks go")
     predict.add_argument("--overlay", action="store_true", help="also draw them, in DIR/overlays")
     form = predict.add_mutually_exclusive_group()
@@ -204,6 +212,24 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--json", action="store_true", help="print a JSON line for each finding")
     add("--out", metavar="FILE.html", help="also write a page with the images")
 
+    add = command("label", "Opens a page for labelling images.", model=False).add_argument
+    add("source", metavar="SOURCE", help="a folder or a table of images, with or without labels")
+    add("--out", metavar="FILE.csv", help="gets the labels. Give it again to go on")
+    add("--tags", action="store_true", help="an image may have several labels")
+    add("--model", metavar="MODEL", help="whose features suggest labels (default: DINOv2-S)")
+    add("--next", type=_count, metavar="N", help="open no page, and print N images to label next")
+    add("--json", action="store_true", help="with --next, print a JSON line for each")
+
+    command("serve", "Answers HTTP requests with a model, and has a page to try it.")
+    for name, port in (("label", 8001), ("serve", 8000)):
+        add = commands[name].add_argument
+        add("--host", default="127.0.0.1", help="to listen on (default: only this machine)")
+        add("--port", type=int, default=port, metavar="N", help=f"default: {port}. 0 takes any")
+    for name in ("predict", "serve"):
+        add = commands[name].add_argument
+        add("--labels", metavar="cat,dog", help="to choose from, for a model that reads text")
+        add("--prompt", metavar="TEXT", help='default: "an image of a {}."')
+
     add = command("explain", "Shows what happens inside a model as it reads an image.").add_argument
     add(
         "inputs",
@@ -227,14 +253,15 @@ def _commands(program: str) -> dict[str, _Parser]:
     add("--format", required=True, choices=("safetensors", "onnx", "transformers"))
     add("--out", required=True, metavar="PATH", help="a new folder, or for ONNX a new file")
     add("--data", default="", metavar="SOURCE", help="to check int8 on (default: the run's own)")
+    add("--familiarity", action="store_true", help="for ONNX. It holds training images' features")
 
     add = command("translate", "Translates sentences.").add_argument
     add("text", metavar="TEXT", nargs="*", default=[], help="default: each line of standard input")
     add("--beam", type=_count, default=5, metavar="N", help="1 is greedy search (default: 5)")
-    for name in ("predict", "embed", "evaluate"):
+    for name in ("predict", "embed", "evaluate", "serve"):
         sizes = "a side, or ROWSxCOLUMNS, in whole patches (default: the model's own)"
         commands[name].add_argument("--image-size", metavar="N", help=sizes)
-    for name in ("evaluate", "report", "audit"):
+    for name in ("evaluate", "report", "audit", "label"):
         _add_table_flags(commands[name])
     return commands
 
@@ -242,7 +269,7 @@ def _commands(program: str) -> dict[str, _Parser]:
 def _add_table_flags(parser: _Parser) -> None:
     add = parser.add_argument_group("reading a table, as the config's data keys do").add_argument
     add("--path-column", metavar="NAME")
-    add("--label-column", metavar="NAME", help="or several columns of 0 and 1, as cat,dog")
+    add("--label-column", metavar="NAME", help="or several columns of 0 and 1, or none")
     add("--split-column", metavar="NAME", help="or none")
     add("--tag-separator", metavar="TEXT", help="such as | or space")
     add("--minus-one", choices=("no", "yes"), help="what -1 means in a tag's column")

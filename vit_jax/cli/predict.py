@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cli.arguments import check_suffix, named_classifier, write_output
+from vit_jax.cli.arguments import check_suffix, named_classifier, with_labels, write_output
+from vit_jax.cli.sorting import Sorter
 from vit_jax.data.decoding import UnreadableImage
 from vit_jax.data.sources.folder import named_images
 from vit_jax.data.threads import on_all_cores
 from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
 from vit_jax.inference.search import embed_paths, search
-from vit_jax.inference.zero_shot import PROMPT
 from vit_jax.messages import InputError, as_cell, printable, say
 from vit_jax.tasks.multi_label import THRESHOLD
 
@@ -27,12 +27,8 @@ CHUNK = 64  # Images that the model takes at once. The next ones are read meanwh
 
 def run_predict(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are finished. The status is then 2."""
-    model = named_classifier(arguments, "predict")
-    if arguments.labels is not None:
-        model = model.with_labels(arguments.labels, arguments.prompt or PROMPT)
-    elif arguments.prompt:
-        raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
-    model.require_head()
+    model = with_labels(named_classifier(arguments, "predict"), arguments)
+    sorter = Sorter.of(model, arguments)
     if model.is_segmenter:
         from vit_jax.cli.segment import predict_masks
 
@@ -40,7 +36,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
     if arguments.out or arguments.overlay:
         raise InputError("--out and --overlay are for a segmenter's masks. For a table, use --csv.")
     top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
-    images = list(named_images(arguments.paths))
+    images = [x for x in named_images(arguments.paths) if not (sorter and sorter.holds(x[0]))]
     table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
     if arguments.csv:  # The header must not wait for an image that can be read.
         blank = np.zeros((1, len(model.class_names)), np.float32)
@@ -55,11 +51,15 @@ def run_predict(arguments: argparse.Namespace) -> int:
         table.writerow(map(as_cell, columns))
 
     status = 0
-    ranks = len(model.class_names) if tagged and arguments.csv else top_k
+    shown = len(model.class_names) if tagged and arguments.csv else top_k
+    ranks = len(model.class_names) if sorter else shown
     for path, error, found in _results(model, images, ranks, max(CHUNK, arguments.batch_size)):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
+        elif sorter:
+            found |= {"sorted_into": sorter.put(path, found)}
+            found |= {name: found[name][:shown] for name in ("labels", "probabilities")}
         if arguments.json:
             print(json.dumps({"path": path} | (found or {"error": error})))
         elif arguments.csv:
@@ -79,6 +79,8 @@ def run_predict(arguments: argparse.Namespace) -> int:
                 print(
                     printable(f"  {name}: {f'{value:.6g}' if isinstance(value, float) else value}")
                 )
+    if sorter:
+        say(sorter.summary())
     return status
 
 

@@ -31,7 +31,7 @@ from vit_jax.data.sampling import hold_out, sample
 from vit_jax.data.sources import open_source
 from vit_jax.data.sources.names import check_classes, check_spelling
 from vit_jax.data.sources.parallel_text import Pairs, open_parallel
-from vit_jax.data.sources.table import NONE, TableOptions
+from vit_jax.data.sources.table import ACCEPTED, NONE, TableOptions
 from vit_jax.messages import InputError, listed, say, say_once
 
 T = TypeVar("T")
@@ -40,6 +40,7 @@ DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be s
 MIN_VAL_GROUPS = 50  # With fewer, fine-tuning cannot be told from the probe that it began with.
 MIN_GROUPS_TO_TUNE = 500
 FOLDS, MAX_FOLDS = 5, 10
+NO_FOLD = -1  # Of an image that only the final head is trained on.
 MAX_DEFAULT_VAL = 10_000  # Of a large source.
 NO_NEAR_COPIES = "Note: near-copies were not checked, since the source is large (data.scan)."
 _SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
@@ -141,7 +142,8 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
         found = {
             name: _by_content(x) if name in data.wanted(found) else x for name, x in found.items()
         }
-    return {name: _by_block(x) for name, x in divide(found, data, needs).items()}
+    split = _with_suggestions if ACCEPTED in found["train"].columns else divide
+    return {name: _by_block(x) for name, x in split(found, data, needs).items()}
 
 
 def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None) -> dict[str, Any]:
@@ -179,6 +181,41 @@ def independent_count(examples: Examples) -> float:
 
 def can_spare_val(train: Examples) -> bool:
     return independent_count(train) >= MIN_GROUPS_TO_TUNE
+
+
+def without_suggestions(examples: Examples) -> Examples:
+    """Leaves out the rows whose labels are suggestions that the user accepted in bulk."""
+    accepted = examples.columns.get(ACCEPTED)
+    return examples if accepted is None else examples.take(np.flatnonzero(~accepted))
+
+
+def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
+    """Splits the user's own labels, and adds the accepted suggestions where they flatter no score.
+
+    A head that had seen all of the user's training labels made them. So a model that learns from
+    them has, in effect, seen those labels too, and cannot be scored on any of them.
+    """
+    extra = found["train"].take(np.flatnonzero(found["train"].columns[ACCEPTED]))
+    own = {name: kept for name, x in found.items() if len(kept := without_suggestions(x))}
+    if "train" not in own:
+        raise InputError(f"{data.source} has only suggestions. Label some images yourself.")
+    splits = divide(own, data, needs)
+    train, in_folds = splits["train"], "fold" in splits["train"].columns
+    is_held_out = "val" in splits and "val" not in own and not in_folds
+    if is_held_out or data.train_limit or data.labelled:
+        why = "they were made from the labels that val is held out of" if is_held_out else ""
+        say(
+            f"Leaving out the {len(extra):,} accepted suggestion(s), since "
+            f"{why or 'the labels are limited'}. A probe uses them, as does data.hold_out=false."
+        )
+        return splits
+    is_known = np.isin(np.array(extra.class_names)[extra.labels], train.class_names)
+    is_new = ~np.isin(content_hashes(extra), content_hashes(train))
+    extra = extra.take(np.flatnonzero(is_known & is_new)).relabelled(train.class_names)
+    more = {"group": _groups(train).max() + 1 + np.arange(len(extra))}
+    more["fold"] = np.full(len(extra), NO_FOLD)
+    say(f"The model also learns from {len(extra):,} accepted suggestion(s). No score counts them.")
+    return splits | {"train": joined([train, extra.with_columns(more)])}
 
 
 def divide(found: Source, data: DataOptions, needs: Needs) -> Source:

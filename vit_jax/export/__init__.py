@@ -1,6 +1,7 @@
 """Exports a model as files for other programs. No file gets its name until it has been checked."""
 
 import contextlib
+import copy
 import os
 import secrets
 import shutil
@@ -18,7 +19,7 @@ from vit_jax.export.onnx import write_onnx
 from vit_jax.export.transformers import write_transformers
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.onnx_graph import weights_path
-from vit_jax.messages import InputError, cannot_write
+from vit_jax.messages import InputError, cannot_write, say
 
 FORMATS: dict[str, Any] = {
     "safetensors": write_folder,
@@ -34,6 +35,7 @@ def export(
     workdir: Path | None = None,
     precision: str = "float32",
     source: str = "",
+    familiarity: bool = False,
 ) -> str:
     """Returns what the check found. `workdir` is the model's run, whose scores the card gives."""
     in_int8 = (form, precision) == ("onnx", "int8")
@@ -41,6 +43,12 @@ def export(
         raise InputError("Exports are in float32, except for --format=onnx --precision=int8.")
     if source and not in_int8:
         raise InputError("--data is what an export in int8 is checked on. Leave it out.")
+    if familiarity and (form == "transformers" or not getattr(model, "familiarity", None)):
+        raise InputError("--familiarity is for ONNX, and a finished run from a pretrained start.")
+    if form == "onnx" and not familiarity and getattr(model, "familiarity", None):
+        say("Note: with --familiarity, the file would also tell images unlike the training ones.")
+        model = copy.copy(model)
+        model.familiarity = None  # Its features of training images are given out only when asked.
     for path in (out, card_path(form, out), *([weights_path(out)] if form == "onnx" else [])):
         if os.path.lexists(path):
             raise InputError(f"{path} exists already. Delete it, or choose another --out.")

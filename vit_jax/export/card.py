@@ -57,7 +57,7 @@ def _template(name: str, **values: Any) -> str:
 def onnx_snippet(model: Any, file: str, in_int8: bool = False) -> str:
     """Writes the card's Python snippet, which repeats `Preprocessing.fit` for this model."""
     about = {"fit": model.preprocessing, "named": bool(model.class_names), "in_int8": in_int8}
-    about["is_segmenter"] = model.is_segmenter
+    about |= {"is_segmenter": model.is_segmenter, "familiarity": bool(model.familiarity)}
     return _template("snippet.py.jinja", file=repr(file), **about)
 
 
@@ -79,6 +79,7 @@ def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = ""
         },
         remark=scores.remark,
         rounding=rounding,
+        familiarity=bool(getattr(model, "familiarity", None)),
         opset=OPSET,
         weights_file=weights_path(out).name if onnx and weights_path(out).exists() else "",
         snippet=onnx_snippet(model, out.name, bool(rounding)) if onnx else "",

@@ -28,6 +28,7 @@ from vit_jax.inference.onnx_graph import (
     weights_path,
 )
 from vit_jax.messages import InputError, say
+from vit_jax.models.backbone import recording_head
 from vit_jax.tasks.multi_label import THRESHOLD
 
 
@@ -43,9 +44,18 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
         return task.finish(outputs) if model.class_names else outputs
 
     def forward(images: jax.Array) -> Any:
-        return finished(model.module.apply(variables, images, train=False))
+        if not model.familiarity:
+            return finished(model.module.apply(variables, images, train=False))
+        with recording_head() as calls:
+            outputs = model.module.apply(variables, images, train=False)
+        return finished(outputs), model.familiarity.traced(calls[0][0])
 
-    graph = convert(forward, model.preprocessing, output, "ONNX export")
+    graph = convert(
+        forward,
+        model.preprocessing,
+        [output, *(["familiarity"] if model.familiarity else [])],
+        "ONNX export",
+    )
     graph.metadata_props.update(_description(model, file, in_int8))
     save(graph, file)
     worst = check(file, forward, model.preprocessing, "ONNX export")
@@ -74,7 +84,7 @@ def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]
         "class_names": json.dumps(model.class_names),
         "preprocessing": json.dumps(fitting | {"exif_transpose": True, "background": BACKGROUND}),
         "snippet": onnx_snippet(model, file.name, in_int8),
-    }
+    } | ({"familiar_from": repr(known.threshold.item())} if (known := model.familiarity) else {})
 
 
 # How far a rounded model is from its original, on real images. Noise would say nothing of it.

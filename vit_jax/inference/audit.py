@@ -49,7 +49,7 @@ def audit_source(
     table: TableOptions,
 ) -> Audit:
     found = open_source(source, labels="optional", table=table)
-    model = _judge(model, load_options)
+    model = judge_of(model, load_options)
     is_curated = all(examples.curated for examples in found.values())
     if not (is_curated or model.preprocessing.values) and (
         depth := bit_depth_of(joined(found.values()))
@@ -155,15 +155,17 @@ def _not_checked(
     return found
 
 
-def _judge(model: Classifier | str | Path | None, load_options: LoadOptions) -> Classifier:
+def judge_of(
+    model: Classifier | str | Path | None, load_options: LoadOptions, purpose: str = "audit"
+) -> Classifier:
     """Loads the model whose features are used: by default `linear_probe`'s, to share its cache."""
     if model is None:
         probe = load_config("linear_probe")
-        model = load_classifier(probe.init_from, load_options, "audit", probe.data.image_size)
+        model = load_classifier(probe.init_from, load_options, purpose, probe.data.image_size)
         whole = {"resize": probe.data.resize, "crop_fraction": 1.0}
         model.preprocessing = dataclasses.replace(model.preprocessing, **whole)
         return model
-    return model if isinstance(model, Classifier) else load_classifier(model, load_options, "audit")
+    return model if isinstance(model, Classifier) else load_classifier(model, load_options, purpose)
 
 
 # What looks wrong in a data set, as plain functions of its features. Each finding names a row.

@@ -18,6 +18,7 @@ from vit_jax.config.builders import inference_runtime
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference import activations, evaluation, segmenting, zero_shot
 from vit_jax.inference.activations import Replacement
+from vit_jax.inference.evidence import evidence_in
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.image_runner import (
     ImageRunner,
@@ -26,7 +27,7 @@ from vit_jax.inference.image_runner import (
     pick_outputs,
     pick_outputs_and_head_inputs,
 )
-from vit_jax.inference.inputs import FittedImages, as_batch, whole
+from vit_jax.inference.inputs import FittedImages, as_batch, fitted, whole
 from vit_jax.messages import InputError
 from vit_jax.models import Segmenter, lora
 from vit_jax.models.backbone import Backbone
@@ -255,9 +256,33 @@ class Classifier:
         weights = lora.merged(self.weights)
         return dataclasses.replace(self, module=module, weights=weights, metadata=metadata)
 
-    def outputs(self, pixels: Pixels) -> np.ndarray:
+    def outputs(self, pixels: Pixels, title: str | None = None) -> np.ndarray:
         """The raw outputs, such as logits, for pixels that already have the model's size."""
-        return self.runner.run(pick_outputs, pixels)
+        return self.runner.run(pick_outputs, pixels, title)
+
+    def prepare(self, image: Any) -> Any:
+        """Decodes one image, which may be a file's bytes, for `predict_prepared` and `evidence`.
+
+        It uses no device, so any thread may call it.
+        """
+        return (whole if self.is_segmenter else fitted)(image, self.preprocessing)
+
+    def predict_prepared(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
+        """Gives what `predict --json` prints for each image. A segmenter's `mask` is an array."""
+        if not self.is_segmenter:
+            return self.predict_pixels(np.array(images), top_k)
+        masks = segmenting.segment(self, images)
+        return [vars(segmenting.MaskPrediction.of(x, self.class_names)) for x in masks]
+
+    def evidence(self, prepared: np.ndarray, outputs: Any = None) -> np.ndarray:
+        """Gives each patch's part in each class's score, as [classes, rows, columns].
+
+        `outputs` is a function that takes the place of the method `outputs`.
+        """
+        self.require_head()
+        if self.is_segmenter:
+            raise InputError("A segmenter has no evidence beyond its mask.")
+        return evidence_in(self, prepared, outputs).maps
 
     def predict_pixels(self, pixels: Pixels, top_k: int) -> list[dict[str, Any]]:
         self.require_head()
@@ -309,4 +334,7 @@ class Classifier:
 
 
 def names_classes(prediction: dict[str, Any]) -> bool:
-    return prediction.keys() - {"familiarity", "familiar"} == {"labels", "probabilities"}
+    return prediction.keys() - {"familiarity", "familiar", "sorted_into"} == {
+        "labels",
+        "probabilities",
+    }

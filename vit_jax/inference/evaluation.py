@@ -15,7 +15,7 @@ from vit_jax.data.groups import effective_size, group_numbers
 from vit_jax.data.image_split import ImageSplit, content_hashes, read_splits
 from vit_jax.data.sources import absolute_source, is_at_hand, name_of_source, open_source
 from vit_jax.data.sources.table import NONE, TableOptions
-from vit_jax.data.splitting import DataOptions, Needs, split_images
+from vit_jax.data.splitting import DataOptions, Needs, split_images, without_suggestions
 from vit_jax.inference import segmenting
 from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.messages import InputError, say, say_once
@@ -151,6 +151,9 @@ def find(
             "This run trained on every image. Name others with --data=SOURCE, or score those all "
             "the same with --split=train."
         )
+    if source and not len(own := without_suggestions(splits[name])):
+        raise InputError(f"{source} has only suggestions, which are never scored. Label some.")
+    splits |= {name: own} if source else {}
     if task.categorical and task.names:
         spelled = imagenet.respelled(list(splits[name].class_names), task.names)
         examples = dataclasses.replace(splits[name], class_names=spelled)
@@ -168,7 +171,7 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
         )
         raise InputError(f"{cause}, so name the data with --data=SOURCE.")
     task, keys = model.task, metadata.as_config().data
-    sources = {name: _if_allowed(keys[name], model) for name in ("source", "unlabelled")}
+    sources = {name: if_allowed(keys[name], model) for name in ("source", "unlabelled")}
     data = typed(DataOptions, keys, **sources)
     if stored := restored_splits(model.folder, metadata, data, task.labels, split):
         return stored, False
@@ -178,7 +181,7 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
     return split_images(data, needs), True
 
 
-def _if_allowed(source: str, model: "Classifier") -> str:
+def if_allowed(source: str, model: "Classifier") -> str:
     """A stored `FILE.py:name` is code, and so runs only from a file that the user names."""
     if not own_code.is_reference(source):
         return source
@@ -187,7 +190,7 @@ def _if_allowed(source: str, model: "Classifier") -> str:
         if os.path.basename(given) == os.path.basename(file):
             return absolute_source(f"{given}:{name}")
     raise InputError(
-        f"This run's data comes from {file}, and loading never runs code unasked. Give that file "
+        f"This run's data went through {file}, and loading never runs code unasked. Give that file "
         f"with --code={file} (from Python, code=)."
     )
 

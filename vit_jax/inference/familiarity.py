@@ -8,6 +8,8 @@ image (Sun et al. 2022, arXiv:2204.06507).
 import dataclasses
 from typing import Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.data.neighbours import nearest, unit
@@ -15,6 +17,7 @@ from vit_jax.data.neighbours import nearest, unit
 ACCEPTED = 0.95  # The fraction of held-out images that count as familiar.
 MAX_REMEMBERED = 2000
 ENOUGH_HELD_OUT = 100
+NEIGHBOURS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +49,13 @@ class Familiarity:
             for score in _scores(unit(features), self.bank)
         ]
 
+    def traced(self, features: jax.Array) -> jax.Array:
+        """Gives the same `familiarity` in JAX, for an export."""
+        vectors = features / jnp.sqrt((features * features).sum(axis=-1, keepdims=True) + 1e-24)
+        cosines = vectors @ jnp.asarray(self.bank.T, jnp.float32)
+        return jax.lax.top_k(cosines, min(NEIGHBOURS, len(self.bank)))[0].mean(axis=-1)
+
 
 def _scores(features: np.ndarray, bank: np.ndarray) -> np.ndarray:
     """Gives the mean cosine to the nearest few training images, since one may be an outlier."""
-    return nearest(features, bank.astype(np.float32), 5)[0].mean(axis=1)
+    return nearest(features, bank.astype(np.float32), NEIGHBOURS)[0].mean(axis=1)

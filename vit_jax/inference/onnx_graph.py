@@ -32,13 +32,15 @@ def graph_of(
     function: Callable[..., Any], fit: Preprocessing, output: str, purpose: str
 ) -> tuple[Any, float]:
     """A graph that has been checked against `function`, and their largest difference."""
-    graph = convert(function, fit, output, purpose)
+    graph = convert(function, fit, [output], purpose)
     with tempfile.TemporaryDirectory() as scratch:
         save(graph, file := Path(scratch, "model.onnx"))
         return graph, check(file, function, fit, purpose)
 
 
-def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpose: str) -> Any:
+def convert(
+    function: Callable[..., Any], fit: Preprocessing, outputs: list[str], purpose: str
+) -> Any:
     """`function` takes normalised images. The graph takes what `fit` gives, in float32."""
     require_extra(purpose)
     with needing_the_extra(purpose):
@@ -57,7 +59,7 @@ def convert(function: Callable[..., Any], fit: Preprocessing, output: str, purpo
                 [("batch", *fit.shape)],
                 opset=OPSET,
                 input_names=["pixels"],
-                output_names=[output],
+                output_names=outputs,
                 return_mode="ir",
             )
     except Exception as error:  # Such as an operation of the user's that ONNX lacks.
@@ -80,13 +82,18 @@ def check(file: Path, function: Callable[..., Any], fit: Preprocessing, purpose:
     noise = fit.noise(3)
     with jax.default_matmul_precision("highest"):  # An accelerator's default keeps fewer digits.
         # Not under `jit`, which would copy every weight into the program as a constant.
-        expected = np.asarray(function(fit.normalize(jax.numpy.asarray(noise))))
-    worst = np.abs(run_file(file, noise[:1], noise) - expected[[0, 0, 1, 2]]).max()
+        expected = _side_by_side(function(fit.normalize(jax.numpy.asarray(noise))))
+    found = run_file(file, noise[:1], noise, pick=_side_by_side)
+    worst = np.abs(found - expected[[0, 0, 1, 2]]).max()
     if not worst <= TOLERANCE * max(1, np.abs(expected).max()):
         raise RunError(
             f"{purpose} is not possible: ONNX Runtime's outputs differ from ours by {worst:.1e}."
         )
     return worst
+
+
+def _side_by_side(outputs: Any) -> np.ndarray:
+    return np.hstack([np.reshape(x, (len(x), -1)) for x in jax.tree.leaves(outputs)])
 
 
 def weight_bytes(graph: Any) -> int:
@@ -106,12 +113,14 @@ def save(graph: Any, file: Path) -> None:
     onnx_ir.save(graph, file, format="protobuf", external_data=beside)
 
 
-def run_file(file: Path, *batches: np.ndarray) -> np.ndarray:
+def run_file(
+    file: Path, *batches: np.ndarray, pick: Any = lambda outputs: outputs[0]
+) -> np.ndarray:
     import onnxruntime
 
     try:
         session = onnxruntime.InferenceSession(file, providers=PROVIDERS)
-        return np.concatenate([session.run(None, {"pixels": np.float32(x)})[0] for x in batches])
+        return np.concatenate([pick(session.run(None, {"pixels": np.float32(x)})) for x in batches])
     except Exception as error:  # Its errors have no common class.
         raise RunError(f"ONNX Runtime cannot run this model: {cause_of(error)}.") from error
 

@@ -43,7 +43,7 @@ def start(runtime: ConfigDict) -> None:
 def keep_freed_memory() -> None:
     """Stops glibc from returning large blocks, whose pages each step would fault in again.
 
-    This holds for the whole process, so only the training command asks for it.
+    This holds for the whole process, so only the commands that train or serve ask for it.
     """
     if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
         trim_threshold, mmap_max = -1, -4  # From malloc.h.

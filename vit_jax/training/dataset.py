@@ -24,6 +24,7 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources import parallel_text
 from vit_jax.data.splitting import (
     MIN_VAL_GROUPS,
+    NO_FOLD,
     DataOptions,
     Needs,
     can_spare_val,
@@ -67,6 +68,10 @@ class Dataset:
     def is_cross_validated(self) -> bool:
         train = self.splits["train"]
         return isinstance(train, image_split.ImageSplit) and "fold" in train.examples.columns
+
+    @property
+    def folds(self) -> int:
+        return _folds(self.splits["train"])
 
     @property
     def is_too_small_to_tune(self) -> bool:
@@ -228,12 +233,16 @@ def _study(task: Task, source: Source) -> None:
                 raise InputError(f"{name}.targets is not finite for the labels:{listed(bad)}")
 
 
+def _folds(train: image_split.ImageSplit) -> int:
+    return len(set(train.examples.columns["fold"].tolist()) - {NO_FOLD})
+
+
 def _describe(splits: dict[str, image_split.ImageSplit], task: Task) -> str:
     train = splits["train"]
     rows, columns = train.preprocessing.size
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
     if "fold" in train.examples.columns:
-        sizes = f"{len(np.unique(train.examples.columns['fold']))} folds of {len(train):,}"
+        sizes = f"{_folds(train)} folds of {len(train):,}"
     parts = [f"{sizes} images of {rows}x{columns}"]
     if kind := train.preprocessing.values:
         parts.append(f"{train.preprocessing.shape[2]} channel(s) of {KINDS[kind]}")

@@ -19,6 +19,7 @@ from ml_collections import ConfigDict
 from vit_jax.config.builders import total_steps
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Batch, Loader, Sampler
+from vit_jax.data.splitting import NO_FOLD
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs, picked
 from vit_jax.messages import InputError
 from vit_jax.models.backbone import recording_head
@@ -175,6 +176,8 @@ class Probe:
             )
         )
         left_out = np.arange(-1, folds.max() + 1)  # The first head leaves out nothing.
+        is_used = (folds != left_out[:, None]) & (scored := folds != NO_FOLD)
+        is_used[0] = True
         states = jax.vmap(lambda _: TrainState.create(zeros, optimizer, ema=keys.ema_decay > 0))(
             left_out
         )
@@ -184,11 +187,7 @@ class Probe:
                 loader.batch(number, indices),
                 np.resize(sampler.rows(number), len(indices)),
             )
-            states = step(
-                states,
-                batch["example_mask"][None] & (folds[rows][None] != left_out[:, None]),
-                batch,
-            )
+            states = step(states, batch["example_mask"][None] & is_used[:, rows], batch)
 
         def outputs_of(state: TrainState) -> Any:
             return self.head.apply(state.variables(), train.features, train=False)
@@ -196,10 +195,11 @@ class Probe:
         outputs = np.asarray(jax.vmap(outputs_of)(states))[folds + 1, np.arange(len(folds))]
         weights = {name: np.asarray(x)[0] for name, x in states.weights().items()}
         targets = np.asarray(task.targets([train.label(row) for row in range(len(train))]))
-        if not self.head.use_bias or (thresholds := task.thresholds(outputs, targets)) is None:
+        if (
+            not self.head.use_bias
+            or (thresholds := task.thresholds(outputs[scored], targets[scored])) is None
+        ):
             return FittedHeads(weights, None, outputs)
         # A fold is scored by thresholds that were set without it, so that they do not flatter it.
-        cuts: Any = [
-            task.thresholds(outputs[folds != n], targets[folds != n]) for n in left_out[1:]
-        ]
+        cuts: Any = [task.thresholds(outputs[used], targets[used]) for used in is_used[1:]]
         return FittedHeads(weights, thresholds / self.head.gain, outputs - np.stack(cuts)[folds])

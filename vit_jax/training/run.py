@@ -290,9 +290,7 @@ class Run:
         if self.streamed and hosts.is_primary():
             _tell_what_was_left_out(results, self.streamed)
         if out_of_fold := experiment.out_of_fold:
-            results["folds"] = len(
-                np.unique(experiment.data.splits["train"].examples.columns["fold"])
-            )
+            results["folds"] = experiment.data.folds
         familiarity = experiment.familiarity(self.selection.model(state))
         results |= {
             key.replace("train.", "extended_from_"): n for key, n in self.first_length.items()

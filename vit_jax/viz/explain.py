@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 
 from vit_jax.inference.classifier import Classifier, names_classes
+from vit_jax.inference.evidence import evidence_in
 from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, listed, say
 from vit_jax.tasks.translation import DEFAULT_BEAM
 from vit_jax.viz import attention
-from vit_jax.viz.evidence import evidence_in
 from vit_jax.viz.figures import caption, show
 
 

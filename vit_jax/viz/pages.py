@@ -42,20 +42,25 @@ MAX_SHOWN = 300  # Of each kind.
 KINDS = {
     "label": (
         "Likely wrong labels",
-        "A classifier that never saw these takes them for another class. The number is how much "
-        "more probable it finds that class. It cannot see a mistake that most of a class shares.",
+        "A classifier that never saw these takes them for another class. It cannot see "
+        "a mistake that most of a class shares.",
     ),
     "less sure": ("Less sure", "It prefers another class for these too, but often wrongly."),
     "duplicate": (
         "Copies",
         "Keep the one on the right: it is rightly labelled, or larger. Those across splits come "
-        "first. The number is the cosine of their features.",
+        "first. A likeness is the cosine of their features, and 1 is the most.",
     ),
     "outlier": (
         "Like no other image",
-        "These may belong to none of the classes. The number is how many standard deviations "
-        "further from its neighbours each is than most images are.",
+        "These may belong to none of the classes. Each is further from its nearest neighbours "
+        "than most images are, by so many standard deviations.",
     ),
+}
+SCORES = {
+    "label": "ahead by {:.0%} in probability",
+    "duplicate": "likeness {:.2f}",
+    "outlier": "{:.1f} deviations further",
 }
 
 
@@ -94,5 +99,6 @@ def render_audit(source: str, audit: Audit) -> str:
         unreadable=audit.unreadable,
         most=MAX_SHOWN,
         describe=describe,
+        scored=lambda finding: SCORES[finding["kind"]].format(finding["score"]),
         image=lambda name: small(audit.images.read(name)),
     )

@@ -220,6 +220,7 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
     task, preprocessing, weights = model.task, model.preprocessing, dict(model.weights)
     config = model.metadata.as_config()
+    config.augment.function = evaluation.if_allowed(config.augment.function, model)
     views = Views.of(config, task, preprocessing, model.module)
     helper = task.helper(model.module, preprocessing.size)
     for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():

@@ -20,9 +20,12 @@ _NOT_TRAINING = tuple(
     for name in (
         "cli/",
         "viz/",
+        "app/",
+        "labelling/",
         "export/",
         "sweeps/",
         "inference/audit.py",
+        "inference/evidence.py",
         "inference/search.py",
         "workdir/curves.py",
         "messages.py",

@@ -9,6 +9,7 @@ import collections
 import csv
 import dataclasses
 import io
+import itertools
 import os
 import re
 import shlex
@@ -21,7 +22,7 @@ from vit_jax.data.examples import UNSPLIT, Source, source_of_files
 from vit_jax.data.sources.folder import PassedOver, find_images
 from vit_jax.data.sources.names import MISSING_LABEL, split_and_rest, tidy_label
 from vit_jax.files import MAX_TABLE_BYTES, read_text
-from vit_jax.messages import InputError, listed, printable, say, say_once
+from vit_jax.messages import InputError, from_cell, listed, printable, say, say_once
 
 # Well-known headers, in lower case and without spaces or punctuation.
 # Every one of PATHS and IDS names the image, so the first that a table has is used.
@@ -38,6 +39,14 @@ _SPLITS = re.compile(r".*split|subset|set|partition|holdout|usage")
 _NEVER_TAGS = ("", "note", "notes", "comment", "comments", "annotator", "confidence", "error")
 _MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), 1) | {"-1": -1}
 _MARKS |= dict.fromkeys(("0", "false", "no", "n", ""), 0)
+# The column that `label` adds says who gave each row's label. See `labelling/sheet.py`.
+STATUS, LABELLED, ACCEPTED, NO_CLASS, REMOVED = (
+    "label_status",
+    "labelled",
+    "accepted",
+    "none",
+    "removed",
+)
 NONE = "none"  # As a key's value, it says that the table has no such column.
 
 
@@ -90,11 +99,15 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
     `split` is that of every row, unless a column says otherwise.
     """
     table = read_table(file, options.path_column)
+    if kind != "masks":
+        table = _without_blank_rows(table, kind, options)
     subjects = _subject_columns(table, options.group)
     split_columns, splits = _splits(table, options, split)
     used = {table.path, *subjects, *split_columns, *table.known(FOLDS)}
     labels = _masks(table, options) if kind == "masks" else _labels(table, kind, options, used)
-    names = table.columns[table.path]
+    names, accepted = table.columns[table.path], np.array(statuses(table)) == ACCEPTED
+    if kind == "optional":  # Such a task makes its own guesses.
+        labels = ["" if is_guess else x for x, is_guess in zip(labels, accepted, strict=True)]
     paths = find_files(table, splits)
     if kind == "tags":
         labels = tags_by_image(paths, labels)
@@ -123,6 +136,7 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
         {n: [(paths[r], labels[r]) for r in x] for n, x in by_split.items()}, dense=kind == "masks"
     )
     hints = {f"subject:{table.header[n]}": np.array(table.columns[n]) for n in subjects}
+    hints |= {ACCEPTED: accepted} if accepted.any() and kind != "optional" else {}
     if options.group != NONE and (folds := table.known(FOLDS)):
         hints["given fold"] = np.array(cells := table.columns[folds[0]])
         if blank := [row for row, x in enumerate(cells) if not x and splits[row] == UNSPLIT]:
@@ -131,6 +145,56 @@ def open_table(file: Path, kind: str, options: TableOptions, split: str = UNSPLI
         name: x.with_columns({key: cells[by_split[name]] for key, cells in hints.items()})
         for name, x in source.items()
     }
+
+
+# A table that is only partly labelled.
+
+
+def statuses(table: Table) -> list[str]:
+    """Gives each row's status. A label that was typed into a blank row is the user's."""
+    if not (found := table.known((plain(STATUS),))):
+        return [""] * len(table.lines)
+    cells, labels = table.columns[found[0]], table.columns[own_label_column(table)]
+    for row, cell in enumerate(cells):
+        if cell.lower() not in ("", LABELLED, ACCEPTED, NO_CLASS, REMOVED):
+            raise InputError(
+                f"{table.where(row)} has the {STATUS} {cell!r}. It must be {LABELLED}, {ACCEPTED}, "
+                f"{NO_CLASS}, {REMOVED} or blank."
+            )
+    kept = {True: {ACCEPTED, REMOVED}, False: {NO_CLASS, REMOVED}}  # By whether there is a label.
+    return [
+        cell.lower() if cell.lower() in kept[bool(label)] else LABELLED if label else ""
+        for cell, label in zip(cells, labels, strict=True)
+    ]
+
+
+def own_label_column(table: Table) -> int:
+    if not (found := table.known(("label", "tags"))):
+        raise InputError(f"{table.file} has a {STATUS}, and no column label or tags. Put it back.")
+    return found[0]
+
+
+def _without_blank_rows(table: Table, kind: str, options: TableOptions) -> Table:
+    """In a table of anyone else's, a few blank labels are more likely slips, and are refused."""
+    if table.known((plain(STATUS),)):
+        wanted = {LABELLED, ACCEPTED, *{"tags": [NO_CLASS], "optional": [""]}.get(kind, ())}
+        keep = [status in wanted for status in statuses(table)]
+    elif (
+        kind == "required"
+        and len(known := _given_labels(table, options) or table.known(LABELS)) == 1
+    ):
+        keep = list(map(bool, cells := table.columns[known[0]]))
+        if 2 * sum(keep) > len(keep) or len(set(cells) - {""}) < 2:
+            return table
+    else:
+        return table
+    if not any(keep):
+        raise InputError(f"{table.file} has no labels yet. Give some, with the label command.")
+    if not all(keep):
+        say_once(f"Leaving out the {keep.count(False):,} row(s) of {table.file} with no label.")
+    columns = [list(itertools.compress(cells, keep)) for cells in table.columns]
+    lines = list(itertools.compress(table.lines, keep))
+    return dataclasses.replace(table, lines=lines, columns=columns)
 
 
 # The cells.
@@ -159,7 +223,7 @@ def read_table(file: Path, path_column: str = "") -> Table:
 
     _, separator, index, header = best
     rows = [row for row in _rows(file, text, separator)[index + 1 :] if row[1] != header]
-    if "label1" in map(plain, header):
+    if {"label1", plain(STATUS)} & {*map(plain, header)}:
         rows = _as_typed(file, header, rows)
     if not rows:
         raise InputError(f"{file} has a header and no rows. Add a row for each image.")
@@ -225,13 +289,13 @@ def _holds_rows(table: Table, cell: str, separator: str) -> bool:
 def _as_typed(
     file: Path, header: list[str], rows: list[tuple[int, list[str]]]
 ) -> list[tuple[int, list[str]]]:
-    """Undoes what `predict --csv` added: the apostrophes, and the rows of unreadable images."""
+    """Undoes what a table of ours adds: the apostrophes, and the rows of unreadable images."""
     named = [dict(zip(map(plain, header), cells, strict=False)) for _, cells in rows]
     failed = [bool(row.get("error") and not row.get("label1")) for row in named]
     if any(failed):
         say_once(f"Leaving out the {sum(failed)} row(s) of {file} that have an error and no label.")
     return [
-        (line, [re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell) for cell in cells])
+        (line, list(map(from_cell, cells)))
         for (line, cells), bad in zip(rows, failed, strict=True)
         if not bad
     ]
@@ -358,6 +422,8 @@ def _given_labels(table: Table, options: TableOptions) -> list[int]:
 def _labels(table: Table, kind: str, options: TableOptions, used: set[int]) -> list[str]:
     """Gives each row's label. Several tags are joined by semicolons."""
     columns = _given_labels(table, options)
+    if not options.label_column and table.known((plain(STATUS),)):
+        return list(map(tidy_label, table.columns[own_label_column(table)]))
     if not options.label_column:
         columns = _label_columns(table, kind, used)
     if len(columns) != 1 or (kind == "tags" and None not in marks_of(table.columns[columns[0]])):

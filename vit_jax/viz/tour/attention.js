@@ -10,7 +10,7 @@ function headMenu(parent) {
   menu(parent, "Head", "head", () => range(model.heads).map((head) => [head, head]));
 }
 
-// The weight is the recorded one. The rest spells out the product of the recorded vectors.
+// It spells out the product of the recorded vectors, and the weight that came of it.
 function pairPanel(parent) {
   const panel = element("div", { class: "pair" });
   parent.append(panel);
@@ -41,8 +41,9 @@ function pairPanel(parent) {
       lines.push(["score", `Score: ${how}`, product / Math.sqrt(q.length) + (bias ?? 0)]);
     }
     lines.push(["weight", weight ? "Weight, after the softmax" : "Weight: masked, or too small", weight]);
+    const digits = (value) => 4 + Math.max(0, Math.floor(Math.log10(Math.abs(value)))); // The softmax needs a score's decimals.
     steps.replaceChildren(
-      ...lines.flatMap(([name, text, value]) => [element("dt", {}, text), element("dd", { class: name }, number(value))]),
+      ...lines.flatMap(([name, text, value]) => [element("dt", {}, text), element("dd", { class: name }, number(value, digits(value)))]),
     );
   };
 }

@@ -59,7 +59,7 @@ function showPatches(row) {
 }
 
 function showVector(draw, title, values) {
-  const first = [...values.slice(0, 3)].map(number).join(", ");
+  const first = [...values.slice(0, 3)].map((x) => number(x)).join(", ");
   draw(`${title} begins ${first}. Its first ${values.length} numbers:`, values, values.length, "signed");
 }
 
@@ -149,7 +149,7 @@ function showAnswer(table) {
     const most = model.has_probabilities ? 1 : largest(values.values);
     const cell = (value) => {
       const share = percent(Math.abs(value) / most);
-      return element("td", { style: `background: linear-gradient(90deg, #a8cdf0 ${share}, #f6f6f8 0) content-box` }, shownValue(value));
+      return element("td", { style: `background: linear-gradient(90deg, #a8cdf0 ${share}, #f6f6f8 0) content-box, white` }, shownValue(value));
     };
     const rows = classes.map((name, index) => [
       element("th", { scope: "row" }, name),

@@ -12,13 +12,20 @@ import numpy as np
 from vit_jax import own_code
 from vit_jax.data.neighbours import unit
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.evidence import cell_grid, evidence_in, in_users_units
 from vit_jax.messages import printable
 from vit_jax.own_code import PACKAGE
 from vit_jax.viz import attention
-from vit_jax.viz.evidence import cell_grid, evidence_in, in_users_units
 from vit_jax.viz.explain import chosen, class_number
 from vit_jax.viz.pages import uri
-from vit_jax.viz.tour.page import all_packed, budget_that_fits, layer_of, page_of, recording_heads
+from vit_jax.viz.tour.page import (
+    all_packed,
+    budget_that_fits,
+    layer_of,
+    packed_layer,
+    page_of,
+    recording_heads,
+)
 from vit_jax.workdir.modules import classes_in
 
 TOP_CLASSES = 5
@@ -149,7 +156,6 @@ class _Inside:
             for n in self.budget.layers
         ]
         rounded = {
-            "layers": layers,
             "embedded": found["embedded"][rows, :CHANNELS],
             "positions": positions[:, :CHANNELS],
             "positionLikeness": _likeness(positions) if positions.any() else None,
@@ -157,6 +163,7 @@ class _Inside:
         }
         rollout = self.seen.on_grid(attention.rollout(found["weights"]))
         case = all_packed(rounded, self.budget.bits) | all_packed({"rollout": rollout})
+        case["layers"] = [packed_layer(layer, self.budget.bits) for layer in layers]
         return case, found["by_layer"]
 
 

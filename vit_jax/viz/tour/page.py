@@ -108,14 +108,38 @@ def budget_that_fits(numbers_in_a_layer: int, depth: int, wanted: int | None = N
     return Budget(bits, sorted(layers.tolist()), depth)
 
 
+def rounded(array: np.ndarray, bits: int) -> np.ndarray:
+    words, spare = np.ascontiguousarray(array, "<f4").view("<u4"), EXACT - bits
+    return ((words + (1 << spare >> 1)) >> spare << spare).astype("<u4").view("<f4")
+
+
 def packed(array: np.ndarray, bits: int = EXACT) -> dict[str, Any]:
     """Packs an array as all first bytes, then all second bytes and so on, which compresses well."""
-    words, spare = np.ascontiguousarray(array, "<f4").reshape(-1).view("<u4"), EXACT - bits
-    words = (words + (1 << spare >> 1)) >> spare << spare
-    planes = words.astype("<u4").view(np.uint8).reshape(-1, 4).T
+    planes = rounded(array, bits).reshape(-1).view(np.uint8).reshape(-1, 4).T
     packer = zlib.compressobj(strategy=zlib.Z_RLE)
     data = b"".join(packer.compress(x.tobytes()) + packer.flush(zlib.Z_FULL_FLUSH) for x in planes)
     return {"shape": array.shape, "packed": base64.b64encode(data + packer.flush()).decode()}
+
+
+def packed_layer(layer: dict[str, Any], bits: int) -> dict[str, Any]:
+    """Packs what `layer_of` gave. A rounded page computes a plain layer's weights itself.
+
+    The softmax magnifies an error in a score, so weights that were rounded on their own would not
+    follow from the scores beside them. The queries and keys get the bits that keep the weights as
+    exact as the page promises, which still takes less room than the weights would.
+    """
+    if bits == EXACT or not layer.get("plain"):
+        return all_packed(layer, bits)
+    names, true = [name for name in ("query", "key", "bias") if name in layer], layer["weights"]
+
+    def is_enough(more: int) -> bool:
+        weights = _weights(true, {name: np.float64(rounded(layer[name], more)) for name in names})
+        return np.allclose(weights, true, rtol=2.0 ** -(bits + 1), atol=1e-12)
+
+    enough = next(filter(is_enough, range(bits + 2, EXACT, 2)), EXACT)
+    others = {name: x for name, x in layer.items() if name not in (*names, "weights")}
+    others |= {} if true.all() else {"mask": np.float32(true > 0)}
+    return all_packed(others, bits) | {name: packed(layer[name], enough) for name in names}
 
 
 def all_packed(tree: Any, bits: int = EXACT) -> Any:
@@ -152,6 +176,12 @@ def layer_of(weights: np.ndarray, recorded: dict[str, np.ndarray]) -> dict[str, 
     query, key = recorded.get("query"), recorded.get("key")
     if query is None or key is None or (*query.shape[:2], key.shape[1]) != weights.shape:
         return {"weights": weights}
-    scores = query @ key.mT * query.shape[-1] ** -0.5 + recorded.get("bias", 0)
-    expected = special.softmax(np.where(weights > 0, scores, -1e30), axis=-1)
-    return recorded | {"weights": weights, "plain": bool(np.allclose(expected, weights, atol=1e-3))}
+    is_plain = np.allclose(_weights(weights, recorded), weights, atol=1e-3)
+    return recorded | {"weights": weights, "plain": bool(is_plain)}
+
+
+def _weights(like: np.ndarray, vectors: dict[str, Any]) -> np.ndarray:
+    """Follows the equation, and masks the pairs that have no weight in `like`."""
+    query, key = vectors["query"], vectors["key"]
+    scores = query @ key.mT * query.shape[-1] ** -0.5 + vectors.get("bias", 0)
+    return special.softmax(np.where(like > 0, scores, -1e30), axis=-1)

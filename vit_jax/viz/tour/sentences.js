@@ -12,7 +12,7 @@ function showKind(kind, controls, row) {
   menu(controls, "Key", key, () => [...words()[1].entries()]);
 
   const table = element("table", { class: "words" });
-  const scroller = element("div", { class: "scroll" }, table);
+  const scroller = element("div", { class: "scroll weights" }, table);
   row.append(scroller);
   const pair = pairPanel(row);
   pickable(
@@ -22,6 +22,9 @@ function showKind(kind, controls, row) {
     ({ target }) => (target.tagName === "TD" ? [target.parentNode.sectionRowIndex, target.cellIndex - 1] : null),
     () => ({ cell: [chosen[query], chosen[key]], size: words().map((list) => list.length) }),
   );
+
+  const follow = () => table.querySelector(".chosen").scrollIntoView({ block: "nearest", inline: "nearest" });
+  scroller.addEventListener("keydown", ({ key }) => key.startsWith("Arrow") && follow());
 
   let shown;
   onChange((state) => {
@@ -34,11 +37,13 @@ function showKind(kind, controls, row) {
     shown = state.case;
     const layer = layerIn(state)[kind];
     const weights = layer.weights.at(state.head).values;
+    // In a long sentence every weight is small, so each row has a scale of its own.
+    const most = queries.map((_, row) => largest(layer.weights.at(state.head, row).values));
     table.querySelectorAll("td").forEach((cell, index) => {
-      cell.style.background = weights[index] ? `rgb(${colourOf(weights[index], "amount", 1)})` : "";
+      cell.style.background = weights[index] ? `rgb(${colourOf(weights[index], "amount", most[Math.floor(index / keys.length)])})` : "";
       cell.classList.toggle("chosen", index === state[query] * keys.length + state[key]);
     });
-    const title = `The query of “${queries[state[query]]}”, and the key of “${keys[state[key]]}”. Yellow is a weight of 1.`;
+    const title = `The query of “${queries[state[query]]}”, and the key of “${keys[state[key]]}”. Yellow is each row's largest weight, here ${number(most[state[query]])}.`;
     pair(title, layer, state.head, state[query], state[key]);
   });
 }

@@ -11,7 +11,7 @@ from vit_jax.inference.translator import Translator
 from vit_jax.messages import printable
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.explain import chosen, translated
-from vit_jax.viz.tour.page import all_packed, budget_that_fits, layer_of, page_of, recording_heads
+from vit_jax.viz.tour.page import budget_that_fits, layer_of, packed_layer, page_of, recording_heads
 
 KINDS = {
     "encoder": ("encoder", "attn"),
@@ -52,8 +52,9 @@ def sentence_page(
                 path = f"{stack}_{index}", name
                 if (*path, "attention") not in sown:
                     raise NoAttention("This model's layers do not sow their attention weights.")
-                kinds[kind] = layer_of(sown[*path, "attention"][0][0], recorded.get(path, {}))
-        cases.append(case | {"layers": all_packed(layers, budget.bits)})
+                found = layer_of(sown[*path, "attention"][0][0], recorded.get(path, {}))
+                kinds[kind] = packed_layer(found, budget.bits)
+        cases.append(case | {"layers": layers})
     about = {"budget": budget, "heads": module.num_heads}
     about |= {"start": {"layer": budget.layers[-1] if layer is None else layer, "head": head or 0}}
     return page_of("sentences", title, model, about | {"module": module}, cases)

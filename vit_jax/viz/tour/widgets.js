@@ -104,32 +104,72 @@ function pickable(target, title, meaning, cellAt, place) {
   });
 }
 
-// Numbers the sections, and links each to the next and to the bar at the top.
-function guideTour() {
+// The address says where the reader is, as in #evidence or #evidence/2 for the second case.
+const addressOf = (id, index = chosen.case) => `#${id}${index ? `/${index + 1}` : ""}`;
+
+// Numbers the sections, links each to the next and to the bar at the top, and follows the address.
+function guideTour(open) {
   const sections = [...document.querySelectorAll("section")];
+  const linkTo = (section, text) => {
+    const link = element("a", {}, text);
+    onChange(() => (link.href = addressOf(section.id)));
+    return link;
+  };
   const links = sections.map((section, index) => {
     const title = `${index + 1}. ${section.dataset.title}`;
     section.prepend(element("h2", {}, title));
-    sections[index - 1]?.append(element("a", { href: `#${section.id}` }, `Next: ${section.dataset.title}`));
-    return element("a", { href: `#${section.id}` }, title);
+    sections[index - 1]?.append(linkTo(section, `Next: ${section.dataset.title}`));
+    return linkTo(section, title);
   });
-  document.querySelector("nav").append(...links);
-  const mark = () => {
-    const reached = sections.findLastIndex((section) => section.getBoundingClientRect().top < innerHeight / 2);
-    links.forEach((link, index) => (link.ariaCurrent = index === Math.max(reached, 0) ? "step" : null));
-    links[0].parentNode.scrollLeft = links[Math.max(reached, 0)].offsetLeft - innerWidth / 3;
+  const stages = element("div", { class: "stages" }, ...links);
+  const select = element("select", { "aria-label": document.querySelector("#cases legend").textContent }, ...cases.map(({ name }) => new Option(name)));
+  document.querySelector("nav").append(cases.length > 1 ? select : "", stages);
+
+  let stage = "";
+  const turnTo = (index) => {
+    history.pushState(null, "", addressOf(stage, index));
+    open(index);
   };
+  select.addEventListener("change", () => turnTo(select.selectedIndex));
+  onChange((state) => {
+    select.selectedIndex = state.case;
+    document.querySelectorAll("#cases input")[state.case].checked = true;
+  });
+
+  let settling;
+  const mark = () => {
+    const reached = scrollY ? sections.findLastIndex((section) => section.getBoundingClientRect().top < innerHeight / 3) : -1;
+    links.forEach((link, index) => (link.ariaCurrent = index === Math.max(reached, 0) ? "step" : null));
+    stages.scrollLeft = links[Math.max(reached, 0)].offsetLeft - stages.offsetLeft - stages.clientWidth / 3;
+    stage = sections[reached]?.id ?? "";
+    clearTimeout(settling);
+    const { hash } = location; // If it changes meanwhile, the reader has gone elsewhere.
+    settling = setTimeout(() => hash === location.hash && history.replaceState(null, "", addressOf(stage)), 150);
+  };
+  const follow = () => {
+    const [id, which] = location.hash.slice(1).split("/");
+    const index = cases[which - 1] ? which - 1 : 0;
+    if (index !== chosen.case || !document.body.dataset.ready) open(index);
+    const section = sections.find((each) => each.id === id);
+    section ? section.scrollIntoView() : scrollTo(0, 0);
+    mark();
+  };
+  history.scrollRestoration = "manual"; // The sections are empty until the numbers are unpacked.
   addEventListener("scroll", mark);
-  mark();
+  addEventListener("hashchange", follow);
+  stages.addEventListener("click", ({ target }) => target.hash === location.hash && follow());
+  return { turnTo, follow };
 }
 
 // `opening(case)` gives what is chosen when the reader turns to that image or sentence.
 async function start(build, labelOf, opening) {
   await unpackAll(cases);
   const open = (index) => choose({ case: index, ...opening(cases[index]) });
-  radios(document.getElementById("cases"), "case", cases.map(labelOf), 0, open);
   build((id, part) => document.querySelector(`#${id} ${part}`));
-  guideTour();
-  open(0);
+  const { turnTo, follow } = guideTour(open);
+  radios(document.getElementById("cases"), "case", cases.map(labelOf), 0, turnTo);
+  follow();
+  await Promise.allSettled([...document.images].map((image) => image.decode()));
+  follow(); // The images have given the sections their heights.
   document.body.dataset.ready = "true";
 }

@@ -11,14 +11,16 @@ piece, since a model has never seen an image of scattered patches, and answers a
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import special
 
-from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.tasks import Task
+
+if TYPE_CHECKING:
+    from vit_jax.inference.classifier import Classifier
 
 STEPS = 16  # In each order.
 STEPS_IF_LARGE, LARGE = 6, 10**7  # Parameters.
@@ -48,8 +50,13 @@ class _PartlyMasked:
         return np.where(self.shown[rows][:, self.cells, None], self.pixels, self.fill)
 
 
-def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
-    """For an image that has been through `preprocessing.fit`. The fill is the mean colour."""
+def evidence_in(
+    model: "Classifier", pixels: np.ndarray, outputs: Callable[[Any], np.ndarray] | None = None
+) -> Evidence:
+    """For an image that has been through `preprocessing.fit`. The fill is the mean colour.
+
+    `outputs` takes the place of `model.outputs`.
+    """
     grid = cell_grid(model)
     down, across = (np.arange(n) * cells // n for n, cells in zip(pixels.shape, grid, strict=False))
     large = sum(x.size for x in model.weights.values()) > LARGE
@@ -61,7 +68,7 @@ def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
     fill = 255 * np.array(model.preprocessing.mean)
     fill = (fill if model.preprocessing.values else fill.round()).astype(pixels.dtype)
     images: Any = _PartlyMasked(pixels, fill, down[:, None] * grid[1] + across, different)
-    scores = model.runner.run(pick_outputs, images, "Evidence").astype(float)
+    scores = (outputs(images) if outputs else model.outputs(images, "Evidence")).astype(float)
     if (task := model.task).categorical:
         scores = log_odds(scores)
     elif task.finished != "probabilities":  # A tag's logit is its log-odds already.
@@ -74,7 +81,7 @@ def evidence_in(model: Classifier, pixels: np.ndarray) -> Evidence:
     return Evidence(np.mean(gains, axis=0).T.reshape(-1, *grid), scores[0, -1], scores[0, 0])
 
 
-def cell_grid(model: Classifier) -> tuple[int, int]:
+def cell_grid(model: "Classifier") -> tuple[int, int]:
     rows, columns = size = model.preprocessing.size
     if grid := model.backbone.grid:
         return grid

@@ -1,0 +1,160 @@
+"""What `label` saves, how well it knows its own accuracy, and how `serve` bears a load."""
+
+import argparse
+import http.client
+import json
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import numpy as np
+import psutil
+from scipy import stats
+from sklearn.linear_model import LogisticRegression
+
+import vit_jax
+from benchmarks import harness
+from vit_jax.data.sources.folder import find_images
+
+BUDGETS = (40, 100, 200, 400)
+
+
+def choosing() -> None:
+    """Plays a user who labels what `label` asks for, beside one who labels at random.
+
+        python -m benchmarks.apps choosing FOLDER_OF_CLASSES
+
+    Each seed takes nine tenths of the folder as its pool. The error is on the pool's unlabelled
+    images, by `label`'s own head and by a logistic regression, which took no part in the choice.
+    """
+    with vit_jax.Labelling(sys.argv[1], label_column="none") as session:
+        list(session.compute_features())
+        truth = np.array([Path(path).parent.name for path in session.paths])
+        features, everything = session._features, np.arange(len(truth))
+        for name in np.unique(truth):
+            session.add_class(name)
+
+        def give(rows: np.ndarray) -> None:
+            for name in np.unique(truth[rows]):
+                session.label(rows[truth[rows] == name].tolist(), name)
+
+        def measure() -> list[float]:
+            blank, done = session.having(status=""), session.having(status="labelled")
+            started, summary = time.perf_counter(), session.summary()
+            seconds = time.perf_counter() - started
+            guesses = [x["suggestion"] for x in session.images(blank)]
+            other = LogisticRegression(C=100, max_iter=1000).fit(features[done], truth[done])
+            errors = [np.mean(x != truth[blank]) for x in (guesses, other.predict(features[blank]))]
+            return [*errors, *(1 - np.array(summary["accuracy"])), seconds]
+
+        found: dict[tuple[str, int], list[list[float]]] = {}
+        for seed in range(5):
+            order = np.random.default_rng(seed).permutation(everything)
+            for how in ("chosen", "at random"):
+                session.mark(everything.tolist(), "")
+                session.mark(order[len(order) * 9 // 10 :].tolist(), "removed")
+                for count in range(20, BUDGETS[-1] + 1, 20):
+                    give(
+                        np.array(session.worth_labelling(20))
+                        if how == "chosen"
+                        else order[count - 20 : count]
+                    )
+                    if count in BUDGETS:
+                        found.setdefault((how, count), []).append(measure())
+
+    rows = []
+    for (how, count), runs in found.items():
+        error, other, estimate, high, low, seconds = np.array(runs).T
+        cells = [f"{x.mean():.1%} ± {100 * x.std(ddof=1):.1f}" for x in (error, other, estimate)]
+        covered = ((low <= error) & (error <= high)).sum()
+        rows.append([f"{count}, {how}", *cells, f"{covered} of 5", f"{seconds.max():.2f} s"])
+    header = [
+        "labels",
+        "error",
+        "by logistic regression",
+        "its estimate",
+        "in its interval",
+        "to learn",
+    ]
+    harness.print_table(header, rows)
+    for column, name in enumerate(header[1:3]):
+        gaps = np.subtract(found["chosen", 200], found["at random", 400])[:, column] * 100
+        low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
+        print(
+            f"200 chosen less 400 at random, {name}: {gaps.mean():+.1f} ({low:+.1f} to {high:+.1f})"
+        )
+
+
+def serving() -> None:
+    """Loads `serve` on loopback with 16 clients, in rounds that alternate with `predict`.
+
+        python -m benchmarks.apps serving MODEL IMAGES [--rounds=5] [--requests=10000]
+
+    `predict`'s rate is that of its output's lines, after its first batch, so start-up is left out.
+    """
+    parser = argparse.ArgumentParser(description=serving.__doc__)
+    parser.add_argument("model")
+    parser.add_argument("images")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--requests", type=int, default=10_000)
+    args = parser.parse_args()
+    files = list(find_images(args.images))[:448]
+    bodies = [Path(file).read_bytes() for file in files]
+
+    def predict() -> tuple[float, list[list[float]]]:
+        command = [sys.executable, "-u", harness.MAIN[1], "predict", args.model, *files, "--json"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            lines = [(time.perf_counter(), json.loads(line)) for line in process.stdout]
+        rate = (len(lines) - 64) / (lines[-1][0] - lines[63][0])
+        return rate, [line["probabilities"] for _, line in lines]
+
+    def client(numbers: range) -> list[tuple[int, float, list[float]]]:
+        connection, answers = http.client.HTTPConnection(address.hostname, address.port), []
+        for number in numbers:
+            started = time.perf_counter()
+            connection.request("POST", "/predict", bodies[number % len(bodies)])
+            found = json.load(connection.getresponse())["probabilities"]
+            answers.append((number % len(bodies), time.perf_counter() - started, found))
+        return answers
+
+    command = [*harness.MAIN, "serve", args.model, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address, rows, each = (
+                urlsplit(server.stdout.readline()),
+                [],
+                args.requests // args.rounds,
+            )
+            for number in range(1, args.rounds + 1):
+                alone, expected = predict()
+                started = time.perf_counter()
+                with ThreadPoolExecutor(16) as pool:
+                    parts = pool.map(client, (range(n, each, 16) for n in range(16)))
+                    answers = [answer for part in parts for answer in part]
+                rate = each / (time.perf_counter() - started)
+                gap = max(np.abs(np.subtract(x, expected[n])).max() for n, _, x in answers)
+                latency = statistics.median(seconds for _, seconds, _ in answers)
+                memory = psutil.Process(server.pid).memory_info().rss / 1e6
+                rows.append([number * each, f"{alone:.1f}", f"{rate:.1f}", f"{rate / alone:.2f}"])
+                rows[-1] += [f"{latency:.2f} s", f"{memory:.0f} MB", f"{gap:.0e}"]
+        finally:
+            server.terminate()
+    print(harness.machine())
+    header = [
+        "requests",
+        "predict, images/s",
+        "serve",
+        "ratio",
+        "median wait",
+        "memory",
+        "largest gap",
+    ]
+    harness.print_table(header, rows)
+
+
+if __name__ == "__main__":
+    harness.choose(choosing, serving)

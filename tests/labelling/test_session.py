@@ -1,0 +1,198 @@
+"""Labelling from Python and by --next, and the file of labels as a SOURCE."""
+
+import csv
+import errno
+import json
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
+from tests.tasks.test_transfer import config
+from vit_jax.data.sources import open_source
+from vit_jax.messages import InputError, RunError
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return vit_jax.load(trained)
+
+
+@pytest.fixture
+def session(model, tmp_path):
+    """Thirty unlabelled images, of which 0 to 9 are blue, 10 to 19 green and the rest red."""
+    folder = write_colours(tmp_path / "images", 10, seed=7)
+    with vit_jax.Labelling(folder, tmp_path / "labels.csv", model, label_column="none") as opened:
+        for name in COLOURS:
+            opened.add_class(name)
+        yield opened
+
+
+def stored(session):
+    with open(session.sheet.file, encoding="utf-8-sig") as file:
+        return [tuple(row[1:3]) for row in csv.reader(file)][1:]
+
+
+def labels_in(file, kind="required"):
+    (found,) = open_source(str(file), labels=kind).values()
+    return {Path(found.ids[row]).name: found.label(row) for row in range(len(found))}
+
+
+def with_suggestions(session):
+    list(session.compute_features())
+    for n, name in enumerate(COLOURS):
+        session.label(range(10 * n, 10 * n + 5), name)
+    for name in COLOURS:
+        session.accept(session.suggested(name)[:4], name)
+    return session.sheet.file
+
+
+def test_every_action_is_in_the_file_and_can_be_undone(session, tmp_path):
+    images, states, tickets = snapshot(tmp_path / "images"), [stored(session)], []
+    for action in (
+        lambda: session.label([0, 1], "blue"),
+        lambda: session.mark([1, 2], "none"),
+        lambda: session.accept([0, 3], "red"),
+        lambda: session.rename_class("blue", "=1+1"),
+        lambda: session.rename_class("red", "green"),
+    ):
+        tickets.append(action())
+        states.append(stored(session))
+    expected = [("'=1+1", "labelled"), ("", "none"), ("", "none"), ("green", "accepted"), ("", "")]
+    assert states.pop()[:5] == expected
+    assert labels_in(session.sheet.file) == {"0.png": "=1+1", "3.png": "green"}
+    for ticket in reversed(tickets):
+        session.undo(ticket)
+        assert stored(session) == states.pop()
+    assert session.sheet.classes == list(COLOURS)
+    assert snapshot(tmp_path / "images") == images
+
+
+def test_other_tabs_programs_and_restarts_lose_nothing(session, model, tmp_path):
+    first = session.label([0, 1], "blue")
+    session.label([1], "red")
+    session.undo(first)
+    assert stored(session)[:2] == [("", ""), ("red", "labelled")]
+    with pytest.raises(InputError, match="Another label has"):
+        vit_jax.Labelling(tmp_path / "images", session.sheet.file, model)
+
+    file = session.sheet.file  # As a spreadsheet saves it, with a typed label and a new column.
+    text = (
+        file.read_text()
+        .replace("audited", "audited,note")
+        .replace("2.png,,,", "2.png,teal,,,hm", 1)
+    )
+    file.write_text(text.replace(",", ";"), "utf-8-sig", newline="\r\n")
+    session.label([3], "blue")
+    assert "2.png,teal,labelled,,hm" in file.read_text()
+    session.close()
+    (tmp_path / "images/blue/1.png").unlink()
+    save(scene(0), tmp_path / "images/new.png")
+    with vit_jax.Labelling(tmp_path / "images", file, model, label_column="none") as again:
+        assert again.summary()["classes"] == [["blue", 1], ["green", 0], ["red", 1], ["teal", 1]]
+        assert len(stored(again)) == 31
+
+
+def test_a_full_disk_refuses_the_action_and_keeps_the_rest(session):
+    session.label([0], "blue")
+    before, full = stored(session), OSError(errno.ENOSPC, "No space left on device")
+    with (
+        mock.patch("os.fsync", side_effect=[None, full, None]),
+        pytest.raises(RunError, match="full"),
+    ):
+        session.label([0, 1], "red")
+    assert stored(session) == before and session.having("red") == []
+    session.label([1], "red")
+    assert stored(session)[:2] == [("blue", "labelled"), ("red", "labelled")]
+
+
+@pytest.mark.parametrize("name", ["", "Blue", "a;b", "N/A", "x" * 101])
+def test_a_name_that_training_would_refuse_is_refused_at_once(session, name):
+    with pytest.raises(InputError):
+        session.add_class(name)
+
+
+def test_odd_names_come_back_and_a_users_table_is_never_written(model, tmp_path):
+    names = ["=cmd.png", ' a, "b".png', "é;-x.png", "<b>.png"]
+    for name in [*names, "line\nbreak.png"]:
+        save(scene(0), tmp_path / name)
+    with vit_jax.Labelling(tmp_path, tmp_path / "a.csv", model, tags=True) as session:
+        for tag in ("golden retriever", "+x"):
+            session.add_class(tag)
+            session.label(range(4), tag)
+        session.label([session.paths.index(str(tmp_path / names[0]))], "+x")
+        session.mark([session.paths.index(str(tmp_path / names[1]))], "none")
+    tags = ["golden retriever", "", "+x;golden retriever", "+x;golden retriever"]
+    assert labels_in(tmp_path / "a.csv", "tags") == dict(zip(names, tags, strict=True))
+    (theirs := tmp_path / "b.csv").write_text("path,label\n<b>.png,cat\n")
+    with pytest.raises(InputError, match="stays as it is"):
+        vit_jax.Labelling(theirs, theirs, model)
+    assert theirs.read_text() == "path,label\n<b>.png,cat\n"
+
+
+def test_next_takes_a_table_with_blanks_and_gives_the_pages_choice(cli, trained, model, tmp_path):
+    files = sorted(write_colours(tmp_path, 10, seed=7).rglob("*.png"))
+    lines = [f"{x},{x.parent.name if x.stem in '01' else ''}\n" for x in files]
+    (table := tmp_path / "pool.csv").write_text("path,label\n" + "".join(lines))
+    files[5].write_text("damaged")
+    status, out, err = cli("label", table, "--next=4", "--json", f"--model={trained}")
+    found = list(map(json.loads, out.splitlines()))
+    assert (status, len(found), "5.png: not an image" in err) == (0, 4, True)
+    assert all(Path(x["path"]).stem not in "01" for x in found)
+    assert all(x["suggestion"] == Path(x["path"]).parent.name for x in found)
+    assert found == vit_jax.Labelling(table, model=model).next(4)
+    assert len(open_source(str(table))["all"]) == 6
+
+
+def test_suggestions_are_never_scored_nor_trained_on_beside_a_held_out_label(session, model):
+    file = with_suggestions(session)
+    own = {session.paths[n] for n in session.having(status="labelled")}
+    assert all(Path(session.paths[n]).parent.name == x for x in COLOURS for n in session.having(x))
+    keys = {"data.group": "none"}
+    held_out = splits_of(tiny_config(file, keys))
+    assert {*held_out["train"].ids, *held_out["val"].ids} == own
+    folds = splits_of(tiny_config(file, keys), cross_validation=True)
+    assert (len(folds["train"]), set(folds["val"].ids)) == (27, own)
+    assert len(splits_of(tiny_config(file, keys | {"data.hold_out": False}))["train"]) == 27
+    assert model.evaluate(file)["examples"] == 15
+
+
+@pytest.mark.slow
+def test_a_probes_score_owes_nothing_to_accepted_suggestions(session, trained, tmp_path):
+    def probe(name):
+        keys = {"data.group": "none", "data.source": shutil.copy(file, tmp_path / f"{name}.csv")}
+        results = vit_jax.train(config("linear_probe", file, trained, keys), tmp_path / name)
+        return results, vit_jax.load(tmp_path / name)
+
+    file = with_suggestions(session)
+    (results, right) = probe("right")
+    file.write_text(file.read_text().replace("blue,accepted", "red,accepted"))
+    other, wrong = probe("wrong")
+    assert (results["val_examples"], results["folds"]) == (15, 5)
+    assert other["val_loss"] == results["val_loss"] == pytest.approx(right.evaluate()["loss"])
+    assert not np.allclose(right.weights["params/head/kernel"], wrong.weights["params/head/kernel"])
+
+
+def test_the_audits_findings_are_settled_once(model, tmp_path):
+    folder = write_colours(tmp_path / "images", 10, seed=7)
+    (folder / "red/0.png").rename(folder / "blue/stray.png")
+    save(scene(1), folder / "green/a.png")
+    save(scene(1, 32), folder / "green/b.png")
+
+    def opened():
+        session = vit_jax.Labelling(folder, tmp_path / "labels.csv", model, group="none")
+        session.audit()
+        return session
+
+    with opened() as session:
+        for x in session.findings():
+            if x in session.findings():
+                session.settle(x["id"], x["kind"], x["path"].endswith(("stray.png", "b.png")))
+    found = labels_in(tmp_path / "labels.csv")
+    assert (found["stray.png"], "a.png" in found, "b.png" in found) == ("red", True, False)
+    with opened() as session:
+        assert not [x for x in session.findings() if x["path"].endswith(("stray.png", "b.png"))]

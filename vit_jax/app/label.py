@@ -1,0 +1,129 @@
+"""`label`: a `vit_jax.Labelling` behind HTTP, for the page in `static/label.js`."""
+
+import secrets
+import threading
+from typing import Annotated, Any, Literal
+
+from fastapi import Body, FastAPI, Header, HTTPException, Query, Response
+from pydantic import BaseModel
+
+import vit_jax
+from vit_jax.app.server import new_app
+
+MAX_BYTES = 4 * 2**20  # The numbers of all the images fit.
+BATCH = 24  # Images to label next. It fills rows of 2, 3, 4, 6, 8 or 12.
+
+
+class Action(BaseModel):
+    do: Literal["add_class", "rename_class", "delete_class", "label", "mark", "accept", "settle"]
+    ids: list[int] = []
+    name: str = ""
+    to: str = ""
+    agree: bool = False
+
+
+class Background:
+    """Computes the features, and then audits, while the page is in use."""
+
+    def __init__(self, session: Any) -> None:
+        self.session, self.doing, self.problem = session, "", ""
+        self._lock = threading.Lock()
+
+    def start(self, *, audit: bool) -> None:
+        if self._lock.acquire(blocking=False):
+            self.doing, self.problem = "features", ""
+            threading.Thread(target=self._work, args=(audit,), daemon=True).start()
+
+    def _work(self, audit: bool) -> None:
+        try:
+            for _ in self.session.compute_features():
+                pass
+            if audit:
+                self.doing = "audit"
+                self.session.audit()
+        except Exception as error:  # The page shows it, and labelling by hand goes on.
+            self.problem = str(error).encode(errors="replace").decode()
+        finally:
+            self.doing = ""
+            self._lock.release()
+
+
+def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
+    app = new_app("label.html", host, MAX_BYTES, openapi_url=None)
+    background = Background(session)
+    background.start(audit=bool(session.having(status="labelled")))
+    # Numbers stand for other images after a restart, so a page must say which start it knows.
+    start = secrets.token_hex(8)
+
+    def require_current(known: str) -> None:
+        if known != start:
+            raise HTTPException(409, "label has been restarted. Reload the page.")
+
+    @app.get("/api/state")
+    def state() -> dict[str, Any]:
+        about = {
+            "start": start,
+            "out": out,
+            "doing": background.doing,
+            "problem": background.problem,
+        }
+        return session.summary() | about
+
+    @app.get("/api/view")
+    def view(kind: str, name: str = "", like: int = 0) -> Response:
+        views = {
+            "next": lambda: session.worth_labelling(BATCH),
+            "all": session.having,
+            "status": lambda: session.having(status=name),
+            "class": lambda: session.having(label=name),
+            "suggested": lambda: session.suggested(name),
+            "like": lambda: session.search(like=like),
+            "text": lambda: session.search(text=name),
+            "unreadable": lambda: sorted(session.unreadable),
+        }
+        if kind not in views:
+            raise HTTPException(404, "There is no such view.")
+        return Response(str(views[kind]()), media_type="application/json")
+
+    @app.post("/api/images")
+    def images(ids: Annotated[list[int], Body(max_length=2000)]) -> list[dict[str, Any]]:
+        return session.images(ids)
+
+    @app.get("/image/{known}/{number}")
+    def image(
+        known: str, number: int, side: Annotated[int, Query(ge=16, le=2048)] = 256
+    ) -> Response:
+        require_current(known)
+        kept = {"Cache-Control": "private, max-age=3600"}
+        return Response(session.thumbnail(number, side), media_type="image/jpeg", headers=kept)
+
+    @app.post("/api/do")
+    def do(action: Action, x_start: Annotated[str, Header()]) -> dict[str, str]:
+        require_current(x_start)
+        special: dict[str, list[Any]] = {
+            "add_class": [action.name],
+            "delete_class": [action.name],
+            "rename_class": [action.name, action.to],
+            "settle": [next(iter(action.ids), -1), action.name, action.agree],
+        }
+        arguments = special.get(action.do, [action.ids, action.name])
+        return {"ticket": getattr(session, action.do)(*arguments)}
+
+    @app.post("/api/undo/{ticket}")
+    def undo(ticket: str) -> None:
+        session.undo(ticket)
+
+    @app.post("/api/audit")
+    def audit() -> None:
+        if background.doing:
+            raise vit_jax.InputError("Wait until the features and the last audit are done.")
+        background.start(audit=True)
+
+    @app.get("/api/findings")
+    def findings() -> list[dict[str, Any]]:
+        paths = ("path", "same_as")  # The page needs none, and a name may not be valid text.
+        return [
+            {n: x for n, x in each.items() if n not in paths} for each in session.findings()[:50]
+        ]
+
+    return app

@@ -1,0 +1,121 @@
+"""Active learning on fixed features: a head that suggests labels, and which images to ask about.
+
+With few labels the head knows too little to say what it is unsure of, so the first images are
+typical ones (Hacohen et al. 2022, arXiv:2202.02794). Later ones are those between two classes, and
+spread out, since two like images teach no more than one (Zhdanov 2019, arXiv:1901.05954).
+"""
+
+import dataclasses
+import warnings
+from typing import Self
+
+import numpy as np
+from scipy import linalg, special
+
+from vit_jax.data.neighbours import nearest, unit
+
+RIDGE = 0.3  # For features of unit length.
+MAX_FITTED = 8000  # Labels. More would take the head over a second, and teach it little.
+MAX_CLUSTERED = 4000
+TYPICAL_FIRST = 20  # Labels, before which the head chooses nothing.
+CANDIDATES = 5  # Uncertain images, for each that is chosen among them.
+LEAST_TO_ESTIMATE = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    """Ridge regression on targets of 0 and 1. It and its left-out errors have closed forms."""
+
+    guesses: np.ndarray  # [images, classes]: True for each image's class, or for each of its tags.
+    margins: np.ndarray  # How far each image is from getting another answer.
+    left_out_margins: np.ndarray  # The same for each labelled image, by a head that never saw it,
+    left_out_right: np.ndarray  # and whether that head was right.
+
+    @classmethod
+    def fit(cls, features: np.ndarray, rows: np.ndarray, targets: np.ndarray, tags: bool) -> Self:
+        """`targets` are [rows, classes], and True where the user said so."""
+        if len(rows) > MAX_FITTED:  # The rarest classes are kept whole.
+            weights = 1 / np.maximum((targets * targets.sum(axis=0)).max(axis=1), 1)
+            kept = np.random.default_rng(0).choice(
+                len(rows), MAX_FITTED, False, weights / weights.sum()
+            )
+            rows, targets = rows[kept], targets[kept]
+        mean, prior = features[rows].mean(axis=0), targets.mean(axis=0, dtype=np.float32)
+        x, y = features[rows] - mean, targets - prior
+        solved = x @ linalg.inv(x.T @ x + RIDGE * np.eye(x.shape[1], dtype=np.float32))
+        weights = solved.T @ y
+        # Leaving a row out multiplies its residual by 1 / (1 - its leverage).
+        leverage = (solved * x).sum(axis=1, keepdims=True) + 1 / len(x)
+        left_out = targets - (y - x @ weights) / np.maximum(1 - leverage, 1e-6)
+        guesses, margins = _answers(left_out, tags)
+        scores = features @ weights + (prior - mean @ weights)
+        return cls(*_answers(scores, tags), margins, (guesses == targets).all(axis=1))
+
+    def expected_accuracy(self, rows: np.ndarray) -> tuple[float, float, float] | None:
+        """Estimates the fraction of these images' suggestions that are right, with a 90% interval.
+
+        The labelled images were chosen for being hard, so their own accuracy is far too low. But
+        they show how often an answer of a given margin is right, and these images' margins are
+        known. The curve from one to the other is logistic, with a weak prior.
+        """
+        if len(self.left_out_right) < LEAST_TO_ESTIMATE or not len(rows):
+            return None
+        x = np.c_[np.ones(len(self.left_out_margins)), self.left_out_margins]
+        centre, precision = np.array([0.0, 6.0]), np.diag([1.0, 1 / 16])
+        curve = centre
+        for _ in range(25):  # Newton's method.
+            p = special.expit(x @ curve)
+            hessian = (x.T * p * (1 - p)) @ x + precision
+            gradient = x.T @ (self.left_out_right - p) - precision @ (curve - centre)
+            curve = curve + np.linalg.solve(hessian, gradient) / 2
+        curves = np.random.default_rng(0).multivariate_normal(curve, np.linalg.inv(hessian), 400)
+        margins = np.quantile(self.margins[rows], (np.arange(200) + 0.5) / 200)
+        found = special.expit(curves[:, :1] + curves[:, 1:] * margins).mean(axis=1)
+        middle, low, high = np.quantile(found, [0.5, 0.05, 0.95]).tolist()
+        return middle, low, high
+
+
+def _answers(scores: np.ndarray, tags: bool) -> tuple[np.ndarray, np.ndarray]:
+    if tags:
+        return scores >= 0.5, 2 * np.abs(scores - 0.5).min(axis=1)
+    second, best = np.partition(scores, -2, axis=1)[:, -2:].T
+    return np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None], best - second
+
+
+def next_rows(
+    features: np.ndarray, blank: np.ndarray, done: np.ndarray, head: Head | None, count: int
+) -> np.ndarray:
+    """Chooses among the `blank` rows. The user has labelled those that are `done`."""
+    if len(blank) <= count:
+        return blank
+    if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.guesses.shape[1]):
+        return _typical(features, blank, done, count)
+    unsure = blank[np.argsort(head.margins[blank], kind="stable")[: CANDIDATES * count]]
+    return unsure[_nearest_to(_centres(features[unsure], count)[0], features[unsure])]
+
+
+def _typical(features: np.ndarray, blank: np.ndarray, done: np.ndarray, count: int) -> np.ndarray:
+    """Takes the middles of the largest clusters that have no label yet."""
+    most = max(MAX_CLUSTERED, 2 * count)
+    some = np.random.default_rng(0).permutation(blank)[:most]
+    centres, sizes = _centres(features[some], min(count + min(len(done), 200), len(some)))
+    if len(done):
+        sizes[nearest(features[done], unit(centres), 1)[1]] = 0
+    return some[_nearest_to(centres[np.argsort(-sizes, kind="stable")[:count]], features[some])]
+
+
+def _centres(features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    from sklearn.cluster import KMeans
+
+    with warnings.catch_warnings(action="ignore"):  # Copies may leave fewer clusters.
+        found = KMeans(count, n_init=1, max_iter=25, random_state=0).fit(features)
+    return found.cluster_centers_, np.bincount(found.labels_, minlength=count)
+
+
+def _nearest_to(centres: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """Gives each centre a row of its own."""
+    cosines, rows = unit(centres) @ features.T, []
+    for each in cosines:
+        rows.append(int(each.argmax()))
+        cosines[:, rows[-1]] = -np.inf
+    return np.array(rows, int)

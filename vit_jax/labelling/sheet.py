@@ -1,0 +1,191 @@
+"""The file that `label` writes. It is a SOURCE, with a row for every image, labelled or not.
+
+    path,label,label_status,audited
+    photos/1.jpg,magpie,labelled,
+    photos/2.jpg,zebra,accepted,
+    photos/3.jpg,,,
+
+Each change replaces the whole file in one step, and only then the rows in memory. So the file is
+always whole, and nothing counts as done that is not in it.
+"""
+
+import contextlib
+import csv
+import io
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from vit_jax.cache import file_stamp
+from vit_jax.data.examples import UNSPLIT, joined
+from vit_jax.data.sources import is_loose, open_source
+from vit_jax.data.sources.folder import find_images
+from vit_jax.data.sources.names import tidy_label
+from vit_jax.data.sources.table import (
+    LABELLED,
+    NONE,
+    STATUS,
+    TableOptions,
+    as_written,
+    own_label_column,
+    plain,
+    read_table,
+    statuses,
+)
+from vit_jax.files import MAX_TABLE_BYTES, local_path, read_text, write_whole
+from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, listed, say
+
+MAX_IMAGES = 200_000  # Their features are kept in memory.
+AUDITED = "audited"
+
+
+class Row(NamedTuple):
+    label: str = ""  # Tags have semicolons between them.
+    status: str = ""
+    audited: str = ""  # The kinds of finding that the user has looked at, and let stand.
+
+
+class Sheet:
+    """The rows by their images' paths. Without a `file` they are only read."""
+
+    def __init__(self, source: Path, file: Path | None, table: TableOptions, tags: bool) -> None:
+        self.file, self.tags = file, tags
+        self.rows: dict[str, Row] = {}
+        self.others: dict[str, dict[str, str]] = {}  # Further columns, such as the split.
+        self.classes: list[str] = []
+        self._stamp: object = None
+        self._cells: dict[str, str] = {}
+        if is_sheet(source):
+            self._read(source)
+        else:
+            self._read_source(source, table)
+        if file and file.exists():
+            if not is_sheet(file):
+                raise InputError(
+                    f"{file} is not label's own, and stays as it is. Choose another --out."
+                )
+            self._read(file)
+        if file and (
+            unfit := [x for x in self.rows if as_written(file, from_cell(self._cell(x))) != x]
+        ):
+            say(f"Warning: leaving out these, whose names a table cannot hold:{listed(unfit, 5)}")
+            self.rows = {path: row for path, row in self.rows.items() if path not in set(unfit)}
+        if not 0 < len(self.rows) <= MAX_IMAGES:
+            raise InputError(
+                f"{source} has {len(self.rows):,} images. Give from 1 to {MAX_IMAGES:,}."
+            )
+        self._note_classes()
+
+    def _read_source(self, source: Path, table: TableOptions) -> None:
+        if not is_loose(str(source)):
+            raise InputError("label is for a folder or a table of image files. Unpack them first.")
+        if source.is_dir() and table.label_column == NONE:
+            self.rows = dict.fromkeys(map(os.path.normpath, find_images(source)), Row())
+            return
+        found = open_source(source, labels="optional", table=table)
+        images, names = joined(found.values()), [n for n, x in found.items() for _ in range(len(x))]
+        paths, labels = (
+            list(map(os.path.normpath, images.ids)),
+            map(images.label, range(len(images))),
+        )
+        self.rows = {p: Row(x, LABELLED if x else "") for p, x in zip(paths, labels, strict=True)}
+        columns = {"split": np.array(names)} if UNSPLIT not in found else {}
+        for name, cells in images.columns.items():  # They decide what may be scored on what.
+            columns["fold" if name == "given fold" else name.removeprefix("subject:")] = cells
+        self.others = {n: dict(zip(paths, x.tolist(), strict=True)) for n, x in columns.items()}
+        if source.is_dir() and any(images.class_names) and not (self.file and self.file.exists()):
+            say(
+                f"Taking the folders in {source} for classes. If they are none, start again with "
+                "--label-column=none and a new --out."
+            )
+
+    def _read(self, file: Path) -> None:
+        """Its rows go before the source's, and stay even if their images are gone."""
+        stamp, table = file_stamp(file), read_table(file)
+        paths, label = (
+            [as_written(file, x) for x in table.columns[table.path]],
+            own_label_column(table),
+        )
+        audited = [table.columns[n] for n in table.known((AUDITED,))] or [[""] * len(paths)]
+        rows = map(Row, map(tidy_label, table.columns[label]), statuses(table), audited[0])
+        self.rows |= dict(zip(paths, rows, strict=True))
+        ours = {table.path, label, *table.known((plain(STATUS), AUDITED))}
+        for n in sorted(set(range(len(table.header))) - ours):
+            cells = self.others.setdefault(table.header[n] or f"column {n + 1}", {})
+            cells.update(zip(paths, table.columns[n], strict=True))
+        self.tags |= plain(table.header[label]) == "tags"
+        with contextlib.suppress(InputError, ValueError, TypeError):  # It only adds empty classes.
+            names = json.loads(read_text(classes_file(file), MAX_TABLE_BYTES))
+            self.classes = [name for name in map(tidy_label, names) if name]
+        self._stamp = stamp if file == self.file else None
+
+    def _note_classes(self) -> None:
+        labels = {row.label for row in self.rows.values()}
+        self.tags |= any(";" in label for label in labels)
+        used = sorted({name.strip() for label in labels for name in label.split(";")} - {""})
+        self.classes = list(dict.fromkeys([*self.classes, *used]))
+
+    def refresh(self) -> bool:
+        """Takes in what another program, such as a spreadsheet, has saved since, if any has."""
+        if not self.file or file_stamp(self.file) in (self._stamp, ()):
+            return False
+        if not is_sheet(self.file):
+            raise InputError(f"{self.file} has been replaced by another table. Move that away.")
+        self._read(self.file)
+        self._note_classes()
+        return True
+
+    def save(self, changes: dict[str, Row], classes: list[str]) -> None:
+        rows = self.rows | changes
+        if self.file:
+            table = csv.writer(text := io.StringIO(), lineterminator="\n")
+            header = ["path", "tags" if self.tags else "label", STATUS, AUDITED, *self.others]
+            table.writerow(map(as_cell, header))
+            cells = {row: tuple(map(as_cell, row)) for row in set(rows.values())}
+            others = list(self.others.values())
+            table.writerows(
+                (self._cell(path), *cells[row], *[as_cell(x.get(path, "")) for x in others])
+                for path, row in rows.items()
+            )
+            content = text.getvalue()
+            try:
+                write_whole(classes_file(self.file), json.dumps(classes).encode())
+                # Without its mark, Excel does not read the file as UTF-8.
+                write_whole(
+                    self.file, content.encode("utf-8" if content.isascii() else "utf-8-sig")
+                )
+            except OSError as error:
+                with contextlib.suppress(OSError):
+                    write_whole(classes_file(self.file), json.dumps(self.classes).encode())
+                raise cannot_write(self.file, error, "--out") from error
+            self._stamp = file_stamp(self.file)
+        self.rows, self.classes = rows, classes
+
+    def _cell(self, path: str) -> str:
+        if path not in self._cells:
+            assert self.file
+            name = os.path.relpath(path, self.file.parent).replace(os.sep, "/")
+            self._cells[path] = as_cell(
+                name if name[0].isalnum() or name[0] == "." else f"./{name}"
+            )
+        return self._cells[path]
+
+
+def is_sheet(file: Path) -> bool:
+    with contextlib.suppress(OSError), open(file, "rb") as stream:
+        return STATUS.encode() in stream.read(2**12).partition(b"\n")[0].lower()
+    return False
+
+
+def classes_file(file: Path) -> Path:
+    """It keeps the classes' order, and those that have no image yet."""
+    return file.with_name(f".{file.name}.classes")
+
+
+def checked_file(out: str | Path) -> Path:
+    if (file := local_path(out, "--out")).suffix.lower() != ".csv":
+        raise InputError(f"--out={out} must end in .csv.")
+    return Path(os.path.normpath(file))
