@@ -20,7 +20,7 @@ import vit_jax
 from benchmarks import harness
 from vit_jax.data.sources.folder import find_images
 
-BUDGETS = (40, 100, 200, 400)
+BUDGETS = (100, 200, 400)
 
 
 def choosing() -> None:
@@ -49,7 +49,7 @@ def choosing() -> None:
             guesses = [x["suggestion"] for x in session.images(blank)]
             other = LogisticRegression(C=100, max_iter=1000).fit(features[done], truth[done])
             errors = [np.mean(x != truth[blank]) for x in (guesses, other.predict(features[blank]))]
-            return [*errors, *(1 - np.array(summary["accuracy"])), seconds]
+            return [*errors, 1 - summary["accuracy"], seconds]
 
         found: dict[tuple[str, int], list[list[float]]] = {}
         for seed in range(5):
@@ -68,16 +68,16 @@ def choosing() -> None:
 
     rows = []
     for (how, count), runs in found.items():
-        error, other, estimate, high, low, seconds = np.array(runs).T
+        error, other, estimate, seconds = np.array(runs).T
         cells = [f"{x.mean():.1%} ± {100 * x.std(ddof=1):.1f}" for x in (error, other, estimate)]
-        covered = ((low <= error) & (error <= high)).sum()
-        rows.append([f"{count}, {how}", *cells, f"{covered} of 5", f"{seconds.max():.2f} s"])
+        worst = 100 * np.abs(estimate - error).max()
+        rows.append([f"{count}, {how}", *cells, f"{worst:.1f}", f"{seconds.max():.2f} s"])
     header = [
         "labels",
         "error",
         "by logistic regression",
         "its estimate",
-        "in its interval",
+        "off by at most",
         "to learn",
     ]
     harness.print_table(header, rows)

@@ -1,6 +1,8 @@
 """What a trained model attends to, and how far its class maps can be trusted."""
 
 import argparse
+import dataclasses
+import shutil
 import sys
 from typing import Any
 
@@ -12,29 +14,66 @@ from scipy.special import softmax
 import vit_jax
 from benchmarks import harness
 from vit_jax.inference.evidence import evidence_in
+from vit_jax.training.train import prepare
 from vit_jax.viz.attention import image_attention, mean_distance, patch_tokens, traced
+from vit_jax.viz.figures import show
 
 
 def distance() -> None:
-    """How far each head of a trained ViT looks, beside the reach of as many 3x3 convolutions.
+    """How far each head of a ViT looks, before its run's first step and after its last.
 
-        python -m benchmarks.inside distance MODEL
+        python -m benchmarks.inside distance WORKDIR
 
     Draws docs/figures/attention_distance.png, from 100 test images.
     """
     model = vit_jax.load(sys.argv[1])
-    maps = image_attention(model, harness.scored_pixels(model, 100))
-    distances = np.mean([mean_distance(each, model.module.patch_stride) for each in maps], axis=0)
-    layers = np.arange(len(distances))
-    figure = Figure(figsize=(5.5, 3.2), layout="constrained")
+    pixels, stride, found = harness.scored_pixels(model, 100), model.module.patch_stride, {}
+    for name, weights in (("trained", model.weights), ("untrained", first_weights(model))):
+        model.weights = weights
+        maps = image_attention(model, pixels)
+        found[name] = np.mean([mean_distance(each, stride) for each in maps], axis=0)
+    even = dataclasses.replace(maps[0], weights=np.ones_like(maps[0].weights))
+    even, (depth, heads) = mean_distance(even, stride).mean(), found["trained"].shape
+    places = (np.arange(depth)[:, None] + np.linspace(-0.24, 0.24, heads)).ravel()
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
-    heads = np.repeat(layers, distances.shape[1])
-    axes.plot(heads, distances.ravel(), "o", alpha=0.7, label="a head's mean distance")
-    axes.plot(layers, (layers + 1) * 2**0.5, "s--", label="the farthest that 3x3 layers reach")
-    axes.set(xlabel="layer", ylabel="pixels", xticks=layers, ylim=(0, None))
-    figure.legend(loc="outside upper center", ncols=2, fontsize="small", frameon=False)
+    axes.vlines(places, *(x.ravel() for x in found.values()), color="grey", linewidth=0.8)
+    axes.plot(
+        places, found["untrained"].ravel(), "C1o", fillstyle="none", label="a head, untrained"
+    )
+    axes.plot(places, found["trained"].ravel(), "C0o", label="trained")
+    axes.axhline(even, color="grey", linestyle="--", label="all patches alike")
+    axes.set(xlabel="layer", ylabel="mean distance in pixels", xticks=range(depth), ylim=(0, 20))
+    figure.legend(loc="outside upper center", ncols=3, fontsize="small", frameon=False)
     figure.savefig(harness.FIGURES / "attention_distance.png", dpi=110)
-    print(distances.round(1))
+    print({name: x.round(1).tolist() for name, x in found.items()}, f"evenly: {even:.1f}")
+
+
+def first_weights(model: Any) -> dict[str, np.ndarray]:
+    return jax.device_get(prepare(model.metadata.as_config()).step.initial_state().weights())
+
+
+def for_the_course() -> None:
+    """Keeps what lesson 12 reads of a `mini_vit` run, and draws its attention on test images.
+
+    python -m benchmarks.inside for_the_course WORKDIR
+    """
+    model, folder = vit_jax.load(sys.argv[1]), harness.ROOT / "docs/lessons/mini_vit"
+    folder.mkdir(exist_ok=True)
+    shutil.copyfile(model.folder / "metrics.jsonl", folder / "metrics.jsonl")
+    shutil.copyfile(model.folder / "curves.png", harness.FIGURES / "mini_vit_curves.png")
+    first, fit = first_weights(model), model.preprocessing
+    arrays = {f"first/{n}": first[f"params/{n}"] for n in ("positions", "patches/kernel")}
+    arrays |= model.weights | {"mean": fit.mean, "std": fit.std}
+    np.savez_compressed(folder / "weights.npz", **{n: np.float16(x) for n, x in arrays.items()})
+
+    pixels = harness.scored_pixels(model, 8)
+    figure = Figure(figsize=(9, 2.7), layout="constrained")
+    columns = zip(figure.subplots(2, 8).T, pixels, image_attention(model, pixels), strict=True)
+    for (top, bottom), image, seen in columns:
+        show(top, image, model.predict(image).labels[0])
+        show(bottom, seen.on_grid(seen.weights[-1].mean(axis=0)), vmin=0)
+    figure.savefig(harness.FIGURES / "mini_vit_attention.png", dpi=100)
 
 
 FRACTIONS = (1 / 16, 1 / 8, 1 / 4)
@@ -105,4 +144,4 @@ def deletion() -> None:
 
 
 if __name__ == "__main__":
-    harness.choose(distance, deletion)
+    harness.choose(distance, deletion, for_the_course)

@@ -1,7 +1,6 @@
 """The recipes' size, compute and scores, as a table and as a figure."""
 
 import dataclasses
-import itertools
 import re
 import statistics
 import sys
@@ -91,22 +90,27 @@ ROW = re.compile(r"^\| `(\w+)`[^|]* \| [\d,]+ \| ([\d,.]+) \| \d+% \|[^|]+\| \**
 REFERENCE = 71.68
 
 
+def published() -> list[tuple[str, str, str]]:
+    """Reads each recipe's name, TFLOP and accuracy from the table in docs/results.md."""
+    return ROW.findall((harness.ROOT / "docs" / "results.md").read_text(encoding="utf-8"))
+
+
 def figure() -> None:
     """Draws docs/figures/compute.png from the table of recipes in docs/results.md.
 
     python -m benchmarks.recipes figure
     """
-    rows = ROW.findall((harness.ROOT / "docs" / "results.md").read_text(encoding="utf-8"))
-    figure = Figure(figsize=(5.5, 3.6), layout="constrained")
+    rows = sorted(published(), key=lambda row: float(row[2]))
+    figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
-    for (name, tflop, accuracy), mark in zip(rows, itertools.cycle("os^Dvx+p")):
-        point = float(tflop.replace(",", "")), float(accuracy)
-        axes.plot(*point, mark, label=name, fillstyle="none", markersize=8)  # Several coincide.
-    axes.axhline(REFERENCE, color="grey", linestyle="--", label="the published reference")
-    axes.set(xscale="log", xlabel="training compute (TFLOP)", ylabel="test accuracy (%)")
-    axes.set_title("CIFAR-10 from scratch")
+    for place, (_, _, accuracy) in enumerate(rows):
+        axes.plot(float(accuracy), place, "C0o")
+        axes.annotate(accuracy, (float(accuracy), place), (7, -3.5), textcoords="offset points")
+    axes.set_yticks(range(len(rows)), [f"{name}, {tflop} TFLOP" for name, tflop, _ in rows])
+    axes.axvline(REFERENCE, color="grey", linestyle="--", label="the published reference")
+    axes.set(xlabel="test accuracy (%)", xlim=(None, 99), title="CIFAR-10 from scratch")
     axes.grid(alpha=0.3)
-    axes.legend(fontsize="small")
+    axes.legend(fontsize="small", loc="lower right")
     figure.savefig(harness.FIGURES / "compute.png", dpi=110)
 
 

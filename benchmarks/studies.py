@@ -9,7 +9,7 @@ from typing import Any
 import flax.linen as nn
 from matplotlib.figure import Figure
 
-from benchmarks import harness
+from benchmarks import harness, recipes
 from vit_jax import load_config
 from vit_jax.config import default_config
 from vit_jax.models import Attention
@@ -61,13 +61,18 @@ def ablation() -> None:
 
 
 def draw_curves(
-    curves: dict[str, list[float]], counts: tuple[int, ...], counted: str, title: str, file: str
+    curves: dict[str, list[float]],
+    counts: tuple[int, ...],
+    counted: str,
+    title: str,
+    file: str,
+    split: str = "val",
 ) -> None:
     figure = Figure(figsize=(5.5, 3.4), layout="constrained")
     axes = figure.subplots()
     for label, scores in curves.items():
         axes.plot(counts, scores, "o-", label=label)
-    axes.set(xscale="log", xlabel=counted, ylabel="val accuracy (%)", title=title)
+    axes.set(xscale="log", xlabel=counted, ylabel=f"{split} accuracy (%)", title=title)
     axes.set_xticks(counts, [f"{count:,}" for count in counts])
     axes.minorticks_off()
     axes.grid(alpha=0.3)
@@ -75,34 +80,37 @@ def draw_curves(
     figure.savefig(harness.FIGURES / file, dpi=110)
 
 
-MODELS = {"mini_vit_tuned": "ViT", "hybrid": "hybrid", "resnet": "ResNet"}
-IMAGES_SEEN = {"mini_vit_tuned": 32_000, "hybrid": 49_000, "resnet": 49_000}  # About 10 TFLOP.
-SIZES = (1_000, 4_000, 16_000)
+MODELS = {"mini_vit_tuned": "ViT", "resnet": "CNN"}
+SIZES = (500, 5_000)
+LEAST_IMAGES = 2_500  # A smaller set gets as many steps as one of this size would.
 
 
 def data_hunger() -> None:
-    """A ViT, a hybrid and a ResNet against the amount of training data, with equal compute.
+    """A ViT and a CNN against the amount of training data, each with its whole recipe.
 
         python -m benchmarks.studies data_hunger
 
-    Draws docs/figures/data_hunger.png. Each model keeps its own recipe, and gets as many whole
-    epochs as come nearest to the budget. All are scored on the same 5,000 held-out training images.
+    Draws docs/figures/data_hunger.png. Every size gets at least its config's epochs. The points for
+    all 50,000 images are those of the table of recipes in docs/results.md.
     """
-    curves, rows = {}, []
+    curves, rows, published = {}, [], {name: float(x) for name, _, x in recipes.published()}
     for name, label in MODELS.items():
         scores, cells = [], []
         for size in SIZES:
-            epochs = round(IMAGES_SEEN[name] / size)
-            short = {"data.train_limit": size, "train.epochs": epochs}
-            short["optimizer.warmup_epochs"] = epochs / 10
-            results = harness.train_here(load_config(name, harness.TUNING | short))
-            scores.append(100 * results["val_accuracy"])
-            cells.append(f"{scores[-1]:.1f}% ({epochs} epochs)")
-        curves[label] = scores
+            config = load_config(name, harness.TUNING | {"data.score_test": True})
+            config.data.train_limit, repeats = size, max(1, LEAST_IMAGES // size)
+            config.train.epochs *= repeats
+            config.optimizer.warmup_epochs *= repeats
+            results = harness.train_here(config)
+            scores.append(100 * results["test_accuracy"])
+            cells.append(
+                f"{scores[-1]:.1f}% ({config.train.epochs} epochs, {results['tflop']:.0f} TFLOP)"
+            )
+        curves[label] = [*scores, published[name]]
         rows.append([f"`{name}`", *cells])
-    title = "CIFAR-10, about 10 TFLOP for each point"
-    draw_curves(curves, SIZES, "training images", title, "data_hunger.png")
     harness.print_table(["config", *(f"{size:,} images" for size in SIZES)], rows)
+    title, counts = "CIFAR-10, 20 epochs or more at each size", (*SIZES, 50_000)
+    draw_curves(curves, counts, "training images", title, "data_hunger.png", "test")
 
 
 LABELS = (250, 1_000, 4_000)

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from course import checks, same
+from course import checks, draw_table, same
 from sklearn.datasets import load_digits
 
 from vit_jax.tasks import Classification
@@ -25,13 +25,22 @@ digits = load_digits()  # 1,797 handwritten digits of 8x8 pixels (Alpaydin and K
 pixels, labels = np.float32(digits.data / 16), digits.target
 print(pixels.shape, labels[:10])
 
+_, (left, right) = plt.subplots(1, 2, figsize=(7, 3.6), layout="constrained")
+left.imshow(pixels[3].reshape(8, 8), cmap="gray_r")
+left.set(title=f"Image 3, whose label is {labels[3]}", xticks=[], yticks=[])
+draw_table(right, pixels[3].reshape(8, 8).round(1), "What the model gets")
+plt.show()
+
 # %% [markdown]
+# To the model an image is only those 64 numbers, in one row.
+#
 # Models take many images at once. Such a group is a **batch**, and is always an array's first
 # axis. **JAX** is NumPy that can differentiate and compile: `jnp` has the functions of `np`, but
 # its arrays cannot be changed in place: `a.at[0].add(1)` gives a changed copy.
 #
 # Each lesson compares what it builds with **the library**, this project's package `vit_jax`. For
-# that, `same(a, b)` fails unless two arrays agree. In the exercises, `@checks` tests your answer.
+# that, `same(a, b)` fails unless two arrays agree. In the exercises, `@checks` tests your answer, and
+# gives a hint if it is wrong. You need not read the checks.
 #
 # ## Logits, softmax and the loss
 #
@@ -81,10 +90,35 @@ same(model.apply(variables, pixels), pixels @ W + b)
 # %% [markdown]
 # ## The gradient
 #
-# The **gradient** says, for every parameter, how fast the loss grows with it. `jax.grad` turns a
-# function into one that gives its gradient. **Gradient descent** takes a small step the other way,
-# again and again. The step's size is the **learning rate**. `jax.jit` compiles a function, so that
-# it runs fast.
+# The **gradient** says, for every parameter, how fast the loss grows with it. Here is one by hand,
+# for a model with one pixel $x = 2$, one weight $w = 0.5$, and two classes. Its logits are $wx$ and
+# 0, and the first class is the true one.
+#
+# | step | value | how fast it grows with the one before |
+# |---|---|---|
+# | $z = wx$ | 1 | $x = 2$ |
+# | $p = e^z / (e^z + 1)$ | 0.731 | $p(1 - p) = 0.197$ |
+# | $L = -\log p$ | 0.313 | $-1 / p = -1.368$ |
+#
+# A change in $w$ passes through all three steps, so the rates multiply. That is the **chain rule**,
+# and it gives $2 \times 0.197 \times -1.368 = -0.538$. So a larger $w$ lowers the loss. We can
+# check that by nudging $w$. `jax.grad` turns a function into one that gives its gradient, by the
+# same rule.
+
+
+# %%
+def tiny_loss(w: float) -> jax.Array:
+    return cross_entropy(jnp.array([[w * 2, 0.0]]), np.array([0]))[0]
+
+
+nudged = (tiny_loss(0.51) - tiny_loss(0.49)) / 0.02
+print(f"By a nudge: {nudged:.3f}. By jax.grad: {jax.grad(tiny_loss)(0.5):.3f}.")
+same(jax.grad(tiny_loss)(0.5), 2 * 0.197 * -1.368, tolerance=2e-3)
+
+# %% [markdown]
+# For a dictionary of parameters, `jax.grad` gives a dictionary of the same shapes. **Gradient
+# descent** takes a small step against it, again and again. The step's size is the **learning rate**.
+# `jax.jit` compiles a function, so that it runs fast. Writing `@jax.jit` above one does the same.
 #
 # We train on 1,400 images, and **hold out** the others. Only those can show that the model has
 # learned digits, and not just these images. **Accuracy** is the fraction that it names rightly.
@@ -137,13 +171,19 @@ def accuracy_of(logits: np.ndarray, labels: np.ndarray) -> float:
 
 @checks(accuracy_of)
 def _(answer):
-    same(answer(np.array([[1, 2], [4, 3], [5, 6], [8, 7]]), np.array([1, 0, 0, 0])), 0.75)
+    slips = {"That is the count. Take the mean.": 3, "Give a fraction, not a percentage.": 75}
+    same(
+        answer(np.array([[1, 2], [4, 3], [5, 6], [8, 7]]), np.array([1, 0, 0, 0])),
+        0.75,
+        slips=slips,
+    )
 
 
 # %% [markdown]
 # **2.** The gradient of $L$ with respect to one image's logits is a short formula in $p$ and the
 # label's **one-hot** vector, which has a 1 at index $y$ and zeros elsewhere: a row of `np.eye`.
-# Find it, and write it without `jax.grad`.
+# Find it, and write it without `jax.grad`. Start from $L = \log \sum_j e^{z_j} - z_y$, or compare
+# what `jax.grad` gives with `softmax(logits)`.
 
 
 # %%
@@ -154,4 +194,11 @@ def loss_gradient(logits: np.ndarray, label: int) -> np.ndarray:
 @checks(loss_gradient)
 def _(answer):
     z = np.float32([0.5, -1, 2])
-    same(answer(z, 1), jax.grad(lambda z: cross_entropy(z[None], np.array([1]))[0])(z))
+    right = jax.grad(lambda z: cross_entropy(z[None], np.array([1]))[0])(z)
+    slips = {"The sign is wrong: raising the true logit lowers the loss.": -right}
+    slips["Those are the logits. The formula has the probabilities."] = z - np.eye(3)[1]
+    same(answer(z, 1), right, slips=slips)
+
+
+# %% [markdown]
+# Next: [1. Attention](1_attention.md).

@@ -27,6 +27,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import pieces
 from course import checks, draw_table, same
 
 from vit_jax.models import Attention
@@ -145,8 +146,15 @@ def attend(query: np.ndarray, key: np.ndarray, value: np.ndarray) -> np.ndarray:
 
 @checks(attend)
 def _(answer):
-    same(answer(Q[:2], K, V), Z[:2])
-    same(answer(np.tile(Q, 4), np.tile(K, 4) / 2, V), Z)
+    slips = {
+        "The scores are not divided by the square root of d.": softmax(scores[:2]) @ V,
+        "The scores are divided by d, and not by its root.": softmax(scores[:2] / 3) @ V,
+        "The softmax runs over the queries, not the keys.": softmax(scores[:2].T / 3**0.5).T @ V,
+        "Those are the weights. They still have to take the mean of the values.": weights[:2],
+    }
+    same(answer(Q[:2], K, V), Z[:2], slips=slips)
+    fixed = {"d is the length of a query, whatever that is.": softmax(2 * scores / 3**0.5) @ V}
+    same(answer(np.tile(Q, 4), np.tile(K, 4) / 2, V), Z, slips=fixed)
 
 
 # %% [markdown]
@@ -164,4 +172,24 @@ def _(answer):
     keys = np.float32([[1, 0, 0], [3, 1, 0], [0, 1, 1]])
     for wanted in range(3):
         weight = softmax(answer(keys, wanted) @ keys.T / np.sqrt(3))[wanted]
-        assert weight >= 0.99, f"Key {wanted} gets {weight:.1%}."
+        assert weight >= 0.99, (
+            f"Key {wanted} gets {weight:.1%}. Solve for the scores that you want."
+        )
+
+
+# %% [markdown]
+# **3. The first piece of your own ViT.** Write multi-head self-attention for one image's tokens `x`,
+# `[tokens, width]`. `p` holds four `[width, width]` matrices: `p["query"]`, `p["key"]`, `p["value"]`
+# and `p["out"]`. Use `jnp` and `jax.nn.softmax` in place of `np` and our `softmax`, so that JAX can
+# take its gradient. A loop over the heads will do. Keep your answer: lesson 5 trains it.
+
+
+# %%
+def multi_head_attention(p: dict, x: jax.Array, heads: int) -> jax.Array:
+    raise NotImplementedError
+
+
+checks(multi_head_attention)(pieces.check_attention)
+
+# %% [markdown]
+# Next: [2. The encoder block](2_encoder.md).

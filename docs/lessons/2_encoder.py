@@ -29,6 +29,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import pieces
 from course import checks, same
 from jax.scipy.stats import norm as normal
 
@@ -128,8 +129,7 @@ assert shuffling_changes(np.zeros((1, 6, 32))) < 1e-5
 assert shuffling_changes(np.random.default_rng(0).normal(size=(1, 6, 32))) > 0.5
 
 # %% [markdown]
-# The block is in [`blocks.py`](../../vit_jax/models/blocks.py). For the ViT, go on to
-# [lesson 4](4_pixels_to_tokens.md).
+# The block is in [`blocks.py`](../../vit_jax/models/blocks.py).
 #
 # ## Exercises
 #
@@ -145,7 +145,10 @@ def post_norm_block(x, attend, mlp, norm):
 
 @checks(post_norm_block)
 def _(answer):
-    same(answer(x, attend, mlp, norm), block.clone(pre_norm=False).apply(variables, x, train=False))
+    right = block.clone(pre_norm=False).apply(variables, x, train=False)
+    slips = {"That is the pre-norm block.": block.apply(variables, x, train=False)}
+    slips["Each norm must take the sum, with its x +."] = norm(mlp(norm(attend(x))))
+    same(answer(x, attend, mlp, norm), right, slips=slips)
 
 
 # %% [markdown]
@@ -162,4 +165,26 @@ def parameters_in_a_block(width: int) -> int:
 def _(answer):
     for width in (8, 32):
         drawn = block.init(jax.random.key(0), x[..., :width], train=False)
-        same(answer(width), sum(array.size for array in jax.tree.leaves(drawn)), tolerance=0)
+        right = sum(array.size for array in jax.tree.leaves(drawn))
+        slips = {"Each norm has a gain and a bias for each channel.": right - 4 * width}
+        slips["Each dense layer has a bias for each output."] = right - 9 * width
+        slips["Those are only the kernels. Add the biases and the norms."] = 12 * width**2
+        same(answer(width), right, 0, slips)
+
+
+# %% [markdown]
+# **3. The second piece of your own ViT.** Write the pre-norm block for one image's tokens `x`,
+# `[tokens, width]`, with its norm and its MLP inside it. `p["expand"]` and `p["project"]` are the MLP's
+# matrices, `jax.nn.gelu` is its bend, and `attend(x)` is given. Call nothing from the cells above, and
+# keep your answer: lesson 5 trains it.
+
+
+# %%
+def encoder_block(p: dict, x: jax.Array, attend) -> jax.Array:
+    raise NotImplementedError
+
+
+checks(encoder_block)(pieces.check_block)
+
+# %% [markdown]
+# Next, for the ViT: [4. From pixels to tokens](4_pixels_to_tokens.md).

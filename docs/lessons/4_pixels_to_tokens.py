@@ -25,6 +25,7 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
+import pieces
 from course import checks, same
 from sklearn.datasets import load_digits
 
@@ -78,7 +79,7 @@ same(convolved.reshape(16, 32), tokens)
 x = jnp.concatenate([p["cls_token"], tokens[None]], axis=1) + p["positions"]  # [1, 17, 32]
 for index in range(2):
     x = EncoderBlock(num_heads=4).apply({"params": p[f"block_{index}"]}, x, train=False)
-features = jax.nn.standardize(x[:, 0], epsilon=1e-6)  # The last LayerNorm.
+features = jax.nn.standardize(x[:, 0], epsilon=1e-6)  # The last LayerNorm: lesson 2's norm.
 logits = features @ p["head"]["kernel"]  # Biases start at zero.
 same(vit.apply({"params": p}, images, train=False), logits)
 
@@ -87,6 +88,7 @@ same(vit.apply({"params": p}, images, train=False), logits)
 #
 # Mini-ViT is this project's reference model, for colour images of 32x32. It has patches of 4x4,
 # a width of 128, and 4 blocks with 4 heads each. The paper's smallest has 86 million parameters.
+# (`jax.eval_shape` gives the shapes that a function would return, and computes nothing.)
 
 # %%
 mini = ViT(num_classes=10, **PRESETS["mini"])
@@ -120,12 +122,17 @@ def patches_of(pixels: np.ndarray, size: int) -> np.ndarray:
 def _(answer):
     pixels = np.arange(4 * 6 * 3).reshape(4, 6, 3)
     cells = [pixels[i : i + 2, j : j + 2].ravel() for i in (0, 2) for j in (0, 2, 4)]
-    same(answer(pixels, 2), np.stack(cells))
+    slips = {pieces.EMBEDDING["strips"]: pixels.reshape(6, 12)}
+    slips[pieces.EMBEDDING["columns"]] = np.stack(cells)[[0, 3, 1, 4, 2, 5]]
+    same(answer(pixels, 2), np.stack(cells), slips=slips)
 
 
 # %% [markdown]
 # **2.** With `pool="mean"` there is no class token, and the features are the mean of the tokens
 # after the last norm. Give the logits from the last block's output `[batch, tokens, width]`.
+#
+# The check gets that output from the library. With `capture_intermediates=True`, `apply` also
+# returns what every layer gave, in a dictionary by the layers' names.
 
 
 # %%
@@ -139,4 +146,25 @@ def _(answer):
     drawn = other.init(jax.random.key(0), images, train=False)
     expected, kept = other.apply(drawn, images, train=False, capture_intermediates=True)
     (last,) = kept["intermediates"]["block_1"]["__call__"]
-    same(answer(last, drawn["params"]["head"]["kernel"]), expected)
+    head = drawn["params"]["head"]["kernel"]
+    slips = {"The last norm is missing.": last.mean(axis=1) @ head}
+    slips["The norm comes before the mean."] = jax.nn.standardize(last.mean(axis=1)) @ head
+    same(answer(last, head), expected, slips=slips)
+
+
+# %% [markdown]
+# **3. The third piece of your own ViT.** Write the equation at the top of this lesson, from one image
+# to its tokens `[1 + patches, width]`. `p["patches"]` is $E$, `p["class"]` is the class token
+# `[1, width]`, and `p["positions"]` is $P$. Repeat the lines of exercise 1 in it, stack with `jnp.vstack`,
+# and keep your answer: lesson 5 trains it.
+
+
+# %%
+def patch_embedding(p: dict, image: jax.Array, size: int) -> jax.Array:
+    raise NotImplementedError
+
+
+checks(patch_embedding)(pieces.check_embedding)
+
+# %% [markdown]
+# Next: [5. Training](5_training.md).

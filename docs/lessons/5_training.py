@@ -2,7 +2,8 @@
 # # 5. Training: the whole ViT in 100 lines
 #
 # **Can we now write all of it ourselves, and make it learn?** The next three cells are a complete
-# ViT and its training loop. They use nothing of this project.
+# ViT and its training loop in Flax. They use nothing of this project. In the exercises you then
+# join your own pieces from lessons 1, 2 and 4, and train those.
 #
 # ![The loop: a batch, augmentation, the loss, its gradient, an update](diagrams/loop.svg)
 #
@@ -59,6 +60,7 @@ class ViT(nn.Module):  # Lesson 4.
     width: int = 48
     depth: int = 2
     heads: int = 4
+    positions: bool = True
 
     @nn.compact
     def __call__(self, images):
@@ -67,7 +69,8 @@ class ViT(nn.Module):  # Lesson 4.
         x = x.reshape(len(x), -1, self.width)
         token = self.param("cls_token", nn.initializers.zeros, (1, 1, self.width))
         x = jnp.concatenate([jnp.tile(token, (len(x), 1, 1)), x], axis=1)
-        x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
+        if self.positions:
+            x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
         for index in range(self.depth):
             x = Block(self.heads, name=f"block_{index}")(x)
         return nn.Dense(self.classes, name="head")(nn.LayerNorm(name="norm")(x)[:, 0])
@@ -94,6 +97,8 @@ class ViT(nn.Module):  # Lesson 4.
 #
 # **Augmentation** changes each image at random in a way that keeps its label. A digit moved by a
 # pixel is the same digit, but its patches are all different, and a ViT has to be shown that.
+# `shifted` does it for one image. `jax.vmap` makes of that a function for a batch, by running it on
+# each row of its arguments.
 
 # %%
 EPOCHS, BATCH, TRAINING = 60, 50, 1400
@@ -117,7 +122,7 @@ def loss_of(params, images, labels):
 
 @jax.jit
 def step(params, state, key, images, labels):
-    images = jax.vmap(shifted)(jax.random.split(key, len(images)), images)  # vmap: for each.
+    images = jax.vmap(shifted)(jax.random.split(key, len(images)), images)
     loss, gradient = jax.value_and_grad(loss_of)(params, images, labels)  # Both at once.
     updates, state = optimizer.update(gradient, state, params)
     return optax.apply_updates(params, updates), state, loss
@@ -155,6 +160,7 @@ print("Accuracy: {:.1%} on the training images, {:.1%} held out.".format(*accura
 
 # %%
 import matplotlib.pyplot as plt
+import pieces
 from course import checks, same
 
 import vit_jax
@@ -177,11 +183,45 @@ plt.show()
 # The gap between the two accuracies is **overfitting**: the model has learned these images, and
 # not only the digits. Augmentation, weight decay and more data all narrow it.
 #
-# Here is the project's Mini-ViT on CIFAR-10, a set of 32x32 photographs
-# ([how it was made](../results.md#mini-vit-on-cifar-10)). Its training curve is over augmented
-# images, which are harder, so it understates the gap.
+# ## Do the positions matter?
 #
-# ![Mini-ViT's loss and accuracy](../figures/mini_vit_curves.png)
+# On these digits they hardly can. A digit has only four patches, and what is in each one gives away
+# its corner. So we set a task in which nothing does. Two digits lie side by side, each is one patch,
+# and the model must name the left one.
+
+
+# %%
+def pairs(first: int, end: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+    left, right = random.integers(first, end, (2, count))
+    return np.concatenate([images[left], images[right]], axis=2), labels[left]
+
+
+def accuracy_on_pairs(model: ViT) -> float:
+    @jax.jit
+    def step(params, state, images, labels):
+        def loss_of(params):
+            logits = model.apply(params, images)
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+        updates, state = optimizer.update(jax.grad(loss_of)(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    test_images, test_labels = pairs(TRAINING, len(images), 1000)
+    params = jax.jit(model.init)(key, test_images[:1])
+    state = optimizer.init(params)
+    for _ in range(steps):
+        params, state = step(params, state, *pairs(0, TRAINING, BATCH))
+    return (jax.jit(model.apply)(params, test_images).argmax(axis=-1) == test_labels).mean()
+
+
+knowing, blind = (accuracy_on_pairs(ViT(patch=8, depth=1, positions=x)) for x in (True, False))
+print(f"With positions: {knowing:.0%}. Without: {blind:.0%}.")
+assert knowing > 0.8 and blind < 0.6
+
+# %% [markdown]
+# Without positions the model reads both digits, and cannot know which is which. However long it
+# trains, it can expect no more than 55%: a guess between the two, which are the same digit in a
+# tenth of the pairs.
 #
 # ## From these 100 lines to the library
 #
@@ -202,8 +242,7 @@ plt.show()
 #
 # ## Exercises
 #
-# [Solutions](solutions.md). Afterwards, take the augmentation or the positions out of the first
-# three cells, run only those again, and see what each was worth.
+# [Solutions](solutions.md).
 #
 # **1.** Write the decay: a cosine from its crest to its trough, rescaled to fall from 1 at step
 # `warmup` to 0 at step `total`.
@@ -219,7 +258,10 @@ def _(answer):
     from vit_jax.training.optimizer import schedule
 
     t = np.arange(391, 20 * 391)  # Mini-ViT has 20 epochs of 391 steps, and warms up for one.
-    same(answer(t, 391, 20 * 391), schedule(vit_jax.load_config("mini_vit"), 391)(t))
+    right = schedule(vit_jax.load_config("mini_vit"), 391)(t)
+    slips = {"That cosine falls to -1. Rescale it to end at 0.": 2 * right - 1}
+    slips["Count the steps from the end of the warm-up."] = (1 + np.cos(np.pi * t / 7820)) / 2
+    same(answer(t, 391, 20 * 391), right, slips=slips)
 
 
 # %% [markdown]
@@ -239,4 +281,71 @@ def _(answer):
 
     logits = model.apply(params, images[:4])
     task = Classification(names=list("0123456789"), label_smoothing=0.1)
-    same(answer(logits, labels[:4], 0.1), task.loss(logits, jnp.eye(10)[labels[:4]])["loss"])
+    right = task.loss(logits, jnp.eye(10)[labels[:4]])["loss"]
+    plain = optax.softmax_cross_entropy_with_integer_labels(logits, labels[:4])
+    slips = {"Give a loss for each image, and not their mean.": right.mean()}
+    slips["That is the plain loss. Every class needs its part of the smoothing."] = plain
+    same(answer(logits, labels[:4], 0.1), right, slips=slips)
+
+
+# %% [markdown]
+# ### Your own ViT
+#
+# **3.** Paste your three pieces here, from lessons [1](1_attention.md), [2](2_encoder.md) and
+# [4](4_pixels_to_tokens.md). Then join them, from one digit `[8, 8, 1]` to its ten logits:
+#
+# - Embed it with `p`, in patches of 4.
+# - Send it through each `block` in the list `p["blocks"]`, with 4 heads. A block's dictionary has the
+#   matrices of both its attention and its MLP. For `attend`, `lambda y: ...` makes a function in one line.
+# - Normalise the class token with `jax.nn.standardize`, and multiply it by `p["head"]`.
+
+
+# %%
+# Paste multi_head_attention, encoder_block and patch_embedding here.
+
+
+def your_vit(p: dict, image: jax.Array) -> jax.Array:
+    raise NotImplementedError
+
+
+checks(your_vit)(pieces.check_vit)
+
+# %% [markdown]
+# **4.** Write the training step, which returns the new parameters and the optimiser's new state.
+# `model(p, image)` gives one image's logits, so `jax.vmap(model, in_axes=(None, 0))(p, images)` gives
+# the batch's: the `None` shares `p` among the images. The loss is the batch's mean cross-entropy.
+
+
+# %%
+def your_step(p: dict, state, images, labels, model, optimizer) -> tuple:
+    raise NotImplementedError
+
+
+checks(your_step)(pieces.check_step)
+
+# %% [markdown]
+# **5.** Train your ViT with your step, and return its parameters. Start from `p`, with
+# `optax.adamw(1e-3)`, and take 20 epochs in batches of 50. To compile the step, first fix its last two
+# arguments: `step = jax.jit(lambda *given: your_step(*given, your_vit, optimizer))`.
+
+
+# %%
+def your_training(p: dict, images: np.ndarray, labels: np.ndarray) -> dict:
+    raise NotImplementedError
+
+
+@checks(your_training)
+def _(answer):
+    trained = answer(pieces.first_params(), *train)
+    assert isinstance(trained, dict), "Return the parameters alone."
+    guesses = jax.jit(jax.vmap(pieces.vit, (None, 0)))(trained, held_out[0]).argmax(axis=-1)
+    score = (guesses == held_out[1]).mean()
+    print(f"Your ViT names {score:.0%} of the held-out digits.")
+    assert score > 0.3, "That is little more than guessing. Does each step get the last one's p?"
+    assert score > 0.85, "It has begun to learn. Give it more steps, and all of the images."
+
+
+# %% [markdown]
+# You have now written a whole Vision Transformer, and trained it.
+#
+# Next: [12. Reading a real run](12_a_real_run.md).

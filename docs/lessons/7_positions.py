@@ -25,7 +25,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from course import checks, same
 
-from vit_jax.models import ModernViT
+from vit_jax.models import ViT
 from vit_jax.models.places import grid_places
 from vit_jax.models.positions import grid_sinusoids, sinusoids
 from vit_jax.models.qk_norm import QKNorm
@@ -56,13 +56,20 @@ plt.show()
 #
 # $$(R_p\,q) \cdot (R_r\,k) = q \cdot (R_{r-p}\,k)$$
 #
-# As a complex number, a pair is rotated by multiplying it with $e^{i\,\text{angle}}$.
+# The code takes four steps, for a vector of 8 channels at each of 64 patches.
+#
+# 1. `coords` has each patch's row and column.
+# 2. The 8 channels make 4 pairs: channel $c$ goes with channel $c + 4$. Two pairs follow the row, and
+#    two the column. Of each two, one turns fast and one slowly, like the waves above. So `angles` has
+#    4 angles for each patch.
+# 3. A pair $(a, b)$ is written as the complex number $a + ib$, in Python `a + 1j * b`. Multiplying
+#    that by $e^{i\,\text{angle}}$ rotates it, to $(a \cos - b \sin,\; a \sin + b \cos)$.
+# 4. The real and the imaginary parts are the 8 channels again.
 
 # %%
 coords = grid_places(8, 8, before=0, after=0)  # [1, 64, 2]: each patch's row and column.
 vector = np.float32([1, 1, 1, 1, 0, 0, 0, 0])
 speeds = 100.0 ** -np.array([0, 0.5])  # Radians for each patch: a fast hand, and a slow one.
-# Channels c and c + 4 are a pair. Two pairs follow the row, and two the column.
 angles = np.hstack([coords[0, :, :1] * speeds, coords[0, :, 1:] * speeds])  # [64, 4]
 pairs = (vector[:4] + 1j * vector[4:]) * np.exp(1j * angles)
 by_hand = np.hstack([pairs.real, pairs.imag])
@@ -88,10 +95,9 @@ plt.show()
 #
 # $$\mathrm{softmax}\left(\frac{QK^\top}{\sqrt{d}} + B\right) V$$
 #
-# Ours start out favouring near patches, each head to another side. So the model begins as local as
-# the CNN of [lesson 6](6_why_cnns_win.md), and is free to unlearn that. These are the weights of
-# the query at the white cross, in two untrained models. With a learned table they are scattered,
-# and with the bias they are near:
+# Ours start out favouring near patches, each head to another side. These are the weights of the
+# query at the white cross, in two untrained models. Under each is how much of the weight lies in the
+# 3x3 patches around it.
 
 # %%
 bias, _ = RelativeBias(num_heads=4).init_with_output(jax.random.key(0), coords)
@@ -99,9 +105,9 @@ same(bias[0, :, 0, 10], bias[0, :, 45, 55])
 
 images, reach = jax.random.normal(jax.random.key(0), (1, 32, 32, 3)), {}
 distances = np.linalg.norm(coords[0] - coords[0, here], axis=-1)
-_, panels = plt.subplots(2, 4, figsize=(7.5, 4), layout="constrained")
+_, panels = plt.subplots(2, 4, figsize=(7.5, 4.5), layout="constrained")
 for row, kind in zip(panels, ("learned", "relative"), strict=True):
-    vit = ModernViT(10, patch_size=4, width=32, depth=1, num_heads=4, pool="mean", positions=kind)
+    vit = ViT(10, patch_size=4, width=32, depth=1, num_heads=4, pool="mean", positions=kind)
     variables = vit.init(jax.random.key(1), images, train=False)
     _, kept = vit.apply(variables, images, train=False, mutable="intermediates")
     weights = kept["intermediates"]["block_0"]["attn"]["attention"][0][0, :, here]
@@ -110,10 +116,15 @@ for row, kind in zip(panels, ("learned", "relative"), strict=True):
         axes.imshow(weights[head].reshape(8, 8), vmin=0)
         axes.plot(2, 3, "wx")
         axes.set(title=f"{kind}, head {head}", xticks=[], yticks=[])
+        axes.set_xlabel(f"{weights[head, distances < 1.5].sum():.0%} near")
 plt.show()
 assert reach["relative"] < 0.6 * reach["learned"]
 
 # %% [markdown]
+# A 3x3 convolution, as in [lesson 6](6_why_cnns_win.md), would have 100% there, and attention that is
+# spread evenly 14%. The learned table is near the second. The bias lies between them, and its first
+# heads are the most local. It is only a start, which the model is free to unlearn.
+#
 # None of the three is tied to one grid, so a model can train on small images first.
 #
 # ## The other parts

@@ -106,12 +106,13 @@ _, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
 plt.colorbar(axes.imshow(table, aspect="auto", interpolation="nearest"), label="cosine")
 axes.set_xticks(range(30), names, rotation=90)
 axes.set_yticks(np.array([1, 3, 5]) * len(new) / 6, [names[each] for each in unseen])
-axes.set_title(f"{right:.0%} get their own caption. Guessing would give 3%.")
+axes.set_title(f"{right:.0%} get their own caption. Guessing gives 3%, and the colour alone 10%.")
 plt.show()
-assert right > 0.15
+assert right > 0.2
 
 # %% [markdown]
-# The model met "red" and "three" only apart, and often puts them together rightly. Trained on
+# The colour is easy, and leaves ten captions to guess among, so 10% is the figure to beat. The model
+# met "red" and "three" only apart, and puts such words together well above that. Trained on
 # hundreds of millions of captions from the web, the same idea names nearly anything.
 #
 # The captions' vectors do just what a head's columns do. So the library makes an ordinary

@@ -32,7 +32,7 @@ def build(lesson: Path, out: Path) -> None:
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(cell.source, lesson.name, "exec"), names)
         page.append(f"```python\n{cell.source}\n```")
-        if "@checks" in cell.source:
+        if "checks(" in cell.source:
             assert "not done yet" in printed.getvalue(), f"{lesson.name}: {printed.getvalue()}"
         elif printed.getvalue():
             page.append(f"```text\n{printed.getvalue()}```")

@@ -1,8 +1,11 @@
 """What the lessons share: exercises that check themselves, and a table of numbers as a figure."""
 
+import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 
 CHECKS: dict[str, Callable[[Any], None]] = {}  # By exercise. build.py gives them the solutions.
@@ -17,19 +20,55 @@ def checks(answer: Callable[..., Any]) -> Callable[[Callable[[Any], None]], None
             check(answer)
         except NotImplementedError:
             print(f"{answer.__name__}: not done yet.")
-        except AssertionError as error:
-            print(f"{answer.__name__}: not right yet. {error}")
+        except Exception as error:
+            print(f"{answer.__name__}: not right yet. {_in_words(error, answer)}")
         else:
             print(f"{answer.__name__}: right.")
 
     return run
 
 
-def same(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
-    """Fails unless the two have one shape, and the same numbers but for rounding."""
-    shapes = np.shape(actual), np.shape(expected)
-    assert shapes[0] == shapes[1], "The shape is {}, and should be {}.".format(*shapes)
-    np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+def _in_words(error: Exception, answer: Callable[..., Any]) -> str:
+    if isinstance(error, AssertionError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [x.line for x in frames if x.filename == answer.__code__.co_filename and x.name != "_"]
+    cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        cause = "JAX cannot follow an array into np or scipy. Use jnp and jax.nn for it"
+    elif re.search("shape|dimension|broadcast", cause):
+        cause += ". Print each array's shape. In a @ b, the last axis of a meets the rows of b"
+    return f"{cause.rstrip('.')}." + (f" It happened in: {lines[-1]}" if lines else "")
+
+
+def same(
+    actual: Any, expected: Any, tolerance: float = 1e-4, slips: dict[str, Any] | None = None
+) -> None:
+    """Fails unless the two have one shape, and the same numbers but for rounding.
+
+    `slips` are the answers that the usual mistakes give, each under its hint.
+    """
+    assert actual is not None, "It returns nothing. End it with `return`."
+    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+
+    def equals(other: Any) -> bool:
+        return np.shape(other) == actual.shape and np.allclose(actual, other, tolerance, tolerance)
+
+    if equals(expected):
+        return
+    for hint, slip in ((slips or {}) | {"Its axes are the wrong way round.": expected.T}).items():
+        assert not equals(slip), hint
+    assert actual.shape == expected.shape, (
+        f"Its shape is {actual.shape}, and should be {expected.shape}."
+    )
+    assert np.isfinite(actual).all(), "It has NaN or infinity. Look at each exp, log and division."
+    factor = (actual * expected).sum() / (expected * expected).sum() if expected.any() else 0
+    assert not (actual.size > 1 and factor and equals(factor * expected)), (
+        f"Each number is {factor:.3g} times the right one. Look for a missing scale, sign or mean."
+    )
+    worst = np.unravel_index(np.abs(actual - expected).argmax(), actual.shape)
+    place = f"At {list(map(int, worst))} it" if worst else "It"
+    raise AssertionError(f"{place} is {actual[worst]:.4g}, and should be {expected[worst]:.4g}.")
 
 
 def draw_table(axes: Any, table: Any, title: str, rows: str = "", columns: str = "") -> None:

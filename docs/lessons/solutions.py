@@ -7,7 +7,9 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from scipy.special import softmax
 
 # %% [markdown]
@@ -41,6 +43,13 @@ def query_for(keys, wanted):
     return np.linalg.solve(keys, 50 * np.eye(3)[wanted])
 
 
+def multi_head_attention(p, x, heads):
+    slices = [jnp.hsplit(x @ p[name], heads) for name in ("query", "key", "value")]
+    scale = (x.shape[1] / heads) ** 0.5
+    outputs = [jax.nn.softmax(q @ k.T / scale) @ v for q, k, v in zip(*slices, strict=True)]
+    return jnp.hstack(outputs) @ p["out"]
+
+
 # %% [markdown]
 # ## 2. The encoder block
 #
@@ -59,8 +68,18 @@ def parameters_in_a_block(width):
     return attention + mlp + 2 * 2 * width
 
 
+def encoder_block(p, x, attend):
+    def norm(x):
+        return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
+
+    x = x + attend(norm(x))
+    return x + jax.nn.gelu(norm(x) @ p["expand"]) @ p["project"]
+
+
 # %% [markdown]
 # ## 3. The decoder
+#
+# A target's padding comes last, so the causal mask already hides it from every real word.
 
 
 # %%
@@ -87,6 +106,13 @@ def mean_pooled_logits(tokens, head_kernel):
     return jax.nn.standardize(tokens, epsilon=1e-6).mean(axis=1) @ head_kernel
 
 
+def patch_embedding(p, image, size):
+    rows, columns, channels = image.shape
+    cells = image.reshape(rows // size, size, columns // size, size, channels)
+    patches = cells.swapaxes(1, 2).reshape(-1, size * size * channels)
+    return jnp.vstack([p["class"], patches @ p["patches"]]) + p["positions"]
+
+
 # %% [markdown]
 # ## 5. Training
 
@@ -100,6 +126,32 @@ def smoothed_loss(logits, labels, smoothing):
     classes = logits.shape[-1]
     target = (1 - smoothing) * np.eye(classes)[labels] + smoothing / classes
     return -(target * jax.nn.log_softmax(logits)).sum(axis=-1)
+
+
+def your_vit(p, image):
+    x = patch_embedding(p, image, 4)
+    for block in p["blocks"]:
+        x = encoder_block(block, x, lambda y, block=block: multi_head_attention(block, y, 4))
+    return jax.nn.standardize(x[0]) @ p["head"]
+
+
+def your_step(p, state, images, labels, model, optimizer):
+    def loss(p):
+        logits = jax.vmap(model, in_axes=(None, 0))(p, images)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    updates, state = optimizer.update(jax.grad(loss)(p), state, p)
+    return optax.apply_updates(p, updates), state
+
+
+def your_training(p, images, labels):
+    optimizer, random = optax.adamw(1e-3), np.random.default_rng(0)
+    step = jax.jit(lambda *given: your_step(*given, your_vit, optimizer))
+    state = optimizer.init(p)
+    for _ in range(20):
+        for rows in random.permutation(len(images)).reshape(-1, 50):
+            p, state = step(p, state, images[rows], labels[rows])
+    return p
 
 
 # %% [markdown]
@@ -198,3 +250,29 @@ def joined(first, second):
 
 def fraction_of_pairs(tokens, side):
     return (4 + 8 * side**2 / tokens) / 12
+
+
+# %% [markdown]
+# ## 12. Reading a real run
+
+
+# %%
+def dropout(x, keep, rate):
+    return np.where(keep, x / (1 - rate), 0)
+
+
+def mean_distance(weights, coords):
+    distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
+    return (weights * distances).sum(axis=-1).mean()
+
+
+# %% [markdown]
+# ## 13. Which heads does a ViT need?
+
+
+# %%
+def pruning_order(score, count):
+    off = []
+    while len(off) < count:
+        off.append(max((n for n in range(count) if n not in off), key=lambda n: score([*off, n])))
+    return off

@@ -21,6 +21,7 @@ from PIL import Image
 import vit_jax
 from tests.support import ROOT, assert_close, random_variables, tiny_config
 from vit_jax.config.keys import default_config, flatten
+from vit_jax.data.neighbours import unit
 from vit_jax.export import export
 from vit_jax.inference import Classifier
 from vit_jax.inference.familiarity import Familiarity
@@ -239,7 +240,7 @@ def test_an_onnx_file_tells_the_unfamiliar_only_when_asked(photo, tmp_path):
     runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
     model = classifier(VIT)
     features = model.embed(list(model.preprocessing.noise(12)))
-    model.familiarity = Familiarity.fit(features, features, np.arange(12))
+    model.familiarity = Familiarity(unit(features), np.float32([0.99]))
     export(model, "onnx", tmp_path / "plain.onnx")
     assert len(runtime.InferenceSession(tmp_path / "plain.onnx").get_outputs()) == 1
     export(model, "onnx", file := tmp_path / "a.onnx", familiarity=True)

@@ -17,17 +17,16 @@ def clusters(seed, noise, count=1500, classes=6):
     )[labels]
 
 
-def test_the_head_and_its_left_out_margins_are_those_of_ridge_regression():
+def test_the_head_and_its_left_out_scores_are_those_of_ridge_regression():
     features, targets = clusters(0, 0.3, 60, 3)
     head = choosing.Head.fit(features, np.arange(30), targets[:30], tags=False)
 
-    def margins(taught, asked):
-        ridge = Ridge(choosing.RIDGE).fit(features[taught], targets[taught] * 1.0)
-        return np.diff(np.sort(ridge.predict(features[asked]))[:, -2:])[:, 0]
+    def scores(taught):
+        return Ridge(choosing.RIDGE).fit(features[taught], targets[taught] * 1.0).predict(features)
 
-    np.testing.assert_allclose(head.margins, margins(range(30), range(60)), atol=1e-4)
-    each = [margins(np.delete(np.arange(30), n), [n])[0] for n in range(30)]
-    np.testing.assert_allclose(head.left_out_margins, each, atol=1e-4)
+    np.testing.assert_allclose(head.scores, scores(range(30)), atol=1e-4)
+    each = [scores(np.delete(np.arange(30), n))[n] for n in range(30)]
+    np.testing.assert_allclose(head.left_out, each, atol=1e-4)
 
 
 def test_the_first_images_cover_the_classes_and_copies_are_chosen_once_each():
@@ -48,7 +47,18 @@ def test_the_estimate_is_near_the_truth_where_the_labels_own_accuracy_is_not():
             head = choosing.Head.fit(features, done, targets[done], tags=False)
         blank = np.delete(np.arange(1500), done)
         truth = (head.guesses == targets).all(axis=1)[blank].mean()
-        found.append([truth, head.expected_accuracy(blank)[0], head.left_out_right.mean()])
+        naive = (head.left_out.argmax(1) == head.targets.argmax(1)).mean()
+        found.append([truth, head.expected_accuracy(blank), naive])
     truth, estimate, naive = np.mean(found, axis=0)
-    assert estimate == pytest.approx(truth, abs=0.04)
-    assert naive < truth - 0.1
+    assert truth - 0.07 < estimate < truth + 0.02
+    assert naive < truth - 0.2
+
+
+def test_tags_are_suggested_and_their_estimate_is_near_the_truth():
+    random = np.random.default_rng(0)
+    targets = random.random((1000, 3)) < 0.4
+    features = unit(targets @ random.normal(size=(3, 48)) + 2 * random.normal(size=(1000, 48)))
+    head = choosing.Head.fit(features, np.arange(200), targets[:200], tags=True)
+    truth = (head.guesses == targets).all(axis=1)[200:].mean()
+    assert truth > 0.6
+    assert head.expected_accuracy(np.arange(200, 1000)) == pytest.approx(truth, abs=0.05)

@@ -14,7 +14,9 @@ import vit_jax
 from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
 from tests.tasks.test_transfer import config
 from vit_jax.data.sources import open_source
+from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.messages import InputError, RunError
+from vit_jax.training.train import prepare
 
 
 @pytest.fixture(scope="module")
@@ -159,6 +161,13 @@ def test_suggestions_are_never_scored_nor_trained_on_beside_a_held_out_label(ses
     assert (len(folds["train"]), set(folds["val"].ids)) == (27, own)
     assert len(splits_of(tiny_config(file, keys | {"data.hold_out": False}))["train"]) == 27
     assert model.evaluate(file)["examples"] == 15
+
+
+def test_a_probe_computes_no_feature_that_labelling_has(session, trained):
+    file = with_suggestions(session)
+    with mock.patch.object(ImageRunner, "run", side_effect=AssertionError):
+        run = prepare(config("linear_probe", file, trained, {"data.group": "none"}))
+        assert len(run.model.splits["train"].features) == 27
 
 
 @pytest.mark.slow

@@ -4,6 +4,8 @@ import argparse
 import json
 import os
 
+from threadpoolctl import threadpool_limits
+
 from vit_jax.cli.arguments import load_options_of, named_classifier, table_options_of, with_labels
 from vit_jax.inference.audit import judge_of
 from vit_jax.labelling.session import Labelling
@@ -52,6 +54,7 @@ def run_serve(arguments: argparse.Namespace) -> None:
     with server.listening(arguments.host, arguments.port) as listener:
         model = with_labels(named_classifier(arguments, "serve"), arguments)
         keep_freed_memory()
+        threadpool_limits(1)  # NumPy's threads spin after each product, on the model's cores.
         say("Compiling the model for each size of batch.")
         name = printable(os.path.basename(os.path.abspath(arguments.model)))
         server.run(serve.serving_app(model, name, arguments.host), listener)

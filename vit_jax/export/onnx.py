@@ -18,6 +18,7 @@ from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.export.card import onnx_snippet
 from vit_jax.inference import evaluation, int8
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.image_runner import pick_from, pick_outputs_and_head_inputs
 from vit_jax.inference.onnx_graph import (
     OPSET,
     check,
@@ -28,7 +29,6 @@ from vit_jax.inference.onnx_graph import (
     weights_path,
 )
 from vit_jax.messages import InputError, say
-from vit_jax.models.backbone import recording_head
 from vit_jax.tasks.multi_label import THRESHOLD
 
 
@@ -46,9 +46,9 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     def forward(images: jax.Array) -> Any:
         if not model.familiarity:
             return finished(model.module.apply(variables, images, train=False))
-        with recording_head() as calls:
-            outputs = model.module.apply(variables, images, train=False)
-        return finished(outputs), model.familiarity.traced(calls[0][0])
+        both = pick_from(model.module, pick_outputs_and_head_inputs, variables, images)
+        count = len(model.class_names)
+        return finished(both[:, :count]), model.familiarity.traced(both[:, count:])
 
     graph = convert(
         forward,

@@ -55,10 +55,12 @@ def pick_outputs_and_head_inputs(*found: Any) -> jax.Array:
 def picked(
     module: nn.Module, preprocessing: Preprocessing, pick: Pick
 ) -> Callable[[Any, jax.Array], jax.Array]:
-    return lambda variables, pixels: _pick(module, pick, variables, preprocessing.normalize(pixels))
+    return lambda variables, pixels: pick_from(
+        module, pick, variables, preprocessing.normalize(pixels)
+    )
 
 
-def _pick(module: nn.Module, pick: Pick, variables: Any, images: jax.Array) -> jax.Array:
+def pick_from(module: nn.Module, pick: Pick, variables: Any, images: jax.Array) -> jax.Array:
     with recording_head() as calls:
         outputs, sown = module.apply(variables, images, train=False, mutable="outputs")
     return pick(outputs, sown.get("outputs", {}), [features for features, _ in calls])
@@ -138,7 +140,7 @@ class ImageRunner:
     def _in_int8(self, pick: Pick) -> int8.Int8Forward:
         def graph() -> Any:
             variables = jax.tree.map(jax.numpy.asarray, unflatten_dict(self.weights, sep="/"))
-            function = functools.partial(_pick, self.module, pick, variables)
+            function = functools.partial(pick_from, self.module, pick, variables)
             return graph_of(function, self.preprocessing, "outputs", "int8")[0]
 
         return int8.Int8Forward(self._identity(pick), graph)
@@ -183,5 +185,8 @@ class ImageRunner:
             raise cannot_write("the features", error, "ANNOTATED_VIT_CACHE") from error
 
     def _key(self, pick: Pick) -> str:
-        fitting = dataclasses.astuple(self.preprocessing)
+        fit = self.preprocessing  # In RGB, `first_page` only says whether a file is refused.
+        fitting = dataclasses.astuple(
+            fit if fit.values else dataclasses.replace(fit, first_page=True)
+        )
         return digest(self._identity(pick), DECODER, fitting, jax.default_backend())

@@ -6,30 +6,31 @@ spread out, since two like images teach no more than one (Zhdanov 2019, arXiv:19
 """
 
 import dataclasses
+import functools
 import warnings
 from typing import Self
 
 import numpy as np
-from scipy import linalg, special
+from scipy import linalg, optimize, special
 
 from vit_jax.data.neighbours import nearest, unit
 
-RIDGE = 0.3  # For features of unit length.
+RIDGE = 0.2  # For features of unit length.
 MAX_FITTED = 8000  # Labels. More would take the head over a second, and teach it little.
 MAX_CLUSTERED = 4000
 TYPICAL_FIRST = 20  # Labels, before which the head chooses nothing.
 CANDIDATES = 5  # Uncertain images, for each that is chosen among them.
-LEAST_TO_ESTIMATE = 40
+LEAST_TO_ESTIMATE = 100  # Labels. With 40, the estimate was up to 27 points off.
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
     """Ridge regression on targets of 0 and 1. It and its left-out errors have closed forms."""
 
-    guesses: np.ndarray  # [images, classes]: True for each image's class, or for each of its tags.
-    margins: np.ndarray  # How far each image is from getting another answer.
-    left_out_margins: np.ndarray  # The same for each labelled image, by a head that never saw it,
-    left_out_right: np.ndarray  # and whether that head was right.
+    scores: np.ndarray  # [images, classes]
+    tags: bool
+    targets: np.ndarray  # Of the labelled images,
+    left_out: np.ndarray  # and each one's scores by a head that never saw it.
 
     @classmethod
     def fit(cls, features: np.ndarray, rows: np.ndarray, targets: np.ndarray, tags: bool) -> Self:
@@ -47,39 +48,43 @@ class Head:
         # Leaving a row out multiplies its residual by 1 / (1 - its leverage).
         leverage = (solved * x).sum(axis=1, keepdims=True) + 1 / len(x)
         left_out = targets - (y - x @ weights) / np.maximum(1 - leverage, 1e-6)
-        guesses, margins = _answers(left_out, tags)
-        scores = features @ weights + (prior - mean @ weights)
-        return cls(*_answers(scores, tags), margins, (guesses == targets).all(axis=1))
+        return cls(features @ weights + (prior - mean @ weights), tags, targets, left_out)
 
-    def expected_accuracy(self, rows: np.ndarray) -> tuple[float, float, float] | None:
-        """Estimates the fraction of these images' suggestions that are right, with a 90% interval.
+    @property
+    def guesses(self) -> np.ndarray:
+        """[images, classes]: True for each image's class, or for each of its tags."""
+        if self.tags:
+            return self.scores >= 0.5
+        return np.arange(self.scores.shape[1]) == self.scores.argmax(axis=1)[:, None]
+
+    @functools.cached_property
+    def margins(self) -> np.ndarray:
+        """How far each image is from getting another answer."""
+        if self.tags:
+            return np.abs(self.scores - 0.5).min(axis=1)
+        return np.diff(np.partition(self.scores, -2, axis=1)[:, -2:])[:, 0]
+
+    def expected_accuracy(self, rows: np.ndarray) -> float | None:
+        """Estimates the fraction of these images' suggestions that are right.
 
         The labelled images were chosen for being hard, so their own accuracy is far too low. But
-        they show how often an answer of a given margin is right, and these images' margins are
-        known. The curve from one to the other is logistic, with a weak prior.
+        they show what a score is worth as a probability, and these images' scores are known. One
+        temperature turns the one into the other (Guo et al. 2017, arXiv:1706.04599).
         """
-        if len(self.left_out_right) < LEAST_TO_ESTIMATE or not len(rows):
+        if len(self.targets) < LEAST_TO_ESTIMATE or not len(rows):
             return None
-        x = np.c_[np.ones(len(self.left_out_margins)), self.left_out_margins]
-        centre, precision = np.array([0.0, 6.0]), np.diag([1.0, 1 / 16])
-        curve = centre
-        for _ in range(25):  # Newton's method.
-            p = special.expit(x @ curve)
-            hessian = (x.T * p * (1 - p)) @ x + precision
-            gradient = x.T @ (self.left_out_right - p) - precision @ (curve - centre)
-            curve = curve + np.linalg.solve(hessian, gradient) / 2
-        curves = np.random.default_rng(0).multivariate_normal(curve, np.linalg.inv(hessian), 400)
-        margins = np.quantile(self.margins[rows], (np.arange(200) + 0.5) / 200)
-        found = special.expit(curves[:, :1] + curves[:, 1:] * margins).mean(axis=1)
-        middle, low, high = np.quantile(found, [0.5, 0.05, 0.95]).tolist()
-        return middle, low, high
 
+        def log_probabilities(scores: np.ndarray, answers: np.ndarray, gain: float) -> np.ndarray:
+            if self.tags:
+                return special.log_expit(gain * (scores - 0.5) * (2 * answers - 1)).sum(axis=1)
+            return special.log_softmax(gain * scores, axis=1)[answers]
 
-def _answers(scores: np.ndarray, tags: bool) -> tuple[np.ndarray, np.ndarray]:
-    if tags:
-        return scores >= 0.5, 2 * np.abs(scores - 0.5).min(axis=1)
-    second, best = np.partition(scores, -2, axis=1)[:, -2:].T
-    return np.arange(scores.shape[1]) == scores.argmax(axis=1)[:, None], best - second
+        def loss(gain: float) -> float:
+            # The second term is a weak prior, for when no left-out image is wrong.
+            return gain / 20 - log_probabilities(self.left_out, self.targets, gain).sum()
+
+        gain = optimize.minimize_scalar(loss, bounds=(0.1, 100), method="bounded").x
+        return float(np.exp(log_probabilities(self.scores[rows], self.guesses[rows], gain)).mean())
 
 
 def next_rows(
@@ -88,7 +93,7 @@ def next_rows(
     """Chooses among the `blank` rows. The user has labelled those that are `done`."""
     if len(blank) <= count:
         return blank
-    if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.guesses.shape[1]):
+    if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.scores.shape[1]):
         return _typical(features, blank, done, count)
     unsure = blank[np.argsort(head.margins[blank], kind="stable")[: CANDIDATES * count]]
     return unsure[_nearest_to(_centres(features[unsure], count)[0], features[unsure])]

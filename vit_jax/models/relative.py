@@ -3,7 +3,7 @@
     softmax(Q K^T / sqrt(head_dim) + B) V        (Liu et al. 2021, arXiv:2103.14030, equation 4)
 
 Like a convolution's weights, B is the same all over the image. Unlike in that paper, it starts
-out favouring near patches, so that the model begins as local as a CNN and may unlearn it.
+out favouring near patches, which the model may unlearn.
 """
 
 import flax.linen as nn

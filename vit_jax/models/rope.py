@@ -20,9 +20,7 @@ def rotated(x: Heads, coords: Coords) -> Heads:
     """Channel c is paired with c + head_dim / 2. Half the pairs follow rows, half columns."""
     half, quarter = x.shape[-1] // 2, x.shape[-1] // 4
     speeds = (BASE ** -(np.arange(quarter) / quarter)).astype(np.float32)[None, None]
-    steps = jnp.where(coords == -1, 0, coords).astype(
-        jnp.float32
-    )  # Learned tokens are not rotated.
+    steps = jnp.float32(jnp.where(coords == -1, 0, coords))  # Learned tokens are not rotated.
     angles = jnp.concatenate([steps[..., :1] * speeds, steps[..., 1:] * speeds], axis=-1)
     cos, sin = (f(angles)[:, :, None].astype(x.dtype) for f in (jnp.cos, jnp.sin))
     a, b = x[..., :half], x[..., half:]

@@ -120,27 +120,33 @@ def block(d: Drawing) -> tuple[int, int]:
 
 
 def decoder(d: Drawing) -> tuple[int, int]:
-    d.chain(
-        66,
-        44,
-        ("source\nsentence", DATA),
-        ("self-\nattention", LEARNED),
-        ("MLP", LEARNED),
-        width=104,
-    )
-    steps = (
-        ("target\nso far", DATA),
-        ("masked self-\nattention", LEARNED),
-        ("cross-\nattention", LEARNED),
-    )
-    d.chain(66, 150, *steps, ("MLP", LEARNED), ("logits of the\nnext token", DATA), width=104)
-    d.line((322, 67), (322, 127))
-    d.text(382, 97, "keys and values", 13)
-    d.text(480, 44, "the encoder: N such blocks", 13)
-    d.text(322, 188, "the decoder: N such blocks", 13)
-    d.line((578, 173), (578, 210), (66, 210), (66, 173))
-    d.text(322, 224, "choose one, and append it", 13)
-    return 644, 240
+    def stack(x: int, y: int, given: str, name: str, *layers: str) -> int:
+        """Draws upwards from y, and gives the top. Each layer has a residual path on its left."""
+        d.box(x, y, given, DATA, (190, 30))
+        for words, fill in (("embedding", LEARNED), ("+ positions", FIXED)):
+            d.line((x, y - 15), (x, y - 33))
+            d.box(x, y := y - 48, words, fill, (150, 30))
+        bottom = y - 24
+        for layer in layers:
+            d.line((x, y - 15), (x, y - 49))
+            d.line((x, y - 32), (x - 95, y - 32), (x - 95, y - 108), (x - 75, y - 108))
+            d.box(x, y - 64, layer, LEARNED, (150, 30))
+            d.line((x, y - 79), (x, y - 93))
+            d.box(x, y := y - 108, "Add & Norm", LEARNED, (150, 30))
+        d.box(x - 6, (bottom + y - 24) / 2, "", "none", (200, bottom - y + 24))
+        d.text(x + (140 if x > 300 else -146), (bottom + y) / 2, f"{name}:\nN blocks", 13)
+        return y - 15
+
+    top = stack(190, 560, "source", "encoder", "self-attention", "MLP")
+    d.line((190, top), (190, top - 26), (314, top - 26), (314, 282), (365, 282))
+    d.text(252, top - 38, "keys and values", 13)
+    layers = "masked self-attention", "cross-attention", "MLP"
+    top = stack(440, 560, "target, shifted right", "decoder", *layers)
+    d.line((440, top), (440, 93))
+    d.box(440, 78, "linear", LEARNED, (150, 30))
+    d.line((440, 63), (440, 45))
+    d.box(440, 30, "logits of each next token", DATA, (190, 30))
+    return 630, 586
 
 
 def vit(d: Drawing) -> tuple[int, int]:
@@ -236,7 +242,7 @@ def without_labels(d: Drawing) -> tuple[int, int]:
         208,
         ("the visible\nquarter", DATA),
         ("the ViT", LEARNED),
-        ("a small\nfill iner", LEARNED),
+        ("a small\ndecoder", LEARNED),
     )
     d.line((468, 208), (512, 208))
     d.box(610, 208, "loss: the error in\nthe hidden patches", FIXED, (196, 46))

@@ -12,7 +12,7 @@ let queue = Promise.resolve(); // Actions run one after another, in the order of
 const post = (path, body) =>
   request(path, { method: "POST", body: JSON.stringify(body), headers: { "Content-Type": "application/json", "X-Start": start } });
 const imageUrl = (id, side = 256) => `image/${start}/${id}?side=${side}`;
-const percent = (value) => `${Math.round(100 * value)}%`;
+const percent = (value) => `${Math.floor(100 * value)}%`;
 const named = (label) => label.replaceAll(";", ", ") || "none of these";
 const undos = () => JSON.parse(sessionStorage.getItem(start) ?? "[]");
 const setUndos = (list) => sessionStorage.setItem(start, JSON.stringify(list.slice(-200)));
@@ -139,8 +139,8 @@ function showState() {
   setList("names", classes.map(([value]) => element("option", { value })));
   setList("suggestions", suggestions.map(([name, size]) => entry({ kind: "suggested", name }, named(name), size)));
   byId("accuracy").textContent = accuracy
-    ? `About ${percent(accuracy[0])} of these are right (${percent(accuracy[1])} to ${percent(accuracy[2])}), if you have found every class.`
-    : suggestions.length ? "How good they are can be told from 40 labels on." : statuses[""] ? "They come once two classes have a label." : "No image is left.";
+    ? `About ${percent(accuracy)} of these are right, if you have found every class. Such an estimate is often a few points too low.`
+    : suggestions.length ? "How good they are can be told from 100 labels on." : statuses[""] ? "They come once two classes have a label." : "No image is left.";
   showTools();
 }
 
