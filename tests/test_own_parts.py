@@ -171,6 +171,7 @@ class MeanTeacher(Classification):
     assert_close(after.params[bias], before + 0.1 * 2 * gap, 1e-4)
 
 
+@pytest.mark.slow
 def test_sown_losses_are_added_and_logged_with_an_own_block_and_optimiser(colours, tmp_path):
     file = own(
         tmp_path,

@@ -86,6 +86,7 @@ def test_alpha_stays_transparency_and_a_doubtful_fourth_channel_is_asked_about(t
         assert prepare(config, given_data=(images, labels)).data.preprocessing.shape[2] == channels
 
 
+@pytest.mark.slow
 def test_a_pretrained_patch_embedding_is_adapted_as_in_timm(trained, tmp_path):
     kernel = np.random.default_rng(0).normal(size=(4, 4, 3, 6)).astype("f")
     assert_close(with_channels(kernel, 1), kernel.sum(axis=2, keepdims=True))

@@ -98,6 +98,7 @@ def test_a_stall_and_a_cut_name_the_ways_round_and_the_next_try_goes_on(host, ca
     assert capsys.readouterr().out == ""
 
 
+@pytest.mark.slow
 def test_two_first_runs_at_once_download_once(host):
     with ThreadPoolExecutor(2) as pool:
         for source in pool.map(open_tfds, ["cifar10"] * 2):

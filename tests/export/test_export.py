@@ -56,6 +56,7 @@ sys.exit(main(sys.argv[2:]))
         *(pytest.param(x, marks=pytest.mark.slow) for x in ("SIGINT", "SIGHUP", "SIGUSR2")),
     ],
 )
+@pytest.mark.slow
 def test_a_signal_during_an_export_leaves_nothing(name, trained, tmp_path):
     number, flags = int(getattr(signal, name)), ["--format=safetensors", f"--out={tmp_path}/out"]
     command = [sys.executable, "-c", STOPPED, str(number), "export", trained, *flags]

@@ -46,6 +46,7 @@ def test_several_shots_of_each_subject_do_not_make_new_subjects_unfamiliar():
     assert np.mean([each["familiar"] for each in fitted.of(subjects[100:])]) > 0.9
 
 
+@pytest.mark.slow
 def test_a_probe_and_its_export_know_a_stranger(trained, colours, tmp_path, cli):
     keys = {"data.source": str(colours), "data.image_size": 8, "runtime.tensorboard": False}
     config = vit_jax.load_config("linear_probe", keys | {"init_from": str(trained)})

@@ -19,9 +19,8 @@ def test_losses_follow_the_paper():
     assert distillation_loss(student, teacher, "soft", 3)[0] == pytest.approx(soft, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "token"), [("hard", True), pytest.param("soft", False, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("kind", "token"), [("hard", True), ("soft", False)])
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_alone_and_outlives_it(
     workdir, colours, tmp_path, kind, token
 ):

@@ -137,6 +137,7 @@ def test_simclr_loss_is_optax_ntxent():
 @pytest.mark.parametrize(
     ("devices", "accumulate"), [(3, 2), pytest.param(1, 1, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_simclr_gradient_is_that_of_one_plain_pass(devices, accumulate, colours):
     keys = {"runtime.devices": devices, "train.accumulate": accumulate, "train.epochs": 1}
     keys |= {"optimizer.name": "sgd", "optimizer.learning_rate": 1.0}
@@ -173,6 +174,7 @@ def test_only_sure_guesses_count():
 
 
 @pytest.mark.parametrize(("decay", "sure_share"), [(0.9, 1), (0.0, 0)])
+@pytest.mark.slow
 def test_the_moving_average_guesses_if_there_is_one(decay, sure_share, colours):
     keys = {"train.ema_decay": decay, "loss.threshold": 0.99}
     experiment = prepare(config_of("semi_supervised", colours, keys))

@@ -51,6 +51,7 @@ def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, traine
         model.evaluate()
 
 
+@pytest.mark.slow
 def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours, tmp_path, capsys):
     options = {"data.image_size": "8x12", "transfer.freeze_blocks": 1, "transfer.new_head": True}
     results = vit_jax.train(config("finetune", colours, trained, options), tmp_path)
@@ -114,6 +115,7 @@ def test_nonsense_is_refused(trained, colours, name, overrides, message):
         prepare(config(name, colours, trained, overrides))
 
 
+@pytest.mark.slow
 def test_layer_decay_and_freezing_follow_the_blocks_of_any_model(colours, tmp_path):
     (file := tmp_path / "mine.py").write_text("""
 import flax.linen as nn

@@ -92,6 +92,7 @@ def test_a_folds_outputs_do_not_depend_on_its_labels(probe, trained):
     assert np.abs(after - heads.outputs)[folds != 2].max() > 0.01
 
 
+@pytest.mark.slow
 def test_with_too_little_data_to_tell_fine_tuning_gives_the_probe(probe, tmp_path, capsys):
     data, run, of_probe = probe
     results = vit_jax.train(config_of("finetune", data, run), tmp_path)
@@ -120,6 +121,7 @@ def test_fine_tuning_refits_the_head_and_must_beat_it_by_more_than_luck(
     assert chosen.progress.best["step"] == best_step
 
 
+@pytest.mark.slow
 def test_a_rare_tag_gets_a_threshold_that_finds_it(trained, tmp_path, cli):
     files = sorted(write_colours(tmp_path, 30, seed=7).glob("*/*.png"))[:65]  # 5 of them are red.
     rows = [f"{x},{'rötlich' if x.parent.name == 'red' else ''}" for x in files]

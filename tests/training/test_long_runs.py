@@ -47,6 +47,7 @@ def test_the_best_weights_are_the_model_and_patience_ends_the_run(colours, tmp_p
     assert vit_jax.train(config, tmp_path) == results
 
 
+@pytest.mark.slow
 def test_a_start_that_is_never_beaten_stays_the_model(trained, colours, tmp_path, capsys):
     keys = {"init_from": trained, "data.source": colours, "data.image_size": "", "train.epochs": 1}
     keys |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 0, "data.val_fraction": 0.2}

@@ -144,6 +144,7 @@ def test_batch_norm_mixing_and_muon_do_not_depend_on_the_devices(colours):
     assert_close(four[0].weights(), jax.device_get(one[0].weights()), 1e-3)
 
 
+@pytest.mark.slow
 def test_batch_norm_counts_no_padding_and_is_shared_under_pmap(colours):
     options = HYBRID | {"train.accumulate": 1, "runtime.fast_layers": False}
     experiment = with_sgd(colours, options | {"runtime.devices": 4})  # 15 images in 16 rows.
@@ -186,6 +187,7 @@ def test_bfloat16_keeps_float32_weights_and_nearly_the_loss(colours, on_one_devi
     assert loss != pytest.approx(on_one_device[1], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_slow_ema_soon_forgets_the_first_weights(colours):
     experiment = with_sgd(colours, {"train.ema_decay": 0.9999, "optimizer.learning_rate": 1e-30})
     state, batch = experiment.step.initial_state(), next(experiment.batches(range(1)))
@@ -207,6 +209,7 @@ class Centred(nn.Module):
         return nn.Dense(3, name="head")(x - mean.value)
 
 
+@pytest.mark.slow
 def test_a_layers_own_statistics_are_those_of_the_whole_batch_on_every_device(colours):
     one, four = (
         after_two_steps(prepare(tiny_config(colours, SGD | keys), Centred()))[0]

@@ -5,6 +5,7 @@ import re
 import shutil
 
 import numpy as np
+import pytest
 
 import vit_jax
 from vit_jax.viz.figures import confusion_matrix
@@ -20,6 +21,7 @@ def variant(trained, folder, changes, **fields):
     return folder
 
 
+@pytest.mark.slow
 def test_a_report_on_seeds_an_unfinished_run_and_moved_data(cli, trained, colours, tmp_path):
     data = shutil.copytree(colours, tmp_path / "data")
     for split in ("train", "test"):

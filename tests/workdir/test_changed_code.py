@@ -54,6 +54,7 @@ def test_an_edit_stops_loads_and_reruns_until_it_is_allowed(
     assert [entry["from_step"] for entry in model.metadata.code] == [0, 10]
 
 
+@pytest.mark.slow
 def test_an_edited_loss_stops_a_rerun_but_not_a_load(cli, colours, tmp_path):
     (tmp_path / "helper.py").write_text("GAIN = 1\n")
     text = "import helper\nfrom vit_jax.tasks import Classification\nclass X(Classification):\n"

@@ -111,6 +111,8 @@ def _argument_keys(key: str, name: str) -> dict[str, Key]:
         if len(parameters) < 2:
             raise InputError(f"{key}={name} must take ({', '.join(given[:2])}).")
         parameters = parameters[2:]
+    elif not any(x.name == "learning_rate" or x.kind == x.VAR_KEYWORD for x in parameters):
+        raise InputError(f"{key}={name} must take learning_rate, which is a schedule.")
     for x in parameters:
         default = REQUIRED if x.default is x.empty else x.default
         is_ours = x.name in given or f"{section}.{x.name}" in keys_of("classification")
