@@ -3,11 +3,13 @@
 import re
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
+HERE = Path(__file__).resolve().parent
 CHECKS: dict[str, Callable[[Any], None]] = {}  # By exercise. build.py gives them the solutions.
 
 

@@ -52,7 +52,7 @@ def test_a_sweep_compiles_once_resumes_grows_and_survives_a_divergence(cli, colo
     assert cli("report", sweep, f"--out={tmp_path}/r.html")[0] == 0
     page = (tmp_path / "r.html").read_text()
     assert page.count('alt="optimizer.learning_rate"') == page.count('alt="Confusion"') == 1
-    assert "<td>0 (2 diverged)" in page
+    assert ">0 (2 diverged)<" in page
 
 
 @pytest.mark.parametrize(

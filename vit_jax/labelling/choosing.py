@@ -12,6 +12,7 @@ from typing import Self
 
 import numpy as np
 from scipy import linalg, optimize, special
+from sklearn.cluster import KMeans
 
 from vit_jax.data.neighbours import nearest, unit
 
@@ -110,8 +111,6 @@ def _typical(features: np.ndarray, blank: np.ndarray, done: np.ndarray, count: i
 
 
 def _centres(features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    from sklearn.cluster import KMeans
-
     with warnings.catch_warnings(action="ignore"):  # Copies may leave fewer clusters.
         found = KMeans(count, n_init=1, max_iter=25, random_state=0).fit(features)
     return found.cluster_centers_, np.bincount(found.labels_, minlength=count)
