@@ -180,7 +180,8 @@ def _(answer):
 # %% [markdown]
 # **3. The first piece of your own ViT.** Write multi-head self-attention for one image's tokens `x`,
 # `[tokens, width]`. `p` holds four `[width, width]` matrices: `p["query"]`, `p["key"]`, `p["value"]`
-# and `p["out"]`. Use `jnp` and `jax.nn.softmax` in place of `np` and our `softmax`, so that JAX can
+# and `p["out"]`. Here each is the matrix itself, with no `["kernel"]` and no bias. The check tries
+# several widths and numbers of heads, so compute $d$ from them. Use `jnp` and `jax.nn.softmax` in place of `np` and our `softmax`, so that JAX can
 # take its gradient. A loop over the heads will do. Keep your answer: lesson 5 trains it.
 
 

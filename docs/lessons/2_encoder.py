@@ -175,8 +175,8 @@ def _(answer):
 # %% [markdown]
 # **3. The second piece of your own ViT.** Write the pre-norm block for one image's tokens `x`,
 # `[tokens, width]`, with its norm and its MLP inside it. `p["expand"]` and `p["project"]` are the MLP's
-# matrices, `jax.nn.gelu` is its bend, and `attend(x)` is given. Call nothing from the cells above, and
-# keep your answer: lesson 5 trains it.
+# matrices, `jax.nn.gelu` is its bend, and `attend(x)` is given. Leave out the norm's gain and bias. Call nothing
+# from the cells above, and keep your answer: lesson 5 trains it.
 
 
 # %%

@@ -110,7 +110,9 @@ assert sum(counts.values()) == 809_354
 #
 # [Solutions](solutions.md).
 #
-# **1.** Cut any image into patches, `[patches, size * size * channels]`, row by row.
+# **1.** Cut any image into patches, `[patches, size * size * channels]`, row by row. It need not be
+# square, and its channels stay as the last axis. In the first cell, `swapaxes(1, 2)` exchanged two
+# axes, which brought each patch's rows and columns together.
 
 
 # %%

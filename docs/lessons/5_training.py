@@ -185,8 +185,8 @@ plt.show()
 #
 # ## Do the positions matter?
 #
-# On these digits they hardly can. A digit has only four patches, and what is in each one gives away
-# its corner. So we set a task in which nothing does. Two digits lie side by side, each is one patch,
+# With patches of 4x4 a digit has only four, and what is in each may give away its corner. So we
+# set a task in which nothing can. Two digits lie side by side, each is one patch,
 # and the model must name the left one.
 
 
@@ -226,7 +226,7 @@ assert knowing > 0.8 and blind < 0.6
 # ## From these 100 lines to the library
 #
 # [`training/train.py`](../../vit_jax/training/train.py) has the same parts. Its comments number
-# them, and it adds only what a long run needs.
+# them, and it adds only what a long run needs. You need this table only when you read the library.
 #
 # | here | in `train.py` | what it adds |
 # |---|---|---|
@@ -296,8 +296,11 @@ def _(answer):
 #
 # - Embed it with `p`, in patches of 4.
 # - Send it through each `block` in the list `p["blocks"]`, with 4 heads. A block's dictionary has the
-#   matrices of both its attention and its MLP. For `attend`, `lambda y: ...` makes a function in one line.
-# - Normalise the class token with `jax.nn.standardize`, and multiply it by `p["head"]`.
+#   matrices of both its attention and its MLP, so give it to `encoder_block` as its `p`. Its `attend` is
+#   a function of the normalised tokens `y`, which runs your attention on `y` with the same dictionary.
+#   Write it as `lambda y: ...`.
+# - Take row 0 of the last block's output, which is what the class token has become. Normalise it with
+#   `jax.nn.standardize`, and multiply it by the matrix `p["head"]`.
 
 
 # %%
@@ -314,6 +317,9 @@ checks(your_vit)(pieces.check_vit)
 # **4.** Write the training step, which returns the new parameters and the optimiser's new state.
 # `model(p, image)` gives one image's logits, so `jax.vmap(model, in_axes=(None, 0))(p, images)` gives
 # the batch's: the `None` shares `p` among the images. The loss is the batch's mean cross-entropy.
+# `optimizer.update(gradient, state, p)` gives the updates and the new state, and
+# `optax.apply_updates(p, updates)` the new parameters. Do not put `@jax.jit` above it: a compiled
+# function takes only arrays, and `model` is none.
 
 
 # %%
@@ -324,9 +330,10 @@ def your_step(p: dict, state, images, labels, model, optimizer) -> tuple:
 checks(your_step)(pieces.check_step)
 
 # %% [markdown]
-# **5.** Train your ViT with your step, and return its parameters. Start from `p`, with
-# `optax.adamw(1e-3)`, and take 20 epochs in batches of 50. To compile the step, first fix its last two
-# arguments: `step = jax.jit(lambda *given: your_step(*given, your_vit, optimizer))`.
+# **5.** Train your ViT with your step for 20 epochs, in batches of 50, and return its parameters. First
+# make `optimizer = optax.adamw(1e-3)` and `state = optimizer.init(p)`. To compile the step, fix its last
+# two arguments: `step = jax.jit(lambda *given: your_step(*given, your_vit, optimizer))`. Each step is
+# then `p, state = step(p, state, images[rows], labels[rows])`, with no key.
 
 
 # %%

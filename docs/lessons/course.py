@@ -1,16 +1,25 @@
 """What the lessons share: exercises that check themselves, and a table of numbers as a figure."""
 
+import inspect
 import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
 CHECKS: dict[str, Callable[[Any], None]] = {}  # By exercise. build.py gives them the solutions.
+_HINTS = {
+    "TracerArrayConversion": "JAX cannot follow an array into np or scipy. Use jnp and jax.nn",
+    "scalar-output": "jax.grad needs one number. Take the mean of the batch's losses",
+    "string indexing": "Each entry of p is the matrix itself",
+    "as an abstract array": "A compiled function takes only arrays, and no function",
+    "current value of parameters": "Give optimizer.update the parameters too",
+    "dot_general|matmul": "Print each array's shape. In a @ b, a's last axis meets b's rows",
+    "shape|dimension|broadcast": "Print each array's shape. A mean may need keepdims=True",
+}
 
 
 def checks(answer: Callable[..., Any]) -> Callable[[Callable[[Any], None]], None]:
@@ -33,14 +42,14 @@ def checks(answer: Callable[..., Any]) -> Callable[[Callable[[Any], None]], None
 def _in_words(error: Exception, answer: Callable[..., Any]) -> str:
     if isinstance(error, AssertionError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [x.line for x in frames if x.filename == answer.__code__.co_filename and x.name != "_"]
-    cause = f"{type(error).__name__}: {str(error).splitlines()[0] if str(error) else ''}"
-    if isinstance(error, jax.errors.TracerArrayConversionError):
-        cause = "JAX cannot follow an array into np or scipy. Use jnp and jax.nn for it"
-    elif re.search("shape|dimension|broadcast", cause):
-        cause += ". Print each array's shape. In a @ b, the last axis of a meets the rows of b"
-    return f"{cause.rstrip('.')}." + (f" It happened in: {lines[-1]}" if lines else "")
+    file, frames = (
+        inspect.unwrap(answer).__code__.co_filename,
+        traceback.extract_tb(error.__traceback__),
+    )
+    lines = [x.line for x in frames if x.filename == file and x.name != "_"]
+    cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}".rstrip(".")
+    cause += next((f". {hint}" for words, hint in _HINTS.items() if re.search(words, cause)), "")
+    return f"{cause}." + (f" It happened in: {lines[-1]}" if lines else "")
 
 
 def same(

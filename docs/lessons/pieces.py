@@ -24,6 +24,7 @@ ATTENTION = {
     "no out": "The joined heads still have to go through p['out'].",
     "one head": "All the channels attend together. Cut them into heads first.",
     "reshape": "The reshape mixes tokens with heads. Go to [tokens, heads, d], and then swap axes.",
+    "slices": "A plain reshape mixes the tokens. Each head takes some columns: see jnp.hsplit.",
 }
 BLOCK = {
     "no residual": "A step's output replaces x. It must be added to x.",
@@ -31,6 +32,10 @@ BLOCK = {
     "post-norm": "That is the post-norm block. Normalise each step's input, and not its sum.",
     "no norm": "Neither step gets normalised tokens.",
     "axis": "The norm runs over the tokens. Each token is normalised alone, over its channels.",
+    "whole": "The norm takes one mean of all tokens. Take each one's own, with axis=-1.",
+    "one sum": "The MLP's output must be added to the sum that attention left.",
+    "mlp alone": "The MLP's output must be added to the sum that attention left, too.",
+    "one norm": "The MLP needs normalised tokens too.",
     "variance": "The norm divides by the variance, and not by its square root.",
     "parallel": "The MLP reads the block's input. It must read the sum that attention left.",
     "no gelu": "There is no bend between the MLP's two matrices.",
@@ -50,7 +55,7 @@ VIT = {
 STEP = {
     "sum": "The loss is the sum over the batch, and not the mean.",
     "uphill": "It steps up the gradient. Optax's updates have their minus sign, so add them.",
-    "unchanged": "The parameters are the old ones. JAX changes nothing in place: return the new.",
+    "unchanged": "Nothing changed. Return the new p, and let your loss use its own argument.",
 }
 
 
@@ -59,7 +64,7 @@ def _attention(p: Params, x: Any, heads: int, slip: str = "") -> Any:
     q, k, v = (x @ p[name] for name in ("query", "key", "value"))
     q, k, v = (
         y.reshape(heads, len(x), -1)
-        if slip == "reshape"
+        if slip in ("reshape", "slices")
         else y.reshape(len(x), heads, -1).swapaxes(0, 1)
         for y in ((k, q, v) if slip == "swapped" else (q, k, v))
     )
@@ -71,19 +76,20 @@ def _attention(p: Params, x: Any, heads: int, slip: str = "") -> Any:
 
 def _block(p: Params, x: Any, attend: Callable[[Any], Any], slip: str = "") -> Any:
     def norm(x: Any) -> Any:
-        y = jax.nn.standardize(x, axis=0 if slip == "axis" else 1, epsilon=1e-6)
+        y = jax.nn.standardize(x, axis={"axis": 0, "whole": (0, 1)}.get(slip, 1), epsilon=1e-6)
         return {"no norm": x, "variance": y / x.std(axis=1, keepdims=True)}.get(slip, y)
 
     def mlp(x: Any) -> Any:
         wide = x @ p["expand"]
         return (wide if slip == "no gelu" else jax.nn.gelu(wide, approximate=False)) @ p["project"]
 
-    given = x
-    for step in (attend, mlp):
-        start = {"no residual": 0, "normed residual": norm(x)}.get(slip, x)
-        read = given if slip == "parallel" else x
-        x = norm(x + step(x)) if slip == "post-norm" else start + step(norm(read))
-    return x
+    if slip == "post-norm":
+        return norm((y := norm(x + attend(x))) + mlp(y))
+    y = {"no residual": 0, "normed residual": norm(x)}.get(slip, x) + attend(norm(x))
+    start = {"no residual": 0, "mlp alone": 0, "normed residual": norm(y), "one sum": x}.get(
+        slip, y
+    )
+    return start + mlp({"parallel": norm(x), "one norm": y}.get(slip, norm(y)))
 
 
 def _embedding(p: Params, image: Any, size: int, slip: str = "") -> Any:
@@ -161,7 +167,7 @@ def check_vit(answer: Any) -> None:
 
 def check_step(answer: Any) -> None:
     p, images, labels = drawn(0, kernel=(4, 3)), drawn(1, x=(5, 4))["x"], np.array([0, 2, 1, 1, 0])
-    optimizer = optax.sgd(0.1, momentum=0.9)
+    optimizer = optax.chain(optax.add_decayed_weights(0.0), optax.sgd(0.1, momentum=0.9))
 
     def model(p: Params, image: Any) -> Any:
         assert image.ndim == 1, "The model takes one image. Use jax.vmap to give it each."

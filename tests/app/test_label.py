@@ -3,6 +3,7 @@
 import csv
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -95,6 +96,18 @@ def test_a_user_labels_by_mouse_and_keys_accepts_and_undoes(start, session, tab)
 
     page.keyboard.press("n")
     expect(page.locator(".cell")).to_have_count(24)
+    first, real = session.worth_labelling(24), session.sheet.save
+    session.sheet.save = lambda *given: (time.sleep(0.3), real(*given))  # The user is far ahead.
+    for cell, key in ((5, "1"), (9, "2")):
+        page.click(f"#cell-{cell}")
+        page.keyboard.press(key)
+    page.keyboard.press("0")
+    expect(page.locator("#cell-10 div")).to_have_text("none of these")
+    assert [stored(file)[first[n]][0] for n in (5, 9)] == [HOSTILE, "red"]
+    for key in ("Control+a", "2"):
+        page.keyboard.press(key)
+    expect(page.locator("#totals")).to_contain_text("30 of 60")
+    expect(page.locator(".cell .labelled")).to_have_count(0)
     page.set_viewport_size({"width": 390, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
 

@@ -205,3 +205,36 @@ def test_the_audits_findings_are_settled_once(model, tmp_path):
     assert (found["stray.png"], "a.png" in found, "b.png" in found) == ("red", True, False)
     with opened() as session:
         assert not [x for x in session.findings() if x["path"].endswith(("stray.png", "b.png"))]
+
+
+def test_a_spreadsheet_that_was_opened_earlier_erases_no_label(session):
+    session.label([0], "blue")
+    old = session.sheet.file.read_text()
+    session.label([0, 1], "red")
+    session.sheet.file.write_text(old.replace("2.png,,", "2.png,green,", 1))
+    assert session.having("red") == [0, 1]
+    assert [label for label, _ in stored(session)[:3]] == ["red", "red", "green"]
+
+
+def test_subjects_stay_together_under_a_new_name_and_tags_are_read_as_in_training(model, tmp_path):
+    for number in range(48):
+        save(scene(number), tmp_path / f"images/{'ab'[number // 24]}/p{number // 2}/{number}.png")
+    with vit_jax.Labelling(tmp_path / "images", tmp_path / "a.csv", model) as session:
+        session.rename_class("a", "c")
+    train = splits_of(tiny_config(tmp_path / "a.csv"), cross_validation=True)["train"]
+    assert len(set(train.columns["group"])) == 24
+
+    rows = zip(session.paths, ["cat|dog", "cat", ""], strict=False)
+    (tmp_path / "b.csv").write_text("path,tags\n" + "".join(f"{p},{x}\n" for p, x in rows))
+    vit_jax.Labelling(tmp_path / "b.csv", tmp_path / "c.csv", model).close()
+    assert labels_in(tmp_path / "c.csv", "tags") == labels_in(tmp_path / "b.csv", "tags")
+
+
+def test_the_head_learns_from_no_held_out_label(session):
+    list(session.compute_features())
+    session.label([0], "blue"), session.label([29], "red")
+    assert session.summary()["suggestions"]
+    header, *lines = session.sheet.file.read_text().splitlines()
+    marked = [f"{line},{n == 29}" for n, line in enumerate(lines)]
+    session.sheet.file.write_text("\n".join([f"{header},is_valid", *marked]))
+    assert not session.summary()["suggestions"]

@@ -46,7 +46,7 @@ def group_numbers(
     if how == "folder":
         found["folder"] = links_of(np.array(list(map(os.path.dirname, examples.ids))))
     if how == "auto" and examples.are_files:
-        found["folder"] = links_of(_subject_folders(examples, categorical), "")
+        found["folder"] = links_of(subject_folders(examples, categorical), "")
     if how == "auto" and by_pixels:
         # Where most images' subjects are known, a guess could only join different subjects.
         guesses = all(len(x) < len(examples) / 3 for n, x in found.items() if n != "exact copies")
@@ -121,7 +121,7 @@ def require_subjects_apart(source: Source) -> None:
                 )
 
 
-def _subject_folders(examples: Examples, categorical: bool) -> np.ndarray:
+def subject_folders(examples: Examples, categorical: bool) -> np.ndarray:
     """Gives each image's folder below its class, past any folders that hold the whole class."""
     below, by_class = folders_below_class(examples), collections.defaultdict(list)
     if not any(below):  # A table's paths may not name the class. Many folders are still subjects.

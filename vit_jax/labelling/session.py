@@ -36,6 +36,7 @@ from vit_jax.labelling.sheet import Row, Sheet, checked_file
 from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, printable, progress_bar
 
 MAX_NAME, MAX_CLASSES, MAX_NEXT, MAX_UNDOS = 100, 1000, 2000, 200
+LEAST_TO_CHOOSE = 200
 CHUNK_SECONDS = 5  # Features come in chunks, which double until one takes this long.
 
 
@@ -149,11 +150,8 @@ class Labelling:
     def _learn(self) -> _Learned:
         """The head learns from the user's labels alone, and from none in a val or a test split."""
         rows, tags = [self.sheet.rows[path] for path in self.paths], self.sheet.tags
-        status, splits = np.array([row.status for row in rows]), self.sheet.others.get("split", {})
-        trains = [
-            not splits.get(path, "").lower().startswith(("val", "test", "dev"))
-            for path in self.paths
-        ]
+        status = np.array([row.status for row in rows])
+        trains = [path not in self.sheet.held_out for path in self.paths]
         blank = np.flatnonzero(self._has_features & (status == ""))
         done = np.flatnonzero(self._has_features & np.isin(status, (LABELLED, NO_CLASS)) & trains)
         # "None of these" is a class like any other, called "". Among tags it is having none.
@@ -190,7 +188,9 @@ class Labelling:
 
     @_locked
     def worth_labelling(self, count: int) -> list[int]:
-        """Chooses among the images whose features are known by now."""
+        """Chooses among the images whose features are known by now, once those are enough."""
+        if self._has_features.sum() + len(self.unreadable) < min(LEAST_TO_CHOOSE, len(self.paths)):
+            return []
         found = self._learned
         with threadpool_limits(1):
             return next_rows(self._features, found.blank, found.done, found.head, count).tolist()

@@ -12,24 +12,29 @@ always whole, and nothing counts as done that is not in it.
 import contextlib
 import csv
 import io
+import itertools
 import json
 import os
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from vit_jax.cache import file_stamp
-from vit_jax.data.examples import UNSPLIT, joined
+from vit_jax.data.examples import UNSPLIT, class_names_of, joined
+from vit_jax.data.groups import subject_folders
 from vit_jax.data.sources import is_loose, open_source
 from vit_jax.data.sources.folder import find_images
-from vit_jax.data.sources.names import tidy_label
+from vit_jax.data.sources.names import folders_below_class, tidy_label
 from vit_jax.data.sources.table import (
     LABELLED,
+    NO_CLASS,
     NONE,
     STATUS,
     TableOptions,
     as_written,
+    held_out_rows,
     own_label_column,
     plain,
     read_table,
@@ -56,6 +61,8 @@ class Sheet:
         self.rows: dict[str, Row] = {}
         self.others: dict[str, dict[str, str]] = {}  # Further columns, such as the split.
         self.classes: list[str] = []
+        self.held_out: set[str] = set()  # The images of a val or a test split.
+        self._replaced: dict[str, set[Row]] = {}  # What each row has been, since the start.
         self._stamp: object = None
         self._cells: dict[str, str] = {}
         if is_sheet(source):
@@ -86,13 +93,25 @@ class Sheet:
             self.rows = dict.fromkeys(map(os.path.normpath, find_images(source)), Row())
             return
         found = open_source(source, labels="optional", table=table)
+        self.tags |= any(re.search("[;|]", name) for name in class_names_of(found))
+        if is_tagged := self.tags and source.is_file() and any(class_names_of(found)):
+            found = open_source(source, labels="tags", table=table)
         images, names = joined(found.values()), [n for n, x in found.items() for _ in range(len(x))]
         paths, labels = (
             list(map(os.path.normpath, images.ids)),
-            map(images.label, range(len(images))),
+            list(map(images.label, range(len(images)))),
         )
-        self.rows = {p: Row(x, LABELLED if x else "") for p, x in zip(paths, labels, strict=True)}
+        # As in training, a few rows without a tag have none. Many have yet to be labelled.
+        blank = Row("", NO_CLASS) if is_tagged and 2 * labels.count("") < len(labels) else Row()
+        self.rows = {
+            p: Row(x, LABELLED) if x else blank for p, x in zip(paths, labels, strict=True)
+        }
+        self.held_out = {p for p, x in zip(paths, names, strict=True) if x in ("val", "test")}
         columns = {"split": np.array(names)} if UNSPLIT not in found else {}
+        if table.group == "auto" and any(folders_below_class(images)):
+            # Training finds these by the class in a path, which a new label would no longer match.
+            folders = zip(names, subject_folders(images, categorical=True), strict=True)
+            columns["group_id"] = np.array([x and f"{split}/{x}" for split, x in folders])
         for name, cells in images.columns.items():  # They decide what may be scored on what.
             columns["fold" if name == "given fold" else name.removeprefix("subject:")] = cells
         self.others = {n: dict(zip(paths, x.tolist(), strict=True)) for n, x in columns.items()}
@@ -116,6 +135,8 @@ class Sheet:
         for n in sorted(set(range(len(table.header))) - ours):
             cells = self.others.setdefault(table.header[n] or f"column {n + 1}", {})
             cells.update(zip(paths, table.columns[n], strict=True))
+        with contextlib.suppress(InputError):  # Training will refuse such splits.
+            self.held_out |= set(itertools.compress(paths, held_out_rows(table)))
         self.tags |= plain(table.header[label]) == "tags"
         with contextlib.suppress(InputError, ValueError, TypeError):  # It only adds empty classes.
             names = json.loads(read_text(classes_file(file), MAX_TABLE_BYTES))
@@ -129,13 +150,23 @@ class Sheet:
         self.classes = list(dict.fromkeys([*self.classes, *used]))
 
     def refresh(self) -> bool:
-        """Takes in what another program, such as a spreadsheet, has saved since, if any has."""
+        """Takes in what another program, such as a spreadsheet, has saved since, if any has.
+
+        That program may have opened the file long ago. So a row that it turns back into what the
+        row once was keeps its newer label.
+        """
         if not self.file or file_stamp(self.file) in (self._stamp, ()):
             return False
         if not is_sheet(self.file):
             raise InputError(f"{self.file} has been replaced by another table. Move that away.")
+        ours = dict(self.rows)
         self._read(self.file)
+        newer = {path: ours[path] for path, old in self._replaced.items() if self.rows[path] in old}
+        is_stale = any(self.rows[path] != row for path, row in newer.items())
+        self.rows |= newer
         self._note_classes()
+        if is_stale:
+            self.save({}, self.classes)
         return True
 
     def save(self, changes: dict[str, Row], classes: list[str]) -> None:
@@ -162,6 +193,8 @@ class Sheet:
                     write_whole(classes_file(self.file), json.dumps(self.classes).encode())
                 raise cannot_write(self.file, error, "--out") from error
             self._stamp = file_stamp(self.file)
+        for path in changes:
+            self._replaced.setdefault(path, set()).add(self.rows[path])
         self.rows, self.classes = rows, classes
 
     def _cell(self, path: str) -> str:

@@ -33,6 +33,7 @@ from vit_jax.data.splitting import (
     split_sentences,
     without_leaks,
     without_repeats,
+    without_suggestions,
 )
 from vit_jax.data.tokenizer import Tokenizer
 from vit_jax.inference.classifier import Classifier
@@ -77,7 +78,7 @@ class Dataset:
     def is_too_small_to_tune(self) -> bool:
         """Says whether there are too few unrelated images to tell fine-tuning from a probe."""
         if "val" not in self.splits:
-            return not can_spare_val(self.splits["train"].examples)
+            return not can_spare_val(without_suggestions(self.splits["train"].examples))
         return (
             self.is_cross_validated
             or independent_count(self.splits["val"].examples) < MIN_VAL_GROUPS

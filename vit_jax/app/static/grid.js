@@ -8,6 +8,7 @@ export class Grid {
   ids = [];
   selected = new Set();
   cursor = 0; // An index into `ids`, as is the anchor from which shift selects.
+  isSpent = false; // Whether the selection has been used, so that the next press starts another.
   #anchor = 0;
   #cells = new Map(); // By index.
   #painting = null; // Whether a drag selects or deselects.
@@ -33,7 +34,7 @@ export class Grid {
   show(ids) {
     for (const cell of this.#cells.values()) cell.remove();
     this.#cells.clear();
-    this.selected.clear();
+    [this.selected, this.isSpent] = [new Set(), false];
     [this.ids, this.cursor, this.#anchor, this.root.scrollTop] = [ids, 0, 0, 0];
     this.draw();
     this.changed();
@@ -53,7 +54,7 @@ export class Grid {
   }
 
   selectAll(on) {
-    this.selected = new Set(on ? this.ids : []);
+    [this.selected, this.isSpent] = [new Set(on ? this.ids : []), false];
     this.draw();
     this.changed();
   }
@@ -64,6 +65,7 @@ export class Grid {
     const moves = { ArrowLeft: -1, ArrowRight: 1, ArrowUp: -this.columns, ArrowDown: this.columns };
     const move = { ...moves, PageUp: -page, PageDown: page, Home: -Infinity, End: Infinity }[key];
     if (!this.ids.length || (!move && key !== " ")) return false;
+    this.#startAfresh();
     if (move) this.moveTo(this.cursor + move, shiftKey);
     else this.#mark((this.#anchor = this.cursor), this.cursor, !this.selected.has(this.ids[this.cursor]));
     return true;
@@ -78,9 +80,14 @@ export class Grid {
     this.draw();
   }
 
+  #startAfresh() {
+    if (this.isSpent) this.selectAll(false);
+  }
+
   #press(event) {
     const index = this.indexAt(event);
     if (index < 0) return;
+    this.#startAfresh();
     this.#painting = event.shiftKey || !this.selected.has(this.ids[index]);
     this.#mark(event.shiftKey ? this.#anchor : (this.#anchor = index), index, this.#painting);
   }

@@ -7,6 +7,7 @@ let state = await request("api/state");
 const { start } = state;
 let view = { kind: "next" }; // It is also the address's fragment, for Back and reload.
 let finding = null;
+const finished = new Set(); // The images of this batch that have had a label.
 let queue = Promise.resolve(); // Actions run one after another, in the order of the keys.
 
 const post = (path, body) =>
@@ -29,7 +30,8 @@ async function fillCells(all) {
   for (const [id, { firstChild }] of cells) if (!firstChild.src) firstChild.src = imageUrl(id);
   const found = cells.length ? await post("api/images", cells.map(([id]) => id)) : [];
   found.forEach(({ name, label, status, suggestion, error }, n) => {
-    const cell = cells[n][1];
+    const [id, cell] = cells[n];
+    if (status) finished.add(id);
     const guess = suggestion === null || view.kind === "next" ? "" : `${named(suggestion)}?`;
     const text = { labelled: named(label), accepted: `${named(label)} (accepted)`, none: "none of these", removed: "removed" }[status];
     Object.assign(cell.lastChild, { className: status, textContent: text ?? (error ? "cannot be read" : guess) });
@@ -39,11 +41,11 @@ async function fillCells(all) {
 }
 
 const VIEWS = {
-  next: () => ["Worth labelling next", "Select images, and press a class or its key. The next ones come when these are done."],
+  next: () => ["Worth labelling next", `Select images, and press a ${state.tags ? "tag or its key. N brings the next ones." : "class or its key. The next ones come when these are done."}`],
   all: () => ["All images", ""],
   status: ({ name }) => [{ "": "Unlabelled", none: "None of these", removed: "Removed", accepted: "Accepted suggestions" }[name], name === "removed" ? "Training leaves these out. Their files are untouched." : ""],
   class: ({ name }) => [name, "To correct an image, select it and press its right class."],
-  suggested: ({ name }) => [`Suggested: ${named(name)}`, "The surest come first. Select all, or shift-click the last right one. Deselect the wrong ones, and accept."],
+  suggested: ({ name }) => [`Suggested: ${named(name)}`, name ? "The surest come first. Select all, or shift-click the last right one. Deselect the wrong ones, and accept." : "Label those that do have a class. The others may stay blank."],
   like: () => ["Similar images", "The most alike come first."],
   text: ({ name }) => [`Like “${name}”`, "The most alike come first."],
   unreadable: () => ["Cannot be read", "Point at one for the cause."],
@@ -64,6 +66,7 @@ async function load() {
   const isAudit = view.kind === "audit";
   [byId("finding").hidden, byId("grid").hidden, byId("tools").hidden] = [!isAudit, isAudit, isAudit];
   grid.show([]);
+  finished.clear();
   if (isAudit) await showFinding();
   else grid.show(await request(`api/view?${new URLSearchParams(view)}`));
   const isWaiting = view.kind === "next" && state.doing === "features";
@@ -91,12 +94,12 @@ async function showFinding() {
   const figures = (await post("api/images", other === null ? [id] : [id, other])).map((image) =>
     element("figure", {}, element("img", { src: imageUrl(image.id, 768), alt: "" }), element("figcaption", {}, [image.name, image.label].filter(Boolean).join(": "))),
   );
-  const button = (text, key, agree) => element("button", { onclick: () => settle(agree) }, `${text} `, element("kbd", {}, key));
+  const button = (text, key, agree) => element("button", { onclick: ({ detail }) => detail < 2 && settle(agree) }, `${text} `, element("kbd", {}, key));
   const buttons = element("div", { className: "tools" }, button(yes, "Y", true), button(no, "K", false), kind === "label" ? "or press another class" : "");
   byId("finding").replaceChildren(element("p", {}, question), buttons, ...figures);
 }
 
-const settle = (agree) => act(() => finding && { do: "settle", ids: [finding.id], name: finding.kind, agree }, "Settled");
+const settle = (agree) => act({ do: "settle", name: finding?.kind, ids: taken(), agree }, "Settled");
 
 // The side bar, and the tools.
 
@@ -131,7 +134,7 @@ function showState() {
     ...(state.unreadable ? [entry({ kind: "unreadable" }, "Cannot be read", state.unreadable)] : []),
   ]);
   setList("classes", classes.map(([name, size], n) => {
-    const apply = element("button", { onclick: () => label(name), title: `Label the selection: ${name}` }, element("kbd", {}, n < 9 ? n + 1 : ""), element("span", {}, name));
+    const apply = element("button", { onclick: () => labelOrShow(name), title: `Label the selection: ${name}` }, element("kbd", {}, n < 9 ? n + 1 : ""), element("span", {}, name));
     const show = element("button", { className: "count", onclick: () => go({ kind: "class", name }), title: `Show or rename: ${name}` }, count(size));
     show.ariaCurrent = String(view.kind === "class" && view.name === name);
     return element("div", { className: "entry" }, apply, show);
@@ -147,7 +150,7 @@ function showState() {
 function showTools() {
   const { size } = grid.selected;
   byId("all").textContent = size ? `Deselect ${count(size)}` : "Select all";
-  byId("accept").hidden = view.kind !== "suggested";
+  byId("accept").hidden = view.kind !== "suggested" || !view.name;
   byId("rename").hidden = view.kind !== "class";
   byId("delete").hidden = view.kind !== "class" || grid.ids.length > 0;
   for (const id of ["accept", "none", "clear", "similar"]) byId(id).disabled = !size;
@@ -173,14 +176,14 @@ async function refresh() {
   else await fillCells(true);
 }
 
-// `describe()` gives the action when its turn comes. Nothing is shown as done before it is saved.
-function act(describe, done, then = () => {}) {
+// Nothing is shown as done before it is saved.
+function act(action, done, then = () => {}) {
+  if (action.ids?.length === 0) return;
   later(async () => {
-    const action = describe();
-    if (!action || action.ids?.length === 0) return;
     byId("status").textContent = "Saving…";
-    const { ticket } = await post("api/do", action).catch((error) => {
+    const { ticket } = await post("api/do", action).catch(async (error) => {
       byId("status").textContent = "";
+      if (view.kind === "audit") await showFinding().catch(() => {});
       throw new Error(`Not saved. ${error.message}`);
     });
     showProblem();
@@ -192,25 +195,35 @@ function act(describe, done, then = () => {}) {
   });
 }
 
-// After a label, the cursor goes on to the next blank image, and a finished batch gives way to the next.
-async function moveOn() {
-  if (view.kind === "audit" || state.tags) return;
-  const hadSelection = grid.selected.size > 0;
+const targets = () => (view.kind === "audit" ? [finding?.id ?? []].flat() : grid.targets);
+
+// Gives the images that a press means. It moves on at once, since the next press may come before the save.
+function taken({ stays = false } = {}) {
+  const [ids, hadSelection] = [targets(), grid.selected.size > 0];
+  finding = null;
+  grid.isSpent = stays;
+  if (view.kind === "audit" || stays) return ids;
   grid.selectAll(false);
-  if (view.kind === "suggested" && hadSelection) return load();
-  if (view.kind !== "next") return hadSelection || grid.moveTo(grid.cursor + 1);
-  const blank = (await post("api/images", grid.ids)).flatMap(({ status }, index) => (status ? [] : [index]));
-  if (blank.length) grid.moveTo(blank.find((index) => index > grid.cursor) ?? blank[0]);
-  else await load();
+  if (view.kind === "next") {
+    ids.forEach((id) => finished.add(id));
+    const blank = grid.ids.flatMap((id, index) => (finished.has(id) ? [] : [index]));
+    if (blank.length) grid.moveTo(blank.find((index) => index > grid.cursor) ?? blank[0]);
+    else grid.cursor = grid.ids.length; // No key means any image until the next batch is there.
+  } else if (!hadSelection) grid.moveTo(grid.cursor + 1);
+  return ids;
 }
 
-const targets = () => (view.kind === "audit" ? [finding?.id ?? []].flat() : grid.targets);
-const mark = (name, done) => act(() => ({ do: "mark", ids: targets(), name }), done, name ? moveOn : undefined);
+// A finished batch gives way to the next.
+const nextBatch = () => view.kind === "next" && grid.cursor === grid.ids.length && load();
+const mark = (name, done) => act({ do: "mark", ids: taken({ stays: !name }), name }, done, nextBatch);
 
 function label(name) {
-  act(() => ({ do: "label", ids: targets(), name }), name, moveOn);
+  act({ do: "label", ids: taken({ stays: state.tags }), name }, name, nextBatch);
   byId("grid").focus();
 }
+
+// With nothing selected, a click on a class must not change an image that may be out of sight.
+const labelOrShow = (name) => (grid.selected.size || view.kind === "audit" ? label(name) : go({ kind: "class", name }));
 
 function undo() {
   later(async () => {
@@ -219,6 +232,7 @@ function undo() {
     await post(`api/undo/${ticket}`);
     setUndos(undos().slice(0, -1));
     byId("status").textContent = `Undone. ${text}`;
+    finished.clear();
     await refresh();
     if (view.kind === "suggested") await load();
   });
@@ -233,15 +247,15 @@ async function enlarge(id) {
 
 const commands = {
   all: () => grid.selectAll(!grid.selected.size),
-  accept: () => act(() => view.kind === "suggested" && (view.name ? { do: "accept", ids: grid.targets, name: view.name } : { do: "mark", ids: grid.targets, name: "none" }), "Accepted", moveOn),
+  accept: () => view.kind === "suggested" && view.name && act({ do: "accept", ids: taken(), name: view.name }, "Accepted", () => grid.selected.size || load()),
   none: () => mark("none", "None of these"),
   clear: () => mark("", "Cleared"),
   similar: () => targets().length && go({ kind: "like", like: targets()[0] }),
   rename: () => {
     const [{ name }, to] = [view, prompt("A new name. That of another class merges the two.", view.name)?.trim()];
-    if (to && to !== name) act(() => ({ do: "rename_class", name, to }), `Renamed ${name}`, () => go({ kind: "class", name: to }));
+    if (to && to !== name) act({ do: "rename_class", name, to }, `Renamed ${name}`, () => go({ kind: "class", name: to }));
   },
-  delete: () => act(() => ({ do: "delete_class", name: view.name }), `Deleted ${view.name}`, () => go({ kind: "all" })),
+  delete: () => act({ do: "delete_class", name: view.name }, `Deleted ${view.name}`, () => go({ kind: "all" })),
   undo,
 };
 for (const [id, command] of Object.entries(commands)) {
@@ -255,8 +269,8 @@ byId("new").onsubmit = (event) => {
   event.preventDefault();
   const [name, hasSelection] = [byId("name").value.trim(), grid.selected.size > 0];
   byId("name").value = "";
-  if (state.classes.some(([known]) => known === name)) label(name);
-  else if (name) act(() => ({ do: "add_class", name }), `Added ${name}`, () => hasSelection && label(state.classes.at(-1)[0]));
+  if (state.classes.some(([known]) => known === name)) labelOrShow(name);
+  else if (name) act({ do: "add_class", name }, `Added ${name}`, () => hasSelection && label(state.classes.at(-1)[0]));
 };
 byId("search").onsubmit = (event) => {
   event.preventDefault();
@@ -288,8 +302,8 @@ addEventListener("keydown", (event) => {
     ...(view.kind === "audit" && { y: () => settle(true), k: () => settle(false) }),
   };
   const command = (event.ctrlKey || event.metaKey ? { a: () => grid.selectAll(true), z: undo } : plain)[key.toLowerCase()];
-  if (command) command();
-  else if (/^(Arrow|Page|Home$|End$| $)/.test(key) && view.kind !== "audit") later(() => (byId("grid").focus(), grid.key(event)));
+  if (command) event.repeat || command();
+  else if (/^(Arrow|Page|Home$|End$| $)/.test(key) && view.kind !== "audit") byId("grid").focus(), grid.key(event);
   else return;
   event.preventDefault();
 });

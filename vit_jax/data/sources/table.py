@@ -360,6 +360,11 @@ def _splits(table: Table, options: TableOptions, usual: str) -> tuple[list[int],
 _FLAG = re.compile(r"(?i)(is|in|for)[\W_]*")
 
 
+def held_out_rows(table: Table) -> list[bool]:
+    """Says which rows training would take for val or test."""
+    return [name in ("val", "test") for name in _splits(table, TableOptions(), UNSPLIT)[1]]
+
+
 def flagged_split(header: str) -> str | None:
     """Gives the split that a header such as `is_valid` or `test` stands for."""
     split, rest = split_and_rest(_FLAG.sub("", header, 1) if _FLAG.match(header) else header)
