@@ -24,7 +24,9 @@ class Prototypes(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        x = nn.Dense(32, name="project")(nn.gelu(nn.Dense(128, name="hidden")(features)))
+        # The paper's head for CNNs has batch normalisation. Without it a model this small collapses.
+        x = jax.nn.standardize(nn.Dense(128, name="hidden")(features), axis=0)
+        x = jax.nn.standardize(nn.Dense(32, name="project")(nn.gelu(x)), axis=0)
         table = self.param("table", nn.initializers.normal(1.0), (self.count, 32))
         x, table = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-12) for y in (x, table))
         return x @ table.T
@@ -48,7 +50,7 @@ class Dino(Pretraining):
         """Two crops of most of the image, and smaller ones that only the student sees."""
         views = {"targets": batch["targets"]}
         for n in range(2 + self.local_crops):
-            options = {"area": (0.7, 1.0)} if n < 2 else {"area": (0.4, 0.7), "scale": 0.75}
+            options = {"area": (0.8, 1.0)} if n < 2 else {"area": (0.6, 0.8), "scale": 0.75}
             views[f"{n}_pixels"], _ = augment(batch["pixels"], batch["targets"], n, **options)
         return views
 
@@ -77,6 +79,5 @@ class Dino(Pretraining):
 
 def get_config() -> ConfigDict:
     keys = {"task": f"{__file__}:Dino", "train.ema_decay": 0.98, "train.label_smoothing": 0.0}
-    return load_config(
-        "quickstart", keys | {"model.positions": "sincos", "init.positions": "random"}
-    )
+    keys |= {"model.positions": "sincos", "init.positions": "random", "model.pool": "mean"}
+    return load_config("quickstart", keys | {"train.epochs": 40, "augment.crop_padding": 0})
