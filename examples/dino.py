@@ -24,7 +24,7 @@ class Prototypes(nn.Module):
 
     @nn.compact
     def __call__(self, features: Array) -> Array:
-        # The paper's head for CNNs has batch normalisation. Without it a model this small collapses.
+        # Batch normalisation, as in the paper's head for CNNs, keeps this model from collapsing.
         x = jax.nn.standardize(nn.Dense(128, name="hidden")(features), axis=0)
         x = jax.nn.standardize(nn.Dense(32, name="project")(nn.gelu(x)), axis=0)
         table = self.param("table", nn.initializers.normal(1.0), (self.count, 32))

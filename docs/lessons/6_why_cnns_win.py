@@ -10,7 +10,8 @@
 # A model must get from its data whatever its design does not give it. A CNN is given facts about
 # images, called its **inductive bias**, and the ViT almost none ([Dosovitskiy et al.
 # 2021](https://arxiv.org/abs/2010.11929), section 3.1). We measure three of them, locality,
-# hierarchy and shift equivariance, in a CNN and a ViT before either has been trained.
+# hierarchy and shift equivariance, in a CNN and a ViT before either has been trained. As in
+# [lesson 4](4_pixels_to_tokens.md), `capture_intermediates=True` makes `apply` return each layer's output too.
 
 # %%
 import jax
@@ -50,6 +51,9 @@ def maps(model: ConvStem | ViT, images: jax.Array) -> list[jax.Array]:
 # ([Araujo et al. 2019](https://distill.pub/2019/computing-receptive-fields/), equation 2.) So a
 # CNN's first units see a few neighbours (**locality**). Later ones see more, on a coarser grid, and
 # can only be built from the earlier ones (**hierarchy**).
+#
+# We check that by gradients. `jax.grad` takes a function that returns one number. `jax.jacrev` takes
+# one that returns several, and gives the gradient of each: here, of one place in each of three layers.
 
 # %%
 by_hand, field, spacing = [], 1, 1
@@ -162,11 +166,15 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 # | the facts as a start that it may unlearn | [relative positions](7_positions.md) | `modern_vit` |
 # | someone else's data | **pretraining**: a start from weights learned on more | `linear_probe` |
 #
-# ![Accuracy against training compute](../figures/compute.png)
+# ![Each config's accuracy, with its training compute](../figures/compute.png)
+#
+# The largest step in this figure is none of the four. `mini_vit_tuned` is `mini_vit` with another
+# **recipe**, or way of training, and that alone adds 10 points. So compare two architectures only
+# when both have a good recipe.
 #
 # With all 50,000 images, the hybrids end level with the CNN. So does `modern_vit`, though it
-# changes several things at once, and we have not measured which of them does it. (`distill` is low
-# because it ran for one epoch.) With a tenth of the labels, a pretrained ViT [beats every model in
+# changes several things at once, and we have not measured which of them does it. (`distill` and `sprint`
+# are low because their runs are short.) With a tenth of the labels, a pretrained ViT [beats every model in
 # this figure](../results.md#transfer-to-5000-cifar-10-images).
 #
 # A contest at that scale is beyond a laptop, so here we rely on the paper (sections 4.3 and 4.4).
