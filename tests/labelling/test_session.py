@@ -14,7 +14,9 @@ import vit_jax
 from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
 from tests.tasks.test_transfer import config
 from vit_jax.data.sources import open_source
+from vit_jax.data.sources.table import TableOptions
 from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.labelling.sheet import Row, Sheet
 from vit_jax.messages import InputError, RunError
 from vit_jax.training.train import prepare
 
@@ -238,3 +240,12 @@ def test_the_head_learns_from_no_held_out_label(session):
     marked = [f"{line},{n == 29}" for n, line in enumerate(lines)]
     session.sheet.file.write_text("\n".join([f"{header},is_valid", *marked]))
     assert not session.summary()["suggestions"]
+
+
+@pytest.mark.parametrize("top", ["My birds,,,\n,,,\n", "sep=,\n", ""])
+def test_a_file_of_labels_stays_whole_after_a_spreadsheet_has_dressed_it(tmp_path, top):
+    file = tmp_path / "labels.csv"
+    rows = "Path,Label,Label Status,Audited\na.jpg,jay,accepted,\nb.jpg,jay,labelled,label\n"
+    file.write_text(top + rows)
+    found = Sheet(file, None, TableOptions(), tags=False).rows
+    assert list(found.values()) == [Row("jay", "accepted"), Row("jay", "labelled", "label")]

@@ -208,8 +208,9 @@ class Sheet:
 
 
 def is_sheet(file: Path) -> bool:
-    with contextlib.suppress(OSError), open(file, "rb") as stream:
-        return STATUS.encode() in stream.read(2**12).partition(b"\n")[0].lower()
+    """Whether it has our column, even if a spreadsheet has put a title above the header."""
+    with contextlib.suppress(OSError), open(file, encoding="utf-8", errors="replace") as text:
+        return plain(STATUS) in map(plain, re.split(r"[,;\t\n]", text.read(2**12)))
     return False
 
 
