@@ -86,9 +86,11 @@ assert sides["ViT", 0] == 32
 # The ViT's token feels its own patch most, through the residual path. But after a single block it
 # depends on every pixel, and on a far patch as much as on a neighbour. Its grid never gets coarser.
 #
-# Training does not undo that reach. Here is how far from its query each head of a trained Mini-ViT
-# looks on average, beside the reach of 3x3 convolutions without pooling. A few early heads have
-# come to look nearer. Others span the image from the first layer on, as no small convolution can.
+# Training does not undo that reach. Here is how far from its query each head of Mini-ViT looks on
+# average, before and after its run on photographs. The heads look nearer than even attention would,
+# but they did not learn that: [our initial values](../results.md#mini-vit-on-cifar-10) favour near
+# patches. Training moves them by about 2 pixels at most, and outwards. From the first layer on they look
+# 9 to 12 pixels away, as no small convolution can.
 #
 # ![Each head's mean attention distance](../figures/attention_distance.png)
 #
