@@ -141,17 +141,18 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 #
 # **Compute** is the arithmetic that training takes, counted in TFLOP: trillions of operations. With
 # equal compute, this is what the missing facts cost on CIFAR-10, a set of 32x32 photographs in ten
-# classes. `resnet` is a CNN, and `hybrid` has convolutions before its Transformer. Such names are
-# **configs**, this project's files of settings, and `val` is the held-out images.
+# classes. Each model is trained for 20 epochs or more at each size, with one seed.
 #
 # ![Accuracy against the number of training images](../figures/data_hunger.png)
 #
-# In these short runs the ViT stays 8 to 10 points behind at every size.
+# The ViT is 7 to 9 points behind at every size. Read across, it needs 2 to 3 times as many images to
+# reach the CNN's accuracy. That is its **hunger for data**. The gap does not close here: 50,000 images
+# are still few.
 #
 # Smaller patches lose less to a shift, but there are more of them. With $n$ tokens of width $w$, a
 # block takes $12 n w^2$ multiplications in its layers and $2 n^2 w$ in attention. Halving the patch
 # makes the first 4 times larger, and the second 16 times. So time and memory grow much faster than
-# accuracy:
+# accuracy on `val`, the held-out images:
 #
 # ![Accuracy, time and memory against the number of patches](../figures/patch_sizes.png)
 #
@@ -159,7 +160,8 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 #
 # The three facts are only nearly true: a far patch can matter, and so can a thing's position. A model
 # that is free of them does better in the end, if it has the data to find out when they hold. There
-# are four ways to get there.
+# are four ways to get there. Each has a **config**, one of this project's files of settings. The CNN's
+# is `resnet`.
 #
 # | give the ViT | by | config |
 # |---|---|---|
