@@ -85,6 +85,12 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
         yield f"{', '.join(unused)} needs a teacher. Give one with --config.teacher=MODEL."
     if config.teacher and config.task != "classification":
         yield "A teacher is for task=classification. Leave it out."
+    unfit = changed(config, "teacher", "augment.mixup", "augment.cutmix", "transfer.method")
+    if config.train.candidates > 1 and (unfit or config.task != "classification"):
+        yield (
+            "train.candidates goes by each image's own loss in plain classification. Set it to 1"
+            + (f", or leave out {', '.join(unfit)}." if unfit else ".")
+        )
     if config.init_from:
         yield from _transfer_problems(config, own_module)
     elif unused := changed(config, "transfer."):

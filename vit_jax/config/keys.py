@@ -146,6 +146,8 @@ CLASSIFICATION = {
     "data.image_size": Key((), _is_size, f"a size such as 32 or 32x48, up to {MAX_SIDE}"),
     # Train at these heights, each for an equal part of the run: 24,32,32. None: data.image_size.
     "train.image_sizes": counts(1, MAX_SIDE, 1000),
+    # Images for each place in a batch. The one whose last loss was highest is trained on.
+    "train.candidates": between(1, 16, 1),
     "data.resize": one_of("auto", "crop", "pad", "squash"),  # auto: as init_from does, or crop.
     # Evaluation scales an image to the size over this, and keeps the middle. 0: init_from's, or 1.
     "data.crop_fraction": Key(0.0, lambda x: x == 0 or 0.1 <= x <= 1, "0, or from 0.1 to 1"),
@@ -221,7 +223,8 @@ CLASSIFICATION = {
     # Below 1, a random part with at least this fraction of the area is enlarged to the whole size.
     "augment.crop_area": between(0.01, 1, 1.0),
     "augment.crop_uniform": one_of("area", "side"),  # Which of its sizes is drawn uniformly.
-    "augment.flip": one_of("random", "alternate", "none"),  # alternate: every other epoch.
+    # alternate: every other epoch. dihedral: also upside down and turned, for images with no "up".
+    "augment.flip": one_of("random", "alternate", "dihedral", "none"),
     "augment.colour_jitter": between(0, 1, 0.0),  # Of brightness, contrast, saturation and hue.
     "augment.greyscale": between(0, 1, 0.0),  # The probability that an image loses its colours.
     "augment.randaugment_ops": between(0, 64, 0),  # Operations drawn for each image.

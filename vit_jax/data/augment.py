@@ -83,6 +83,8 @@ class Augmentation:
             # Alternating shows both views in any two epochs (Jordan 2024, arXiv:2404.00498).
             flip = visit % 2 == 1 if self.flip == "alternate" else jax.random.bernoulli(flip_key)
             image = jnp.where(flip, image[:, ::-1], image)
+        if self.flip == "dihedral":
+            image = random_turn(jax.random.fold_in(flip_key, 1), image)
         return image
 
     def move_mask(self, key: PRNGKeyArray, mask: Array, visit: Array) -> Array:
@@ -149,6 +151,14 @@ def random_crop(key: PRNGKeyArray, image: Array, padding: int, mirror: bool = Fa
     margins = ((padding, padding), (padding, padding), (0, 0))
     padded = jnp.pad(image, margins, "reflect" if mirror else "constant")
     return jax.lax.dynamic_slice(padded, (top, left, 0), image.shape)
+
+
+def random_turn(key: PRNGKeyArray, image: Array) -> Array:
+    """With the mirror, gives each of a square's 8 symmetries equally often, or an oblong's 4."""
+    upside_down, transposed = jax.random.bernoulli(key, shape=(2,))
+    image = jnp.where(upside_down, image[::-1], image)
+    is_square = image.shape[0] == image.shape[1]
+    return jnp.where(transposed, image.swapaxes(0, 1), image) if is_square else image
 
 
 def random_erase(key: PRNGKeyArray, image: Pixels, probability: float, grey: bool) -> Pixels:

@@ -41,7 +41,8 @@ class Sampler:
         self.steps_per_epoch = math.ceil(len(self.labels) / self.batch_size)
         self.largest_batch = math.ceil(len(self.labels) / self.steps_per_epoch)
         self.smallest_batch = len(self.labels) // self.steps_per_epoch
-        self._epoch = functools.lru_cache(maxsize=2)(self._shuffle)
+        # The step's own epoch and its candidates', each with the next, which is read ahead.
+        self._epoch = functools.lru_cache(maxsize=4)(self._shuffle)
 
     def rows(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -99,6 +100,7 @@ class Loader:
     sizes: Sequence[ImageSize] = ()  # A growing resolution: one for each equal part of
     planned_steps: int = 1  # so many steps.
     cropping: Cropping | None = None
+    candidates: int = 1  # For each place in a batch. See `tasks/hard_examples.py`.
 
     @property
     def streamed(self) -> bool:
@@ -106,16 +108,22 @@ class Loader:
 
     def batch(self, step: int, indices: np.ndarray) -> Batch:
         """These rows of the step's batch. Those past its end are copies, which are masked out."""
-        rows = self.sampler.rows(step)
-        wanted = indices % len(rows)
-        if self.streamed:  # Decoding is slow, so each host reads only its own rows.
-            batch = self.read(rows, step, wanted)
-        else:  # The whole batch decides how far sentences are padded.
-            batch = {name: x[wanted] for name, x in self.read(rows, step).items()}
-        batch |= {"example_index": indices, "example_mask": indices < len(rows)}
+        draws = range(step * self.candidates, (step + 1) * self.candidates)
+        batch, *rivals = (self._drawn(draw, indices) for draw in draws)
+        batch |= {"example_index": indices, "example_mask": indices < len(self.sampler.rows(step))}
+        if rivals:
+            batch["rivals"] = rivals
         if self.sizes:
             batch["size"] = self.sizes[bisect.bisect(self.first_steps(), step) - 1]
         return batch
+
+    def _drawn(self, draw: int, indices: np.ndarray) -> Batch:
+        rows = self.sampler.rows(draw)
+        wanted = indices % len(rows)
+        if self.streamed:  # Decoding is slow, so each host reads only its own rows.
+            return self.read(rows, draw, wanted)
+        # The whole batch decides how far sentences are padded.
+        return {name: x[wanted] for name, x in self.read(rows, draw).items()}
 
     def read(self, rows: np.ndarray, step: int = 0, wanted: Any = slice(None)) -> Batch:
         epoch, sides = step // self.sampler.steps_per_epoch, {"pixels": rows}
@@ -137,8 +145,9 @@ class Loader:
                 if cuts[0] is not examples[0][name]:
                     cropped = [x | {name: cut} for x, cut in zip(examples, cuts, strict=True)]
                     crops[f"{name} {view}"] = self.collate(cropped)[name]
+        row = rows[wanted].astype(np.int32)
         # `visits` goes up by one each time that an example comes round again.
-        batch = self.collate(examples) | {"visits": (rows[wanted] + epoch).astype(np.int32)}
+        batch = self.collate(examples) | {"row": row, "visits": row + epoch}
         return batch | {"crops": crops} if self.cropping else batch
 
     def _examples(

@@ -302,5 +302,7 @@ def build_loader(config: ConfigDict, task: Task, data: Dataset, model: "Model") 
     sizes = growing_sizes(config.train.image_sizes, data.preprocessing.size, model.module)
     window = Window.of(train.examples.columns, train.labels, batch_size, config.data.shuffle_buffer)
     sampler = dataclasses.replace(sampler, window=window)
-    loader = Loader(train, task.collate, sampler, labelled_rows, sizes)
+    loader = Loader(
+        train, task.collate, sampler, labelled_rows, sizes, candidates=config.train.candidates
+    )
     return with_crops(loader, task, config.augment) if data.crops_originals else loader

@@ -14,6 +14,7 @@ from vit_jax.config.combinations import check_combinations
 from vit_jax.inference.loader import LoadOptions
 from vit_jax.runtime import startup
 from vit_jax.runtime.placement import explain_out_of_memory
+from vit_jax.tasks.hard_examples import HardExamples, views_of_hardest
 from vit_jax.training.compiled import CompiledStep
 from vit_jax.training.dataset import build_loader, load_dataset
 from vit_jax.training.experiment import Experiment
@@ -75,7 +76,10 @@ def prepare(
     model = build_model(config, task, data, module, pretrained)
     # The objective is the task itself, or with a teacher the task plus distillation.
     objective, teacher_variables = with_teacher(config, task, data, teacher)
-    loader = build_loader(config, task, data, model)
+    loader, views = build_loader(config, task, data, model), model.views
+    if views and loader.candidates > 1:
+        objective = HardExamples(**vars(task), examples=len(loader.split))
+        views = functools.partial(views_of_hardest, views)
 
     # 3. The optimiser, and the step that joins all of these. See `step.py`.
     optimizer = build_optimizer(config, loader.sampler.steps_per_epoch, model.learning_rate_scales)
@@ -83,12 +87,12 @@ def prepare(
         train_step,
         model=model.in_step,
         task=objective,
-        augment=model.views,
+        augment=views,
         helper=model.helper,
         precision=config.train.precision,
         ema_decay=config.train.ema_decay,
     )
-    compiled = CompiledStep(step, config, task, model, optimizer, loader, teacher_variables)
+    compiled = CompiledStep(step, config, objective, model, optimizer, loader, teacher_variables)
     teacher_seen = teacher.seen if teacher else Seen()
     experiment = Experiment(config, options, task, data, model, loader, compiled, teacher_seen)
     return experiment.checked().within_budget(workdir)
