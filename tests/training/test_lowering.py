@@ -38,7 +38,7 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch, tmp_path
         config.teacher = str(trained) if config.model.distill_token else ""
         if config.init_from:
             config.init_from, config.transfer.freeze_blocks = str(trained), 0
-            config.data.image_size = 16
+            config.data.image_size, config.transfer.drop = 16, ""
     experiment = prepare(config)
     layers = LayerOptions({"cuda": "gpu"}.get(platform, platform))
     step, rows = experiment.step, len(experiment.step.indices)
