@@ -48,7 +48,7 @@ def sharpness(image: Pixels, level: Array) -> Pixels:
 def posterize(image: Pixels, level: Array) -> Pixels:
     """Drops up to four low bits."""
     step = 1 << jnp.round(4 * jnp.abs(level)).astype(jnp.int32)
-    return image - image % step
+    return jnp.floor(image / step) * step
 
 
 def solarize(image: Pixels, level: Array) -> Pixels:

@@ -123,6 +123,11 @@ def _attention(
     return _attention_forward(query, key, value, mask, bias)[0]
 
 
+def _summed_over_batch(x: Array) -> Array:
+    """A product with ones. XLA's own sum over a short first axis can be ten times as slow."""
+    return (jnp.ones((1, len(x)), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
+
+
 def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
     query, key, value, mask, bias, exps, inverse_sum, output = saved
     grad = grad * inverse_sum
@@ -132,7 +137,7 @@ def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | 
     key_grad = (optimization_barrier(query.mT) @ score_grad).mT
     value_grad, bias_grad = (optimization_barrier(grad.mT) @ exps).mT, None
     if bias is not None:
-        bias_grad = score_grad.sum(0, keepdims=True) if len(bias) == 1 else score_grad
+        bias_grad = _summed_over_batch(score_grad) if len(bias) == 1 else score_grad
     return score_grad @ key, key_grad, value_grad, None, bias_grad
 
 
