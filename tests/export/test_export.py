@@ -79,8 +79,9 @@ VIT = ViT(3, patch_size=2, width=8, depth=2, num_heads=2)
         ModernViT(3, 2, 8, 1, 2, positions="relative", registers=2, qk_norm=True, block_cls=GATED),
         ModernViT(3, 2, 8, 1, 2, positions="rope", pool="attention", patch_dropout=0.5),
         ModernViT(3, 2, 8, 1, 2, positions="sincos", patch_overlap=1, whiten=True),
+        ModernViT(3, 2, 8, 1, 2, patch_pool=2),
     ],
-    ids=["distilled", "headless", "hybrid", "resnet", "relative", "rope", "sincos"],
+    ids=["distilled", "headless", "hybrid", "resnet", "relative", "rope", "sincos", "pooled"],
 )
 def test_onnx_runtime_gives_our_outputs(module, tmp_path):
     from flax.traverse_util import flatten_dict

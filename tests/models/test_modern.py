@@ -72,12 +72,15 @@ def attend(layer, x, context, coords=None, rope=False):
     return dense(layer["out"], np.hstack(heads))
 
 
-def by_numpy(p, image, positions):
+def by_numpy(p, image, positions, parts):
     coords = list(itertools.product(range(2), range(10)))
     side = len(p["patches"]["kernel"])
-    image = np.pad(image, [((side - 2) // 2,) * 2] * 2 + [(0, 0)], "edge")
-    patches = [image[2 * r : 2 * r + side, 2 * c : 2 * c + side].ravel() for r, c in coords]
-    x = dense(p["patches"], np.float64(patches))
+    image = np.pad(image, [((side - 2 // parts) // 2,) * 2] * 2 + [(0, 0)], "edge")
+    patches = [
+        [image[2 * r + i :, 2 * c + j :][:side, :side].ravel() for r, c in coords]
+        for i, j in itertools.product(range(parts), repeat=2)
+    ]
+    x = dense(p["patches"], np.float64(patches)).max(axis=0)
     if "sincos" in positions:
         angles = np.array(coords)[:, :, None] * 10.0 ** -(np.arange(4) / 4)
         x = x + np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(20, 16)
@@ -106,6 +109,8 @@ def by_numpy(p, image, positions):
         {"positions": "none", "pool": "mean", "registers": 2, "patch_dropout": 0.5},
         {"registers": 2},
         {"positions": "sincos+relative", "patch_overlap": 1},
+        {"patch_pool": 2},
+        {"patch_pool": 2, "patch_overlap": 1},
     ],
     ids=str,
 )
@@ -113,7 +118,15 @@ def test_logits_match_plain_numpy(options):
     module = ModernViT(**SIZE | options)
     variables = random_variables(module, IMAGES, train=False)
     actual = jax.jit(functools.partial(module.apply, train=False))(variables, IMAGES)
-    assert_close(actual, by_numpy(variables["params"], np.array(IMAGES[0]), module.positions), 2e-5)
+    options = module.positions, module.patch_pool
+    assert_close(actual, by_numpy(variables["params"], np.array(IMAGES[0]), *options), 2e-5)
+
+
+def test_parts_that_do_not_divide_the_patch_are_refused(colours):
+    with pytest.raises(ValueError, match="patch_pool=3 must divide"):
+        ViT(**SIZE, patch_pool=3)
+    with pytest.raises(InputError, match=r"model\.patch_pool must divide model\.patch_size=4"):
+        prepare(tiny_config(colours, {"model.patch_size": 4, "model.patch_pool": 3}))
 
 
 @pytest.mark.parametrize(
@@ -187,7 +200,7 @@ def test_patch_dropout_keeps_the_learned_tokens_and_each_patchs_place():
 def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
     keys = {"model.positions": "relative", "model.registers": 2, "model.qk_norm": True}
     keys |= {"model.mlp": "swiglu", "model.pool": "attention", "model.patch_dropout": 0.3}
-    keys |= {"model.patch_overlap": 1}
+    keys |= {"model.patch_overlap": 1, "model.patch_pool": 2}
     run = prepare(tiny_config(colours, keys))
     metadata = Metadata(**run.metadata.to_json())
     module = loader.stored_module(metadata, (), "it")

@@ -8,7 +8,7 @@ from vit_jax.config import default_config
 from vit_jax.training.train import prepare
 
 RECIPES = ["mini_vit", "mini_vit_tuned", "sprint", "hybrid", "resnet", "distill", "deit"]
-RECIPES += ["modern_vit", "modern_hybrid"]
+RECIPES += ["modern_vit", "modern_hybrid", "speedrun"]
 SIZES = ["Ti", "S", "B", "L"]
 STEPS = 30
 
@@ -22,6 +22,7 @@ def test_it_overfits_one_batch(name, colours, trained):
     if config.model.distill_token:
         config.teacher = str(trained)
     config.augment, config.train.image_sizes = default_config().augment, ()
+    config.train.tflop = 0
     config.data.source, config.data.train_limit, config.data.image_size = str(colours), 6, 16
     config.train.epochs, config.train.accumulate, config.runtime.devices = STEPS, 1, 1
 

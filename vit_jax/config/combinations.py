@@ -161,6 +161,8 @@ def _architecture_problems(config: ConfigDict) -> Iterator[str]:
             + (f", or use a patch size of {', '.join(map(str, fits))}" if fits else "")
             + "."
         )
+    if size["patch_size"] % config.model.patch_pool:
+        yield f"model.patch_pool must divide model.patch_size={size['patch_size']}."
     yield from _head_problems(size["width"], size["num_heads"])
     if config.model.positions == "rope" and size["width"] % (4 * size["num_heads"]):
         yield "model.positions=rope needs a model.width that is a multiple of 4 x model.num_heads."

@@ -194,6 +194,8 @@ CLASSIFICATION = {
     "model.global_every": between(1, MAX_DEPTH, 3),  # With windows, every Nth block has none.
     "model.patch_dropout": fraction(0.0),  # The fraction of patches that training leaves out.
     "model.patch_overlap": between(0, 64, 0),  # How far each patch reaches past its edges.
+    # A patch is embedded in so many parts on a side, and its token is their maximum.
+    "model.patch_pool": between(1, 1024, 1),
     "model.size": one_of("mini", "Ti", "S", "B", "L"),
     "model.patch_size": between(0, 1024, 0),  # For these four, 0 takes the value of `model.size`.
     "model.width": between(0, MAX_WIDTH, 0),

@@ -18,6 +18,7 @@ from vit_jax.models.attention_pool import AttentionPool
 from vit_jax.models.blocks import EncoderBlock, Tokens
 from vit_jax.models.overlap import with_margins
 from vit_jax.models.patch_dropout import kept_tokens
+from vit_jax.models.patch_pool import largest_of_parts
 from vit_jax.models.places import Coords, grid_places
 from vit_jax.models.positions import grid_sinusoids
 from vit_jax.models.registers import Registers
@@ -66,6 +67,7 @@ class ViT(nn.Module):
     window: int = 0  # Above 0, attention stays within windows with so many patches on a side,
     global_every: int = 3  # except in every so many blocks, counted back from the last.
     lora_rank: int = 0
+    patch_pool: int = 1
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
@@ -94,12 +96,15 @@ class ViT(nn.Module):
                 f"patch_size={self.patch_size} does not divide {x.shape[1]}x{x.shape[2]}. "
                 "Images must be [batch, rows, columns, channels], in whole patches."
             )
+        side = self.patch_size // self.patch_pool
         if self.patch_overlap:
-            x = with_margins(x, self.patch_size, self.patch_overlap)
-        patch = (self.patch_size + 2 * self.patch_overlap,) * 2
+            x = with_margins(x, side, self.patch_overlap)
+        patch = (side + 2 * self.patch_overlap,) * 2
         if self.whiten:
             x = WhitenPatches(patch[0], name="whiten")(x)
         x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(x)
+        if self.patch_pool > 1:
+            x = largest_of_parts(x, self.patch_pool)
         return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)  # 8x8 -> 64 tokens
 
     def add_positions(self, x: Tokens, images: Images) -> Tokens:
@@ -236,6 +241,8 @@ class ViT(nn.Module):
         for name, allowed in self.choices.items():
             if getattr(self, name) not in allowed:
                 raise ValueError(f"{name}={getattr(self, name)!r} must be {' or '.join(allowed)}.")
+        if self.patch_size % self.patch_pool:
+            raise ValueError(f"patch_pool={self.patch_pool} must divide the patch_size.")
         super().__post_init__()
 
     choices: ClassVar = {
