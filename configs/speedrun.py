@@ -13,6 +13,8 @@ def get_config() -> ConfigDict:
     config.model.patch_pool = 2
     config.model.num_heads = 6
     config.model.pool = "mean"
+    with config.unlocked():
+        del config.train.epochs  # The budget sets the length.
     config.train.tflop = 335  # About 43 epochs.
     config.train.image_sizes = (24, 28, 32)
     config.train.candidates = 2
