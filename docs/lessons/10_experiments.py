@@ -85,8 +85,8 @@ plt.show()
 # ## Before you believe it
 #
 # - **Give both sides the same compute, and the same care.** A tuned idea beats an untuned baseline.
-# - **A short run answers for short runs.** [Lesson 7](7_positions.md) has parts that lose in one
-#   epoch, and belong to our best ViT.
+# - **A short run answers for short runs.** The changes of [lesson 7](7_positions.md) add 9.7 points
+#   in a quarter of a run, and 6.5 in a whole one.
 # - **If the best value is the largest or the smallest that you tried,** try beyond it.
 #
 # [Did my change help?](../experiments.md) has the commands, and [Change it](../change-it.md) shows

@@ -176,9 +176,11 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 # **recipe**, or way of training, and that alone adds 10 points. So compare two architectures only
 # when both have a good recipe.
 #
-# With all 50,000 images, the hybrids end level with the CNN. So does `modern_vit`, though it
-# changes several things at once, and we have not measured which of them does it. (`distill` and `sprint`
-# are low because their runs are short.) With a tenth of the labels, a pretrained ViT [beats every model in
+# With all 50,000 images, the hybrids end level with the CNN. So does `modern_vit`, which
+# changes several things at once. [Added one by one](../results.md#the-parts-of-todays-vits), in shorter
+# runs of one seed, relative positions give a fifth of its gain, and a narrower, deeper shape gives the
+# most. `speedrun` goes on from there, with pooled patches and more tuning than the CNN had. (`distill` and
+# `sprint` are low because their runs are short.) With a tenth of the labels, a pretrained ViT [beats every model in
 # this figure](../results.md#transfer-to-5000-cifar-10-images).
 #
 # A contest at that scale is beyond a laptop, so here we rely on the paper (sections 4.3 and 4.4).

@@ -146,11 +146,11 @@ huge, _ = QKNorm().init_with_output(jax.random.key(0), 1000 * query, 1000 * key)
 same(np.array(huge), np.array(usual), tolerance=1e-3)
 
 # %% [markdown]
-# Does any of this help? That depends on the run. In [our runs of one
-# epoch](../results.md#the-parts-of-todays-vits), attention pooling wins, about half of the parts
-# make no clear difference, and the rest lose. RoPE and relative positions are among those. Yet
-# `modern_vit`, which has three of those losers, [ends level with a
-# CNN](../results.md#recipes-on-cifar-10). [Lesson 10](10_experiments.md) shows how to find out.
+# Does any of this help? We [added `modern_vit`'s changes one by
+# one](../results.md#the-parts-of-todays-vits), at equal compute and with one seed. Relative positions
+# gave 2.0 points, attention pooling 2.6, and the overlap next to nothing. The most, 3.7 points, came from
+# no new part: a narrower and deeper model, which gets more epochs from the same compute.
+# [Lesson 10](10_experiments.md) shows how to find out for the other parts.
 #
 # ## Exercises
 #
