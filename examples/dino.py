@@ -25,8 +25,8 @@ class Prototypes(nn.Module):
     @nn.compact
     def __call__(self, features: Array) -> Array:
         # Batch normalisation, as in the paper's head for CNNs, keeps this model from collapsing.
-        x = jax.nn.standardize(nn.Dense(128, name="hidden")(features), axis=0)
-        x = jax.nn.standardize(nn.Dense(32, name="project")(nn.gelu(x)), axis=0)
+        x = nn.BatchNorm(use_running_average=False)(nn.Dense(128, name="hidden")(features))
+        x = nn.BatchNorm(use_running_average=False)(nn.Dense(32, name="project")(nn.gelu(x)))
         table = self.param("table", nn.initializers.normal(1.0), (self.count, 32))
         x, table = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-12) for y in (x, table))
         return x @ table.T
@@ -80,4 +80,4 @@ class Dino(Pretraining):
 def get_config() -> ConfigDict:
     keys = {"task": f"{__file__}:Dino", "train.ema_decay": 0.98, "train.label_smoothing": 0.0}
     keys |= {"model.positions": "sincos", "init.positions": "random", "model.pool": "mean"}
-    return load_config("quickstart", keys | {"train.epochs": 40, "augment.crop_padding": 0})
+    return load_config("quickstart", keys | {"model.patch_size": 2, "augment.crop_padding": 0})

@@ -178,12 +178,38 @@ class Counting(Classification):
 
 
 @pytest.mark.slow
+def test_a_helpers_batch_norm_sees_the_whole_batch_and_stays_out_of_the_model(colours, tmp_path):
+    file = own(
+        tmp_path,
+        """
+class Norm(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.BatchNorm(use_running_average=False, momentum=0.0, name="norm")(x)
+        return nn.Dropout(0.5, deterministic=False)(x)
+class Normed(Classification):
+    def helper(self, model, size): return Norm()
+    def forward(self, model, batch):
+        return model(batch["images"], train=True) + batch["helper"](batch["targets"])
+""",
+    )
+    keys = {"task": f"{file}:Normed", "train.epochs": 1, "train.batch_size": 30}
+    vit_jax.train(tiny_config(colours, LAYOUT | keys), tmp_path / "run")
+    state = last_state(tmp_path / "run")  # A third of the one-hot targets are 1 in each column.
+    assert_close(state["batch_stats/batch_stats/training_only/norm/mean"], np.full(3, 1 / 3))
+    assert_close(state["batch_stats/batch_stats/training_only/norm/var"], np.full(3, 2 / 9))
+    weights = vit_jax.load(tmp_path / "run", code=file).weights
+    assert not [name for name in weights if "training_only" in name]
+
+
+@pytest.mark.slow
 def test_dino_gives_one_result_in_any_layout_and_has_a_report(cli, colours, tmp_path):
     keys = SGD | {"task": f"{DINO}:Dino", "train.ema_decay": 0.9, "train.epochs": 1}
     keys |= {"model.positions": "sincos", "init.positions": "random", "model.patch_size": 2}
+    keys |= {"model.pool": "mean"}  # Untrained class tokens are so alike that rounding takes over.
     for name, layout in (("one", {}), ("many", LAYOUT)):
         vit_jax.train(tiny_config(colours, keys | layout), tmp_path / name)
-    assert_close(last_state(tmp_path / "one"), last_state(tmp_path / "many"), 1e-3)
+    assert_close(last_state(tmp_path / "one"), last_state(tmp_path / "many"), 1e-4)
     assert cli("report", tmp_path / "one", f"--code={DINO}", f"--out={tmp_path}/a.html")[0] == 0
     assert "Crop 4" in (tmp_path / "a.html").read_text()
     run = prepare(tiny_config(colours, keys))

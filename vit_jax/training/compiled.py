@@ -19,6 +19,7 @@ from vit_jax.config.builders import build_runtime
 from vit_jax.config.keys import flatten
 from vit_jax.data.loader import Batch, Loader
 from vit_jax.messages import InputError, RunError, say
+from vit_jax.models.backbone import STORED
 from vit_jax.runtime import compile_cache
 from vit_jax.runtime.batch_norm import noting_batch_norms
 from vit_jax.runtime.placement import AXIS, OUT_OF_MEMORY, Placement
@@ -206,6 +207,5 @@ def _with_helper(
         task.forward(bound, views | {"average": bound, "helper": helper, "average_helper": helper})
 
     helper: Any = model.helper
-    return variables | {
-        "params": variables["params"] | {HELPER: helper.init(key, method=run)["params"]}
-    }
+    own = helper.init(key, method=run, mutable=STORED)
+    return variables | {name: variables.get(name, {}) | {HELPER: own[name]} for name in own}

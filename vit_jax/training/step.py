@@ -28,9 +28,8 @@ from vit_jax.tasks.task import Metrics, Task
 
 Variables = dict[str, Any]  # Nested, as Flax takes them.
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
-HELPER = "training_only"  # The parameters hold those of the task's helper under this name.
+HELPER = "training_only"  # Each collection holds the task's helper's variables under this name.
 NORMS = ("grad_norm", "update_norm")  # Of all parameters together. The first is before clipping.
-TRAINING_ONLY = f"params/{HELPER}/"  # These are in the state, and not in the MODEL.
 
 
 class TrainState(flax.struct.PyTreeNode):
@@ -73,7 +72,7 @@ class TrainState(flax.struct.PyTreeNode):
     def weights(self, *, averaged: bool = True) -> Flat:
         """The model as it is evaluated and stored: the moving average, if there is one."""
         weights = flatten_dict(self.variables(averaged=averaged), sep="/")
-        return {name: x for name, x in weights.items() if not name.startswith(TRAINING_ONLY)}
+        return {name: x for name, x in weights.items() if name.split("/")[1] != HELPER}
 
     def variables(self, *, averaged: bool = True) -> Variables:
         """With those that only training uses."""
@@ -227,12 +226,12 @@ class Loss:
             given = {
                 n: x.astype(self.precision) if n.endswith("images") else x for n, x in batch.items()
             }
-            average = self._cast(self.state.variables()) if self.state.ema else variables
-            given |= self.context | {"constants": self.constants}
-            given["average"] = self.model.bind(average) if self.state.ema else model
+            average = model
+            if self.state.ema:  # It may normalise by this batch. Those statistics are not kept.
+                average = self.model.bind(self._cast(self.state.variables()), mutable="batch_stats")
+            given |= self.context | {"constants": self.constants, "average": average}
             if self.helper:
-                for name, own in (("helper", variables), ("average_helper", average)):
-                    given[name] = self.helper.bind({"params": own["params"][HELPER]})
+                given |= bound_helpers(self.helper, model, average)
             return self.task.forward(model, given)
 
         def run() -> tuple[Any, dict[str, Flat], Flat]:
@@ -275,6 +274,13 @@ class Loss:
 
     def _cast(self, variables: Variables) -> Variables:
         return variables | {"params": in_precision(variables["params"], self.precision)}
+
+
+def bound_helpers(helper: nn.Module, model: Any, average: Any) -> dict[str, nn.Module]:
+    """Makes the helper a layer of each bound model, with its variables, randomness and sowing."""
+    own = helper.clone(parent=model.scope.push(HELPER))
+    averaged = own if average is model else helper.clone(parent=average.scope.push(HELPER))
+    return {"helper": own, "average_helper": averaged}
 
 
 def _gradients(loss: Loss, parts: Batch, keys: jax.Array) -> tuple[Flat, Metrics, Flat]:

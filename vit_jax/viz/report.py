@@ -24,7 +24,7 @@ from vit_jax.sweeps.tables import cells
 from vit_jax.tasks import Segmentation
 from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
 from vit_jax.tasks.task import first_context
-from vit_jax.training.step import HELPER
+from vit_jax.training.step import HELPER, bound_helpers
 from vit_jax.training.views import Views, with_crops
 from vit_jax.viz import figures
 from vit_jax.viz.attention import NoAttention
@@ -224,15 +224,15 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     views = Views.of(config, task, preprocessing, model.module)
     helper = task.helper(model.module, preprocessing.size)
     for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():
-        if name.startswith(f"params/params/{HELPER}/"):
-            weights[name.removeprefix("params/")] = array
+        field, _, path = name.partition("/")
+        if field in ("params", "batch_stats", "frozen") and f"/{HELPER}/" in path:
+            weights[path] = array
 
     def draw(variables: Any, batch: dict[str, Any]) -> list[Any]:
         def run(bound: Any) -> Any:
             inputs = views(jax.random.key(0), batch) | first_context(task) | {"average": bound}
             if helper:
-                own = helper.bind({"params": variables["params"][HELPER]})
-                inputs |= {"helper": own, "average_helper": own}
+                inputs |= bound_helpers(helper, bound, bound)
             return task.pictures(task.forward(bound, inputs) if helper else None, inputs)
 
         found, _ = model.module.apply(variables, method=run, rngs=jax.random.key(1), mutable=True)
