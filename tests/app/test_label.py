@@ -126,9 +126,16 @@ def test_the_audits_queue_takes_one_key_for_each(start, trained, tab, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
-def test_the_command_prints_its_address_and_a_stop_loses_nothing(trained, colours, tmp_path, stop):
+@pytest.mark.parametrize(
+    ("stop", "in_background"),
+    [(signal.SIGKILL, False), (signal.SIGINT, False), (signal.SIGINT, True)],
+)
+def test_the_command_prints_its_address_and_a_stop_loses_nothing(
+    trained, colours, tmp_path, stop, in_background
+):
     command = [*MAIN, "label", colours, f"--out={tmp_path}/a.csv", f"--model={trained}", "--port=0"]
+    if in_background:  # A script's `&` starts a program with SIGINT ignored.
+        command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             client = Client(server.stdout.readline().strip("/\n"))

@@ -1,6 +1,7 @@
 """The commands that start a server: `label` and `serve`."""
 
 import argparse
+import contextlib
 import json
 import os
 
@@ -41,11 +42,10 @@ def run_label(arguments: argparse.Namespace) -> None:
 
     with server.listening(arguments.host, arguments.port) as listener, opened() as session:
         app = label.labelling_app(session, printable(arguments.out), arguments.host)
-        try:
+        with contextlib.suppress(KeyboardInterrupt):  # A background job's server just returns.
             server.run(app, listener)
-        except KeyboardInterrupt:
-            say(f"Stopped. The labels are in {arguments.out}.")
-            os._exit(130)  # Features may still be computing, on a thread that cannot be stopped.
+        say(f"Stopped. The labels are in {arguments.out}.")
+        os._exit(130)  # Features may still be computing, on a thread that cannot be stopped.
 
 
 def run_serve(arguments: argparse.Namespace) -> None:
