@@ -43,6 +43,13 @@ def test_a_workdir_on_the_digits_resumes_to_the_same_end(number, tmp_path):
     assert results["test_loss"] == pytest.approx(expected["test_loss"], rel=1e-3)
 
 
+def test_a_kept_step_predicts_as_it_did():
+    folder, expected = stored(3, "kept.json")
+    prediction = vit_jax.load(folder / "kept" / "kept" / "2").predict(make.IMAGE)
+    assert prediction.labels == expected["labels"]
+    np.testing.assert_allclose(prediction.probabilities, expected["probabilities"], atol=1e-5)
+
+
 def test_a_translation_model_translates_as_it_did():
     model = vit_jax.load(FIXTURES / "format_1" / "translation")
     assert model.translate("ein Hund", beam=1) == "a dog"
