@@ -182,6 +182,7 @@ CLASSIFICATION = {
     "model.name": or_own("vit", "resnet"),  # The fields of your own classes become `model.*` keys.
     "model.block": or_own("standard"),
     "model.attention": or_own("standard"),
+    "model.norm": or_own("standard"),
     "model.mlp": or_own("standard", "swiglu"),
     # The positional encoding.
     "model.positions": one_of("learned", "sincos", "relative", "rope", "none", "sincos+relative"),
