@@ -13,7 +13,7 @@ from vit_jax.workdir.metadata import FORMAT_VERSION, Metadata, read_json, sealed
 from vit_jax.workdir.runs import read_metrics
 
 FIXTURES = ROOT / "tests" / "fixtures"
-FORMATS = range(1, FORMAT_VERSION + 1)
+FORMATS = sorted(int(folder.name.removeprefix("format_")) for folder in FIXTURES.glob("format_*"))
 QUICK = {(1, "table"), (2, "tags"), (2, "probe"), (3, "folder")}
 
 

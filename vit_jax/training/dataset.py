@@ -59,7 +59,6 @@ class Dataset:
     description: str
     options: DataOptions
     left_out: dict[str, int]  # How many examples were left out to keep the scores honest.
-    crops_originals: bool = True  # See `Metadata`.
 
     @property
     def large_split(self) -> LargeSplit | None:
@@ -107,8 +106,6 @@ def load_dataset(
     else:
         scanned = stored["splits"]["scanned"] if stored and splits else None
         data = _images(config, task, options, splits, preprocessing, scanned, pretrained, needs)
-    if workdir and not hosts.on_primary(lambda: runs.crops_originals(workdir)):
-        data = dataclasses.replace(data, crops_originals=False)
     if stored and splits:  # The files are the same, whatever today's decoders make of them.
         kept = {name: stored["inputs"][name] for name in data.fingerprints}
         return dataclasses.replace(data, fingerprints=kept, left_out=stored["splits"]["left_out"])
@@ -305,4 +302,4 @@ def build_loader(config: ConfigDict, task: Task, data: Dataset, model: "Model") 
     loader = Loader(
         train, task.collate, sampler, labelled_rows, sizes, candidates=config.train.candidates
     )
-    return with_crops(loader, task, config.augment) if data.crops_originals else loader
+    return with_crops(loader, task, config.augment)

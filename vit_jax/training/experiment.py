@@ -245,7 +245,6 @@ class Experiment:
             inputs,
             task_attributes=attributes_of(task) if own or "loss" in config else {},
             objective={"score": task.main_score, "maximize": task.maximize},
-            crops_originals=self.data.crops_originals,
         )
 
     @functools.cached_property

@@ -18,7 +18,7 @@ from vit_jax.files import write_whole
 from vit_jax.messages import InputError
 from vit_jax.workdir import upgrade
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_FILE = "metadata.json"
 MAX_JSON_BYTES = 2**24
 # Where the inputs are may change. What they hold is compared by its fingerprint.

@@ -1,4 +1,4 @@
-"""Brings what formats 1 and 2 stored up to date, as it is read. Nothing else knows those formats.
+"""Brings what formats 1 to 3 stored up to date, as it is read. Nothing else knows those formats.
 
 Reading changes no file. A run that trains on is written in today's format from then on.
 """
@@ -49,7 +49,8 @@ def metadata(fields: Json) -> Json:
         score = "bleu" if fields["task"] == "translation" else "accuracy"
         fields = {"task_attributes": {}, "code": [], "extensions": [], "witness": {}} | fields
         fields["objective"] = fields.get("objective") or {"score": score, "maximize": True}
-        fields["model"], fields["crops_originals"] = _module(fields["model"]), False
+        fields["model"] = _module(fields["model"])
+        fields["crops_originals"] = True
         for entry in fields["code"]:
             entry["files"] = {
                 n: x for n, x in entry["files"].items() if not n.startswith(_NOT_TRAINING)
