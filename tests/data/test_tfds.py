@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tests.support import assert_equal, tiny_config
-from vit_jax.data.sources import tfds as tfds_download
+from vit_jax.data.sources import tfds_download
 from vit_jax.data.sources.tfds import open_tfds
 from vit_jax.messages import InputError
 from vit_jax.training.train import prepare

@@ -210,3 +210,7 @@ def _unknown(path: str, value: int, count: int) -> InputError:
         f"The mask {path} has the {shown}, which is none of the {count} classes.{hint} If it is a "
         "class, name it in classes.txt. If the mask was resized with blending, make it again."
     )
+
+
+def has_colours(legend: Legend) -> bool:
+    return any(value is not None and value >= COLOUR for _, value in legend)

@@ -9,7 +9,7 @@ import itertools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vit_jax import own_code
 from vit_jax.cache import digest
@@ -40,7 +40,9 @@ SHARDED: dict[str, Callable[[Path, str, TableOptions], Source]] = {
     ".tar": open_webdataset,
     ".npz": open_npz,
 }
+Options = TypeVar("Options", bound=TableOptions)
 SPLIT_TABLE = "_classes.csv"
+FOLDER_TABLES = (SPLIT_TABLE, "metadata.csv", "metadata.jsonl", "metadata.parquet")
 TOY_CORPUS = "toy"  # The one named source of sentences. See `parallel_text.py`.
 FROM_PYTHON = "python:"  # What a run records in place of the objects that it was given.
 FEW_IMAGES = 10  # A folder of shards may have so many beside them, such as its README's figures.
@@ -192,3 +194,9 @@ def _table_in_each_split(root: Path, labels: str, table: TableOptions) -> Source
             texts = map(found.label, range(len(found)))
             pairs.setdefault(name, []).extend(zip(found.ids, texts, strict=True))
     return source_of_files(pairs)
+
+
+def usable_options(source: Any, options: Options) -> Options:
+    """Resets the keys that a source cannot use, as a stored run's may be on other data."""
+    has_columns = not isinstance(source, str | os.PathLike) or is_files(os.fspath(source))
+    return options if has_columns else dataclasses.replace(options, **vars(TableOptions()))

@@ -1,7 +1,6 @@
 """What the sources with an index share: finding shards, knowing them by content, and labels."""
 
 import dataclasses
-import hashlib
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cache import digest, file_checksums
+from vit_jax.cache import digest
 from vit_jax.data.decoding import DecodeOptions
 from vit_jax.data.examples import UNSPLIT, Examples, Source
 from vit_jax.data.sources.folder import is_folder, visible
@@ -19,8 +18,6 @@ from vit_jax.files import read_lines
 from vit_jax.messages import InputError, listed, say, say_once
 
 CLASSES_FILE = "classes.txt"
-MAX_HASHED_BYTES = 2**30  # The shards of a larger source are known by samples of their bytes.
-SAMPLES, SAMPLE_BYTES = 32, 4096
 
 
 def shards_below(folder: Path, suffix: str, depth: int = 3) -> list[Path]:
@@ -66,26 +63,6 @@ def _require_all(shards: list[Path]) -> None:
                 f"Only {len(numbers)} of the {count} shards {start}* are there, and number "
                 f"{missing} is not. Copy the others, or rename these to use only them."
             )
-
-
-def identities_of(files: Sequence[Path]) -> list[str]:
-    """Knows each file by its content, so that a copy on another disk finds what is cached."""
-    try:
-        sizes = [file.stat().st_size for file in files]
-        if sum(sizes) <= MAX_HASHED_BYTES:
-            return [f"{x:016x}" for x in file_checksums(list(map(str, files))).tolist()]
-        return list(map(_sampled, files, sizes))
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from error
-
-
-def _sampled(file: Path, size: int) -> str:
-    total = hashlib.sha256(str(size).encode())
-    with open(file, "rb", buffering=0) as stream:
-        for start in np.linspace(0, max(size - SAMPLE_BYTES, 0), SAMPLES, dtype=int).tolist():
-            stream.seek(start)
-            total.update(stream.read(SAMPLE_BYTES))
-    return total.hexdigest()[:16]
 
 
 def class_names_beside(path: Path) -> list[str]:

@@ -12,8 +12,8 @@ import numpy as np
 from vit_jax.cache import digest
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import UNSPLIT, Source
+from vit_jax.data.sources.identity import MAX_HASHED_BYTES
 from vit_jax.data.sources.indexed import (
-    MAX_HASHED_BYTES,
     Shard,
     class_names_beside,
     shards_by_split,

@@ -12,10 +12,10 @@ from vit_jax.cache import digest
 from vit_jax.data.blocks import BLOCK, BLOCK_BYTES, CACHE
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import Source
+from vit_jax.data.sources.identity import identities_of
 from vit_jax.data.sources.indexed import (
     Shard,
     class_names_beside,
-    identities_of,
     shards_by_split,
     source_of_shards,
     subject_columns,

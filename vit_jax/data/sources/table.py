@@ -21,6 +21,7 @@ from vit_jax.data.decoding import EXTENSIONS
 from vit_jax.data.examples import UNSPLIT, Source, source_of_files
 from vit_jax.data.sources.folder import PassedOver, find_images
 from vit_jax.data.sources.names import MISSING_LABEL, split_and_rest, tidy_label
+from vit_jax.data.sources.options import NONE, TableOptions
 from vit_jax.files import MAX_TABLE_BYTES, read_text
 from vit_jax.messages import InputError, from_cell, listed, printable, say, say_once
 
@@ -47,19 +48,6 @@ STATUS, LABELLED, ACCEPTED, NO_CLASS, REMOVED = (
     "none",
     "removed",
 )
-NONE = "none"  # As a key's value, it says that the table has no such column.
-
-
-@dataclasses.dataclass(frozen=True)
-class TableOptions:
-    """The config's `data` keys of the same names. Other commands have a flag for each."""
-
-    path_column: str = ""
-    label_column: str = ""
-    split_column: str = ""
-    tag_separator: str = ""
-    minus_one: str = ""
-    group: str = "auto"
 
 
 @dataclasses.dataclass(frozen=True)

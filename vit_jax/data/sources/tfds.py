@@ -1,30 +1,22 @@
 """`tfds:NAME`: an image dataset of TensorFlow Datasets, read by index in any of its formats."""
 
-import contextlib
 import functools
-import hashlib
 import io
 import os
 import re
-import shutil
 import struct
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import filelock
-import jax
 import numpy as np
 
 from vit_jax.cache import Arrays, cached_arrays, digest
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import Examples, Source
-from vit_jax.data.sources.indexed import identities_of
+from vit_jax.data.sources.identity import identities_of
 from vit_jax.data.sources.names import SPLIT_NAMES
-from vit_jax.messages import InputError, cannot_write, progress_bar, say
-from vit_jax.tensorflow import import_tensorflow
+from vit_jax.messages import InputError, progress_bar
 
 _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")
 
@@ -62,7 +54,12 @@ def open_tfds(name: str, archive: str = "") -> Source:
 
 
 def folder_of(name: str, archive: str = "") -> Path:
-    return _prepared_folder(name, _data_dir()) or download(name, _data_dir(), archive)
+    """Returns the prepared dataset's folder, and prepares the dataset if there is none."""
+    if folder := _prepared_folder(name, _data_dir()):
+        return folder
+    from vit_jax.data.sources.tfds_download import download
+
+    return download(name, _data_dir(), archive)
 
 
 def is_prepared(name: str) -> bool:
@@ -74,7 +71,7 @@ def _data_dir() -> Path:
 
 
 def _prepared_folder(name: str, data_dir: Path) -> Path | None:
-    """The newest prepared version. A dataset with configs needs TFDS to name its default one."""
+    """Finds the newest prepared version. Only TFDS knows a dataset's default config."""
     if not (match := _NAME.fullmatch(name)):
         raise InputError(f"tfds:{name} is not valid. Write tfds:NAME or tfds:NAME/CONFIG:VERSION.")
     dataset, config, version = match.groups(default="")
@@ -84,8 +81,11 @@ def _prepared_folder(name: str, data_dir: Path) -> Path | None:
 
 
 class _Reader:
+    """Reads a prepared dataset. TFDS is imported only for what is not cached."""
+
     def __init__(self, folder: Path, identity: str) -> None:
-        self.folder, self.identity = folder, identity
+        self.folder = folder
+        self.identity = identity
         self._records: dict[str, Any] = {}
 
     @functools.cached_property
@@ -124,7 +124,8 @@ class _Reader:
 
     def _features(self, split: str, row: int) -> Any:
         if split not in self._records:
-            tfds, info = import_tfds(), self.builder.info
+            tfds = import_tfds()
+            info = self.builder.info
             if info.file_format in (None, tfds.core.FileFormat.TFRECORD):
                 self._records[split] = _TFRecords(
                     info.splits[split].filepaths, digest(self.identity, split)
@@ -144,12 +145,12 @@ class _TFRecords:
     def __init__(self, paths: Sequence[os.PathLike[str]], key: str) -> None:
         self.paths = list(map(os.fspath, paths))
         shards = map(self._index, range(len(paths)))
-        self.offsets = cached_arrays(key, lambda: {"offsets": np.concatenate(list(shards))})[
-            "offsets"
-        ]
+        cached = cached_arrays(key, lambda: {"offsets": np.concatenate(list(shards))})
+        self.offsets = cached["offsets"]
 
     def _index(self, shard: int) -> np.ndarray:
-        offsets, start = [], 0
+        offsets = []
+        start = 0
         with open(self.paths[shard], "rb") as file:
             while header := file.read(12):
                 (length,) = struct.unpack("<Q4x", header)
@@ -164,12 +165,6 @@ class _TFRecords:
             return file.read(length)
 
 
-# A TFDS dataset's first use: fetching it, with ways round a slow host, and preparing it.
-
-
-STALL_SECONDS = 60.0
-
-
 def import_tfds() -> Any:
     import tensorflow_datasets as tfds
     from tensorflow_datasets.core.utils import gcs_utils
@@ -180,8 +175,10 @@ def import_tfds() -> Any:
 
 
 def image_and_label(info: Any) -> tuple[str, str]:
-    """The names of those two features. Some datasets name a third, such as the file's name."""
-    kinds, named = import_tfds().features, tuple(info.supervised_keys or ("image", "label"))[:2]
+    """Returns the names of the image's feature and of the label's."""
+    kinds = import_tfds().features
+    # Some datasets name a third feature, such as the file's name.
+    named = tuple(info.supervised_keys or ("image", "label"))[:2]
     features = dict(info.features.items()) if hasattr(info.features, "items") else {}
     found = [features.get(key) if isinstance(key, str) else None for key in named]
     if len(found) != 2 or not all(map(isinstance, found, (kinds.Image, kinds.ClassLabel))):
@@ -190,105 +187,3 @@ def image_and_label(info: Any) -> tuple[str, str]:
             "Choose a dataset with one image and one class label for each example."
         )
     return named[0], named[1]
-
-
-def download(name: str, data_dir: Path, archive: str) -> Path:
-    """Returns the prepared dataset's folder. `archive` is the user's own file or URL, if any."""
-    tfds = import_tfds()
-    try:
-        tfds.builder_cls(name.split("/")[0].split(":")[0])
-        builder = tfds.builder(name, data_dir=data_dir)
-    except (tfds.core.DatasetNotFoundError, ValueError, AssertionError) as error:
-        raise InputError(
-            f"tfds:{name} is not in {data_dir}, and TFDS does not offer it "
-            f"({str(error).splitlines()[0]}). Check the name, and TFDS_DATA_DIR."
-        ) from error
-    image_and_label(builder.info)
-    if builder.is_prepared():
-        return Path(builder.data_dir)
-    try:
-        lock = filelock.FileLock(data_dir / "downloads" / f"{builder.name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            say(f"Waiting for another process, which is getting tfds:{name}.")
-            lock.acquire()
-    except OSError as error:
-        raise cannot_write(data_dir, error, "TFDS_DATA_DIR") from error
-    try:
-        if not builder.is_prepared():
-            _prepare(builder, name, data_dir / "downloads" / "manual", archive)
-    finally:
-        lock.release()
-    return Path(builder.data_dir)
-
-
-def _files_of(builder: Any) -> dict[str, Any]:
-    """TFDS lists the files of all of a dataset's configs. The builder asks only for its own."""
-    files = {url: info for url, info in (builder.url_infos or {}).items() if info.filename}
-    manager = mock.Mock()
-    manager.download.side_effect = manager.download_and_extract.side_effect = StopIteration
-    with contextlib.suppress(Exception):
-        builder._split_generators(manager)
-    calls = [call.args for call in manager.mock_calls if call[0].startswith("download")]
-    asked = {getattr(leaf, "url", leaf) for leaf in jax.tree.leaves(calls)}
-    return {url: info for url, info in files.items() if url in asked} or files
-
-
-def _prepare(builder: Any, name: str, manual: Path, archive: str) -> None:
-    import_tensorflow()
-    tfds, files = import_tfds(), _files_of(builder)
-    if archive and len(files) != 1:
-        raise InputError(f"data.archive names one file, but {name} has more. Put them in {manual}.")
-    ways_round = (
-        f"Ways round it:\n"
-        f"  - use a copy or a mirror of your own: --config.data.archive=FILE_OR_URL\n"
-        f"  - put {', '.join(str(i.filename) for i in [*files.values()][:3]) or 'the files'} "
-        f"in {manual}\n"
-        f"  - train with no download: --config=quickstart"
-    )
-    try:
-        # TFDS's own downloader never times out, and starts again from nothing after a cut.
-        # It is left with what needs more than one plain request.
-        if len(files) == 1 and (archive or "drive.google.com" not in next(iter(files))):
-            ((url, info),) = files.items()
-            if not (manual / info.filename).exists():
-                say(f"Fetching {archive or url}. If that is slow, press Ctrl-C. {ways_round}")
-                _fetch(archive or url, manual / info.filename, int(info.size), info.checksum)
-        options = tfds.download.DownloadConfig(try_download_gcs=False, manual_dir=manual)
-        with contextlib.redirect_stdout(sys.stderr):
-            builder.download_and_prepare(download_config=options)
-    except Exception as error:
-        raise InputError(
-            f"Could not get tfds:{name}: {error}\nRunning again continues from here. {ways_round}"
-        ) from error
-
-
-def _fetch(origin: str, target: Path, size: int, sha256: str) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f"{target.name}.part")
-    if "://" not in origin:
-        shutil.copyfile(Path(origin).expanduser(), partial)
-    elif not partial.exists() or partial.stat().st_size < size:
-        _continue_download(origin, partial, size)
-    with open(partial, "rb") as file:
-        intact = hashlib.file_digest(file, "sha256").hexdigest() == sha256
-    if not intact:
-        partial.unlink()
-        raise ValueError(f"{origin} is not {target.name}: its SHA-256 differs from TFDS's record.")
-    partial.replace(target)
-
-
-def _continue_download(url: str, partial: Path, size: int) -> None:
-    import requests
-
-    with open(partial, "ab") as file:
-        headers = {"Range": f"bytes={file.tell()}-", "Accept-Encoding": "identity"}
-        with requests.get(url, headers=headers, stream=True, timeout=STALL_SECONDS) as response:
-            response.raise_for_status()
-            if response.status_code != requests.codes.partial_content:
-                file.seek(0)
-                file.truncate()
-            with progress_bar(total=size, initial=file.tell(), unit="B", unit_scale=True) as bar:
-                for chunk in response.raw.stream(2**16, decode_content=False):
-                    bar.update(file.write(chunk))

@@ -18,10 +18,10 @@ import numpy as np
 from vit_jax.cache import Arrays, digest, forget, recall, remember
 from vit_jax.data.decoding import EXTENSIONS, DecodeOptions, decoded
 from vit_jax.data.examples import Source
+from vit_jax.data.sources.identity import identities_of
 from vit_jax.data.sources.indexed import (
     Shard,
     class_names_beside,
-    identities_of,
     shards_by_split,
     source_of_shards,
     subject_columns,
