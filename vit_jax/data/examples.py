@@ -37,6 +37,7 @@ class Examples:
     identities: frozenset[str] = frozenset()
     curated: bool = False  # Whether it is a packaged dataset, whose makers chose its examples.
     dense: bool = False  # Whether each label is the path of a mask.
+    label_column: str = ""  # The header of the column that held the labels, if one did.
 
     @classmethod
     def of_files(cls, paths: Sequence[str]) -> Self:
