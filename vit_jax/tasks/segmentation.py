@@ -14,7 +14,7 @@ import numpy as np
 from clu.metrics import Average
 from PIL import Image
 
-from vit_jax.data.masks import IGNORED, Legend, Survey, classes_of, read_mask
+from vit_jax.data.masks import IGNORED, Legend, Survey, classes_of, has_colours, read_mask
 from vit_jax.tasks.task import Metrics, Task
 
 WORST_KEPT = 12
@@ -32,7 +32,7 @@ class Segmentation(Task):
         self.legend, self.ignore_index = list(legend), ignore_index
 
     def study(self, labels: list[str]) -> None:
-        survey = Survey.of(labels, by_colour=any(colour for _, colour in self.legend))
+        survey = Survey.of(labels, by_colour=has_colours(self.legend))
         self.names, self.indices = classes_of(survey, self.legend, self.ignore_index)
         self.palette = survey.palette
         classes = np.array([self.indices[value] for value in survey.pixels]) - IGNORED
