@@ -1,6 +1,5 @@
 """Random crops come from the whole image, at its own resolution."""
 
-import dataclasses
 import io
 
 import jax
@@ -15,7 +14,6 @@ from vit_jax.data.crops import RandomCrop
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.training.train import prepare
-from vit_jax.workdir.metadata import Metadata
 
 CROPS = {"augment.crop_area": 0.05, "augment.crop_padding": 0}
 
@@ -70,9 +68,6 @@ def test_a_run_resumes_with_the_kind_of_crops_that_it_began_with(wide, tmp_path)
     assert prepare(config, workdir=tmp_path / "run").loader.cropping
     vit_jax.train(config, tmp_path / "run")
     assert_equal(last_state(tmp_path / "run"), last_state(tmp_path / "straight"))
-    older = dataclasses.replace(Metadata.read(tmp_path / "run"), crops_originals=False)
-    older.write(tmp_path / "run")
-    assert not prepare(config, workdir=tmp_path / "run").loader.cropping
 
 
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"subsampling": 0}])

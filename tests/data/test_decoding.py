@@ -9,9 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, PngImagePlugin
 
-from vit_jax.data.decoding import DecodeOptions, UnreadableImage, read_image
+from vit_jax.data.decoding import DecodeOptions, decoded, read_image
+from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources.folder import find_images
+from vit_jax.data.summaries import bit_depth_of
+from vit_jax.inference.inputs import fitted
+from vit_jax.messages import InputError, UnreadableImage
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 10, 3), dtype=np.uint8)
 GREY = PIXELS[..., 0]
@@ -201,7 +205,7 @@ def test_a_deep_ramp_goes_from_black_to_white(data, bit_depth):
 
 
 def test_values_past_the_given_depth_are_refused():
-    with pytest.raises(UnreadableImage, match=r"not from 0 to 1023; check data\.bit_depth"):
+    with pytest.raises(UnreadableImage, match=r"not from 0 to 1023; give its depth"):
         read(deep_png(RAMP * 4095), bit_depth=10)
 
 
@@ -294,3 +298,64 @@ def test_channel_statistics_do_not_lose_precision():
     measured = Preprocessing((30, 50)).measured_on(pixels)
     np.testing.assert_allclose(measured.mean, PIXELS.mean((0, 1)) / 255, atol=1e-4)
     np.testing.assert_allclose(measured.std, PIXELS.std((0, 1)) / 255, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "1", "RGBA", "RGB"])
+@pytest.mark.parametrize(("channels", "values"), [(3, ""), (1, "uint8")])
+def test_fit_gives_the_models_shape_from_any_mode(mode, channels, values):
+    model = Preprocessing((4, 4), mean=(0.5,) * channels, std=(0.5,) * channels, values=values)
+    pixels = model.fit(Image.new("L", (7, 5), 255).convert(mode))
+    assert (pixels.shape, pixels.dtype) == (model.shape, model.dtype)
+    np.testing.assert_allclose(pixels, 255)
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 3), (3, 3, 3), (1, 5, 3), (3, 4, 1)])
+def test_an_array_with_few_rows_has_its_channels_last(shape):
+    array = np.resize(PIXELS, shape)
+    np.testing.assert_array_equal(decoded(array), np.broadcast_to(array, (*shape[:2], 3)))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        deep_png(RAMP * 4095),
+        deep_png(COLOUR * 4095),
+        tiff(RAMP * 4095, 16),
+        tiff(RAMP * 4095, 16, {339: 2}),
+        tiff(COLOUR * 4095, 16),
+        b"P5 16 4 65535\n" + np.rint(RAMP * 4095).astype(">u2").tobytes(),
+    ],
+    ids=["grey PNG", "colour PNG", "grey TIFF", "signed TIFF", "colour TIFF", "PGM"],
+)
+@pytest.mark.parametrize("opened", [bytes, lambda data: Image.open(io.BytesIO(data))])
+def test_a_model_refuses_an_unclear_depth_until_it_is_given(data, opened):
+    with pytest.raises(InputError, match=r"only 12 of its 16 bits.*--bit-depth=12"):
+        fitted(opened(data), Preprocessing((4, 16)))
+    pixels = fitted(opened(data), Preprocessing((4, 16), bit_depth=12))
+    np.testing.assert_allclose(pixels, COLOUR * 255, atol=0.6)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [deep_png(RAMP * 65535), deep_png(RAMP * 4095, sBIT=b"\x0c"), tiff(RAMP * 4095, 12)],
+    ids=["all 16 bits", "sBIT", "packed"],
+)
+def test_a_model_reads_a_clear_depth_unasked(data):
+    np.testing.assert_allclose(fitted(data, Preprocessing((4, 16))), COLOUR * 255, atol=0.6)
+
+
+def test_a_uint16_array_is_read_at_the_models_depth_however_dark():
+    pixels = fitted(np.full((4, 4), 160, np.uint16), Preprocessing((4, 4), bit_depth=12))
+    assert (pixels == 10).all()
+
+
+@pytest.mark.parametrize(
+    ("peaks", "depth"), [((900, 2100), 12), ((4000, 60_000), 16), ((40_000, 60_000), 0)]
+)
+def test_a_training_set_gives_a_depth_at_which_all_of_it_is_read(peaks, depth, tmp_path):
+    for peak in peaks:
+        (tmp_path / f"{peak}.png").write_bytes(deep_png(RAMP * peak))
+    paths = [str(path) for path in tmp_path.iterdir()]
+    assert bit_depth_of(Examples.of_files(paths)) == depth
+    for path in paths:
+        assert fitted(path, Preprocessing((4, 16), bit_depth=depth)).any()

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, BinaryIO, Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
@@ -10,7 +10,6 @@ from PIL import Image
 from vit_jax.messages import UnreadableImage
 
 ANY_CHANNELS = -1
-MAX_VALUES = 2**29  # In one image: 2 GiB as floats.
 KINDS = {
     "uint8": "integers from 0 to 255",
     "integer": "integers of over 8 bits",
@@ -21,12 +20,13 @@ KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Bands:
-    """It has the few methods of a Pillow image that the rest of the code uses."""
+    """An image of any channels, with the few methods of a Pillow image that our code uses."""
 
     values: np.ndarray  # float32 [rows, columns, channels]
     kind: str  # One of KINDS.
     layout: str = "array"  # Or how a file has it: "samples", "alpha", "pages" or "colour pages".
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    stored: np.ndarray | None = None  # The file's own values, if missing ones were filled in.
 
     @classmethod
     def of(cls, array: np.ndarray, channels: int, layout: str = "array") -> Self:
@@ -48,21 +48,21 @@ class Bands:
         if not np.isfinite(values).all():
             raise UnreadableImage("some of its values are NaN or infinite; fill them in")
         if array.dtype.kind == "f":
-            return cls(
-                values, "unit" if 0 <= values.min() <= values.max() <= 1 else "float", layout
-            )
+            is_unit = 0 <= values.min() <= values.max() <= 1
+            return cls(values, "unit" if is_unit else "float", layout)
         # NumPy's default integer says nothing of the depth.
         is_small = array.itemsize == 1 or (array.itemsize == 8 and values.max() <= 255)
         return cls(values, "uint8" if is_small and values.min() >= 0 else "integer", layout)
 
     def as_kind(self, kind: str) -> Self:
-        """Gives the values on the scale that a model was trained on, if that is beyond doubt."""
+        """Returns the values on the scale that a model was trained on, if that is beyond doubt."""
         if kind in ("", self.kind) or not self.values.any():
             return self
         if {kind, self.kind} == {"uint8", "unit"}:
             scaled = self.values * 255 if kind == "uint8" else self.values / 255
             return dataclasses.replace(self, values=scaled, kind=kind)
-        low, high = self.values.min(), self.values.max()
+        low = self.values.min()
+        high = self.values.max()
         fits = {
             "uint8": 0 <= low <= high <= 255,
             "integer": self.kind == "float",
@@ -89,7 +89,13 @@ class Bands:
         return self.values.shape[0]
 
     def tobytes(self) -> bytes:
-        return self.values.tobytes()
+        """Returns the bytes to hash, which do not depend on how missing values are filled in."""
+        return np.asarray(self.values if self.stored is None else self.stored, np.float32).tobytes()
+
+    def by_channel(self, change: Callable[[Image.Image], Any]) -> np.ndarray:
+        """Applies a geometric change to one channel at a time, which is how Pillow takes floats."""
+        planes = np.ascontiguousarray(np.moveaxis(self.values, -1, 0))
+        return np.stack([np.asarray(change(Image.fromarray(plane))) for plane in planes], axis=-1)
 
     def convert(self, mode: str) -> Image.Image:
         return Image.fromarray(in_false_colour(self.values)).convert(mode)
@@ -98,41 +104,20 @@ class Bands:
 AnyImage = Image.Image | Bands
 
 
-def by_channel(change: Callable[[Image.Image], Any], image: AnyImage) -> np.ndarray:
-    """Applies a geometric change. Pillow takes RGB whole, and floats a plane at a time."""
-    if isinstance(image, Image.Image):
-        return np.asarray(change(image))
-    planes = np.ascontiguousarray(np.moveaxis(image.values, -1, 0))
-    return np.stack([np.asarray(change(Image.fromarray(plane))) for plane in planes], axis=-1)
+def filled(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Gives each missing value the mean of the rest of its channel, so that it adds no pattern."""
+    planes = np.atleast_3d(values)
+    missing = np.broadcast_to(missing[..., : planes.shape[2]], planes.shape)
+    if missing.all(axis=(0, 1)).any():
+        raise UnreadableImage("it has no data, since a whole channel is marked as missing")
+    means = planes.mean(axis=(0, 1), dtype=np.float64, where=~missing)
+    if values.dtype.kind != "f":
+        means = means.round()
+    return np.where(missing, means.astype(values.dtype), planes).reshape(values.shape)
 
 
 def in_false_colour(values: np.ndarray) -> np.ndarray:
-    """Gives RGB to look at: the means of three groups of channels, over the range of all three."""
+    """Returns RGB to look at: the means of three groups of channels, stretched to their range."""
     values = np.repeat(values, 3, axis=-1) if values.shape[-1] < 3 else values
     colours = np.stack([x.mean(axis=-1) for x in np.array_split(values, 3, axis=-1)], axis=-1)
     return np.rint((colours - colours.min()) / (np.ptp(colours) or 1) * 255).astype(np.uint8)
-
-
-def read_tiff(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
-    """Reads every sample of every page of full size. The smaller pages are previews."""
-    import tifffile
-
-    with tifffile.TiffFile(stream) as file:
-        first, page = file.series[0], file.pages.first
-        if sum(x.size for x in file.series) > MAX_VALUES:
-            raise UnreadableImage(f"more than the limit of {MAX_VALUES:,} values; cut it in tiles")
-        if first.axes == "QYX" and first.kind == "shaped":  # An array that was saved as it stood.
-            array = first.asarray()
-            comes_first = array.shape[0] < array.shape[2] and array.shape[0] != array.shape[1]
-            moves = comes_first and channels == ANY_CHANNELS
-            return Bands.of(np.moveaxis(array, 0, -1) if moves else array, channels, "pages")
-        parts = [
-            np.moveaxis(x.asarray(), (x.axes.index("Y"), x.axes.index("X")), (0, 1))
-            for x in file.series
-            if x.keyframe.shape == page.shape
-        ]
-        array = np.concatenate([x.reshape(*x.shape[:2], -1) for x in parts], axis=-1)
-        samples, has_alpha = page.samplesperpixel, any(page.extrasamples)
-    if array.shape[2] > samples and not first_page:
-        return Bands.of(array, channels, "colour pages" if samples > 1 else "pages")
-    return Bands.of(array[..., :samples], channels, "alpha" if has_alpha else "samples")

@@ -14,11 +14,12 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.augment import MAX_STRETCH
-from vit_jax.data.bands import AnyImage, by_channel
-from vit_jax.data.decoding import Needed, in_srgb
+from vit_jax.data.bands import AnyImage
+from vit_jax.data.colour_profiles import in_srgb
+from vit_jax.data.decoding import Needed
 from vit_jax.data.preprocessing import Preprocessing
 
-# It has no wheel for Linux on Arm.
+# The fast resizer has no wheel for Linux on Arm.
 simd: Any = importlib.util.find_spec("cykooz_resizer") and importlib.import_module("cykooz_resizer")
 _FILTERS = {"bilinear": "bilinear", "bicubic": "catmull_rom"}
 
@@ -35,25 +36,27 @@ class RandomCrop:
     uniform: str = "area"
 
     def box(self, size: Size, draws: Sequence[float]) -> Box:
-        (width, height), fit = size, self.preprocessing
+        """Returns the crop that four random numbers give in an image of this size."""
+        width, height = size
+        fit = self.preprocessing
         extent, stretch, across, down = draws
         aspect = fit.size[1] / fit.size[0] if fit.resize == "crop" else width / height
         if self.least_area < 1 and self.uniform == "side":
             aspect *= 1 / MAX_STRETCH + stretch * (MAX_STRETCH - 1 / MAX_STRETCH)
         elif self.least_area < 1:
             aspect *= MAX_STRETCH ** (2 * stretch - 1)
-        most = min(
-            width / (height * aspect), height * aspect / width
-        )  # The largest area that fits.
+        largest_area = min(width / (height * aspect), height * aspect / width)
         if self.least_area < 1:
             power = 2 if self.uniform == "side" else 1
-            low, high = (x ** (1 / power) for x in (min(self.least_area, most), most))
+            low = min(self.least_area, largest_area) ** (1 / power)
+            high = largest_area ** (1 / power)
             area = (low + extent * (high - low)) ** power
         else:
-            area = most * fit.crop_fraction**2
+            area = largest_area * fit.crop_fraction**2
         columns = min(math.sqrt(area * width * height * aspect), width)
         rows = min(columns / aspect, height)
-        left, top = across * (width - columns), down * (height - rows)
+        left = across * (width - columns)
+        top = down * (height - rows)
         return left, top, left + columns, top + rows
 
     def needs(self, draws: Draws) -> Needed:
@@ -68,33 +71,40 @@ class RandomCrop:
         return needed
 
     def _corners(self, image: AnyImage, draws: Sequence[float]) -> tuple[int, int, int, int]:
-        """The box in whole pixels of the image, which may be only the part that it `needs`."""
+        """Returns the box in whole pixels of the image, which may be only the needed part."""
         info = image.info
         box = self.box(info.get("whole_size", image.size), draws)
         left, top, right, bottom = (round(x * info.get("scale", 1)) for x in box)
-        left, top = min(left, image.width - 1), min(top, image.height - 1)
+        left = min(left, image.width - 1)
+        top = min(top, image.height - 1)
         return left, top, max(right, left + 1), max(bottom, top + 1)
 
     def part(self, image: AnyImage, draws: Sequence[float]) -> list[float]:
-        """The same box, as fractions of the whole image's width and height."""
+        """Returns the same box as fractions of the whole image's width and height."""
         whole = np.multiply(image.info.get("whole_size", image.size), image.info.get("scale", 1))
         return np.minimum(self._corners(image, draws) / np.tile(whole, 2), 1).tolist()
 
     def cut(self, image: AnyImage, draws: Sequence[float]) -> np.ndarray:
-        """Gives the crop at the model's size."""
-        fit, info, corners = self.preprocessing, image.info, self._corners(image, draws)
+        """Returns the crop at the model's size."""
+        fit = self.preprocessing
+        profile = image.info.get("profile")
+        corners = self._corners(image, draws)
 
-        def cut(whole: Image.Image) -> Image.Image | np.ndarray:
+        def cut(whole: Image.Image) -> np.ndarray:
             is_padded = fit.resize == "pad"
             part = whole.crop(corners) if is_padded else _resized(whole, corners, fit)
-            part = in_srgb(part, info["profile"]) if info.get("profile") else part
-            return fit.fit(part) if is_padded else part
+            if profile:
+                part = in_srgb(part, profile)
+            if is_padded:
+                part = fit.resized(part)
+            return np.asarray(part)[: fit.size[0], : fit.size[1]]
 
-        return by_channel(cut, image)
+        return cut(image) if isinstance(image, Image.Image) else image.by_channel(cut)
 
     def shows_more_than(self, sizes: np.ndarray) -> bool:
         """Says whether images of these sizes, [images, 2], have more than `fit` keeps of them."""
-        fit, (widths, heights) = self.preprocessing, sizes.T
+        fit = self.preprocessing
+        widths, heights = sizes.T
         rows, columns = fit.size
         is_longer = np.abs(np.log(widths * rows / (heights * columns))).max() > 0.01
         is_cut = fit.resize != "pad" and (
@@ -105,8 +115,9 @@ class RandomCrop:
 
 
 def _resized(image: Image.Image, corners: tuple[int, ...], fit: Preprocessing) -> Image.Image:
-    """Pillow's filters, to within a level, from a library that takes under half the time."""
-    (left, top, right, bottom), size = corners, fit.size[::-1]
+    """Resizes a box as Pillow does, to within a level, with a library that takes half the time."""
+    left, top, right, bottom = corners
+    size = fit.size[::-1]
     if not (simd and image.mode == "RGB" and fit.interpolation in _FILTERS):
         return image.crop((left, top, right, bottom)).resize(
             size, Image.Resampling[fit.interpolation.upper()]
@@ -118,5 +129,6 @@ def _resized(image: Image.Image, corners: tuple[int, ...], fit: Preprocessing) -
             left, top, min(right, image.width) - left, min(bottom, image.height) - top
         ),
     )
-    simd.Resizer().resize_pil(image, part := Image.new("RGB", size, None), options)
+    part = Image.new("RGB", size, None)
+    simd.Resizer().resize_pil(image, part, options)
     return part

@@ -1,14 +1,17 @@
 """From an image of any size to the numbers that a model was trained on."""
 
 import dataclasses
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
 from PIL import Image, ImageOps
 
-from vit_jax.data.bands import AnyImage, Bands, by_channel, in_false_colour
+from vit_jax.data.decoding import DecodeOptions, decoded
+
+if TYPE_CHECKING:
+    from vit_jax.data.bands import AnyImage
 
 MAX_OVERHANG = 8  # An image up to this many times as long as its crop is scaled whole.
 
@@ -45,7 +48,7 @@ class Preprocessing:
 
     @property
     def channels(self) -> tuple[int, str]:
-        """How many there are, and their kind."""
+        """The number of channels, and the kind of their values."""
         return len(self.mean), self.values
 
     @property
@@ -55,9 +58,14 @@ class Preprocessing:
     @property
     def reading(self) -> dict[str, Any]:
         """The fields of a `DecodeOptions` that gives `fit` all that it needs."""
-        side = round(max(self.size) / self.crop_fraction)
-        bands = {"channels": len(self.mean) if self.values else 0, "values": self.values}
-        return {"bit_depth": self.bit_depth, "side": side, "first_page": self.first_page} | bands
+        return {
+            "bit_depth": self.bit_depth,
+            "check_depth": True,
+            "side": round(max(self.size) / self.crop_fraction),
+            "first_page": self.first_page,
+            "channels": len(self.mean) if self.values else 0,
+            "values": self.values,
+        }
 
     @property
     def geometry(self) -> Self:
@@ -71,72 +79,91 @@ class Preprocessing:
         trim = (rows % patch_size, columns % patch_size)
         return dataclasses.replace(self, size=(rows - trim[0], columns - trim[1]), trim=trim)
 
-    def fit(self, image: AnyImage) -> Shaped[np.ndarray, "rows columns channels"]:
+    def fit(self, image: "AnyImage") -> Shaped[np.ndarray, "rows columns channels"]:
+        """Returns a Pillow image or `Bands` as pixels of the model's `shape`."""
         rows, columns = self.size
-        whole = rows + self.trim[0], columns + self.trim[1]
-        if isinstance(image, Bands) and image.size == (columns, rows) and self.crop_fraction == 1:
-            return image.values
-        return by_channel(lambda x: self._fit(x, *whole), image)[:rows, :columns]
-
-    def _fit(self, image: Image.Image, rows: int, columns: int) -> np.ndarray:
+        if isinstance(image, Image.Image) and (self.values or image.mode != "RGB"):
+            image = decoded(image, DecodeOptions(**self.reading))  # Such as grey, or transparent.
+        if isinstance(image, Image.Image):
+            return np.asarray(self.resized(image))[:rows, :columns]
         if image.size == (columns, rows) and self.crop_fraction == 1:
-            return np.asarray(image)
+            return image.values
+        return image.by_channel(self.resized)[:rows, :columns]
+
+    def resized(self, image: Image.Image) -> Image.Image:
+        """Crops, pads or squashes an image to the model's size, before any `trim` is cut off."""
+        rows = self.size[0] + self.trim[0]
+        columns = self.size[1] + self.trim[1]
+        if image.size == (columns, rows) and self.crop_fraction == 1:
+            return image
         method = Image.Resampling[self.interpolation.upper()]
         if self.resize == "pad":
             scale = min(columns / image.width, rows / image.height)
             inner = [max(1, round(side * scale)) for side in image.size]
-            return np.asarray(ImageOps.pad(image.resize(inner, method), (columns, rows)))
-        # Sizes and offsets are rounded as in the library that the weights come from.
-        timm = self.rounding == "timm"
-        slack = 0 if timm else 1e-6
-        width, height = (int(side / self.crop_fraction + slack) for side in (columns, rows))
-        if self.resize != "squash" and timm and width != height:
-            ratio = min(image.width / width, image.height / height)
-            width, height = (round(side / ratio) for side in image.size)
-        elif self.resize != "squash":
-            scale = max(width / image.width, height / image.height)
-            width, height = (int(side * scale + 1e-6) for side in image.size)
-        left, top = (round(x / 2) if timm else x // 2 for x in (width - columns, height - rows))
+            return ImageOps.pad(image.resize(inner, method), (columns, rows))
+
+        width, height = self._scaled_size(image, rows, columns)
+        to_pixels = round if self.rounding == "timm" else int
+        left = to_pixels((width - columns) / 2)
+        top = to_pixels((height - rows) / 2)
         if max(width / columns, height / rows) <= MAX_OVERHANG:
             whole = image.resize((width, height), method)
-            return np.asarray(whole.crop((left, top, left + columns, top + rows)))
-        # Only the middle of a long strip is scaled. That rounds differently, and needs no memory.
-        across, down = image.width / width, image.height / height
-        right = min((left + columns) * across, image.width)
-        bottom = min((top + rows) * down, image.height)
-        box = (left * across, top * down, right, bottom)
-        return np.asarray(image.resize((columns, rows), method, box))
+            return whole.crop((left, top, left + columns, top + rows))
+        # Only the middle of a long strip is scaled, which rounds differently but needs no memory.
+        x_scale = image.width / width
+        y_scale = image.height / height
+        right = min((left + columns) * x_scale, image.width)
+        bottom = min((top + rows) * y_scale, image.height)
+        return image.resize((columns, rows), method, (left * x_scale, top * y_scale, right, bottom))
+
+    def _scaled_size(self, image: Image.Image, rows: int, columns: int) -> tuple[int, int]:
+        """Returns the width and height before the crop, rounded as the weights' library does."""
+        is_timm = self.rounding == "timm"
+        slack = 0 if is_timm else 1e-6
+        width = int(columns / self.crop_fraction + slack)
+        height = int(rows / self.crop_fraction + slack)
+        if self.resize == "squash":
+            return width, height
+        if is_timm and width != height:
+            ratio = min(image.width / width, image.height / height)
+            return round(image.width / ratio), round(image.height / ratio)
+        scale = max(width / image.width, height / image.height)
+        return int(image.width * scale + 1e-6), int(image.height * scale + 1e-6)
 
     def normalize(
         self, pixels: Shaped[Array, "batch rows columns channels"]
     ) -> Float[Array, "batch rows columns channels"]:
-        """From what `fit` gives, which for RGB is between 0 and 255, to the model's input."""
-        mean, std = (jnp.array(values).reshape(1, 1, 1, -1) for values in (self.mean, self.std))
+        """Turns what `fit` gives, which for RGB is between 0 and 255, into the model's input."""
+        mean = jnp.array(self.mean).reshape(1, 1, 1, -1)
+        std = jnp.array(self.std).reshape(1, 1, 1, -1)
         return (pixels.astype(jnp.float32) / 255 - mean) / std
 
     def unnormalize(self, images: Any) -> Any:
-        """The reverse of `normalize`."""
-        mean, std = (
-            np.array(values, np.float32).reshape(1, 1, 1, -1) for values in (self.mean, self.std)
-        )
+        """Reverses `normalize`."""
+        mean = np.array(self.mean, np.float32).reshape(1, 1, 1, -1)
+        std = np.array(self.std, np.float32).reshape(1, 1, 1, -1)
         return (images * std + mean) * 255
 
     def shown(self, pixels: np.ndarray) -> UInt8[np.ndarray, "*batch rows columns 3"]:
-        """Gives fitted pixels as RGB, to draw."""
+        """Returns fitted pixels as RGB, to draw."""
         if self.values:
+            from vit_jax.data.bands import in_false_colour
+
             return in_false_colour((pixels / 255 - self.mean) / self.std)
         return np.rint(pixels).clip(0, 255).astype(np.uint8)
 
     def noise(self, count: int, seed: int = 0) -> np.ndarray:
-        """Gives random pixels like those of `fit`, for checks."""
+        """Returns random pixels like those of `fit`, for checks."""
         levels = np.random.RandomState(seed).randint(256, size=(count, *self.shape))
-        return (self.unnormalize(levels / 64 - 2) if self.values else levels).astype(self.dtype)
+        pixels = self.unnormalize(levels / 64 - 2) if self.values else levels
+        return pixels.astype(self.dtype)
 
     def measured_on(self, pixels: Shaped[np.ndarray, "batch rows columns channels"]) -> Self:
-        """Gives a copy that normalises these pixels to mean 0 and standard deviation 1."""
+        """Returns a copy that normalises these pixels to mean 0 and standard deviation 1."""
         if self.values:
             values = pixels.reshape(-1, pixels.shape[-1]).astype(float) / 255
-            mean, std = values.mean(axis=0), values.std(axis=0)
+            mean = values.mean(axis=0)
+            std = values.std(axis=0)
             std[std == 0] = std.max() or 1
             return dataclasses.replace(self, mean=tuple(mean.tolist()), std=tuple(std.tolist()))
         # Through a histogram: a float32 sum over millions of pixels is off by tens of levels.

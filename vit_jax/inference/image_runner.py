@@ -13,7 +13,8 @@ from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from vit_jax.cache import MAX_ARRAY_BYTES, cached_rows, digest, recall, remember, scratch_file
-from vit_jax.data.image_split import DECODER, ImageSplit
+from vit_jax.data.decoding import DECODER
+from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference import int8
 from vit_jax.inference.inputs import FittedImages

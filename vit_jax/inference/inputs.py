@@ -9,16 +9,10 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.bands import AnyImage
-from vit_jax.data.decoding import (
-    MAX_CAMERA_BITS,
-    DecodeOptions,
-    UnreadableImage,
-    decoded,
-    read_image,
-)
+from vit_jax.data.decoding import DecodeOptions, decoded, read_image
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.threads import on_all_cores
-from vit_jax.messages import InputError, say_once
+from vit_jax.messages import InputError, UnreadableImage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +32,7 @@ class FittedImages:
 
 
 def as_batch(images: Any) -> tuple[list[Any], bool]:
-    """The images as a list, and whether the caller gave a single one."""
+    """Returns the images as a list, and whether the caller gave a single one."""
     if isinstance(images, str | os.PathLike | Image.Image):
         return [images], True
     if hasattr(images, "shape"):
@@ -50,12 +44,12 @@ def as_batch(images: Any) -> tuple[list[Any], bool]:
 
 
 def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
-    """One image as pixels of the model's size."""
-    return fitted_image(_as_image(image, DecodeOptions(**preprocessing.reading)), preprocessing)
+    """Returns one image as pixels of the model's size."""
+    return preprocessing.fit(_as_image(image, DecodeOptions(**preprocessing.reading)))
 
 
 def whole(image: Any, preprocessing: Preprocessing) -> AnyImage:
-    """One image at its own size."""
+    """Returns one image at its own size."""
     return _as_image(image, at_own_size(preprocessing))
 
 
@@ -64,16 +58,8 @@ def at_own_size(preprocessing: Preprocessing) -> DecodeOptions:
 
 
 def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
-    return fitted_image(read_image(path, DecodeOptions(**preprocessing.reading)), preprocessing)
-
-
-def fitted_image(image: AnyImage, preprocessing: Preprocessing) -> np.ndarray:
-    if image.info.get("used_bits", 16) <= MAX_CAMERA_BITS and not preprocessing.bit_depth:
-        say_once(
-            "Warning: some 16-bit images use under a quarter of their range, and are read as dark, "
-            "as a viewer shows them. A model that is trained on such images learns their depth."
-        )
-    return preprocessing.fit(image)
+    """Like `fitted`, but raises `UnreadableImage`, for callers that go on to the next file."""
+    return preprocessing.fit(read_image(path, DecodeOptions(**preprocessing.reading)))
 
 
 def _as_image(image: Any, reading: DecodeOptions) -> AnyImage:

@@ -11,7 +11,7 @@ from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.neighbours import nearest, unit
 from vit_jax.data.sources.folder import named_images
-from vit_jax.data.splitting import UNREADABLE, content_hashes
+from vit_jax.data.summaries import UNREADABLE, content_hashes
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.messages import InputError, listed, say
