@@ -1,12 +1,21 @@
-"""Paths that the user names, their text files, and files that are written whole or not at all."""
+"""Paths that the user names, their text files, and writing files without losing any."""
 
 import contextlib
+import errno
+import functools
 import os
 import re
 import shutil
+import socket
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
-from vit_jax.messages import InputError
+import filelock
+import psutil
+
+from vit_jax.cache import digest
+from vit_jax.messages import InputError, say
 
 
 def local_path(name: str | Path, what: str) -> Path:
@@ -19,20 +28,127 @@ def local_path(name: str | Path, what: str) -> Path:
     return Path(name).expanduser().absolute()
 
 
+def relative_path(path: str | Path, start: str | Path) -> str:
+    """Returns the path from `start`, or the absolute path if it is on another Windows drive."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return os.path.abspath(path)
+
+
+# A file is written under a hidden name, its draft, and is renamed once it is whole.
+
+
+DRAFT_PATTERN = ".*.part"
+_HOST = digest(socket.gethostname())[:8]
+_DAY_SECONDS = 24 * 3600
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Writes a file atomically: a reader sees the old file or the new one, never a part."""
     path = Path(os.path.realpath(path))  # A link stays a link.
-    partial = path.with_name(f".{path.name[:64]}.{os.getpid()}.part")
-    try:
-        with open(partial, "wb") as file:
+    with drafted(path) as draft:
+        with open(draft, "wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         with contextlib.suppress(OSError):
-            shutil.copymode(path, partial)
-        partial.replace(path)
+            shutil.copymode(path, draft)
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """Yields a free name beside `path`, for a file or a folder that is removed at the end."""
+    _remove_abandoned_drafts(path.parent)
+    draft = path.with_name(f".{path.name[:48]}.{_HOST}-{os.getpid()}.part")
+    remove(draft)  # A killed process may have had the same id.
+    try:
+        yield draft
     finally:
-        partial.unlink(missing_ok=True)
+        remove(draft)
+
+
+@functools.cache  # Once for each folder, since a command may write thousands of files in one.
+def _remove_abandoned_drafts(folder: Path) -> None:
+    """Removes the drafts of processes that were killed."""
+    for draft in folder.glob(DRAFT_PATTERN):
+        if writer := re.search(r"\.([0-9a-f]{8})-(\d{1,9})\.part$", draft.name):
+            with contextlib.suppress(OSError):
+                is_dead = writer[1] == _HOST and not psutil.pid_exists(int(writer[2]))
+                # Another host's processes cannot be seen, so its drafts are judged by their age.
+                is_old = time.time() - draft.stat().st_mtime > _DAY_SECONDS
+                if is_dead or is_old:
+                    remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Removes a file or a folder, if there is one."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+# A command replaces only its own earlier output, which it knows by a mark in the file.
+
+
+_MARK_WITHIN_BYTES = 2**20  # Formats keep their metadata at the start or at the end.
+
+
+def output_mark(command: str) -> str:
+    """Returns the text that a command puts in the metadata of a file that it may replace later."""
+    return f"Written by annotated-vit {command}."
+
+
+def require_replaceable(path: Path, command: str) -> None:
+    """Raises unless `path` is free, is an empty file, or has this command's mark."""
+    if not os.path.lexists(path):
+        return
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with open(path, "rb") as file:
+                start = file.read(_MARK_WITHIN_BYTES)
+                file.seek(max(0, path.stat().st_size - _MARK_WITHIN_BYTES))
+                end = file.read()
+            if not start or output_mark(command).encode() in start + end:
+                return
+    raise InputError(
+        f"{path} exists already, and {command} will not replace it. Delete it, or choose another "
+        "--out."
+    )
+
+
+# A lock that does not outlive its process.
+
+
+LEASE_SECONDS = 60.0  # Network file systems may show a file's old attributes for about this long.
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+
+
+def acquire_lock(file: Path) -> filelock.BaseFileLock:
+    """Returns a lock that is held until its `release`. Raises `filelock.Timeout` if it is taken.
+
+    The system frees an `flock` however its process ends. Some network file systems have none.
+    There the lock is a lease: a file that its holder keeps touching, and that another process
+    may take over once the touching has stopped.
+    """
+    lock = filelock.FileLock(file, thread_local=False, fallback_to_soft=False)
+    try:
+        lock.acquire(blocking=False)
+        return lock
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+    lease = filelock.SoftFileLease(
+        f"{file}.lease", thread_local=False, lease_duration=LEASE_SECONDS
+    )
+    try:
+        lease.acquire(blocking=False)
+    except filelock.Timeout:
+        say(f"Waiting up to {LEASE_SECONDS:.0f} s to see whether {file} is still in use.")
+        lease.acquire(timeout=1.25 * LEASE_SECONDS, poll_interval=LEASE_SECONDS / 60)
+    return lease
 
 
 # Users' text files are UTF-8, with or without a byte-order mark, with any line ending.

@@ -1,5 +1,6 @@
 """What the program tells its user: progress, and the errors that need no traceback."""
 
+import errno
 import functools
 import os
 import re
@@ -40,12 +41,30 @@ def cause_of(error: BaseException) -> str:
     return DISK_FULL if "No space left" in text else text.partition("\n")[0][:300]
 
 
+# The errors that mean a path cannot be used. Any other is a failure of the write, not bad input.
+_BAD_PATH = (
+    errno.EACCES,
+    errno.EEXIST,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EPERM,
+    errno.EROFS,
+)
+
+
 def cannot_write(path: object, error: Exception, flag: str) -> InputError | RunError:
-    """Makes the error for an output path that the user chose. A full disk is not bad input."""
-    if (cause := cause_of(error)) == DISK_FULL:
+    """Returns the error for a failed write to a path that the user chose with `flag`."""
+    cause = cause_of(error)
+    if cause == DISK_FULL:
         return RunError(f"Cannot write {path}: {cause}. Make room, or choose another {flag}.")
     cause = getattr(error, "strerror", None) or cause
-    return InputError(f"Cannot write {path}: {cause}. Choose another {flag}.")
+    if getattr(error, "errno", None) in _BAD_PATH:
+        return InputError(f"Cannot write {path}: {cause}. Choose another {flag}.")
+    return RunError(f"Cannot write {path}: {cause}. Fix that, or choose another {flag}.")
 
 
 def say(message: str) -> None:
@@ -90,9 +109,26 @@ def from_cell(cell: str) -> str:
     return re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell)
 
 
+# The scores that are stored as fractions and shown as percentages. Others are shown as they are.
+FRACTIONS = (
+    "accuracy",
+    "average_precision",
+    "balanced_accuracy",
+    "exact_match",
+    "iou",
+    "knn_accuracy",
+    "match_accuracy",
+    "mean_average_precision",
+    "miou",
+    "pixel_accuracy",
+    "sure_share",
+    "top_k_accuracy",
+)
+
+
 def is_fraction(score: str) -> bool:
-    """Says whether this score is stored as a fraction, and so is shown as a percentage."""
-    return bool(re.search(r"accuracy|exact_match|share|average_precision|(^|_)m?iou($|_)", score))
+    """Says whether a score is one of `FRACTIONS`, as it is or as a log names it: val_miou_raw."""
+    return re.sub(r"^(start_)?(train_|val_|test_)?|_raw$", "", score) in FRACTIONS
 
 
 def as_text(score: str, value: float) -> str:

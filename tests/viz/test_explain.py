@@ -111,4 +111,4 @@ def test_the_image_itself_is_never_overwritten(cli, trained, colours, tmp_path):
     image = shutil.copy(colours / "test/red/0.png", tmp_path)
     status, _, err = cli("explain", trained, image, f"--out={tmp_path}/./0.png")
     assert (status, Image.open(image).size) == (2, (8, 8))
-    assert "would overwrite the image" in err
+    assert "explain will not replace it" in err

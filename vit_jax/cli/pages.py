@@ -1,18 +1,14 @@
 """The commands that write a page or a figure: `explain`, `report` and `audit`."""
 
 import argparse
-import io
 import json
 import os
 from typing import Any
 
-from vit_jax.cli.arguments import (
-    check_suffix,
-    exact_model,
-    load_options_of,
-    table_options_of,
-    write_output,
-)
+from matplotlib.figure import Figure
+
+from vit_jax.cli.arguments import exact_model, load_options_of, table_options_of
+from vit_jax.cli.outputs import FIGURE, PAGE, Output
 from vit_jax.data.sources.folder import named_images
 from vit_jax.data.sources.table import TableOptions
 from vit_jax.inference import Classifier
@@ -30,8 +26,8 @@ MAX_INPUTS = 24
 
 
 def run_explain(arguments: argparse.Namespace) -> None:
-    form = check_suffix(arguments.out, "html", "htm", "png", "jpg", "svg", "pdf")
-    is_page = form.startswith("htm")
+    output = Output.checked(arguments.out, "explain", PAGE + FIGURE)
+    is_page = output.suffix in PAGE
     model = exact_model(arguments)
     if isinstance(model, Classifier):
         if model.is_segmenter:
@@ -43,67 +39,57 @@ def run_explain(arguments: argparse.Namespace) -> None:
             f"A figure shows one image or sentence, and a page (--out=FILE.html) up to "
             f"{MAX_INPUTS}. You gave {len(inputs)}. Put a sentence in quotes."
         )
-    for name in inputs:
-        files = [os.path.expanduser(each) for each in (name, arguments.out)]
-        if all(map(os.path.exists, files)) and os.path.samefile(*files):
-            raise InputError(
-                f"--out={arguments.out} would overwrite the image. Choose another name."
-            )
     if arguments.precision != "float32":
         say("Note: explain always runs the model in float32.")
     if arguments.label is not None and not isinstance(model, Classifier):
         raise InputError("--label is for image models. Leave it out for a sentence.")
-    write_output(
-        arguments.out, _page(model, arguments) if is_page else _figure(model, arguments, form)
-    )
+    if is_page:
+        output.write_page(_page(model, arguments))
+    else:
+        with plain_text():
+            output.write_figure(_figure(model, arguments))
+    print(f"Wrote {arguments.out}")
 
 
-def _page(model: Any, arguments: argparse.Namespace) -> bytes:
+def _page(model: Any, arguments: argparse.Namespace) -> str:
     """Makes the HTML page. It may be given to others, so it names files without their paths."""
-    chosen, title = (arguments.layer, arguments.head), _last_part(arguments.model)
+    title = _last_part(arguments.model)
     if isinstance(model, Classifier):
         images = [(_last_part(x), fitted(x, model.preprocessing)) for x in arguments.inputs]
-        page = image_page(model, title, images, *chosen, arguments.label)
-    else:
-        page = sentence_page(model, title, arguments.inputs, *chosen)
-    return page.encode(errors="backslashreplace")
+        return image_page(model, title, images, arguments.layer, arguments.head, arguments.label)
+    return sentence_page(model, title, arguments.inputs, arguments.layer, arguments.head)
 
 
 def _last_part(path: str) -> str:
     return os.path.basename(os.path.abspath(path))
 
 
-def _figure(model: Any, arguments: argparse.Namespace, form: str) -> bytes:
-    chosen, (given,) = (arguments.layer, arguments.head), arguments.inputs
-    with plain_text():
-        if isinstance(model, Classifier):
-            figure = explain_image(
-                model, fitted(given, model.preprocessing), *chosen, arguments.label
-            )
-        else:
-            figure = explain_sentence(model, given, *chosen)
-        figure.savefig(drawn := io.BytesIO(), format=form)
-    return drawn.getvalue()
+def _figure(model: Any, arguments: argparse.Namespace) -> Figure:
+    (given,) = arguments.inputs
+    if isinstance(model, Classifier):
+        image = fitted(given, model.preprocessing)
+        return explain_image(model, image, arguments.layer, arguments.head, arguments.label)
+    return explain_sentence(model, given, arguments.layer, arguments.head)
 
 
 # The `report` command.
 
 
 def run_report(arguments: argparse.Namespace) -> None:
-    check_suffix(arguments.out, "html", "htm")
+    output = Output.checked(arguments.out, "report", PAGE)
     table = table_options_of(arguments)
     page = render_report(
         arguments.workdirs, load_options_of(arguments), arguments.data or "", table
     )
-    write_output(arguments.out, page.encode(errors="backslashreplace"))
+    output.write_page(page)
+    print(f"Wrote {arguments.out}")
 
 
 # The `audit` command.
 
 
 def run_audit(arguments: argparse.Namespace) -> None:
-    if arguments.out:
-        check_suffix(arguments.out, "html", "htm")
+    output = Output.checked(arguments.out, "audit", PAGE) if arguments.out else None
     table = TableOptions(**table_options_of(arguments))
     audit = audit_source(arguments.source, arguments.model, load_options_of(arguments), table)
     (say if arguments.json else print)(f"{len(audit.images):,} images were read.")
@@ -114,6 +100,6 @@ def run_audit(arguments: argparse.Namespace) -> None:
             print(json.dumps(each) if arguments.json else line)
     if problems := list(map(": ".join, audit.unreadable.items())):
         (say if arguments.json else print)(f"Files that cannot be read:{listed(problems, 50)}")
-    if arguments.out:
-        page = render_audit(arguments.source, audit)
-        write_output(arguments.out, page.encode(errors="backslashreplace"), say)
+    if output:
+        output.write_page(render_audit(arguments.source, audit))
+        say(f"Wrote {arguments.out}")

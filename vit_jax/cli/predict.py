@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import io
 import itertools
 import json
 import sys
@@ -11,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.cli.arguments import check_suffix, named_classifier, with_labels, write_output
+from vit_jax.cli.arguments import named_classifier, with_labels
+from vit_jax.cli.outputs import Output
 from vit_jax.cli.sorting import Sorter
 from vit_jax.data.decoding import UnreadableImage
 from vit_jax.data.sources.folder import named_images
@@ -119,12 +119,12 @@ def _results(
 
 def run_embed(arguments: argparse.Namespace) -> int:
     """A bad file is reported and the others are written. The status is then 2."""
-    check_suffix(arguments.out, "npz")
+    output = Output.checked(arguments.out, "embed", ("npz",))
     split, features, problems = embed_paths(named_classifier(arguments, "embed"), arguments.paths)
     for problem in problems:
         say(printable(f"Error: {problem}."))
-    np.savez(file := io.BytesIO(), paths=np.array(split.examples.ids, str), features=features)
-    write_output(arguments.out, file.getvalue())
+    output.write_arrays(paths=np.array(split.examples.ids, str), features=features)
+    print(f"Wrote {arguments.out}")
     return 2 if problems else 0
 
 

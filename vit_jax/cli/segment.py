@@ -11,7 +11,7 @@ from typing import Any
 
 from PIL import Image
 
-from vit_jax.cli.arguments import write_output
+from vit_jax.cli.outputs import write_file
 from vit_jax.data.bands import AnyImage
 from vit_jax.data.decoding import UnreadableImage, read_image
 from vit_jax.data.sources.folder import named_images
@@ -96,5 +96,5 @@ def _require_free(files: list[Path]) -> None:
 
 def _write(image: Image.Image, file: Path) -> str:
     image.save(data := io.BytesIO(), "PNG" if file.suffix == ".png" else "JPEG", quality=90)
-    write_output(str(file), data.getvalue(), tell=lambda _: None)
+    write_file(file, data.getvalue())
     return str(file)

@@ -8,11 +8,10 @@ import itertools
 import os
 import re
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any, Self
 
-from vit_jax.files import local_path
+from vit_jax.files import drafted, local_path
 from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import InputError, cannot_write, listed
 from vit_jax.tasks.multi_label import THRESHOLD
@@ -78,8 +77,9 @@ class Sorter:
         if self.link:
             file.symlink_to(image.resolve())
             return file
-        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:  # Never half a file.
-            return Path(shutil.copy2(image, scratch)).rename(file)
+        with drafted(file) as draft:  # A kill must not leave half an image.
+            shutil.copy2(image, draft)
+            return draft.rename(file)
 
     def summary(self) -> str:
         counts = (f"{folder}: {count:,}" for folder, count in sorted(self.counts.items()))

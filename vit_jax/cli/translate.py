@@ -20,8 +20,11 @@ def run_translate(arguments: argparse.Namespace) -> int:
     model = named_model(arguments)
     if not isinstance(model, Translator):
         raise InputError(f"{arguments.model} is an image model. Use `predict` with it.")
-    for name in filter(os.path.isfile, arguments.text):
-        say(f"Warning: translating the name {name}. For the file's lines, write: < {name}")
+    if files := [text for text in arguments.text if os.path.isfile(text)]:
+        raise InputError(
+            f"{files[0]} is a file. To translate its lines, write: < {files[0]}. To translate its "
+            f"name, write: echo {files[0]} | in front of the command."
+        )
     lines = arguments.text or _input_lines()
     typed = not arguments.text and sys.stdin.isatty()
     if typed:

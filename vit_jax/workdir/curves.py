@@ -21,7 +21,9 @@ def metric_names(lines: Iterable[dict[str, Any]]) -> list[str]:
     """Lists the logged metrics without their splits' prefixes, with the loss first."""
     keys = (key.partition("_") for line in lines for key in line)
     names = dict.fromkeys(["loss", *(name for split, _, name in keys if split in _STYLES)])
-    return [name for name in names if name != "examples" and not name.endswith("_raw")]
+    # With an EMA, each score has a twin from the weights before averaging.
+    hidden = {"examples", *(f"{name}_raw" for name in names)}
+    return [name for name in names if name not in hidden]
 
 
 def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Figure:
