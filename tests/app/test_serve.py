@@ -4,6 +4,7 @@ import base64
 import http.client
 import io
 import json
+import mimetypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -120,3 +121,11 @@ def test_a_segmenter_gives_its_mask(start, files, tab):
     page = tab(client.address)
     page.set_input_files("#file", files[0])
     page.wait_for_selector(f"tr:has-text('{found['labels'][0]}')")
+
+
+def test_scripts_keep_their_type_whatever_the_system_calls_them(start, model, monkeypatch):
+    mimetypes.init()
+    monkeypatch.setitem(mimetypes.types_map, ".js", "text/plain")  # As in many a Windows registry.
+    assert mimetypes.guess_type("a.js")[0] == "text/plain"
+    response = start(serve.serving_app(model, "tiny")).get("/static/serve.js")
+    assert response.headers["content-type"].startswith("text/javascript")

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import mimetypes
 import socket
 import sys
 from collections.abc import Iterator
@@ -20,6 +21,9 @@ from starlette.exceptions import HTTPException
 import vit_jax
 
 STATIC = Path(__file__).with_name("static")
+# On Windows, Python reads these from the registry, where other programs often leave text/plain.
+# A browser then refuses the page's script and style.
+MEDIA_TYPES = {".css": "text/css", ".html": "text/html", ".js": "text/javascript"}
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -30,6 +34,8 @@ HEADERS = {
 
 def new_app(page: str, host: str, max_bytes: int, **about: Any) -> FastAPI:
     """An app that shows `page` at /, and gives every refusal as {"error": ...}."""
+    for suffix, media_type in MEDIA_TYPES.items():
+        mimetypes.add_type(media_type, suffix)
     app = FastAPI(docs_url=None, redoc_url=None, **about)  # Those two pages load from the network.
     app.add_middleware(_Guard, host=host, max_bytes=max_bytes)
     app.mount("/static", StaticFiles(directory=STATIC))
