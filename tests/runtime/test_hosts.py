@@ -3,11 +3,14 @@ import os
 import socket
 import subprocess
 
+import ml_dtypes
+import numpy as np
 import pytest
 
 import vit_jax
 from tests.data.test_shards import items_of, write_parquet
 from tests.support import MAIN, assert_close, ctrl_c_at, last_state, logged, tiny_config, tiny_flags
+from vit_jax.runtime import collectives
 from vit_jax.workdir.checkpoints import Checkpoints
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1}
@@ -36,6 +39,27 @@ def on_two_hosts(words):
             process.kill()
     assert [process.returncode for process in processes] == [0, 0], err + other_err
     return out, err, other_out
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (101, 70)], ids=str)
+def test_a_broadcast_puts_no_more_than_a_chunk_on_a_device(monkeypatch, shape):
+    def from_the_primary(own):
+        sizes.append(own.nbytes)
+        return sent.pop(0)
+
+    def as_the_primary(own):
+        sent.append(own)
+        return own
+
+    sent = []
+    sizes = []
+    array = np.random.default_rng(0).normal(size=shape).astype(ml_dtypes.bfloat16).T
+    monkeypatch.setattr(collectives, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(collectives.multihost_utils, "broadcast_one_to_all", as_the_primary)
+    collectives.broadcast(array)
+    monkeypatch.setattr(collectives.multihost_utils, "broadcast_one_to_all", from_the_primary)
+    np.testing.assert_array_equal(collectives.broadcast(np.zeros_like(array)), array, strict=True)
+    assert max(sizes, default=0) <= 4096
 
 
 @pytest.mark.slow

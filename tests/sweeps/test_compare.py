@@ -11,6 +11,7 @@ from tests.support import ROOT, tiny_config
 from vit_jax.models import ViT
 from vit_jax.sweeps.intervals import best_of_interval, seeds_needed, verdict, welch_interval
 from vit_jax.viz.figures import frontier
+from vit_jax.workdir.code import package_hashes
 from vit_jax.workdir.metadata import Metadata
 
 STORED = Metadata.read(ROOT / "tests/fixtures/format_1/workdir")
@@ -222,3 +223,21 @@ def test_the_report_has_every_seed_and_the_score_against_compute(cli, tmp_path):
     page = (tmp_path / "r.html").read_text()
     assert "0: 60.00%, 1: 63.00%" in page
     assert "Score against compute" in page
+
+
+@pytest.mark.parametrize(("gain", "groups"), [(1, 1), (2, 2)], ids=["moved", "moved and edited"])
+def test_only_an_edit_to_the_packages_files_splits_a_group(tmp_path, gain, groups):
+    before = {
+        "vit_jax/tasks/loss.py": b"GAIN = 1",
+        "vit_jax/step.py": b"from vit_jax.tasks.loss import GAIN\nRATE = GAIN",
+        "vit_jax/cli/main.py": b"print(1)",
+    }
+    after = {
+        "vit_jax/objectives/__init__.py": b'"""A new folder."""',
+        "vit_jax/objectives/loss.py": b"GAIN = %d" % gain,
+        "vit_jax/step.py": b"from vit_jax.objectives.loss import (\n    GAIN,\n)\nRATE = GAIN",
+        "vit_jax/tools/cli/main.py": b"print(2)",
+    }
+    old = runs(tmp_path, [0.5], code=[{"files": package_hashes(before)}])
+    new = runs(tmp_path, [0.6, 0.7], code=[{"files": package_hashes(after)}])
+    assert len(vit_jax.compare(*old, new[1])) == groups

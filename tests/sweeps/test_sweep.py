@@ -1,4 +1,5 @@
 import json
+import shutil
 import signal
 import time
 from unittest import mock
@@ -10,8 +11,9 @@ import vit_jax
 from tests import support
 from tests.support import assert_equal, ctrl_c_at, last_state, tiny_config, tiny_flags
 from vit_jax.inference.loader import LoadOptions
-from vit_jax.sweeps.sweep import plan_trials
+from vit_jax.sweeps.sweep import plan_trials, record_values
 from vit_jax.training.compiled import CompiledStep
+from vit_jax.training.experiment import Experiment
 from vit_jax.workdir.runs import read_metrics
 
 SHORT = {"train.epochs": 2, "train.checkpoint_every": 500}
@@ -166,3 +168,46 @@ def test_slurm_gets_its_options_in_forms_that_work(
     lines = set((tmp_path / "script").read_text().splitlines())
     wanted = [f"time={minutes}", "partition=a,b", "cpus-per-task=4", "mem=1536MB"]
     assert lines >= {"module load cuda", *(f"#SBATCH --{option}" for option in wanted)}
+
+
+def test_sweeps_of_two_keys_with_one_last_name_get_folders_of_their_own(colours, tmp_path):
+    def folders(key):
+        trials = plan_trials(tiny_config(colours), {}, {key: ["sincos"]}, 1, tmp_path)
+        record_values(tmp_path, trials, [key])
+        return [trial.folder.name for trial in trials]
+
+    assert folders("init.positions") == ["positions=sincos,seed=0"]
+    assert folders("model.positions") == ["model.positions=sincos,seed=0"]
+
+
+def test_a_stored_trial_keeps_its_folder_when_its_name_becomes_ambiguous(
+    trained, colours, tmp_path
+):
+    config = tiny_config(colours)
+    stored = shutil.copytree(trained, tmp_path / "positions=learned,seed=0")
+    (tmp_path / "sweep.json").write_text('{"vary": {"model.positions": [], "init.positions": []}}')
+    vary = {"model.positions": ["learned"]}
+    (trial,) = plan_trials(config, {"data.score_test": True}, vary, 1, tmp_path)
+    assert trial.folder == stored
+
+
+def test_another_programs_sweep_file_is_not_replaced(colours, tmp_path):
+    (tmp_path / "sweep.json").write_text('{"method": "bayes"}')
+    with pytest.raises(vit_jax.InputError, match="another program's"):
+        vit_jax.sweep(tiny_config(colours), tmp_path)
+    assert (tmp_path / "sweep.json").read_text() == '{"method": "bayes"}'
+
+
+@pytest.mark.slow
+def test_a_sigterm_in_a_trials_last_evaluation_stops_the_sweep(cli, colours, tmp_path):
+    def evaluate(experiment, state, *, last):
+        if last:
+            signal.raise_signal(signal.SIGTERM)
+        return real(experiment, state, last=last)
+
+    real = Experiment.evaluate_state
+    with mock.patch.object(Experiment, "evaluate_state", evaluate):
+        assert cli(*command(colours, tmp_path, "--seeds=2"))[0] == 128 + signal.SIGTERM
+    assert [folder.name for folder in tmp_path.glob("*/")] == ["seed=0"]
+    status, out, _ = cli(*command(colours, tmp_path, "--seeds=2", "--json"))
+    assert (status, json.loads(out)["runs"]) == (0, 2)

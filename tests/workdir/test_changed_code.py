@@ -140,3 +140,9 @@ def test_bfloat16_layers_may_round_differently_but_may_not_change(workdir, same_
     edited = ReferenceOutputs(Half(1.03 if same_jax else 3.0), metadata, Classification())
     with pytest.raises(vit_jax.InputError, match="code has changed"):
         edited.require(stored, weights, "it")
+
+
+def test_moved_files_count_as_unchanged():
+    now = code.Code({})
+    before = {name.replace("models/", "layers/"): x for name, x in now.files.items()}
+    assert now.changed_since(before) == []

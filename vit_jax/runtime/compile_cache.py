@@ -11,7 +11,6 @@ import zlib
 from pathlib import Path
 
 import jax
-from jax._src.compilation_cache import decompress_executable
 
 from vit_jax.cache import cache_folder, trim
 
@@ -42,7 +41,11 @@ def seal() -> None:
     sealed = {file.name.partition(".")[0] for file in folder.glob("*.whole")}
     for entry in folder.glob("*-cache"):
         if entry.name.partition(".")[0] not in sealed:
-            with contextlib.suppress(Exception):  # A write that failed leaves a stump.
+            # A failed write leaves a cut entry, which does not decompress. The import is private:
+            # in a JAX that lacks it, no entry is trusted, and everything is compiled anew.
+            with contextlib.suppress(Exception):
+                from jax._src.compilation_cache import decompress_executable
+
                 decompress_executable(entry.read_bytes())
                 _seal_of(entry).touch()
 

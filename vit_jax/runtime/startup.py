@@ -4,83 +4,55 @@ import contextlib
 import ctypes
 import os
 import platform
-from typing import Any
 
 import jax
 import joblib
 from ml_collections import ConfigDict
 
-from vit_jax.messages import InputError
 from vit_jax.runtime import compile_cache
 
-MAX_CPU_DEVICES = 16  # Past this, a device's part of a usual batch is less than one micro-batch.
+# With more devices, each one's part of a usual batch would be less than one micro-batch.
+MAX_CPU_DEVICES = 16
 
 
 def usable_cores() -> int:
-    """The physical cores that this process may use, within its affinity and container limits."""
+    """Counts the physical cores within this process's affinity and its container's limit."""
     return joblib.cpu_count(only_physical_cores=True)
 
 
 def start(runtime: ConfigDict) -> None:
-    """Joins the other hosts and splits the CPU into devices. The caller's own settings win."""
+    """Sets up the compilation cache, the CPU's devices, and the connection to any other hosts.
+
+    Whatever the caller has already set in JAX stays as it is.
+    """
     if runtime.coordinator or jax.distributed.is_initialized():
         compile_cache.disable()
     else:
         compile_cache.enable()
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
-    if not chosen:
-        # One core on a whole micro-batch beats all cores on each small product, so each core
-        # becomes a device. This fails if JAX is already running; its devices are then used.
-        with contextlib.suppress(RuntimeError):
-            count = runtime.devices or min(usable_cores(), MAX_CPU_DEVICES)
-            jax.config.update("jax_num_cpu_devices", count)
+    _split_cpu(runtime.devices)
     if runtime.coordinator and not jax.distributed.is_initialized():
-        _join(runtime)
+        from vit_jax.runtime import cluster
+
+        cluster.join(runtime)
+
+
+def _split_cpu(devices: int) -> None:
+    """Makes each core a device. One core on its own examples beats all cores on each product."""
+    set_in_config = jax.config.values["jax_num_cpu_devices"] > 0
+    set_by_flag = "device_count" in os.environ.get("XLA_FLAGS", "")
+    if set_in_config or set_by_flag:
+        return
+    with contextlib.suppress(RuntimeError):  # If JAX is already running, its devices are used.
+        jax.config.update("jax_num_cpu_devices", devices or min(usable_cores(), MAX_CPU_DEVICES))
 
 
 def keep_freed_memory() -> None:
     """Stops glibc from returning large blocks, whose pages each step would fault in again.
 
-    This holds for the whole process, so only the commands that train or serve ask for it.
+    The setting holds for the whole process, so only the commands that train or serve ask for it.
     """
     if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
-        trim_threshold, mmap_max = -1, -4  # From malloc.h.
+        trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h.
+        mmap_max = -4  # M_MMAP_MAX.
         ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
         ctypes.CDLL(None).mallopt(mmap_max, 0)
-
-
-def _join(runtime: ConfigDict) -> None:
-    address, count, number = runtime.coordinator, runtime.num_processes, runtime.process_id
-    devices = None
-    if address == "auto":  # Slurm, Open MPI, Kubernetes and TPU pods.
-        address, count, number, devices = _detect()
-    elif not address.rpartition(":")[2].isdigit():
-        raise InputError(f"runtime.coordinator={address!r} must be auto or HOST:PORT.")
-    elif number >= count:
-        raise InputError(
-            f"runtime.process_id={number} must be less than runtime.num_processes={count}. Set "
-            "both on every host."
-        )
-    chosen = runtime.listen_on and f"{runtime.listen_on}:{address.rpartition(':')[2]}"
-    jax.distributed.initialize(
-        address,
-        count,
-        number,
-        devices,
-        cluster_detection_method="deactivate",  # Detection would query cloud metadata servers.
-        # JAX's default is every interface.
-        coordinator_bind_address=chosen or os.environ.get("JAX_COORDINATOR_BIND_ADDRESS", address),
-    )
-
-
-def _detect() -> tuple[Any, ...]:
-    """What `jax.distributed.initialize` would find. It offers no way to learn the address first."""
-    from jax._src.clusters import ClusterEnv
-
-    given = os.environ.get("JAX_COORDINATOR_ADDRESS")
-    found = ClusterEnv.auto_detect_unset_distributed_params(given, None, None, None, None, 300)
-    if None in found[:3]:
-        raise InputError("runtime.coordinator=auto found no cluster. Give HOST:PORT instead.")
-    return found

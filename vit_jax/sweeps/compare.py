@@ -17,7 +17,7 @@ from vit_jax.config.keys import CLASSIFICATION, COMMON, Key, flatten
 from vit_jax.messages import InputError, listed, say
 from vit_jax.sweeps.intervals import ALPHA, best_of_interval, seeds_needed, verdict
 from vit_jax.workdir import runs
-from vit_jax.workdir.code import training_files
+from vit_jax.workdir.code import Hashes, training_changes, training_files
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
 
 SWEEP_FILE = "sweep.json"
@@ -227,16 +227,21 @@ def _described(spec: Any) -> str:
     return f"{name}({', '.join(f'{key}={_described(value)}' for key, value in fields)})"
 
 
-def _code(trial: Trial) -> list[dict[str, str]]:
-    """Gives each version of the code that trained a run, with only the files that count."""
+def _code(trial: Trial) -> list[Hashes]:
+    """Returns each version of the code that trained a run, with only the files that count."""
     versions = (training_files(entry["files"]) for entry in trial.metadata.code)
-    return [files for files, _ in itertools.groupby(versions)]
+    return [next(same) for _, same in itertools.groupby(versions, _content)]
+
+
+def _content(files: Hashes) -> list[str]:
+    """Identifies code by what its files hold, wherever they lie."""
+    return sorted(set(files.values()))
 
 
 def _identity(trial: Trial, varied: set[str], apart_from: Sequence[str] = ()) -> str:
     settings = {key: x for key, x in _settings(trial, varied).items() if key not in apart_from}
-    parts = (settings, trial.metadata.inputs, *_code(trial))
-    return repr([sorted(part.items()) for part in parts])
+    code = [_content(files) for files in _code(trial)]
+    return repr([sorted(settings.items()), sorted(trial.metadata.inputs.items()), code])
 
 
 def _differing(firsts: list[Trial], varied: set[str]) -> list[str]:
@@ -318,11 +323,14 @@ def _row(
 
 
 def _changed_files(trial: Trial, baseline: Trial) -> list[str]:
-    now, before = _code(trial), _code(baseline)
+    now = _code(trial)
+    before = _code(baseline)
     if not now or not before:
         return ["not recorded"] if now or before else []
-    pairs = itertools.product(now, before) if now != before else ()
-    return sorted({name for a, b in pairs for name in a | b if a.get(name) != b.get(name)})
+    if list(map(_content, now)) == list(map(_content, before)):
+        return []
+    pairs = itertools.product(before, now)
+    return sorted({name for old, new in pairs for name in training_changes(old, new)})
 
 
 def _cautions(comparison: Comparison) -> Iterator[str]:

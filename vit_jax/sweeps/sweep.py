@@ -1,5 +1,6 @@
 """A sweep: every combination of some values, with several seeds, each as an ordinary workdir."""
 
+import collections
 import dataclasses
 import datetime
 import functools
@@ -7,7 +8,7 @@ import itertools
 import re
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,7 @@ from vit_jax.training.optimizer import OPTIMIZERS, TRACED
 from vit_jax.training.run import Run
 from vit_jax.training.train import fit, prepare
 from vit_jax.workdir import runs
-from vit_jax.workdir.metadata import write_json
+from vit_jax.workdir.metadata import read_json, write_json
 
 MAX_TRIALS = 10_000
 
@@ -73,6 +74,7 @@ def plan_trials(
     # An extended trial answers to both its lengths, unless another was planned at that length.
     existing = {_identity(t.config, vary): t for t in found}
     existing |= {_identity(t.first_config, vary): t for t in found}
+    labels = _labels(vary, varied_in(sweep))
     planned: dict[Path, Planned] = {}
     for values in itertools.product(*vary.values()):
         chosen = dict(zip(vary, values, strict=True))
@@ -90,7 +92,7 @@ def plan_trials(
             each = resolve(base, {"seed": seed})
             identity = _identity(flatten(each), vary)
             stored = existing.get(identity)
-            folder = stored.folder if stored else sweep / _name(each, vary)
+            folder = stored.folder if stored else sweep / _name(each, labels)
             if stored and stored.metadata.extensions:
                 each = resolve(
                     each, {key: stored.config[key] for key in stored.metadata.first_length}
@@ -130,9 +132,16 @@ def _identity(config: dict[str, Any], varied: Mapping[str, Any]) -> str:
     return repr(sorted(settings.items()))
 
 
-def _name(config: ConfigDict, varied: Mapping[str, Any]) -> str:
+def _labels(varied: Iterable[str], varied_before: Iterable[str]) -> dict[str, str]:
+    """Names each key by its last part, or in full if the folder has a sweep of another like it."""
+    short = {key: key.rpartition(".")[2] for key in (*varied_before, *varied)}
+    uses = collections.Counter(short.values())
+    return {key: short[key] if uses[short[key]] == 1 else key for key in varied}
+
+
+def _name(config: ConfigDict, labels: Mapping[str, str]) -> str:
     """Names a trial's folder: readably where the values allow it, and uniquely in any case."""
-    parts = [f"{key.rpartition('.')[2]}={config[key]}" for key in varied]
+    parts = [f"{label}={config[key]}" for key, label in labels.items()]
     name = ",".join(re.sub(r"=.*/", "=", part) for part in parts)
     plain = re.sub(r"[^\w.=,+-]+", "_", name)[:120]
     suffix = "" if plain == ",".join(parts) else f"-{digest(parts)[:6]}"
@@ -181,6 +190,8 @@ def run_trials(
     """Runs the trials that have not ended, and compares all that have, if there are any."""
     if is_run(folder):
         raise InputError(f"{folder} holds a single run. Give the sweep another --workdir.")
+    if (folder / SWEEP_FILE).exists() and "vary" not in read_json(folder / SWEEP_FILE):
+        raise InputError(f"{folder} has another program's {SWEEP_FILE}. Choose another --workdir.")
     if not 0 <= shard[0] <= shard[1] > 0:
         raise InputError(f"--shard={shard[0]}/{shard[1]} must be I/N, with I from 1 to N.")
     if trials[0].config.runtime.coordinator:

@@ -1,11 +1,7 @@
 """Watches the loop: adds up its metrics, keeps its time, hears signals, and says what is due."""
 
-import contextlib
 import dataclasses
 import itertools
-import os
-import signal
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
@@ -19,6 +15,7 @@ from vit_jax.data.loader import Batch
 from vit_jax.data.threads import cores
 from vit_jax.messages import Diverged, InputError, say
 from vit_jax.runtime import hosts
+from vit_jax.runtime.signals import Interrupted
 from vit_jax.tasks.task import Metrics
 from vit_jax.training.experiment import Experiment
 from vit_jax.training.step import NORMS
@@ -231,53 +228,3 @@ class Stopwatch:
         """The seconds since the lap before."""
         before, self._last = self._last, time.perf_counter()
         return self._last - before
-
-
-# Ctrl-C and SIGTERM ask the loop to save and stop. A second one stops it at once.
-#
-# SIGUSR2 warns a Slurm job of its time limit. The loop saves, and only then is the signal
-# passed on to the handler that was there before, which queues the job again.
-
-
-_STOPS = (signal.SIGINT, signal.SIGTERM)
-_WARNINGS = (signal.SIGUSR2,) if hasattr(signal, "SIGUSR2") else ()
-GRACE_SECONDS = 60  # The warning comes 90 s ahead. A long evaluation must not cost the requeue.
-
-
-class Interrupted(KeyboardInterrupt):
-    def __init__(self, message: str, number: int) -> None:
-        super().__init__(message)
-        self.exit_status = 128 + number
-
-
-@contextlib.contextmanager
-def deferred_signals() -> Iterator[list[int]]:
-    """Yields a list to which a signal adds its number."""
-    received: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()  # No other may set handlers.
-    before: dict[int, Any] = {
-        number: signal.getsignal(number) for number in (*_STOPS, *_WARNINGS) if in_main
-    }
-    pending: dict[int, threading.Timer] = {}
-
-    def restore(numbers: Iterable[int]) -> None:
-        for number in numbers:
-            signal.signal(number, before[number] or signal.SIG_DFL)
-
-    def note(number: int, _: object) -> None:
-        received.append(number)
-        restore(_STOPS if number in _STOPS else _WARNINGS)
-        if number in _WARNINGS and callable(before[number]):
-            pending[number] = threading.Timer(GRACE_SECONDS, os.kill, (os.getpid(), number))
-            pending[number].start()
-
-    for number in before:
-        signal.signal(number, note)
-    try:
-        yield received
-    finally:
-        restore(before)
-        for number, timer in pending.items():
-            if not timer.finished.is_set():
-                timer.cancel()
-                signal.raise_signal(number)

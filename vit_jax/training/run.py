@@ -6,7 +6,6 @@ On many hosts, the first one reads and writes it. The others add only their shar
 import contextlib
 import dataclasses
 import io
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,10 @@ from vit_jax.files import write_whole
 from vit_jax.messages import Diverged, InputError, RunError, as_text, cause_of, progress_bar, say
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import explain_out_of_memory
+from vit_jax.runtime.signals import deferred_signals
 from vit_jax.training.experiment import Experiment
 from vit_jax.training.flops import training_flops
-from vit_jax.training.monitor import (
-    Monitor,
-    Progress,
-    Stopwatch,
-    deferred_signals,
-)
+from vit_jax.training.monitor import Monitor, Progress, Stopwatch
 from vit_jax.training.saving import Saver
 from vit_jax.training.selection import Selection
 from vit_jax.training.step import NORMS, TrainState
@@ -34,8 +29,9 @@ from vit_jax.training.streamed import StreamRecord
 from vit_jax.training.writers import Writer, open_writers
 from vit_jax.workdir import runs, upgrade
 from vit_jax.workdir.checkpoints import Checkpoints, Record
-from vit_jax.workdir.code import training_files
-from vit_jax.workdir.curves import draw_curves
+from vit_jax.workdir.code import training_changes
+from vit_jax.workdir.curves import draw_curves, metric_names
+from vit_jax.workdir.kept import write_kept_step
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     OUT_OF_FOLD_FILE,
@@ -44,12 +40,9 @@ from vit_jax.workdir.metadata import (
     length_key,
     read_json,
     write_arrays,
-    write_exported,
     write_json,
 )
 from vit_jax.workdir.modules import is_stored
-from vit_jax.workdir.seen import SEEN_FILE
-from vit_jax.workdir.splits import SPLITS_FILE
 
 
 class Run:
@@ -87,8 +80,8 @@ class Run:
         if not (self.workdir / runs.DIVERGED_FILE).is_file():
             return False
         stored, now = Metadata.read(self.workdir), experiment.metadata
-        before = training_files(stored.code[-1]["files"]) if stored.code else {}
-        same_code = before == training_files(experiment.reference.training_code.files)
+        before = stored.code[-1]["files"] if stored.code else {}
+        same_code = not training_changes(before, experiment.reference.training_code.files)
         return not same_code or (stored.inputs, stored.versions) != (now.inputs, now.versions)
 
     def _as_resumed(self, stored: Metadata, step: int = 0) -> Metadata:
@@ -241,7 +234,8 @@ class Run:
             writer.write(line)
         if evaluated and not self.brief:
             scores = self.progress.scores
-            shown = [name for name in scores if not name.endswith(("_examples", "_raw", *NORMS))]
+            metrics = [name for name in metric_names([scores]) if name not in NORMS]
+            shown = [name for name in scores if name.partition("_")[2] in metrics]
             headline = ", ".join(
                 f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown
             )
@@ -269,7 +263,7 @@ class Run:
                 self.streamed.write()
                 experiment.seen.write(self.workdir)
             if kept:
-                self._keep(step, kept)
+                write_kept_step(self.workdir, step, kept, experiment.reference.of(kept))
             self.checkpoints.save(
                 step, model, arrays, progress, experiment.reference.of(model), parts
             )
@@ -316,19 +310,6 @@ class Run:
         if lines := runs.read_metrics(self.workdir):
             draw_curves({"": lines}).savefig(drawn := io.BytesIO(), format="png")
             write_whole(self.workdir / runs.CURVES_FILE, drawn.getvalue())
-
-    def _keep(self, step: int, weights: Weights) -> None:
-        """Writes this step's model as an export is written, beside its run's lists of images."""
-        reference, folder = self.experiment.reference, self.workdir / runs.KEPT_FOLDER / str(step)
-        metadata = dataclasses.replace(Metadata.read(self.workdir), witness=reference.of(weights))
-        shutil.rmtree(draft := folder.with_name(".draft"), ignore_errors=True)
-        draft.parent.mkdir(exist_ok=True)
-        write_exported(draft, metadata, weights)
-        for name in (SEEN_FILE, SPLITS_FILE):
-            if (self.workdir / name).exists():
-                shutil.copyfile(self.workdir / name, draft / name)
-        shutil.rmtree(folder, ignore_errors=True)  # A run that was killed may have come this far.
-        draft.rename(folder)
 
 
 def _tell_what_was_left_out(results: dict[str, Any], streamed: StreamRecord) -> None:

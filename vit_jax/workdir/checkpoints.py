@@ -1,7 +1,8 @@
 """Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices.
 
-A step is written under another name, and gets its own only once it is whole. Where several hosts
-each hold a slice of the state, each writes a part of the step, and then the first one the rest.
+While a step's folder is being written or deleted, an empty file STEP.unfinished lies beside it, and
+the step does not count. No folder is renamed, since a bucket mount does that file by file, or not
+at all.
 """
 
 import contextlib
@@ -15,30 +16,22 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from vit_jax.cache import checksum
+from vit_jax.files import remove
 from vit_jax.messages import InputError, RunError, cause_of, say
 from vit_jax.workdir import upgrade
-from vit_jax.workdir.metadata import (
-    FORMAT_VERSION,
-    Weights,
-    is_intact,
-    read_arrays,
-    sealed,
-    write_arrays,
-)
+from vit_jax.workdir.metadata import FORMAT_VERSION, Weights, is_intact, sealed
 
 Record = dict[str, Any]
 
-_PART = "host_{}.safetensors"
-KEPT = 2  # The one before the newest is what training falls back to.
+KEPT = 2  # Training falls back to the step before the newest, if the newest is damaged.
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """A step cannot be read, or its checksum is wrong."""
 
 
 class Checkpoints:
@@ -46,24 +39,14 @@ class Checkpoints:
 
     def __init__(self, workdir: Path) -> None:
         self.folder = workdir.absolute() / "checkpoints"
-        self._read_back = False
-        if "\\" in self.folder.as_posix():  # Orbax would take it for a separator.
+        self._has_read_one_back = False
+        if "\\" in self.folder.as_posix():  # Orbax would take the backslash for a separator.
             raise InputError(f"A workdir's path cannot contain a backslash. Rename {workdir}.")
 
     def steps(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-
-    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> Record:
-        """Writes one host's slices of the state, and describes them, for `save`.
-
-        Orbax writes NumPy arrays only on the first host, so a part is a safetensors file. It holds
-        the arrays' bits, since that format's NumPy reader lacks bfloat16.
-        """
-        bits = {name: x.view(f"u{x.itemsize}") for name, x in slices.items()}
-        with self._writing(step) as draft:
-            write_arrays(draft / _PART.format(host), bits)
-        arrays = {name: [axes[name], x.dtype.name] for name, x in slices.items()}
-        return {"checksum": checksum(bits), "arrays": arrays}
+        """Lists the steps that are complete, oldest first."""
+        names = {path.name for path in self.folder.glob("*")}
+        return sorted(int(x) for x in names if x.isdecimal() and f"{x}.unfinished" not in names)
 
     def save(
         self,
@@ -71,62 +54,95 @@ class Checkpoints:
         model: Weights,
         state: Weights,
         progress: Record,
-        witness: Record,
+        reference_outputs: Record,
         parts: Sequence[Record] = (),
     ) -> None:
-        """Returns once the checkpoint is complete. Only then is an older one deleted."""
-        record = {"progress": progress, "witness": witness, "parts": list(parts)}
-        with self._writing(step) as draft:
-            shutil.rmtree(draft / str(step), ignore_errors=True)  # A kill may have left it.
-            _write(draft, step, {"model": model, "state": state}, record)
-            for name in map(_PART.format, range(len(parts))):
-                (draft / name).rename(draft / str(step) / name)
-            if not self._read_back:  # A run that could never be loaded must not train on.
-                try:
-                    _read(draft, step, "model", "state")
-                except Exception as error:
-                    raise OSError(f"it does not read back ({cause_of(error)})") from error
-                self._read_back = True
-            (draft / str(step)).rename(self.folder / str(step))
+        """Writes a checkpoint, and deletes an older one only once the new one is complete.
+
+        `parts` describe the slices of the state that several hosts have written with `save_part`.
+        """
+        record = {"progress": progress, "witness": reference_outputs, "parts": list(parts)}
+        with self._explaining_failure(step):
+            if step in self.steps():
+                raise FileExistsError("it exists already")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with self._unfinished(step) as step_folder:
+                remove(step_folder)  # A kill may have left a part of it.
+                _write(self.folder, step, {"model": model, "state": state}, record)
+                if parts:
+                    from vit_jax.workdir import host_parts
+
+                    host_parts.collect(self._parts_folder(step), step_folder, len(parts))
+                self._read_back_the_first(step)
             for old in self.steps()[:-KEPT]:
-                # Renamed first, since a half-deleted step would still look like a checkpoint.
-                (self.folder / str(old)).rename(self.folder / f"deleted-{old}")
-            for path in [*self.folder.glob("deleted-*"), *self.folder.glob("draft-*")]:
-                shutil.rmtree(path)
+                with self._unfinished(old) as step_folder:
+                    remove(step_folder)
+            self.remove_leftovers()
+
+    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> Record:
+        """Writes one host's slices of the state, and returns a description of them for `save`."""
+        from vit_jax.workdir import host_parts
+
+        with self._explaining_failure(step):
+            return host_parts.write(self._parts_folder(step), host, slices, axes)
+
+    def remove_leftovers(self) -> None:
+        """Removes what a kill or a failed save left. Only the workdir's holder may call this."""
+        for marker in self.folder.glob("*.unfinished"):
+            remove(marker.with_suffix(""))
+            marker.unlink()
+        for path in [*self.folder.glob("draft-*"), *self.folder.glob("deleted-*")]:
+            remove(path)
+
+    def _parts_folder(self, step: int) -> Path:
+        return self.folder / f"draft-{step}"
 
     @contextlib.contextmanager
-    def _writing(self, step: int) -> Iterator[Path]:
-        """Gives the folder in which a step is put together."""
-        draft = self.folder / f"draft-{step}"
+    def _unfinished(self, step: int) -> Iterator[Path]:
+        """Yields a step's folder, which does not count until the block has ended without error."""
+        marker = self.folder / f"{step}.unfinished"
+        marker.touch()
+        yield self.folder / str(step)
+        marker.unlink()
+
+    def _read_back_the_first(self, step: int) -> None:
+        """Checks a process's first checkpoint, since a run that can't be loaded must not go on."""
+        if self._has_read_one_back:
+            return
         try:
-            draft.mkdir(parents=True, exist_ok=True)
-            yield draft
+            _read(self.folder, step, "model", "state")
         except Exception as error:
-            shutil.rmtree(draft, ignore_errors=True)
-            earlier = [kept for kept in self.steps() if kept < step]
+            raise OSError(f"it does not read back ({cause_of(error)})") from error
+        self._has_read_one_back = True
+
+    @contextlib.contextmanager
+    def _explaining_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if jax.process_index() == 0:  # Only the first host holds the workdir.
+                with contextlib.suppress(OSError):
+                    self.remove_leftovers()
             raise RunError(
                 f"Could not save step {step} in {self.folder}: {cause_of(error)}. Fix that, and "
-                f"run the same command again to go on from step {max(earlier, default=0)}."
+                f"run the same command again to go on from step {max(self.steps(), default=0)}."
             ) from error
 
     def newest_intact_model(self) -> tuple[Weights, Record] | None:
-        """What `resume` would go on from, without moving anything."""
+        """Returns the weights and reference outputs that `resume` would go on from, if any."""
         for step in reversed(self.steps()):
             with contextlib.suppress(DamagedCheckpoint):
                 return self._model(step)
         return None
 
-    def _model(self, step: int) -> tuple[Weights, Record]:
-        items, record = self._restore(step, "model")
-        return items["model"], record["witness"]
-
     def newest_model(self) -> tuple[Weights, Record]:
-        """Gives the newest weights, and their reference outputs."""
+        """Returns the newest weights and their reference outputs. Raises if they are damaged."""
         while steps := self.steps():
             try:
                 return self._model(steps[-1])
             except DamagedCheckpoint as error:
-                if steps[-1] in self.steps():  # Otherwise a live run deleted it as it was read.
+                # A step that has gone was deleted by a live run while it was being read.
+                if steps[-1] in self.steps():
                     raise DamagedCheckpoint(
                         f"{error} Restore it from a good copy, or run the training command again, "
                         "which goes back to the checkpoint before."
@@ -136,10 +152,11 @@ class Checkpoints:
         )
 
     def newest_state(self) -> Weights:
-        return self._restore(self.steps()[-1], "state")[0]["state"]
+        items, _ = self._restore(self.steps()[-1], "state")
+        return items["state"]
 
-    def resume(self) -> tuple[Weights, dict[str, Any]] | None:
-        """The state and progress of the newest intact step. Damaged ones are moved aside."""
+    def resume(self) -> tuple[Weights, Record] | None:
+        """Returns the newest intact step's state and progress, and moves damaged steps aside."""
         damaged: dict[int, DamagedCheckpoint] = {}
         for step in reversed(self.steps()):
             try:
@@ -147,10 +164,11 @@ class Checkpoints:
             except DamagedCheckpoint as error:
                 damaged[step] = error
                 continue
-            for bad, why in damaged.items():
-                aside = Path(tempfile.mkdtemp(prefix="damaged-", dir=self.folder))
-                (self.folder / str(bad)).rename(aside / str(bad))
-                say(f"Warning: {why} It is now in {aside}. Falling back to step {step}.")
+            for damaged_step, cause in damaged.items():
+                aside = tempfile.mkdtemp(prefix="damaged-", dir=self.folder)
+                with self._unfinished(damaged_step) as step_folder:
+                    shutil.move(step_folder, aside)
+                say(f"Warning: {cause} It is now in {aside}. Falling back to step {step}.")
             return items["state"], record["progress"]
         if damaged:
             raise DamagedCheckpoint(
@@ -159,12 +177,16 @@ class Checkpoints:
             )
         return None
 
+    def _model(self, step: int) -> tuple[Weights, Record]:
+        items, record = self._restore(step, "model")
+        return items["model"], record["witness"]
+
     def _restore(self, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
         try:
             items, record = _read(self.folder, step, *names)
         except MemoryError:
             raise
-        except Exception as error:  # A cut file raises one of many kinds.
+        except Exception as error:  # A cut file raises one of many kinds of error.
             raise DamagedCheckpoint(
                 f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
             ) from error
@@ -172,6 +194,7 @@ class Checkpoints:
 
 
 def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> None:
+    """Writes a step with checksums, since Orbax would restore a flipped bit without an error."""
     record = record | {name: checksum(arrays) for name, arrays in items.items()}
     record |= {"format_version": FORMAT_VERSION}
     args: dict[str, Any] = {"record": ocp.args.JsonSave(sealed(record))}
@@ -183,50 +206,50 @@ def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -
 
 
 def _read(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
+    """Reads a step's record and the named items, and raises if a checksum is wrong."""
     args: dict[str, Any] = {name: ocp.args.StandardRestore() for name in names}
+    args["record"] = ocp.args.JsonRestore()
     with _manager(folder, read_only=True) as manager:
-        restored = manager.restore(
-            step, args=ocp.args.Composite(record=ocp.args.JsonRestore(), **args)
-        )
+        restored = manager.restore(step, args=ocp.args.Composite(**args))
     record = restored["record"]
     items = {name: flatten_dict(restored[name], sep="/") for name in names}
     if not is_intact(record) or any(checksum(items[name]) != record[name] for name in names):
         raise ValueError("its checksum is wrong")
-    if "state" in names and (parts := record.get("parts")):
-        slices = [read_arrays(folder / str(step) / _PART.format(n)) for n in range(len(parts))]
-        if list(map(checksum, slices)) != [part["checksum"] for part in parts]:
-            raise ValueError("a host's part is from another run")
-        for name, (axis, dtype) in parts[0]["arrays"].items():
-            items["state"][name] = np.concatenate([x.pop(name) for x in slices], axis).view(dtype)
+    if "state" in names and record.get("parts"):
+        from vit_jax.workdir import host_parts
+
+        items["state"] |= host_parts.read(folder / str(step), record["parts"])
     return items, record
 
 
 @contextlib.contextmanager
 def _manager(folder: Path, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
-    alone = ocp.options.MultiprocessingOptions()
+    this_host_alone = ocp.options.MultiprocessingOptions()
     if jax.process_count() > 1:  # Orbax's own barriers would wait long for a host that has failed.
-        me = jax.process_index()
-        alone = ocp.options.MultiprocessingOptions(me, {me}, f"process{me}")
-    with _quiet(), _plainly_named(folder) as plain:
+        host = jax.process_index()
+        this_host_alone = ocp.options.MultiprocessingOptions(host, {host}, f"process{host}")
+    in_place = ocp.path.atomicity.CommitFileTemporaryPath  # Orbax's default renames folders.
+    with _quiet(), _plainly_named(folder) as plain_folder:
         options = ocp.CheckpointManagerOptions(
             create=False,
             read_only=read_only,
-            cleanup_tmp_directories=not read_only,
-            enable_async_checkpointing=False,  # All of a save runs on a thread: see `saving.py`.
-            multiprocessing_options=alone,
+            temporary_path_class=None if read_only else in_place,
+            enable_async_checkpointing=False,  # The caller runs the whole save on a thread.
+            multiprocessing_options=this_host_alone,
         )
-        with ocp.CheckpointManager(plain, options=options) as manager:
+        with ocp.CheckpointManager(plain_folder, options=options) as manager:
             yield manager
 
 
 @contextlib.contextmanager
 def _plainly_named(folder: Path) -> Iterator[Path]:
-    """Gives a path to the folder without [ ] * ? or |, which Orbax and TensorStore misread."""
+    """Yields a path to the folder without [ ] * ? or |, which Orbax and TensorStore misread."""
     if not glob.has_magic(str(folder)) and "|" not in str(folder) and str(folder).isprintable():
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch, "checkpoints")).symlink_to(folder, target_is_directory=True)
+        link = Path(scratch, "checkpoints")
+        link.symlink_to(folder, target_is_directory=True)
         yield link
 
 
@@ -237,13 +260,18 @@ def _quiet() -> Iterator[None]:
     def is_news(record: logging.LogRecord) -> bool:
         return "exception was never retrieved" not in record.getMessage()
 
+    def report_unraisable(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            hook_before(unraisable)
+
+    orbax_logger = logging.getLogger("absl")
+    level_before = orbax_logger.level
+    hook_before = sys.unraisablehook
     logging.getLogger("asyncio").addFilter(is_news)
-    logger, hook = logging.getLogger("absl"), sys.unraisablehook
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    sys.unraisablehook = lambda e: None if str(e.exc_value) == "Event loop is closed" else hook(e)
+    orbax_logger.setLevel(logging.CRITICAL)
+    sys.unraisablehook = report_unraisable
     yield
-    # Not reached after a failure, since those threads outlive the call.
+    # After a failure the silence stays, since Orbax's threads outlive the call.
     logging.getLogger("asyncio").removeFilter(is_news)
-    logger.setLevel(level)
-    sys.unraisablehook = hook
+    orbax_logger.setLevel(level_before)
+    sys.unraisablehook = hook_before

@@ -3,36 +3,43 @@
 import contextlib
 import dataclasses
 import functools
+import inspect
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from vit_jax import own_code
 from vit_jax.cache import cached_rows, digest
 from vit_jax.files import write_whole
 from vit_jax.own_code import PACKAGE, meaning_of
 
 CODE_FOLDER = "code"
 DIFF_FILE = "uncommitted.diff"
-_NOT_TRAINING = tuple(
-    f"vit_jax/{name}"
-    for name in (
-        "cli/",
-        "viz/",
-        "app/",
-        "labelling/",
-        "export/",
-        "sweeps/",
-        "inference/audit.py",
-        "inference/evidence.py",
-        "inference/search.py",
-        "workdir/curves.py",
-        "messages.py",
-        "__",
-    )
-)
-# Read on import, since the files may be edited while a run of the old ones goes on.
+
+# Each file's hash, by the file's name. Code is identified by the hashes alone, so that a file may
+# move. The names are for telling the user what has changed.
+Hashes = dict[str, str]
+
+# The package's folders and files that cannot change a run's result, wherever in it they lie.
+_NOT_TRAINING = {
+    "app",
+    "cli",
+    "export",
+    "labelling",
+    "sweeps",
+    "viz",
+    "audit.py",
+    "curves.py",
+    "evidence.py",
+    "messages.py",
+    "search.py",
+}
+# An import from the package says where a file lies, and so changes when that file moves.
+_PACKAGE_IMPORT = re.compile(rb"^( *)from vit_jax[\w.]* import (\([^)]*\)|.*)", re.MULTILINE)
+# The sources are read on import, since they may be edited while a run of the old ones goes on.
 _SOURCES = {
     f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": file.read_bytes()
     for file in sorted(PACKAGE.rglob("[!.]*.py"))
@@ -41,45 +48,85 @@ _SOURCES = {
 
 
 @functools.cache
-def _package_files() -> dict[str, str]:
-    """Parsing the whole package takes a second, so only the files that are new are parsed."""
-    sources = list(_SOURCES.values())
-    ids = np.array([digest(source) for source in sources])
-    key = digest("meanings", _SOURCES["vit_jax/own_code.py"])
-    meanings = cached_rows(key, ids, lambda rows: [meaning_of(sources[row]) for row in rows])
-    return dict(zip(_SOURCES, meanings.tolist(), strict=True))
+def _package_files() -> Hashes:
+    return package_hashes(_SOURCES)
 
 
-def training_files(files: dict[str, str]) -> dict[str, str]:
-    """Keeps the hashes of those files that can change a run's result."""
-    return {name: x for name, x in files.items() if not name.startswith(_NOT_TRAINING)}
+def package_hashes(sources: dict[str, bytes]) -> Hashes:
+    """Hashes each file that holds code, without its comments and its imports from the package."""
+    texts = [_PACKAGE_IMPORT.sub(_without_location, source) for source in sources.values()]
+    # Parsing the whole package takes a second, so only the files that are new are parsed.
+    hashes = cached_rows(
+        digest("meanings", inspect.getsource(own_code)),
+        np.array([digest(text) for text in texts]),
+        lambda rows: [meaning_of(texts[row]) for row in rows],
+    )
+    no_code = meaning_of(b"")
+    return {name: x for name, x in zip(sources, hashes.tolist(), strict=True) if x != no_code}
+
+
+def _without_location(statement: re.Match[bytes]) -> bytes:
+    """Turns an import into `...`, which has no meaning. An import that renames something stays."""
+    indent, names = statement.groups()
+    return indent + (b"from vit_jax import " + names if b" as " in names else b"...")
+
+
+def training_files(files: Hashes) -> Hashes:
+    """Keeps those files that can change a run's result."""
+
+    def takes_part(name: str) -> bool:
+        if not name.startswith("vit_jax/"):
+            return True
+        is_entry_point = name in ("vit_jax/__init__.py", "vit_jax/__main__.py")
+        return not is_entry_point and _NOT_TRAINING.isdisjoint(name.split("/"))
+
+    return {name: x for name, x in files.items() if takes_part(name)}
+
+
+def training_changes(before: Hashes, now: Hashes) -> list[str]:
+    """Lists the files that were edited, added or removed, and that can change a run's result."""
+    before = training_files(before)
+    now = training_files(now)
+    return sorted(_missing_from(before, now) | _missing_from(now, before))
+
+
+def _missing_from(others: Hashes, files: Hashes) -> set[str]:
+    """Returns the names of the files whose content none of the others has."""
+    known = set(others.values())
+    return {name for name, x in files.items() if x not in known}
 
 
 @dataclasses.dataclass(frozen=True)
 class Code:
-    own: dict[str, bytes]
+    """The package's code as this process imported it, together with the user's own."""
+
+    own: dict[str, bytes]  # The user's files, by name.
     operations: str = ""  # The fingerprint of a module that was given as `module=`.
 
     @property
-    def files(self) -> dict[str, str]:
-        own = {name: meaning_of(source) for name, source in self.own.items()}
-        return _package_files() | own | ({"module=": self.operations} if self.operations else {})
+    def files(self) -> Hashes:
+        files = _package_files() | {name: meaning_of(source) for name, source in self.own.items()}
+        if self.operations:
+            files["module="] = self.operations
+        return files
 
     @property
     def source(self) -> str:
+        """One hash of all the files, which names their folder in a workdir."""
         return digest(sorted(self.files.items()))[:16]
 
-    def changed_since(self, before: dict[str, str]) -> list[str]:
+    def changed_since(self, before: Hashes) -> list[str]:
         """Lists the files that differ. A user's file that is not in use now does not count."""
         now = self.files
-        names = {*now, *(name for name in before if name.startswith("vit_jax/"))}
-        renamed = set(before.values()) & {now[name] for name in self.own}
-        return sorted(n for n in names if now.get(n) != before.get(n) and now.get(n) not in renamed)
+        removed = {name for name in _missing_from(now, before) if name.startswith("vit_jax/")}
+        return sorted(_missing_from(before, now) | removed)
 
     def write(self, folder: Path, *, with_diff: bool = True) -> dict[str, Any]:
         """Copies the files below `folder`, and returns an entry for the metadata's `code`."""
         commit, diff = _checkout()
-        copies = self.own | ({DIFF_FILE: diff} if diff and with_diff else {})
+        copies = dict(self.own)
+        if diff and with_diff:
+            copies[DIFF_FILE] = diff
         for name, content in copies.items():
             path = folder / CODE_FOLDER / self.source / name
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,7 +136,7 @@ class Code:
 
 
 def _checkout() -> tuple[str | None, bytes]:
-    """Gives the git commit and the uncommitted diff. An installed package has neither."""
+    """Returns the git commit and the uncommitted diff. An installed package has neither."""
 
     def git(*words: str, check: bool = True) -> bytes:
         command = ["git", "--no-optional-locks", "-C", str(PACKAGE.parent), *words]
@@ -97,7 +144,8 @@ def _checkout() -> tuple[str | None, bytes]:
 
     diff = ("diff", "--no-color", "--no-ext-diff", "--src-prefix=a/", "--dst-prefix=b/")
     with contextlib.suppress(OSError, subprocess.SubprocessError):
-        git("ls-files", "--error-unmatch", "vit_jax/__init__.py")  # Not just inside a repository.
+        # This fails for a package that is merely installed inside some other repository.
+        git("ls-files", "--error-unmatch", "vit_jax/__init__.py")
         changes = git(*diff, "HEAD", "--", ".")
         new = git("ls-files", "-z", "--others", "--exclude-standard", "vit_jax/*.py").decode()
         for name in filter(None, new.split("\0")):

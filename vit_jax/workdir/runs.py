@@ -10,11 +10,11 @@ from typing import Any
 
 import filelock
 
-from vit_jax.files import local_path
-from vit_jax.messages import InputError, cannot_write, listed
+from vit_jax.files import DRAFT_PATTERN, acquire_lock, local_path, remove
+from vit_jax.messages import InputError, cannot_write
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
-from vit_jax.workdir.code import Code
+from vit_jax.workdir.code import CODE_FOLDER, Code
 from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, WEIGHTS_FILE, Metadata, length_key
 
 METRICS_FILE = "metrics.jsonl"
@@ -23,12 +23,13 @@ DIVERGED_FILE = "diverged.json"
 CURVES_FILE = "curves.png"
 TENSORBOARD_FOLDER = "tensorboard"
 KEPT_FOLDER = "kept"
+CHECKPOINTS_FOLDER = "checkpoints"
 
-
-# These do not change what a run that has begun computes. Nor do the `runtime` keys.
+# A run may resume with other values of these keys, and of the `runtime` keys.
 MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
 
-Completer = Callable[[Metadata], Metadata]  # Gives a stored run what may differ when it resumes.
+# Takes a stored run's metadata, and returns it with the changes that a resume is allowed.
+Completer = Callable[[Metadata], Metadata]
 
 
 def as_workdir(name: str | Path) -> Path:
@@ -36,46 +37,25 @@ def as_workdir(name: str | Path) -> Path:
 
 
 def stored_run(workdir: Path) -> Metadata | None:
-    """The run that has begun in this folder, if there is one."""
+    """Returns the metadata of the run that has begun in this folder, if there is one."""
     is_run = (workdir / METADATA_FILE).is_file() and _has_begun(workdir)
     return Metadata.read(workdir) if is_run else None
 
 
 def crops_originals(workdir: Path) -> bool:
-    """A run that has begun goes on with the kind of random crops that it began with."""
-    return not (stored := stored_run(workdir)) or stored.crops_originals
+    """Says how a run crops. One that has begun goes on as it began."""
+    stored = stored_run(workdir)
+    return stored.crops_originals if stored else True
 
 
 def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
     checkpoints = Checkpoints(workdir)
-    sources = [Path(metadata.config.get(key, "")) for key in ("data.source", "data.unlabelled")]
-    in_source = any(
-        x.is_absolute() and workdir.resolve().is_relative_to(x.resolve()) for x in sources
-    )
-    if in_source and not metadata.reads_text:
-        raise InputError(
-            f"--workdir={workdir} is in the folder of images, where its files would be taken for "
-            "a class. Choose one outside it."
-        )
+    _require_outside_the_images(workdir, metadata)
     if not (workdir / METADATA_FILE).exists():
-        if any(path.is_file() for path in (workdir, *workdir.parents)):
-            raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
-        ours: tuple[str, ...] = (
-            METRICS_FILE,
-            RESULTS_FILE,
-            CURVES_FILE,
-            TENSORBOARD_FOLDER,
-            "checkpoints",
-        )
-        ours += (KEPT_FOLDER,) if metadata.config.get("train.keep_every") else ()
-        if taken := [name for name in ours if (workdir / name).exists()]:
-            raise InputError(
-                f"{workdir} has {', '.join(taken)} but no {METADATA_FILE}, so it is not a run that "
-                "can be resumed. Choose another --workdir."
-            )
+        _require_nothing_to_overwrite(workdir, metadata)
         return
-    old, new = complete(Metadata.read(workdir)).to_json(), metadata.to_json()
+    stored = complete(Metadata.read(workdir))
     if (workdir / WEIGHTS_FILE).exists():
         raise InputError(
             f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
@@ -88,36 +68,47 @@ def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> No
             f"{workdir} holds a finished run whose checkpoints are gone. Training again would "
             "overwrite its results: choose another --workdir."
         )
-    changes = [
-        f"{name}: {before!r} -> {now!r}"
-        for name, now in new["config"].items()
-        if setting(name, before := old["config"].get(name)) != setting(name, now)
-    ]
-    changes += [
-        f"{name}: {old['inputs'].get(name, 'none')} -> {new['inputs'].get(name, 'none')}"
-        for name in old["inputs"] | new["inputs"]
-        if old["inputs"].get(name) != new["inputs"].get(name)
-    ]
-    if old["class_names"] != new["class_names"]:
-        changes.append(f"class names: {old['class_names'][:20]} -> {new['class_names'][:20]}")
-    if not changes and old["model"] != new["model"]:
-        changes.append(f"model: {old['model']} -> {new['model']}")
-    if changes:
-        longer = is_longer(new["config"], old["config"]) and len(changes) == 1
+    from vit_jax.workdir.same_run import require_same_run
+
+    longer = is_longer(metadata.config, stored.config)
+    require_same_run(workdir, stored, metadata, setting, is_longer=longer)
+
+
+def _require_outside_the_images(workdir: Path, metadata: Metadata) -> None:
+    if metadata.reads_text:
+        return
+    for key in ("data.source", "data.unlabelled"):
+        source = Path(metadata.config.get(key, ""))
+        if source.is_absolute() and workdir.resolve().is_relative_to(source.resolve()):
+            raise InputError(
+                f"--workdir={workdir} is in the folder of images, where its files would be taken "
+                "for a class. Choose one outside it."
+            )
+
+
+def _require_nothing_to_overwrite(workdir: Path, metadata: Metadata) -> None:
+    """Checks a folder that holds no run, whose files are therefore someone else's."""
+    if any(path.is_file() for path in (workdir, *workdir.parents)):
+        raise InputError(f"--workdir={workdir} is a file, or inside one. Name a folder.")
+    written = [METRICS_FILE, RESULTS_FILE, DIVERGED_FILE, CURVES_FILE]
+    written += [TENSORBOARD_FOLDER, CHECKPOINTS_FOLDER]
+    if metadata.config.get("train.keep_every"):
+        written.append(KEPT_FOLDER)
+    if taken := [name for name in written if (workdir / name).exists()]:
         raise InputError(
-            f"{workdir} holds a different run, and was left as it is. What differs "
-            f"(stored -> now):{listed(changes)}\nUndo that to resume, or choose another --workdir."
-            + (" To train it for longer, add --extend." if longer else "")
+            f"{workdir} has {', '.join(taken)} but no {METADATA_FILE}, so it is not a run that "
+            "can be resumed. Choose another --workdir."
         )
 
 
 def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """Says whether a config trains for longer than the stored one, in the same unit."""
     key = length_key(stored)
     return key == length_key(config) and stored[key] < config[key]
 
 
 def setting(key: str, value: Any) -> Any:
-    """Gives the part of a config value that decides a run's result. A file's path does not."""
+    """Returns the part of a config value that decides a run's result. A file's path does not."""
     if key.startswith(("runtime.", *MAY_CHANGE)):
         return None
     return value.rpartition(":")[2] if is_reference(value) else value
@@ -133,17 +124,17 @@ def note_code(workdir: Path, stored: Metadata, code: Code, step: int) -> None:
 
 def _has_begun(workdir: Path) -> bool:
     """Says whether a run has logged or saved anything. One that has not may be overwritten."""
-    return any((workdir / name).exists() for name in (METRICS_FILE, RESULTS_FILE, "checkpoints"))
+    traces = (METRICS_FILE, RESULTS_FILE, CHECKPOINTS_FOLDER)
+    return any((workdir / name).exists() for name in traces)
 
 
 @contextlib.contextmanager
 def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[None]:
-    """Holds the workdir for this process. The system frees the lock however the process ends."""
+    """Holds the workdir for this process, and clears away what a killed one left in it."""
     check_reusable(workdir, metadata, complete)
-    lock = filelock.FileLock(workdir / ".lock", blocking=False)
     try:
         workdir.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock = acquire_lock(workdir / ".lock")
     except filelock.Timeout:
         raise InputError(
             f"Another process is training in {workdir}. Stop it, or choose another --workdir."
@@ -153,6 +144,7 @@ def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[No
     try:
         # Another process may have come and gone meanwhile.
         check_reusable(workdir, metadata, complete)
+        _remove_drafts(workdir)
         if not _has_begun(workdir):
             metadata.write(workdir)
         yield
@@ -160,8 +152,17 @@ def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[No
         lock.release()
 
 
+def _remove_drafts(workdir: Path) -> None:
+    if not (workdir / METADATA_FILE).exists():  # The folder's files are not a run's.
+        return
+    Checkpoints(workdir).remove_leftovers()
+    for folder in (".", f"{CODE_FOLDER}/*", f"{KEPT_FOLDER}/*"):
+        for draft in workdir.glob(f"{folder}/{DRAFT_PATTERN}"):
+            remove(draft)
+
+
 def read_metrics(workdir: Path) -> list[dict[str, Any]]:
-    """The whole lines of `metrics.jsonl`. A run may be writing the last, or was killed in it."""
+    """Returns the lines of `metrics.jsonl`, without a last one that is only partly written."""
     return [line for line, _ in _whole_lines(workdir / METRICS_FILE)]
 
 
@@ -179,9 +180,11 @@ def rewind_metrics(workdir: Path, step: int) -> None:
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
-    """Each line that is complete, with the offset at which it ends."""
+    """Yields each line that is complete, with the offset at which it ends."""
+    if not path.exists():
+        return
     end = 0
-    for text in path.read_bytes().splitlines(keepends=True) if path.exists() else ():
+    for text in path.read_bytes().splitlines(keepends=True):
         end += len(text)
         with contextlib.suppress(ValueError):
             line = json.loads(text)

@@ -1,0 +1,112 @@
+"""Checkpoints on any file system, and after a kill at any moment."""
+
+import errno
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import vit_jax
+from tests.support import tiny_config
+from vit_jax.messages import RunError
+from vit_jax.workdir import checkpoints
+from vit_jax.workdir.checkpoints import Checkpoints
+
+
+class Killed(BaseException):
+    """Passes every `except Exception`, so that nothing is cleaned up."""
+
+
+def save(workdir, *steps):
+    for step in steps:
+        weights = {"w": np.full(3, step)}
+        Checkpoints(workdir).save(step, weights, weights, {"step": step}, {})
+
+
+def newest(workdir):
+    """Returns the step that inference reads, and the one that training resumes from."""
+    model, _ = Checkpoints(workdir).newest_model()
+    state, _ = Checkpoints(workdir).resume()
+    return model["w"][0], state["w"][0]
+
+
+def test_a_file_system_that_cannot_rename_folders_holds_checkpoints(tmp_path, monkeypatch):
+    def only_for_files(rename):
+        def checked(source, target, **options):
+            if os.path.isdir(source):
+                raise OSError(errno.EOPNOTSUPP, "a bucket has no folders")
+            rename(source, target, **options)
+
+        return checked
+
+    monkeypatch.setattr(os, "rename", only_for_files(os.rename))
+    monkeypatch.setattr(os, "replace", only_for_files(os.replace))
+    save(tmp_path, 1, 2, 3)
+    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["2", "3"]
+    assert newest(tmp_path) == (3, 3)
+
+
+@pytest.fixture
+def half_written(tmp_path):
+    """A workdir with step 1, whose process was killed while it wrote step 2."""
+
+    def write_half(folder, step, *arguments):
+        write(folder, step, *arguments)
+        shutil.rmtree(folder / str(step) / "model")
+        raise Killed
+
+    write = checkpoints._write
+    save(tmp_path, 1)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(checkpoints, "_write", write_half)
+        save(tmp_path, 2)
+    return tmp_path
+
+
+def test_a_half_written_step_is_not_taken_for_whole(half_written):
+    assert newest(half_written) == (1, 1)
+
+
+def test_a_half_written_step_does_not_cost_a_good_one(half_written):
+    save(half_written, 3)
+    assert sorted(os.listdir(half_written / "checkpoints")) == ["1", "3"]
+
+
+def test_a_half_written_step_can_be_written_again(half_written):
+    save(half_written, 2)
+    assert newest(half_written) == (2, 2)
+
+
+def test_a_half_deleted_step_is_not_listed(tmp_path, monkeypatch):
+    def remove_half(folder):
+        if Path(folder).name == "1":
+            rmtree(folder / "model")
+            raise Killed
+        rmtree(folder)
+
+    rmtree = shutil.rmtree
+    save(tmp_path, 1, 2)
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr(shutil, "rmtree", remove_half)
+        save(tmp_path, 3)
+    assert Checkpoints(tmp_path).steps() == [2, 3]
+
+
+def test_a_whole_step_is_never_written_over(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(RunError, match="exists already"):
+        save(tmp_path, 1)
+    assert newest(tmp_path) == (1, 1)
+
+
+def test_a_rerun_removes_the_drafts_that_a_kill_left(workdir, colours):
+    (code,) = (entry["source"] for entry in vit_jax.load(workdir).metadata.code)
+    drafts = [".results.json.77.part", f"code/{code}/.mine.py.77.part", "checkpoints/5.unfinished"]
+    drafts += ["checkpoints/5/model", "checkpoints/draft-13/host_0.safetensors"]
+    for name in drafts:
+        (workdir / name).parent.mkdir(parents=True, exist_ok=True)
+        (workdir / name).touch()
+    vit_jax.train(tiny_config(colours), workdir)
+    assert [name for name in drafts if (workdir / name).exists()] == []

@@ -1,0 +1,45 @@
+"""Checks that a workdir holds the very run that is to resume in it, and says what differs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from vit_jax.messages import InputError, listed
+from vit_jax.workdir.metadata import Metadata
+
+# Takes a config key and its value, and returns the part of the value that decides the result.
+Setting = Callable[[str, Any], Any]
+
+
+def require_same_run(
+    workdir: Path, stored: Metadata, now: Metadata, setting: Setting, *, is_longer: bool
+) -> None:
+    """Raises if the config, the data or the model differs from the stored run's."""
+    differences = _differences(stored.to_json(), now.to_json(), setting)
+    if not differences:
+        return
+    only_longer = is_longer and len(differences) == 1
+    raise InputError(
+        f"{workdir} holds a different run, and was left as it is. What differs "
+        f"(stored -> now):{listed(differences)}\nUndo that to resume, or choose another --workdir."
+        + (" To train it for longer, add --extend." if only_longer else "")
+    )
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], setting: Setting) -> list[str]:
+    lines = []
+    for key, value in new["config"].items():
+        before = old["config"].get(key)
+        if setting(key, before) != setting(key, value):
+            lines.append(f"{key}: {before!r} -> {value!r}")
+    for name in old["inputs"] | new["inputs"]:
+        before = old["inputs"].get(name, "none")
+        value = new["inputs"].get(name, "none")
+        if before != value:
+            lines.append(f"{name}: {before} -> {value}")
+    if old["class_names"] != new["class_names"]:
+        lines.append(f"class names: {old['class_names'][:20]} -> {new['class_names'][:20]}")
+    # A changed key usually changes the model too, and is the clearer thing to name.
+    if not lines and old["model"] != new["model"]:
+        lines.append(f"model: {old['model']} -> {new['model']}")
+    return lines
