@@ -45,7 +45,6 @@ class Planned:
     config: ConfigDict
     folder: Path
     varied: dict[str, Any] = dataclasses.field(default_factory=dict)
-    crops_originals: bool = True  # See `Metadata`.
 
     @property
     def program(self) -> str:
@@ -53,7 +52,7 @@ class Planned:
         ours = self.config.optimizer.name in OPTIMIZERS  # Others get their decay as a constant.
         free = {"seed", *(f"optimizer.{name}" for name in (TRACED if ours else ["learning_rate"]))}
         fixed = sorted((k, v) for k, v in flatten(self.config).items() if k not in free)
-        return repr((fixed, self.crops_originals))
+        return repr(fixed)
 
     @property
     def ended(self) -> bool:
@@ -98,7 +97,7 @@ def plan_trials(
                     each, {key: stored.config[key] for key in stored.metadata.first_length}
                 )
             varied = {key: base[key] for key in vary}
-            planned[folder] = Planned(each, folder, varied, runs.crops_originals(folder))
+            planned[folder] = Planned(each, folder, varied)
     trials = list(planned.values())
     programs = list(dict.fromkeys(trial.program for trial in trials))
     return sorted(trials, key=lambda trial: programs.index(trial.program))
@@ -234,11 +233,9 @@ def run_trials(
 def _as_on_primary(trials: list[Planned]) -> list[Planned]:
     """Joins the processes that share each trial, and follows the first's plan."""
     startup.start(trials[0].config.runtime)
-    plan = hosts.on_primary(
-        lambda: [(x.config.to_dict(), x.folder.name, x.crops_originals) for x in trials]
-    )
+    plan = hosts.on_primary(lambda: [(x.config.to_dict(), x.folder.name) for x in trials])
     sweep = trials[0].folder.parent
-    others = [Planned(resolve(config), sweep / name, {}, crops) for config, name, crops in plan]
+    others = [Planned(resolve(config), sweep / name) for config, name in plan]
     return trials if hosts.is_primary() else others
 
 

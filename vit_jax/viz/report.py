@@ -244,8 +244,7 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     partners = rows if task.labels == "optional" and task.names else None
     loader = Loader(split, task.collate, Sampler(split.labels, len(split), seed=0), partners)
     with own_code.blamed():
-        if model.metadata.crops_originals:
-            loader = with_crops(loader, task, config.augment)
+        loader = with_crops(loader, task, config.augment)
         drawn = jax.jit(draw)(
             unflatten_dict(weights, sep="/"), loader.batch(0, np.arange(len(split)))
         )

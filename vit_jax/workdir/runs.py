@@ -42,12 +42,6 @@ def stored_run(workdir: Path) -> Metadata | None:
     return Metadata.read(workdir) if is_run else None
 
 
-def crops_originals(workdir: Path) -> bool:
-    """Says how a run crops. One that has begun goes on as it began."""
-    stored = stored_run(workdir)
-    return stored.crops_originals if stored else True
-
-
 def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
     """Refuses a folder that holds another run, or files that a run would overwrite."""
     checkpoints = Checkpoints(workdir)
@@ -109,7 +103,7 @@ def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
 
 def setting(key: str, value: Any) -> Any:
     """Returns the part of a config value that decides a run's result. A file's path does not."""
-    if key.startswith(("runtime.", *MAY_CHANGE)):
+    if key.startswith("runtime.") or key in MAY_CHANGE:
         return None
     return value.rpartition(":")[2] if is_reference(value) else value
 
