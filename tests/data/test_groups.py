@@ -1,5 +1,7 @@
 """Related images stay on one side, and images that are merely alike do not."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
@@ -7,10 +9,11 @@ from PIL import Image, ImageDraw
 import vit_jax
 from tests.support import save, scene, splits_of, tiny_config
 from vit_jax.data import sources
-from vit_jax.data.copies import copy_links, is_crop
+from vit_jax.data.copies import copies_among, copy_links, is_crop, sketches_of
 from vit_jax.data.decoding import decoded
 from vit_jax.data.examples import Examples
 from vit_jax.data.groups import near_copy_links
+from vit_jax.data.subjects import tidy_id
 from vit_jax.messages import InputError
 from vit_jax.training.train import prepare
 
@@ -101,6 +104,49 @@ def test_resized_mirrored_and_rotated_copies_are_found_and_parts_are_not(tmp_pat
     assert (links("scenes"), links("parts")) == ([[n, 30 + n] for n in range(7)], [])
     whole, other = (scene(n, 128).convert("L") for n in (0, 1))
     assert [is_crop(x.crop((9, 4, 120, 118)), whole) for x in (whole, other)] == [True, False]
+
+
+def test_a_sketch_tells_a_copy_from_another_part_under_the_same_camera(tmp_path):
+    random = np.random.default_rng(0)
+    for n in range(120):
+        part = Image.new("L", (128, 128), 30)
+        ImageDraw.Draw(part).ellipse((n % 30, 20, 88 + n % 30, 108), 180)
+        grainy = np.asarray(part) + random.normal(0, 6, (128, 128))
+        save(Image.fromarray(np.uint8(grainy.clip(0, 255))), tmp_path / f"{n}.png")
+    save(Image.open(tmp_path / "7.png").rotate(90), tmp_path / "copy.jpg", quality=95)
+    files = [str(tmp_path / f"{n}.png") for n in range(120)] + [str(tmp_path / "copy.jpg")]
+    sketches = sketches_of(Examples.of_files(files[:60]))
+    assert copies_among(Examples.of_files(files[60:]), sketches).tolist() == [False] * 60 + [True]
+
+
+def test_an_id_is_the_same_however_a_spreadsheet_wrote_it():
+    assert {tidy_id(cell) for cell in ("5", "5.0", "5,00", " 005")} == {"5"}
+    assert len({tidy_id(cell) for cell in ("5", "50", "5.1", "5.10", "0")}) == 5
+
+
+def test_a_subjects_folder_in_two_given_splits_is_refused(tmp_path):
+    write_shots(tmp_path, "train/{label}/s{subject}")
+    save(scene(100, 16), tmp_path / "test/a/s0/new.png")
+    save(scene(101, 16), tmp_path / "test/b/s99/new.png")
+    (tmp_path / "labels.csv").unlink()
+    with pytest.raises(InputError, match=r"(?s)both train and test.*s0.*same_subjects=no"):
+        splits_of(tiny_config(tmp_path))
+    assert len(splits_of(tiny_config(tmp_path, {"data.same_subjects": "no"}))["test"]) == 2
+
+
+def test_a_shifted_frame_in_a_given_split_leaves_train_and_a_look_alike_stays(tmp_path):
+    def grainy(number, grain):
+        noise = np.random.default_rng(grain).normal(0, 30, (32, 32, 1)).repeat(2, 0).repeat(2, 1)
+        return Image.fromarray(
+            np.uint8((np.asarray(scene(number)) * 0.7 + 38 + noise).clip(0, 255))
+        )
+
+    for n in range(40):
+        save(grainy(n, n).crop((0, 0, 60, 60)), tmp_path / "train" / "ab"[n % 2] / f"{n}.png")
+    save(grainy(0, 0).crop((3, 2, 63, 62)), tmp_path / "test/a/shifted.png")
+    save(grainy(1, 99).crop((0, 0, 60, 60)), tmp_path / "test/b/alike.png")
+    train = prepare(tiny_config(tmp_path)).data.splits["train"].examples
+    assert {Path(id).stem for id in train.ids} == {str(n) for n in range(1, 40)}
 
 
 def test_near_copies_are_linked_and_a_small_tight_class_is_not():

@@ -7,7 +7,8 @@ import pytest
 from sklearn import metrics
 
 import vit_jax
-from tests.support import assert_close, tiny_config
+from tests.support import assert_close, splits_of, tiny_config
+from vit_jax.data.examples import Examples
 from vit_jax.data.sources import open_source
 from vit_jax.messages import InputError
 from vit_jax.tasks.multi_label import MultiLabel
@@ -65,6 +66,37 @@ def test_odd_marks_are_refused(rows, kind, message, tmp_path):
     (file := tmp_path / "tags.csv").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=message):
         open_source(str(file), labels=kind)
+
+
+def write_tags(colours, table, misspelt):
+    rows = [f"{x},{TAGS[x.parent.name]},{x.parent.parent.name}" for x in colours.rglob("*.png")]
+    text = "\n".join(["path,tags,split", *rows])
+    table.write_text(text.replace("cold,test", "clod,test", misspelt), "utf-8")
+    return table
+
+
+def test_a_given_split_with_an_unknown_tag_is_refused(colours, tmp_path):
+    table = write_tags(colours, tmp_path / "tags.csv", misspelt=1)
+    with pytest.raises(InputError, match=r"(?s)clod.*check_labels=false"):
+        splits_of(tiny_config(table), False, "tags")
+    assert splits_of(tiny_config(table, {"data.check_labels": False}), False, "tags")
+
+
+def test_a_held_out_tag_that_was_never_trained_scores_zero():
+    held_out = Examples(["0", "1", "2"], np.arange(3), ["a", "b", "rare"])
+    outputs = np.float32([[5, -5], [-5, 5], [-5, -5]])
+    scores = MultiLabel(names=["a", "b"]).score_split([outputs], held_out)
+    assert scores["mean_average_precision"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.slow
+def test_evaluate_refuses_a_misspelt_tag(colours, tmp_path):
+    table = write_tags(colours, tmp_path / "tags.csv", misspelt=0)
+    vit_jax.train(tiny_config(table, {"task": "multi_label", "train.epochs": 1}), tmp_path / "run")
+    model = vit_jax.load(tmp_path / "run")
+    with pytest.raises(InputError, match=r"(?s)clod.*Rename or remove"):
+        model.evaluate(write_tags(colours, tmp_path / "other.csv", misspelt=1))
+    assert model.evaluate(write_tags(colours, tmp_path / "other.csv", misspelt=0))["examples"] == 12
 
 
 @pytest.mark.slow

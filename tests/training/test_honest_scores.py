@@ -78,7 +78,7 @@ def test_a_probe_scores_every_image_out_of_fold_and_trains_on_all(probe, tmp_pat
         scores = model.evaluate()
         assert (scores["loss"], scores["out_of_fold"]) == (results["val_loss"], True)
         assert [x["path"] for x in scores["worst_mistakes"]] == [str(data / "blue/wrong.png")]
-        assert len(model.seen.head) == 36
+        assert len(model.seen.head.hashes) == 36
 
 
 def test_a_folds_outputs_do_not_depend_on_its_labels(probe, trained):

@@ -50,6 +50,38 @@ def test_a_kept_step_predicts_as_it_did():
     np.testing.assert_allclose(prediction.probabilities, expected["probabilities"], atol=1e-5)
 
 
+def with_its_data(number, name, tmp_path):
+    """Copies a stored run, and points it to its data, which was in a temporary folder."""
+    folder = FIXTURES / f"format_{number}"
+    make.write_data(tmp_path / "data")
+    config, options = make.arguments(name, tmp_path / "data", folder)
+    workdir = shutil.copytree(folder / name, tmp_path / "run")
+    fields = read_json(workdir / "metadata.json")
+    fields["config"]["data.source"] = config.data.source
+    (workdir / "metadata.json").write_text(json.dumps(sealed(fields)), encoding="utf-8")
+    return workdir, config, options
+
+
+@pytest.mark.parametrize(("number", "name"), [(1, "folder"), (2, "folder"), (2, "sentences")])
+def test_an_old_run_recovers_what_it_saw_and_keeps_that_when_its_data_goes(
+    number, name, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path / "cache"))
+    workdir = with_its_data(number, name, tmp_path)[0]
+    trained = int(Metadata.read(workdir).inputs["train data"].split()[0])
+    assert len(vit_jax.load(workdir).seen.all) == trained
+    shutil.rmtree(tmp_path / "data")
+    assert len(vit_jax.load(workdir).seen.all) == trained
+
+
+@pytest.mark.parametrize(("number", "name"), [(2, "tags"), (3, "folder")])
+def test_an_old_run_recovers_its_sketches_and_subjects(number, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path / "cache"))
+    body = vit_jax.load(with_its_data(number, name, tmp_path)[0]).seen.body
+    assert body.sketches["hash"].tolist() == body.hashes.tolist() != []
+    assert len(body.subjects) == (9 if name == "tags" else 0)
+
+
 def test_a_translation_model_translates_as_it_did():
     model = vit_jax.load(FIXTURES / "format_1" / "translation")
     assert model.translate("ein Hund", beam=1) == "a dog"
@@ -64,14 +96,9 @@ def test_a_translation_model_translates_as_it_did():
     ],
 )
 def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, monkeypatch):
-    folder, expected = stored(number, "runs.json")
+    expected = stored(number, "runs.json")[1][name]
     monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(tmp_path / "cache"))
-    make.write_data(tmp_path / "data")
-    config, options = make.arguments(name, tmp_path / "data", folder)
-    workdir, expected = shutil.copytree(folder / name, tmp_path / "run"), expected[name]
-    fields = read_json(workdir / "metadata.json")
-    fields["config"]["data.source"] = config.data.source  # It was in a temporary folder.
-    (workdir / "metadata.json").write_text(json.dumps(sealed(fields)), encoding="utf-8")
+    workdir, config, options = with_its_data(number, name, tmp_path)
 
     before, lines = snapshot(workdir), read_metrics(workdir)
     scores = vit_jax.load(workdir, **options).evaluate()

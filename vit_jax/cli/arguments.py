@@ -8,6 +8,7 @@ from typing import Any
 from vit_jax.data.sources.table import TableOptions
 from vit_jax.files import local_path, write_whole
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.evaluation import require_data_for
 from vit_jax.inference.loader import LoadOptions, load_classifier, open_model
 from vit_jax.inference.zero_shot import PROMPT
 from vit_jax.messages import InputError, cannot_write
@@ -22,8 +23,11 @@ def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
 
 def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:
     """Gives those of the flags for reading a table that the user has set."""
-    names = (field.name for field in dataclasses.fields(TableOptions))
-    return {name: value for name in names if (value := getattr(arguments, name))}
+    names = [field.name for field in dataclasses.fields(TableOptions)] + ["same_subjects"]
+    options = {name: value for name in names if (value := getattr(arguments, name, None))}
+    if "data" in arguments:
+        require_data_for(options, arguments.data)
+    return options
 
 
 def exact_model(arguments: argparse.Namespace) -> Any:

@@ -14,12 +14,15 @@ MAX_MATRIX_CLASSES = 20
 def run_evaluate(arguments: argparse.Namespace) -> None:
     model = named_model(arguments)
     images = isinstance(model, Classifier)
-    options = {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
-    options |= table_options_of(arguments)
+    options: dict[str, Any] = table_options_of(arguments)
     if images and arguments.beam:
         raise InputError("--beam is for translation models. Leave it out.")
-    if not images:
-        options = {"beam": arguments.beam} if arguments.beam else {}
+    if images:
+        options |= {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
+    elif unused := sorted(options.keys() - {"same_subjects"}):
+        raise InputError(f"--{unused[0].replace('_', '-')} is for tables of images. Leave it out.")
+    elif arguments.beam:
+        options["beam"] = arguments.beam
     scores = model.evaluate(arguments.data, arguments.split, **options)
     if arguments.json:
         return print(json.dumps(scores))

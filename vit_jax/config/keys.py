@@ -168,6 +168,8 @@ CLASSIFICATION = {
     "data.check_labels": Key(True),  # Refuse labels that look like slips, numbers or masks.
     # Which images stay on one side of a split: auto, none, folder, or those that share a column.
     "data.group": Key("auto"),
+    # Whether an id means the same subject as in the data of init_from, the teacher or other splits.
+    "data.same_subjects": one_of("", "no", "yes"),
     "data.hold_out": Key(True),  # False trains on every image, of every split, and gives no score.
     "data.labelled": at_least(0, 0),  # Keep this many labels, balanced by class. 0: all.
     "data.unlabelled": Key(""),  # A SOURCE of further images, for a task that needs no labels.

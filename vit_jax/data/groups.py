@@ -3,18 +3,16 @@
 If two photographs of one patient are on different sides, a model scores by recognising the patient.
 """
 
-import collections
 import os
-from pathlib import PurePath
 
 import numpy as np
 
 from vit_jax.data.copies import components, copy_links, links_of, looks
-from vit_jax.data.examples import Examples, Source
+from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import UNREADABLE, content_hashes, summaries
 from vit_jax.data.neighbours import nearest, unit
-from vit_jax.data.sources.names import MISSING_LABEL, folders_below_class, tidy_label
-from vit_jax.messages import InputError, listed, say
+from vit_jax.data.subjects import subject_columns, subject_folders
+from vit_jax.messages import InputError, say
 
 Links = list[tuple[int, int]]
 
@@ -38,7 +36,7 @@ def group_numbers(
     found: dict[str, Links] = {}
     if by_pixels:
         found["exact copies"] = links_of(content_hashes(examples), UNREADABLE)
-    subjects = _subjects(examples)
+    subjects = subject_columns(examples)
     if how not in ("auto", "none", "folder") and not subjects:
         raise InputError(f"data.group={how} needs a table. For a folder, use auto, folder or none.")
     for header, cells in subjects.items():
@@ -51,11 +49,8 @@ def group_numbers(
         # Where most images' subjects are known, a guess could only join different subjects.
         guesses = all(len(x) < len(examples) / 3 for n, x in found.items() if n != "exact copies")
         found["copies"] = copy_links(examples)
-        if guesses and features is not None:
-            found["near-copies"] = near_copy_links(features, examples.labels, categorical)
-        elif guesses and len(examples) <= MAX_FOR_THUMBNAILS:  # These show only the smaller shifts.
-            vectors = looks(summaries(examples)["thumbnail"])
-            found["near-copies"] = near_copy_links(vectors, examples.labels, categorical, VARIED)
+        if guesses:
+            found["near-copies"] = guessed_links(examples, features, categorical)
 
     links: Links = []
     groups, reasons = np.arange(len(examples)), list[str]()
@@ -97,46 +92,14 @@ def _are_too_few(groups: np.ndarray, labels: np.ndarray) -> bool:
     return len(np.unique(groups)) < min(MIN_GROUPS, len(groups) / 2) or 2 * lone.sum() >= len(lone)
 
 
-def _subjects(examples: Examples) -> dict[str, np.ndarray]:
-    """Gives a table's columns of subjects by their headers. An unknown subject is ""."""
-    return {
-        name.removeprefix("subject:"): np.array(
-            ["" if MISSING_LABEL.fullmatch(x) else tidy_label(x).casefold() for x in cells]
-        )
-        for name, cells in examples.columns.items()
-        if name.startswith("subject:")
-    }
-
-
-def require_subjects_apart(source: Source) -> None:
-    """Refuses a table whose own splits have one subject on both sides."""
-    trained = _subjects(source["train"])
-    for name in source.keys() - {"train"}:
-        for header, cells in _subjects(source[name]).items():
-            if both := sorted(set(cells) & set(trained.get(header, ())) - {""}):
-                raise InputError(
-                    f"These values of {header} are in both train and {name}, which would flatter "
-                    f"the score:{listed(both, 5)}\nTo have the data split anew, add "
-                    "--config.data.split_column=none. If it is meant, add --config.data.group=none."
-                )
-
-
-def subject_folders(examples: Examples, categorical: bool) -> np.ndarray:
-    """Gives each image's folder below its class, past any folders that hold the whole class."""
-    below, by_class = folders_below_class(examples), collections.defaultdict(list)
-    if not any(below):  # A table's paths may not name the class. Many folders are still subjects.
-        own = np.array(list(map(os.path.dirname, examples.ids)))
-        sizes = collections.Counter(
-            label for label, _ in set(zip(examples.labels, own, strict=True))
-        )
-        is_class = np.array([categorical and sizes[label] == 1 for label in examples.labels], bool)
-        own[is_class] = ""
-        return own if len(set(own)) >= 2 * MIN_GROUPS else np.full(len(own), "")
-    for label, folders in zip(examples.labels, below, strict=True):
-        by_class[label].append("/".join(folders))
-    skipped = {label: len(PurePath(os.path.commonpath(x)).parts) for label, x in by_class.items()}
-    pairs = zip(examples.labels, below, strict=True)
-    return np.array(["".join(folders[skipped[label] :][:1]) for label, folders in pairs])
+def guessed_links(examples: Examples, features: np.ndarray | None, categorical: bool) -> Links:
+    """Links near-copies by their features or, in a set that is not too large, their thumbnails."""
+    if features is not None:
+        return near_copy_links(features, examples.labels, categorical)
+    if len(examples) > MAX_FOR_THUMBNAILS:
+        return []
+    vectors = looks(summaries(examples)["thumbnail"])  # These show only the smaller shifts.
+    return near_copy_links(vectors, examples.labels, categorical, VARIED)
 
 
 def near_copy_links(

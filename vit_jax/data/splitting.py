@@ -12,7 +12,7 @@ import numpy as np
 
 from vit_jax.data.blocks import BLOCK
 from vit_jax.data.channels import channels_of
-from vit_jax.data.copies import components, copy_links, links_of
+from vit_jax.data.copies import components, copy_links, links_of, overlapping
 from vit_jax.data.decoding import hash_of
 from vit_jax.data.examples import (
     MAX_SCANNED,
@@ -23,15 +23,17 @@ from vit_jax.data.examples import (
     class_names_of,
     joined,
 )
-from vit_jax.data.groups import effective_size, grouped, near_copy_links, require_subjects_apart
+from vit_jax.data.groups import Links, effective_size, grouped, guessed_links
 from vit_jax.data.image_split import UNREADABLE, ImageSplit, bit_depth_of, content_hashes, summaries
 from vit_jax.data.large_split import LargeSplit
+from vit_jax.data.memory import Matching, Memory
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out, sample
 from vit_jax.data.sources import open_source
 from vit_jax.data.sources.names import check_classes, check_spelling
 from vit_jax.data.sources.parallel_text import Pairs, open_parallel
 from vit_jax.data.sources.table import ACCEPTED, NONE, TableOptions
+from vit_jax.data.subjects import require_subjects_apart, subjects_of
 from vit_jax.messages import InputError, listed, say, say_once
 
 T = TypeVar("T")
@@ -44,6 +46,7 @@ NO_FOLD = -1  # Of an image that only the final head is trained on.
 MAX_DEFAULT_VAL = 10_000  # Of a large source.
 NO_NEAR_COPIES = "Note: near-copies were not checked, since the source is large (data.scan)."
 _SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
+_KEEP_TAGS = " To score them as never found, add --config.data.check_labels=false."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,7 @@ class DataOptions(TableOptions):
     given: Any = None  # The objects that `vit_jax.train` got as `data=`, in place of the source.
     check_labels: bool = True
     score_seen: bool = False
+    same_subjects: str = ""
     source_language: str = ""
     target_language: str = ""
 
@@ -78,6 +82,9 @@ class DataOptions(TableOptions):
         return open_source(
             self.source if self.given is None else self.given, self.archive, labels, self
         )
+
+    def matching(self, categorical: bool) -> Matching:
+        return Matching(self.group, self.same_subjects, categorical)
 
     def is_large(self, examples: Sized) -> bool:
         """Says whether these are too many to read before the first step."""
@@ -115,8 +122,8 @@ class Needs:
     cross_validation: bool = False  # A probe can train once for each fold, in place of a `val`.
     # It chooses its weights by a `val`, and so wants one even beside a `test`, if it can spare one.
     val: bool = False
-    # The hashes of the images that its starting weights or its teacher were trained on.
-    seen: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint64))
+    # What the run's starting weights and its teacher were trained on.
+    seen: Memory = dataclasses.field(default_factory=Memory)
     features: Callable[[Examples], np.ndarray] | None = None  # They show near-copies.
     start: Preprocessing | None = None  # How its starting weights read images.
 
@@ -134,8 +141,13 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
         check_spelling(sorted({tag for x in class_names_of(found) for tag in x.split(";") if tag}))
     if not data.hold_out:
         found = {"train": joined(found.values())}
-    if not data.score_seen:
-        require_subjects_apart(found)
+    if data.check_labels and needs.labels == "tags":
+        for name in found.keys() - {"train"}:
+            require_known_tags(
+                found[name], tags_in(found["train"]), f"The {name} split", _KEEP_TAGS
+            )
+    if not (data.score_seen or is_curated or data.same_subjects == "no"):
+        require_subjects_apart(found, data.group, needs.categorical)
     reading = _how_to_read(found["train"], data, needs.start)
     found = {name: x.read_with(**reading) for name, x in found.items()}
     if not is_curated and not data.is_large(max(found.values(), key=len)):
@@ -144,6 +156,20 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
         }
     split = _with_suggestions if ACCEPTED in found["train"].columns else divide
     return {name: _by_block(x) for name, x in split(found, data, needs).items()}
+
+
+def tags_in(examples: Examples) -> set[str]:
+    labels = (examples.class_names[number] for number in np.unique(examples.labelled().labels))
+    return {tag.strip() for label in labels for tag in label.split(";")} - {""}
+
+
+def require_known_tags(examples: Examples, known: set[str], what: str, advice: str = "") -> None:
+    """Refuses tags that a model has no output for, which are most often misspelt."""
+    if unknown := sorted(tags_in(examples) - known):
+        raise InputError(
+            f"{what} has tags that the model is not trained on:{listed(unknown, 10)}\nRename or "
+            f"remove them.{advice} The model's tags are:{listed(sorted(known), 10)}"
+        )
 
 
 def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None) -> dict[str, Any]:
@@ -299,7 +325,7 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
     # With a limit, features are computed only for the sample. `without_leaks` then uses them.
     train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
     # Of a large source, the seen images leave `val` once it has been read.
-    unseen = np.ones(len(train), bool) if is_large else _unseen(train, needs)
+    unseen = np.ones(len(train), bool) if is_large else _unseen(train, data, needs)
     labels = train.labels * needs.categorical
     if not unseen.any():
         if required or len(splits) == 1:
@@ -331,7 +357,7 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
 
 def _in_folds(train: Examples, data: DataOptions, needs: Needs) -> Source:
     train = with_folds(_grouped(train, data, needs, by_features=True), data, needs.categorical)
-    if not (unseen := _unseen(train, needs)).any():
+    if not (unseen := _unseen(train, data, needs)).any():
         raise all_seen("val")
     val = _limited({"val": train.take(np.flatnonzero(unseen))}, data, needs.categorical)
     return {"train": train} | val
@@ -379,20 +405,23 @@ def _groups(examples: Examples) -> np.ndarray:
     return examples.columns.get("group", np.arange(len(examples)))
 
 
-def _unseen(examples: Examples, needs: Needs) -> np.ndarray:
-    """Says which examples are in a group of which no earlier model was trained on any image."""
-    if not len(needs.seen):
+def _unseen(examples: Examples, data: DataOptions, needs: Needs) -> np.ndarray:
+    """Says which examples are in a group of which no earlier model has seen any image."""
+    if not needs.seen:
         return np.ones(len(examples), bool)
-    groups, found = _groups(examples), summaries(examples)
-    seen = np.isin(found["hash"], needs.seen) | np.isin(found["quick_hash"], needs.seen)
-    return ~np.isin(groups, groups[seen])
+    found = summaries(examples)
+    is_exact = np.isin(found["hash"], needs.seen.hashes)
+    is_exact |= np.isin(found["quick_hash"], needs.seen.hashes)
+    is_seen = needs.seen.recognises(examples, is_exact, data.matching(needs.categorical))
+    groups = _groups(examples)
+    return ~np.isin(groups, groups[is_seen])
 
 
 def all_seen(split: str) -> InputError:
     return InputError(
-        f"init_from or the teacher has been trained on every image that could be in {split}, so a "
-        "score on them would flatter. Add new images, or train that model again with some held "
-        f"out. {_SCORE_SEEN}"
+        f"init_from or the teacher has been trained on every image that could be in {split}, or "
+        "on its subject, so a score on them would flatter. Add new images, or train that model "
+        f"again with some held out. {_SCORE_SEEN}"
     )
 
 
@@ -414,13 +443,21 @@ def without_leaks(
         if leaks.all():
             raise InputError(f"Every training image is also a held-out one. {_SCORE_SEEN}")
         names = listed(train.examples.take(np.flatnonzero(leaks)).ids, 5)
-        say(f"Leaving {leaks.sum():,} image(s) out of train, whose copies are held out:{names}")
+        say(
+            f"Leaving {leaks.sum():,} image(s) out of train, whose copies or near-copies are "
+            f"held out:{names}"
+        )
         counts["copies_left_out"], train = int(leaks.sum()), train.take(np.flatnonzero(~leaks))
     for name, split in held.items():
-        if (seen := split.is_among(needs.seen)).all():
+        is_exact = split.is_among(needs.seen.hashes)
+        seen = needs.seen.recognises(split.examples, is_exact, data.matching(needs.categorical))
+        if seen.all():
             raise all_seen(name)
         if seen.any():
-            say(f"Leaving {seen.sum():,} image(s) out of {name}, which an earlier model saw.")
+            say(
+                f"Leaving {seen.sum():,} image(s) out of {name}, since an earlier model saw them "
+                "or their subjects."
+            )
             counts["seen_left_out"] = counts.get("seen_left_out", 0) + int(seen.sum())
             held[name] = split.take(np.flatnonzero(~seen))
     return {"train": train} | held, counts
@@ -429,17 +466,35 @@ def without_leaks(
 def _leaks(
     train: ImageSplit, held: dict[str, ImageSplit], data: DataOptions, needs: Needs
 ) -> np.ndarray:
-    """Says which training images have a copy among the held-out ones."""
-    parts, is_large = [train, *held.values()], data.is_large(train)
-    links = links_of(np.concatenate([part.hashes for part in parts]))
-    if not train.examples.curated and data.group != "none" and not is_large:
-        links = copy_links(joined(part.examples for part in parts))
-    is_grouped = data.group == "auto" and "group" in train.examples.columns
-    if needs.features and data.train_limit and is_grouped and not is_large:
-        both = joined([train.examples, held.get("val", train.take(np.zeros(0, int))).examples])
-        links += near_copy_links(needs.features(both), both.labels, needs.categorical)
+    """Says which training images have a copy or a near-copy among the held-out ones."""
+    parts = [train, *held.values()]
+    if train.examples.curated or data.group == "none" or data.is_large(train):
+        links = links_of(np.concatenate([part.hashes for part in parts]))
+    else:
+        whole = joined(part.examples for part in parts)
+        links = copy_links(whole)
+        # A `val` that was held out here has groups already, though with a limit not by features.
+        is_grouped = "group" in whole.columns and not (data.train_limit and needs.features)
+        if data.group == "auto" and not is_grouped and not _has_subjects(whole, needs):
+            features = needs.features(whole) if needs.features else None
+            guesses = guessed_links(whole, features, needs.categorical)
+            # A wrong guess would cost a training image, so the pixels must bear it out.
+            links += overlapping(whole, _across(guesses, len(train), len(whole)))
     groups = components(sum(map(len, parts)), links)
     return np.isin(groups[: len(train)], groups[len(train) :])
+
+
+def _across(links: Links, trained: int, count: int) -> Links:
+    """Keeps the links of the groups that lie both in and after the `trained` first rows."""
+    groups = components(count, links)
+    is_divided = np.isin(groups, np.intersect1d(groups[:trained], groups[trained:]))
+    return [link for link in links if is_divided[link[0]]]
+
+
+def _has_subjects(examples: Examples, needs: Needs) -> bool:
+    """Says whether subjects relate so many images that a guess could only join different ones."""
+    subjects = subjects_of(examples, "auto", needs.categorical).values()
+    return any(len(links_of(ids, "")) >= len(examples) / 3 for ids in subjects)
 
 
 def without_repeats(splits: dict[str, Pairs]) -> tuple[dict[str, Pairs], dict[str, int]]:

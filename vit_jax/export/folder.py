@@ -36,8 +36,8 @@ def write_folder(model: Any, folder: Path) -> str:
         write_arrays(folder / FAMILIARITY_FILE, vars(familiarity))
     if out_of_fold := getattr(model, "out_of_fold", None):
         write_arrays(folder / OUT_OF_FOLD_FILE, vars(out_of_fold))
-    if len(model.seen.all):
-        model.seen.write(folder)
+    if model.metadata.config:
+        model.seen.export(folder)
     reference.code.write(folder, with_diff=False)
     read, weights = read_stored(folder)
     if read.to_json() != metadata.to_json() or checksum(weights) != checksum(model.weights):

@@ -150,7 +150,7 @@ def _not_checked(
         found["label"] = "some images have several labels"
     elif len(sizes) < 2 or max(sizes.values()) < FOLDS:
         found["label"] = f"it needs two classes, and {FOLDS} unrelated images in one"
-    elif model.class_names and np.isin(hashes, model.seen.body).mean() > 0.5:
+    elif model.class_names and np.isin(hashes, model.seen.body.hashes).mean() > 0.5:
         found["label"] = "this model was trained on them, and would defend them. Leave out --model"
     return found
 

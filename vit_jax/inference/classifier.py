@@ -11,7 +11,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import numpy as np
-from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
 from vit_jax.config.builders import inference_runtime
@@ -28,6 +27,7 @@ from vit_jax.inference.image_runner import (
     pick_outputs_and_head_inputs,
 )
 from vit_jax.inference.inputs import FittedImages, as_batch, fitted, whole
+from vit_jax.inference.weights import HasWeights, are_same
 from vit_jax.messages import InputError
 from vit_jax.models import Segmenter, lora
 from vit_jax.models.backbone import Backbone
@@ -51,7 +51,7 @@ class FamiliarPrediction(Prediction):
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Classifier:
+class Classifier(HasWeights):
     """What `vit_jax.load` gives for an image model. `docs/python.md` lists its public names.
 
     `predict` and `embed` take one image, or a list or array of them. An image is a path, a Pillow
@@ -60,7 +60,7 @@ class Classifier:
     """
 
     module: nn.Module
-    weights: Weights
+    weights: Weights = dataclasses.field()  # No default. `HasWeights` keeps it.
     metadata: Metadata
     task: Task
     folder: Path | None = None  # The workdir or the export, unless the model was imported.
@@ -79,11 +79,6 @@ class Classifier:
         self._runner: ImageRunner | None = None
 
     @property
-    def variables(self) -> dict[str, Any]:
-        """The weights as Flax takes them, for `module.apply(variables, images, train=False)`."""
-        return unflatten_dict(self.weights, sep="/")
-
-    @property
     def is_segmenter(self) -> bool:
         return self.task.labels == "masks"
 
@@ -93,10 +88,7 @@ class Classifier:
         return activations.is_intercepted() or not self._has(*self._loaded)
 
     def _has(self, module: nn.Module, weights: Weights) -> bool:
-        same = weights.keys() == self.weights.keys()
-        return (
-            module is self.module and same and all(weights[n] is self.weights[n] for n in weights)
-        )
+        return module is self.module and are_same(weights, self.weights)
 
     @property
     def runner(self) -> ImageRunner:
@@ -126,7 +118,7 @@ class Classifier:
     @functools.cached_property
     def seen(self) -> Seen:
         """What it was trained on here. An imported model's training images are not known."""
-        return (self.folder and Seen.read(self.folder)) or evaluation.recovered_seen(self)
+        return Seen.of_model(self.folder, self.metadata, self.task)
 
     def predict(
         self,
@@ -173,7 +165,8 @@ class Classifier:
     ) -> dict[str, Any]:
         """Scores a split of a SOURCE. By default, the test or val split that training scored.
 
-        Images that the model was trained on are left out. `table` are keys such as `label_column`.
+        Images that the model was trained on are left out, as are their copies and other images of
+        their subjects. `table` are keys such as `label_column` and `same_subjects`.
         """
         source = "" if source is None else source
         return evaluation.evaluate(self, source, split, top_k, skip_unreadable, table)

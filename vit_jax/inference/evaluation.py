@@ -1,6 +1,5 @@
 """Scores a loaded image model on labelled data: the run's own, or a source that the user names."""
 
-import contextlib
 import dataclasses
 import os
 from collections.abc import Iterable
@@ -10,21 +9,29 @@ import numpy as np
 
 from vit_jax import own_code
 from vit_jax.config import typed
+from vit_jax.config.keys import CLASSIFICATION
+from vit_jax.config.loading import checked
 from vit_jax.data.examples import MAX_SCANNED, UNSPLIT, Examples, Source
 from vit_jax.data.groups import effective_size, group_numbers
-from vit_jax.data.image_split import ImageSplit, content_hashes, read_splits
-from vit_jax.data.sources import absolute_source, is_at_hand, name_of_source, open_source
+from vit_jax.data.image_split import ImageSplit, read_splits
+from vit_jax.data.memory import Matching
+from vit_jax.data.sources import absolute_source, name_of_source, open_source
 from vit_jax.data.sources.table import NONE, TableOptions
-from vit_jax.data.splitting import DataOptions, Needs, split_images, without_suggestions
+from vit_jax.data.splitting import (
+    DataOptions,
+    Needs,
+    require_known_tags,
+    split_images,
+    without_suggestions,
+)
 from vit_jax.inference import segmenting
 from vit_jax.inference.image_runner import pick_outputs
-from vit_jax.messages import InputError, say, say_once
+from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
 from vit_jax.tasks import Task, neighbours
 from vit_jax.tasks.classification import accuracy_interval, where_it_fails
 from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import OUT_OF_FOLD_FILE
-from vit_jax.workdir.seen import Seen
 from vit_jax.workdir.splits import restored_splits
 
 if TYPE_CHECKING:
@@ -38,6 +45,7 @@ class Found:
     needs_check: bool = False  # The run's data was split anew, and may have changed.
     is_own: bool = False  # Whether it is the run's own data.
     as_trained: bool = False  # Whether the user asked for the training images.
+    matching: Matching = dataclasses.field(default_factory=Matching)
 
     @property
     def examples(self) -> Examples:
@@ -99,30 +107,22 @@ def without_seen(
     seen = data.is_among(model.seen.all)
     if found.as_trained or (found.is_own and model.metadata.config["data.score_seen"]):
         return data, about | {"trained_on": bool(seen.any())}
+    if not found.is_own:  # Training has dealt with the copies and subjects in the run's own splits.
+        seen = model.seen.whole.recognises(data.examples, seen, found.matching)
     if seen.all():
         raise InputError(
-            f"The model was trained on all {len(data):,} of these images, so they give no honest "
-            "score. Name others, or leave out --data for the run's own held-out score. To score "
-            "them all the same, run evaluate with --split=train."
+            f"The model was trained on all {len(data):,} of these images, or on copies of them or "
+            "their subjects, so they give no honest score. Name others, or leave out --data for "
+            "the run's own held-out score. To score them all the same, run evaluate with "
+            "--split=train."
         )
     if seen.any():
-        say(f"Leaving out {seen.sum():,} image(s) that the model was trained on.")
+        say(
+            f"Leaving out {seen.sum():,} image(s), since the model was trained on them, on copies "
+            "of them or on their subjects."
+        )
         data = data.take(np.flatnonzero(~seen))
     return data, about | {"seen_examples": int(seen.sum())}
-
-
-def recovered_seen(model: "Classifier") -> Seen:
-    """For a run with no record of what it saw, reads its training split again if it can."""
-    with contextlib.suppress(InputError):
-        if is_at_hand(model.metadata.config.get("data.source", "")):
-            train = find(model, "", "train").examples.read_with(**model.preprocessing.reading)
-            is_probe = model.metadata.config["transfer.method"] == "linear_probe"
-            return Seen().after(content_hashes(train), head_only=is_probe)
-    if model.metadata.config:
-        say_once(
-            f"Note: {model.folder} has no record of what it trained on, so that is not checked."
-        )
-    return Seen()
 
 
 def find(
@@ -131,11 +131,17 @@ def find(
     """Finds the split to score. Where the model has classes, its labels are numbered by them."""
     task, needs_check, config = model.task, False, model.metadata.config
     given, source = source, name_of_source(source)
+    table = dict(table or {})
+    require_data_for(table, source)
+    matching = Matching()
     if source:
+        same_subjects = table.pop("same_subjects", "")
+        checked("same_subjects", CLASSIFICATION["data.same_subjects"], same_subjects)
         options = typed(TableOptions, model.metadata.as_config().data)  # As the run read its own.
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
-        options = dataclasses.replace(options, **table or {})
+        options = dataclasses.replace(options, **table)
+        matching = Matching(options.group, same_subjects, task.categorical)
         splits = open_source(
             given, labels=task.labels.replace("optional", "required"), table=options
         )
@@ -158,7 +164,21 @@ def find(
         spelled = imagenet.respelled(list(splits[name].class_names), task.names)
         examples = dataclasses.replace(splits[name], class_names=spelled)
         splits = {name: examples.relabelled(task.names, f"The data ({source or name})")}
-    return Found(name, splits, needs_check, is_own=not source, as_trained=split == "train")
+    if source and task.labels == "tags" and config.get("data.check_labels", True):
+        require_known_tags(splits[name], set(task.names), f"The data ({source})")
+    return Found(
+        name, splits, needs_check, is_own=not source, as_trained=split == "train", matching=matching
+    )
+
+
+def require_data_for(table: dict[str, str], source: str | None) -> None:
+    """Refuses keys for reading a table where none is named. A run's own splits are stored."""
+    if table and not source:
+        flags = ", ".join(f"--{key.replace('_', '-')}" for key in table)
+        raise InputError(
+            f"Without --data, the run's own held-out examples are scored as training read them, "
+            f"so {flags} would change nothing. Name the table too, with --data=SOURCE."
+        )
 
 
 def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:

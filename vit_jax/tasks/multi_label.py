@@ -1,6 +1,6 @@
 """Several labels for an image, as in `cat;indoor`. Each tag has a sigmoid of its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -22,8 +22,6 @@ class MultiLabel(Classification):
 
     def targets(self, labels: list[str]) -> np.ndarray:
         tags = list(map(_tags, labels))
-        if unknown := set().union(*tags) - set(self.names):
-            say_once(f"Warning: the model has no output for these tags:{listed(sorted(unknown))}")
         return np.array([[name in each for name in self.names] for each in tags], np.float32)
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
@@ -36,6 +34,16 @@ class MultiLabel(Classification):
         loss = (np.logaddexp(0, outputs) - targets * outputs).mean()
         mean = precisions.mean() if len(precisions) else 0.0
         return {"mean_average_precision": float(mean), "loss": float(loss)}
+
+    def score_split(self, outputs: Iterable[np.ndarray], split: Any) -> dict[str, float]:
+        """A held-out tag that no training image has is never found, so its precision is 0."""
+        scores = super().score_split(outputs, split)
+        present = {tag for row in range(len(split)) for tag in _tags(split.label(row))}
+        unknown = present - set(self.names)
+        if unknown and "mean_average_precision" in scores:
+            say_once(f"No training image has these tags, which score 0:{listed(sorted(unknown))}")
+            scores["mean_average_precision"] *= 1 - len(unknown) / len(present)
+        return scores
 
     def details(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int

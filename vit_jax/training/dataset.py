@@ -20,6 +20,7 @@ from vit_jax.data.decoding import DecodeOptions
 from vit_jax.data.examples import NO_LABEL, Source, class_names_of
 from vit_jax.data.large_split import LargeSplit
 from vit_jax.data.loader import Loader, Sampler
+from vit_jax.data.memory import Matching, Memory
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources import parallel_text
 from vit_jax.data.splitting import (
@@ -81,6 +82,29 @@ class Dataset:
         return (
             self.is_cross_validated
             or independent_count(self.splits["val"].examples) < MIN_VAL_GROUPS
+        )
+
+    def trained_on(self, task: Task) -> Memory:
+        """Returns what a model learns from `train`. Of a large split, that is only the subjects."""
+        train = self.splits["train"]
+        hashes = train.hashes[:0] if self.large_split else train.hashes
+        if not isinstance(train, image_split.ImageSplit) or train.examples.curated:
+            return Memory(np.unique(hashes))
+        sketched = not (self.large_split or self.options.is_large(train))
+        how = self.options.matching(task.categorical)
+        return Memory.of(train.examples, hashes, how, sketched=sketched)
+
+    def holds_out_any(self, memory: Memory, task: Task) -> bool:
+        """Says whether a model with this memory may know any of the held-out images."""
+        how = Matching(self.options.group, self.options.same_subjects or "yes", task.categorical)
+        return (
+            memory.has_gaps
+            or memory.lost_subjects
+            or any(
+                memory.recognises(split.examples, split.is_among(memory.hashes), how).any()
+                for name, split in self.splits.items()
+                if name != "train"
+            )
         )
 
     def stored_splits(self) -> StoredSplits:

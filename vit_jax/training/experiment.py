@@ -22,6 +22,7 @@ from vit_jax.data.examples import NO_LABEL
 from vit_jax.data.groups import group_numbers
 from vit_jax.data.large_split import read_so_far
 from vit_jax.data.loader import Batch, Loader
+from vit_jax.data.memory import Memory
 from vit_jax.data.sampling import sample
 from vit_jax.data.splitting import with_folds
 from vit_jax.data.threads import read_batches
@@ -144,12 +145,16 @@ class Experiment:
     @property
     def seen(self) -> Seen:
         """What the model will have been trained on. Of a large split, what has been read."""
-        hashes = self.data.splits["train"].hashes
-        hashes = np.union1d(
-            read_so_far(hashes) if self.data.large_split else hashes, self.teacher_seen.all
-        )
+        trained = self._trained_on | self.teacher_seen.whole
+        if self.data.large_split:
+            trained |= Memory(read_so_far(self.data.large_split.hashes))
         head_only = self.is_probe or (self.keeps_first_model and bool(self.model.probe))
-        return self.model.seen.after(hashes, head_only=head_only)
+        seen = self.model.seen.after(trained, head_only=head_only)
+        return seen.settled() if self.data.options.same_subjects == "no" else seen
+
+    @functools.cached_property
+    def _trained_on(self) -> Memory:
+        return self.data.trained_on(self.task)
 
     @property
     def out_of_fold(self) -> OutOfFold | None:

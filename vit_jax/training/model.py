@@ -18,6 +18,7 @@ from vit_jax.config.combinations import architecture_changes
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
 from vit_jax.data.loader import Batch
+from vit_jax.data.memory import Memory
 from vit_jax.data.splitting import DataOptions, Needs
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
@@ -95,12 +96,12 @@ def needs_of(
     """Tells the splitting what the models have seen, and lends it their features."""
     if config.task == "translation":
         return Needs()
-    seen = [Seen().all]
+    seen = Memory()
     if not config.data.score_seen:  # What only a head has seen is no bar: it is fitted anew.
-        seen += [pretrained.seen.body] if pretrained else []
-        seen += [teacher.seen.all] if teacher else []
+        seen |= pretrained.seen.body if pretrained else Memory()
+        seen |= teacher.seen.whole if teacher else Memory()
     wants_val = starts_from_probe(config, task)
-    needs = Needs(task.categorical, task.labels, val=wants_val, seen=np.concatenate(seen))
+    needs = Needs(task.categorical, task.labels, val=wants_val, seen=seen)
     if not pretrained:
         return needs
 
@@ -227,12 +228,10 @@ def _pretrained(config: ConfigDict, task: Task, data: Dataset, source: Classifie
     keeps_head &= bool(task.names) and not keys.new_head
     keeps_head &= isinstance(module, Segmenter) == (dense := task.labels == "masks")
     keeps_head &= fit.channels == source.preprocessing.channels
-    held_out = [x.hashes for name, x in data.splits.items() if name != "train"]
-    is_spoilt = any(np.isin(x, source.seen.head).any() for x in held_out)
     is_a_probes = starts_from_probe(config, task) and (
-        len(source.seen.head) or data.is_too_small_to_tune
+        bool(source.seen.head) or data.is_too_small_to_tune
     )
-    if keeps_head and (is_spoilt or is_a_probes):
+    if keeps_head and (is_a_probes or data.holds_out_any(source.seen.head, task)):
         say("The head of init_from is fitted anew, on this run's training images.")
         keeps_head = False
         module, weights = transfer.with_new_head(module, weights, len(task.names), fit, dense=dense)

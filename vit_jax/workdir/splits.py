@@ -23,6 +23,7 @@ from vit_jax.data.sources import SPLIT_TABLE, is_files, is_loose, open_source
 from vit_jax.data.sources.parallel_text import open_parallel
 from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.data.splitting import DataOptions
+from vit_jax.data.subjects import SUBJECT
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
 from vit_jax.own_code import is_reference
@@ -38,7 +39,7 @@ class StoredSplits:
     ids: dict[str, list[str]]  # By split, in order. Paths are relative to the source's folder.
     labels: dict[str, list[int]]  # Empty for sentences.
     class_names: list[str]
-    columns: dict[str, dict[str, list[int]]]  # By split: each example's "group" and "fold".
+    columns: dict[str, dict[str, list[Any]]]  # By split: each example's group, fold and subjects.
     left_out: dict[str, int]  # How many examples were left out, by the reason.
     identities: list[str]  # Of the sources that have an index.
     scanned: bool  # Whether the training images were all read before the first step.
@@ -60,7 +61,11 @@ class StoredSplits:
         dense = bool(images) and images["train"].dense
         names = [_relative(name, root) for name in names] if dense else names
         columns: Any = {
-            name: {key: x.columns[key].tolist() for key in ("group", "fold") if key in x.columns}
+            name: {
+                key: column.tolist()
+                for key, column in x.columns.items()
+                if key in ("group", "fold") or key.startswith(SUBJECT)
+            }
             for name, x in images.items()
         }
         identities = sorted({each for x in images.values() for each in x.identities})

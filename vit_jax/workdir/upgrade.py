@@ -15,22 +15,26 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from ml_collections import ConfigDict
 from PIL import Image
 
-from vit_jax.cache import digest
-from vit_jax.config.keys import keys_of
+from vit_jax.cache import digest, recall, remember
+from vit_jax.config.keys import keys_of, typed
 from vit_jax.config.own_keys import ARCHITECTURE
 from vit_jax.data import decoding
-from vit_jax.data.examples import UNSPLIT, Examples, Source, source_of_files
+from vit_jax.data.examples import UNSPLIT, Examples, Source, joined, source_of_files
 from vit_jax.data.image_split import content_hashes
+from vit_jax.data.memory import Memory
+from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out
-from vit_jax.data.sources import is_files, open_source, table
+from vit_jax.data.sources import is_at_hand, is_files, open_source, table
 from vit_jax.data.sources.folder import open_folder
 from vit_jax.data.sources.names import SPLIT_NAMES, tidy_label
 from vit_jax.data.splitting import DataOptions, Needs, divide
 from vit_jax.files import MAX_CORPUS_BYTES, read_text
 from vit_jax.messages import InputError
 from vit_jax.own_code import meaning_of
+from vit_jax.tasks import Task
 
 Json = dict[str, Any]
 _VIT_OPTIONS = {
@@ -130,6 +134,58 @@ def splits(folder: Path, data: DataOptions) -> dict[str, Any] | None:
             ].items():
                 return {name: split for name, (split, _) in found.items()}
     return None
+
+
+def seen(
+    stored: dict[str, Memory], folder: Path, config: ConfigDict, task: Task
+) -> dict[str, Memory]:
+    """Recovers what a run was trained on from its data, for its "body" and its "head".
+
+    Formats 1 and 2 stored nothing of that, and format 3 neither subjects nor sketches.
+    """
+    data = typed(DataOptions, config.data)
+    has_images = config.task != "translation"
+    preprocessing = _stored(folder)["preprocessing"]
+    reading = Preprocessing.from_json(preprocessing).reading if has_images else {}
+    if not stored:
+        is_probe = has_images and config.transfer.method == "linear_probe"
+        stored = {"head" if is_probe else "body": _trained_on(folder, data, reading)}
+    if not (has_images and is_at_hand(data.source) and is_files(data.source)):
+        return stored
+    try:
+        with contextlib.redirect_stderr(io.StringIO()):
+            examples = joined(data.open(task.labels).values()).read_with(**reading)
+    except InputError:
+        return stored
+    if data.is_large(examples):
+        return stored
+    hashes = content_hashes(examples)
+    recovered = {}
+    for part, memory in stored.items():
+        rows = np.flatnonzero(np.isin(hashes, memory.hashes))
+        how = data.matching(task.categorical)
+        recovered[part] = memory | Memory.of(examples.take(rows), hashes[rows], how, sketched=True)
+    return recovered
+
+
+def _trained_on(folder: Path, data: DataOptions, reading: Json) -> Memory:
+    """Hashes a run's training examples. The cache keeps the hashes, for when the data is gone."""
+    key = digest("trained on", sorted(_stored(folder)["inputs"].items()))
+    if cached := recall(key):
+        return Memory(cached["hashes"])
+    try:
+        found = splits(folder, data) if is_at_hand(data.source) else None
+    except InputError:
+        found = None
+    if not found:
+        return Memory(has_gaps=True)
+    train = found["train"]
+    if isinstance(train, Examples):
+        hashes = content_hashes(train.read_with(**reading))
+    else:
+        hashes = np.array([decoding.hash_of(text.encode()) for text in train.sources], np.uint64)
+    remember(key, {"hashes": hashes})
+    return Memory(hashes)
 
 
 def _stored(folder: Path) -> Json:
