@@ -18,7 +18,10 @@ def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
     precision = getattr(arguments, "precision", "float32")
     batch_size = getattr(arguments, "batch_size", 0)
     size = getattr(arguments, "image_size", None)
-    return LoadOptions.of(arguments.code, arguments.allow_changed_code, precision, batch_size, size)
+    bit_depth = getattr(arguments, "bit_depth", 0)
+    return LoadOptions.of(
+        arguments.code, arguments.allow_changed_code, precision, batch_size, size, bit_depth
+    )
 
 
 def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:
@@ -33,7 +36,11 @@ def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:
 def exact_model(arguments: argparse.Namespace) -> Any:
     """Opens the MODEL in float32, whatever --precision says."""
     options = LoadOptions.of(
-        arguments.code, arguments.allow_changed_code, "float32", arguments.batch_size
+        arguments.code,
+        arguments.allow_changed_code,
+        "float32",
+        arguments.batch_size,
+        bit_depth=getattr(arguments, "bit_depth", 0),
     )
     return open_model(arguments.model, options)
 

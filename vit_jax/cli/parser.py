@@ -263,6 +263,9 @@ def _commands(program: str) -> dict[str, _Parser]:
         commands[name].add_argument("--image-size", metavar="N", help=sizes)
     for name in ("evaluate", "report", "audit", "label"):
         _add_table_flags(commands[name])
+    for name in commands.keys() - {"sweep", "compare", "translate"}:
+        depths = "how many bits 16-bit image files use, such as 12 (default: the model's own)"
+        commands[name].add_argument("--bit-depth", type=_count, default=0, metavar="N", help=depths)
     for name in ("evaluate", "report"):
         about = "whether an id in --data means the same subject as in the model's training data"
         commands[name].add_argument("--same-subjects", choices=("no", "yes"), help=about)

@@ -179,7 +179,12 @@ def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None
         (0, "") if train.curated and not given else channels_of(train, given, data.first_page)
     )
     if channels:
-        return {"channels": channels, "values": values, "first_page": data.first_page}
+        return {
+            "channels": channels,
+            "values": values,
+            "first_page": data.first_page,
+            "bit_depth": data.bit_depth,
+        }
     if data.bit_depth or train.curated:
         return {"bit_depth": data.bit_depth or (start.bit_depth if start else 0)}
     found = bit_depth_of(train.spread(1000) if data.is_large(train) else train)

@@ -48,6 +48,7 @@ class LoadOptions:
     batch_size: int = 0  # 0 sizes it from the model.
     image_size: tuple[int, ...] = ()  # By default, the model's own.
     aspect: float = 0.0  # Reshapes that size to so many columns for each row, keeping its area.
+    bit_depth: int = 0  # How many bits 16-bit files use. By default, the model's own.
 
     @classmethod
     def of(
@@ -57,6 +58,7 @@ class LoadOptions:
         precision: str = "float32",
         batch_size: int = 0,
         image_size: Any = None,
+        bit_depth: int = 0,
     ) -> "LoadOptions":
         if not isinstance(batch_size, int) or batch_size < 0:
             raise InputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
@@ -65,7 +67,8 @@ class LoadOptions:
             require_extra("int8")
         files = (code,) if isinstance(code, str | Path) else tuple(code or ())
         size = checked("image_size", CLASSIFICATION["data.image_size"], image_size or ())
-        return cls(files, allow_changed_code, precision, batch_size, size)
+        bit_depth = checked("bit_depth", CLASSIFICATION["data.bit_depth"], bit_depth)
+        return cls(files, allow_changed_code, precision, batch_size, size, bit_depth=bit_depth)
 
 
 def load(
@@ -77,6 +80,7 @@ def load(
     precision: str = "float32",
     batch_size: int = 0,
     image_size: int | tuple[int, int] | None = None,
+    bit_depth: int = 0,
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
@@ -84,9 +88,10 @@ def load(
     `code`, and one that was trained with a `module` needs that module again. With a `precision`
     of "bfloat16" or "int8", an image model's methods are faster, and round more. `batch_size`
     is how many examples it takes at once, which by default follows from the model. With an
-    `image_size`, it sees images at another resolution than it was trained at.
+    `image_size`, it sees images at another resolution than it was trained at. `bit_depth` says
+    how many bits 16-bit image files use, such as 12.
     """
-    options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size)
+    options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size, bit_depth)
     return open_model(model, options, module=module)
 
 
@@ -110,6 +115,10 @@ def open_model(
     else:
         loaded = _stored(model, load_options, module)
     if isinstance(loaded, Classifier):
+        if load_options.bit_depth:
+            preprocessing = loaded.metadata.preprocessing | {"bit_depth": load_options.bit_depth}
+            metadata = dataclasses.replace(loaded.metadata, preprocessing=preprocessing)
+            loaded = dataclasses.replace(loaded, metadata=metadata)
         loaded.precision, loaded.batch_size = load_options.precision, load_options.batch_size
     elif load_options.image_size:
         raise InputError(f"{model} translates text, and has no image size. Leave that out.")
