@@ -42,7 +42,9 @@ def clinic(tmp_path_factory):
 
 def building_on(model, source, key="init_from", **more):
     random_start = {"init.attention": "random", "init.positions": "random"}
-    return tiny_config(source, {key: model, "transfer.from_probe": False} | random_start | more)
+    return tiny_config(
+        source, {key: model, "transfer.from_probe": key != "init_from"} | random_start | more
+    )
 
 
 def counts(scores):

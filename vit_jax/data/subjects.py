@@ -55,7 +55,7 @@ def subjects_of(examples: Examples, how: str, categorical: bool) -> dict[str, np
     if how == "none":
         return {}
     if how == "folder":
-        return {"folder": np.array(list(map(os.path.dirname, examples.ids)))}
+        return {"folder": np.array(list(map(os.path.dirname, examples.ids)), str)}
     columns = subject_columns(examples)
     if columns or not examples.are_files:
         return columns
@@ -83,7 +83,7 @@ def subject_folders(examples: Examples, categorical: bool) -> np.ndarray:
     """Returns each image's folder below its class, past any folders that hold the whole class."""
     below = folders_below_class(examples)
     if not any(below):  # A table's paths may not name the class. Many folders are still subjects.
-        own = np.array(list(map(os.path.dirname, examples.ids)))
+        own = np.array(list(map(os.path.dirname, examples.ids)), str)
         sizes = collections.Counter(
             label for label, _ in set(zip(examples.labels, own, strict=True))
         )
