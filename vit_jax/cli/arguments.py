@@ -2,16 +2,14 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 from vit_jax.data.sources.table import TableOptions
-from vit_jax.files import local_path, write_whole
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.evaluation import require_data_for
 from vit_jax.inference.loader import LoadOptions, load_classifier, open_model
 from vit_jax.inference.zero_shot import PROMPT
-from vit_jax.messages import InputError, cannot_write
+from vit_jax.messages import InputError
 
 
 def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
@@ -61,23 +59,3 @@ def with_labels(model: Classifier, arguments: argparse.Namespace) -> Classifier:
         raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
     model.require_head()
     return model
-
-
-# The file that --out names.
-
-
-def check_suffix(out: str, *suffixes: str) -> str:
-    suffix = local_path(out, "--out").suffix.lower().removeprefix(".")
-    if suffix not in suffixes:
-        raise InputError(f"--out={out} must end in .{' or .'.join(suffixes)}.")
-    return suffix
-
-
-def write_output(out: str, content: bytes, tell: Callable[[str], None] = print) -> None:
-    path = local_path(out, "--out")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(path, content)
-    except OSError as error:
-        raise cannot_write(out, error, "--out") from error
-    tell(f"Wrote {out}")

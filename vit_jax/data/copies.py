@@ -11,10 +11,10 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.cache import cached_arrays, cached_rows, digest
-from vit_jax.data.decoding import hash_of
+from vit_jax.data.decoding import DECODER, hash_of
 from vit_jax.data.examples import Examples
-from vit_jax.data.image_split import DECODER, THUMBNAIL, UNREADABLE, summaries
 from vit_jax.data.neighbours import BLOCK, nearest, unit
+from vit_jax.data.summaries import THUMBNAIL, UNREADABLE, summaries
 from vit_jax.data.threads import on_all_cores
 from vit_jax.messages import UnreadableImage, progress_bar
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from vit_jax.data.copies import components, copy_links, links_of, looks
 from vit_jax.data.examples import Examples
-from vit_jax.data.image_split import UNREADABLE, content_hashes, summaries
 from vit_jax.data.neighbours import nearest, unit
 from vit_jax.data.subjects import subject_columns, subject_folders
+from vit_jax.data.summaries import UNREADABLE, content_hashes, summaries
 from vit_jax.messages import InputError, say
 
 Links = list[tuple[int, int]]

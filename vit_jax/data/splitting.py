@@ -24,7 +24,7 @@ from vit_jax.data.examples import (
     joined,
 )
 from vit_jax.data.groups import Links, effective_size, grouped, guessed_links
-from vit_jax.data.image_split import UNREADABLE, ImageSplit, bit_depth_of, content_hashes, summaries
+from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.large_split import LargeSplit
 from vit_jax.data.memory import Matching, Memory
 from vit_jax.data.preprocessing import Preprocessing
@@ -34,6 +34,7 @@ from vit_jax.data.sources.names import check_classes, check_spelling
 from vit_jax.data.sources.parallel_text import Pairs, open_parallel
 from vit_jax.data.sources.table import ACCEPTED, NONE, TableOptions
 from vit_jax.data.subjects import require_subjects_apart, subjects_of
+from vit_jax.data.summaries import UNREADABLE, bit_depth_of, content_hashes, summaries
 from vit_jax.messages import InputError, listed, say, say_once
 
 T = TypeVar("T")

@@ -12,10 +12,11 @@ from vit_jax.config import load_config
 from vit_jax.data.copies import components, copy_links, grey, is_crop, links_of
 from vit_jax.data.examples import UNSPLIT, Examples, joined
 from vit_jax.data.groups import group_numbers
-from vit_jax.data.image_split import ImageSplit, bit_depth_of
+from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.neighbours import nearest, unit
 from vit_jax.data.sources import open_source
 from vit_jax.data.sources.table import TableOptions
+from vit_jax.data.summaries import bit_depth_of
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.inference.search import readable

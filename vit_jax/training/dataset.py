@@ -179,6 +179,7 @@ def _images(
         preprocessing,
         stream=config.runtime.stream,
         skip_unreadable=config.data.skip_unreadable,
+        check_depth=not stored,
     )
     if not scanned:
         held_out = [] if options.score_seen else list(splits.values())

@@ -16,10 +16,11 @@ from vit_jax.config import typed
 from vit_jax.config.builders import build_image_model, inference_runtime
 from vit_jax.config.combinations import architecture_changes
 from vit_jax.data.examples import Examples
-from vit_jax.data.image_split import UNREADABLE, ImageSplit, content_hashes
+from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Batch
 from vit_jax.data.memory import Memory
 from vit_jax.data.splitting import DataOptions, Needs
+from vit_jax.data.summaries import UNREADABLE, content_hashes
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs
 from vit_jax.inference.loader import LoadOptions, load_classifier

@@ -48,8 +48,6 @@ class Metadata:
     extensions: list[dict[str, int]] = dataclasses.field(default_factory=list)  # By --extend.
     objective: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `main_score`.
     witness: dict[str, Any] = dataclasses.field(default_factory=dict)  # See `changed_code.py`.
-    # Whether random crops come from the whole image, and not from the one at the model's size.
-    crops_originals: bool = True
 
     @property
     def reads_text(self) -> bool:

@@ -24,7 +24,7 @@ from vit_jax.data.sources.parallel_text import open_parallel
 from vit_jax.data.sources.table import NONE, TableOptions
 from vit_jax.data.splitting import DataOptions
 from vit_jax.data.subjects import SUBJECT
-from vit_jax.files import write_whole
+from vit_jax.files import relative_path, write_whole
 from vit_jax.messages import InputError
 from vit_jax.own_code import is_reference
 from vit_jax.workdir import upgrade
@@ -170,9 +170,9 @@ def _relative(id: str, root: str) -> str:
     if not os.path.isabs(id):
         return id
     inside = id.startswith(root + os.sep)  # The usual case, in which this is far quicker.
-    return "./" + (id[len(root) + 1 :] if inside else os.path.relpath(id, root)).replace(
-        os.sep, "/"
-    )
+    path = id[len(root) + 1 :] if inside else relative_path(id, root)
+    is_on_another_drive = os.path.isabs(path)
+    return path if is_on_another_drive else "./" + path.replace(os.sep, "/")
 
 
 def _absolute(id: str, root: str) -> str:

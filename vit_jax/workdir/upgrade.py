@@ -23,7 +23,6 @@ from vit_jax.config.keys import keys_of, typed
 from vit_jax.config.own_keys import ARCHITECTURE
 from vit_jax.data import decoding
 from vit_jax.data.examples import UNSPLIT, Examples, Source, joined, source_of_files
-from vit_jax.data.image_split import content_hashes
 from vit_jax.data.memory import Memory
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out
@@ -31,6 +30,7 @@ from vit_jax.data.sources import is_at_hand, is_files, open_source, table
 from vit_jax.data.sources.folder import open_folder
 from vit_jax.data.sources.names import SPLIT_NAMES, tidy_label
 from vit_jax.data.splitting import DataOptions, Needs, divide
+from vit_jax.data.summaries import content_hashes
 from vit_jax.files import MAX_CORPUS_BYTES, read_text
 from vit_jax.messages import InputError
 from vit_jax.own_code import meaning_of
@@ -54,7 +54,6 @@ def metadata(fields: Json) -> Json:
         fields = {"task_attributes": {}, "code": [], "extensions": [], "witness": {}} | fields
         fields["objective"] = fields.get("objective") or {"score": score, "maximize": True}
         fields["model"] = _module(fields["model"])
-        fields["crops_originals"] = True
         for entry in fields["code"]:
             entry["files"] = {
                 n: x for n, x in entry["files"].items() if not n.startswith(_NOT_TRAINING)
@@ -147,6 +146,7 @@ def seen(
     has_images = config.task != "translation"
     preprocessing = _stored(folder)["preprocessing"]
     reading = Preprocessing.from_json(preprocessing).reading if has_images else {}
+    reading |= {"check_depth": False}  # The run has read these images, whatever their depth.
     if not stored:
         is_probe = has_images and config.transfer.method == "linear_probe"
         stored = {"head" if is_probe else "body": _trained_on(folder, data, reading)}
