@@ -22,10 +22,10 @@ startup.start(resolve({{}}, {{"runtime.devices": {devices}}}).runtime)
 """
 
 
-def python(script, **environment):
+def python(script, stderr=None, **environment):
     environment = os.environ | {"JAX_PLATFORMS": "cpu"} | environment
     return subprocess.check_output(
-        [sys.executable, "-c", script], cwd=ROOT, env=environment, text=True
+        [sys.executable, "-c", script], cwd=ROOT, env=environment, text=True, stderr=stderr
     )
 
 
@@ -54,6 +54,17 @@ def test_compiled_code_is_reused_and_a_damaged_entry_is_replaced(tmp_path):
     entry.write_bytes(entry.read_bytes()[:-9] + b"damaged!!")
     assert run() == ["7", "False"]
     assert run() == ["7", "True"]
+
+
+@pytest.mark.slow
+def test_reusing_compiled_code_prints_nothing_but_jaxs_own_warnings(tmp_path):
+    script = START.format(before="import logging", devices=1) + (
+        "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0)\n"
+        "jax.jit(lambda x: x * 3 + 1)(2)\n"
+        "logging.getLogger('jax').warning('a warning')"
+    )
+    printed = [python(script, subprocess.STDOUT, ANNOTATED_VIT_CACHE=str(tmp_path)) for _ in "ab"]
+    assert printed == ["a warning\n"] * 2
 
 
 def test_an_entry_that_a_failed_write_cut_is_never_trusted(tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ zstandard installed it would run a damaged entry unchecked, and it never replace
 
 import atexit
 import contextlib
+import logging
 import warnings
 import zlib
 from pathlib import Path
@@ -48,6 +49,23 @@ def seal() -> None:
 
                 decompress_executable(entry.read_bytes())
                 _seal_of(entry).touch()
+
+
+def silence_false_alarm() -> None:
+    """Stops jax 0.10.1 from warning of SIGILL for each cached program on a CPU (jax#38445).
+
+    XLA takes two tuning hints for instructions that the processor lacks. Its log can only be
+    turned off as a whole. JAX's own warnings stay, and real failures are still raised.
+    """
+    user_chose_a_level = jax.config.values["jax_logging_level"] not in (None, "NOTSET")
+    if jax.__version_info__ >= (0, 10, 2) or user_chose_a_level or jax.default_backend() != "cpu":
+        return
+    loggers = [logging.getLogger("jax"), logging.getLogger("jaxlib")]
+    before = [(logger.level, list(logger.handlers)) for logger in loggers]
+    jax.config.update("jax_logging_level", "CRITICAL")  # This sets the Python loggers too.
+    for logger, (level, handlers) in zip(loggers, before, strict=True):
+        logger.setLevel(level)
+        logger.handlers = handlers
 
 
 def disable() -> None:

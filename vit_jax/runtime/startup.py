@@ -34,6 +34,7 @@ def start(runtime: ConfigDict) -> None:
         from vit_jax.runtime import cluster
 
         cluster.join(runtime)
+    compile_cache.silence_false_alarm()  # It starts JAX, and so comes last.
 
 
 def _split_cpu(devices: int) -> None:
