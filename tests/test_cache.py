@@ -8,6 +8,7 @@ from PIL import Image
 
 from vit_jax import cache
 from vit_jax.data import image_split as splits
+from vit_jax.data import scan
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sources.folder import open_folder
@@ -26,7 +27,7 @@ def pixels(folder, size=8):
 def test_pixels_are_decoded_once_for_each_size(colours, monkeypatch):
     first = pixels(colours / "test")
     assert pixels(colours / "test", 4).shape == (12, 4, 4, 3)
-    monkeypatch.delattr(splits, "_scan")
+    monkeypatch.delattr(scan, "_scan")
     np.testing.assert_array_equal(pixels(colours / "test"), first)
 
 
@@ -76,3 +77,11 @@ def test_twin_folders_with_equal_names_sizes_and_times_are_told_apart(tmp_path, 
         Image.new("L", (8, 8), level).save("0.bmp")
         found += content_hashes(Examples.of_files(["0.bmp"])).tolist()
     assert found[0] != found[1]
+
+
+def test_writing_an_entry_removes_the_draft_that_a_kill_left():
+    folder = cache.cache_folder("arrays")
+    folder.mkdir(parents=True)
+    (folder / "key.0123abcd.part").write_bytes(b"half")
+    cache.remember("key", {"x": np.arange(3)})
+    assert os.listdir(folder) == ["key.npz"]

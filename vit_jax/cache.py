@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import secrets
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +14,7 @@ import platformdirs
 
 Arrays = dict[str, np.ndarray]
 
-MAX_ARRAY_BYTES = 5 * 2**30
+MAX_ARRAY_BYTES = 5 * 2**30  # For all entries together.
 MAX_ROW_BYTES = 2**28  # Past this, an entry keeps only the rows that were last asked for.
 
 
@@ -23,13 +24,13 @@ def cache_folder(name: str) -> Path:
 
 
 def scratch_file() -> IO[bytes]:
-    """A file without a name, on the cache's disk. The system's temporary folder may be memory."""
+    """Opens a nameless file on the cache's disk. The system's temporary folder may be in memory."""
     cache_folder("arrays").mkdir(parents=True, exist_ok=True)
     return tempfile.TemporaryFile(dir=cache_folder("arrays"))
 
 
 def digest(*parts: object) -> str:
-    """A SHA-256 of arrays, and of anything whose `repr` is its whole content."""
+    """Returns a SHA-256 of arrays, and of anything whose `repr` is its whole content."""
     total = hashlib.sha256()
     for part in parts:
         if isinstance(part, np.ndarray):
@@ -41,14 +42,15 @@ def digest(*parts: object) -> str:
 
 
 def checksum(arrays: Arrays) -> str:
+    """Returns a SHA-256 of named arrays, whatever their order."""
     return digest(*(part for name in sorted(arrays) for part in (name, np.asarray(arrays[name]))))
 
 
 def file_stamp(path: str | Path) -> tuple[object, ...]:
-    """Tells a file from every other, and changes whenever it does, even if its times are reset."""
+    """Identifies a file and its version, without reading it, even if its times were reset."""
     try:
         status = os.stat(path)
-    except (OSError, ValueError):  # The second is for a name that no file can have.
+    except (OSError, ValueError):  # ValueError is for a name with a null byte.
         return ()
     return (
         os.path.abspath(path),
@@ -60,80 +62,100 @@ def file_stamp(path: str | Path) -> tuple[object, ...]:
 
 
 def file_checksums(paths: list[str]) -> np.ndarray:
-    """Hashes each file's bytes, unless it has done so before. An unreadable file has 0."""
+    """Returns a 64-bit hash of each file's bytes, from the cache if it can. Unreadable gives 0."""
 
-    def checksum(path: str) -> int:
+    def hash_file(path: str) -> int:
         try:
             with open(path, "rb") as file:
                 return int(hashlib.file_digest(file, "sha256").hexdigest()[:16], 16)
         except OSError:
             return 0
 
+    def hash_rows(rows: np.ndarray) -> np.ndarray:
+        return np.array([hash_file(paths[row]) for row in rows], np.uint64)
+
     if not paths:
         return np.zeros(0, np.uint64)
     stamps = np.array([int(digest(file_stamp(path))[:16], 16) for path in paths], np.uint64)
-    return cached_rows(
-        "checksums",
-        stamps,
-        lambda rows: np.array([checksum(paths[row]) for row in rows], np.uint64),
-    )
+    return cached_rows("checksums", stamps, hash_rows)
 
 
 def cached_arrays(key: str, compute: Callable[[], Arrays]) -> Arrays:
     """Calls `compute` once for each key, which must cover everything that the result depends on."""
-    if (arrays := recall(key)) is None:
-        remember(key, arrays := compute())
+    arrays = recall(key)
+    if arrays is None:
+        arrays = compute()
+        remember(key, arrays)
     return arrays
 
 
 def cached_rows(key: str, ids: np.ndarray, compute: Callable[[np.ndarray], Any]) -> np.ndarray:
-    """Gives a cached row for each id. `compute` gets the indices of the ids that are new."""
-    stored = recall(key) or {}
-    unique, first = np.unique(ids, return_index=True)
-    if len(new := np.sort(first[~np.isin(unique, stored.get("ids", ids[:0]))])):
-        fresh = {"ids": ids[new], "rows": np.asarray(compute(new))}
-        stored = {name: np.concatenate([x, stored.get(name, x[:0])]) for name, x in fresh.items()}
-        room = np.arange(len(stored["ids"])) < MAX_ROW_BYTES // stored["rows"][:1].nbytes
-        stored = {name: x[room | np.isin(stored["ids"], ids)] for name, x in stored.items()}
-        remember(key, stored)
-    order = np.argsort(stored["ids"])
-    return stored["rows"][order[np.searchsorted(stored["ids"], ids, sorter=order)]]
+    """Returns a row for each id. `compute` gets the positions of the ids that are not cached."""
+    entry = recall(key)
+    unique_ids, first_positions = np.unique(ids, return_index=True)
+    is_cached = np.isin(unique_ids, entry["ids"] if entry else ids[:0])
+    new_positions = np.sort(first_positions[~is_cached])
+    if entry is None or len(new_positions):
+        new_rows = {"ids": ids[new_positions], "rows": np.asarray(compute(new_positions))}
+        entry = _joined(new_rows, entry, ids) if entry else new_rows
+        remember(key, entry)
+    order = np.argsort(entry["ids"])
+    return entry["rows"][order[np.searchsorted(entry["ids"], ids, sorter=order)]]
+
+
+def _joined(new: Arrays, old: Arrays, wanted_ids: np.ndarray) -> Arrays:
+    """Puts new rows before an entry's old ones, and drops the oldest that are not wanted now."""
+    ids = np.concatenate([new["ids"], old["ids"]])
+    rows = np.concatenate([new["rows"], old["rows"]])
+    fits = np.arange(len(ids)) < MAX_ROW_BYTES // rows[:1].nbytes
+    is_kept = fits | np.isin(ids, wanted_ids)
+    return {"ids": ids[is_kept], "rows": rows[is_kept]}
 
 
 def recall(key: str) -> Arrays | None:
-    """Reads an entry, or gives None if it is missing or damaged.
+    """Reads an entry, or returns None if it is missing or damaged.
 
-    It has a checksum of its own, since the zip format's CRC misses damage to an array's shape.
+    An entry has a checksum of its own, since the zip format's CRC misses damage to a shape.
     """
-    path = cache_folder("arrays") / f"{key}.npz"
+    path = _path_of(key)
     with contextlib.suppress(Exception), open(path, "rb") as file, np.load(file) as stored:
         arrays = dict(stored)
         if arrays.pop("checksum") == checksum(arrays):
-            path.touch()
+            path.touch()  # `trim` deletes the entries that were used longest ago.
             return arrays
     return None
 
 
 def remember(key: str, arrays: Arrays) -> None:
-    path = cache_folder("arrays") / f"{key}.npz"
-    with contextlib.suppress(OSError):  # A full or read-only cache only costs time.
+    """Writes an entry if it can. A full or read-only cache only costs time."""
+    path = _path_of(key)
+    draft = path.with_suffix(f".{secrets.token_hex(4)}.part")
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            np.savez(
-                Path(scratch, path.name), allow_pickle=False, checksum=checksum(arrays), **arrays
-            )
-            Path(scratch, path.name).replace(path)
-        trim(list(path.parent.glob("*.npz")), MAX_ARRAY_BYTES)
+        try:
+            with open(draft, "wb") as file:
+                np.savez(file, allow_pickle=False, checksum=checksum(arrays), **arrays)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+        for abandoned in path.parent.glob(f"{key}.*.part"):  # A killed process left it.
+            abandoned.unlink(missing_ok=True)
+        trim([*path.parent.glob("*.npz"), *path.parent.glob("*.part")], MAX_ARRAY_BYTES)
 
 
 def forget(key: str) -> None:
     with contextlib.suppress(OSError):
-        (cache_folder("arrays") / f"{key}.npz").unlink()
+        _path_of(key).unlink()
+
+
+def _path_of(key: str) -> Path:
+    return cache_folder("arrays") / f"{key}.npz"
 
 
 def trim(files: list[Path], max_bytes: int) -> None:
     """Deletes the oldest files until the rest fit."""
-    for file in sorted(files, key=lambda file: -file.stat().st_mtime):
-        max_bytes -= file.stat().st_size
-        if max_bytes < 0:
+    total_bytes = 0
+    for file in sorted(files, key=lambda file: file.stat().st_mtime, reverse=True):
+        total_bytes += file.stat().st_size
+        if total_bytes > max_bytes:
             file.unlink(missing_ok=True)
