@@ -7,6 +7,7 @@ from typing import Any
 
 from vit_jax.messages import InputError
 from vit_jax.pretrained import dinov3, google, huggingface, timm, two_towers
+from vit_jax.pretrained.adapters import adapter_files, refuse_adapter
 from vit_jax.pretrained.checkpoint import ImportedCheckpoint
 from vit_jax.workdir.metadata import read_json
 
@@ -15,16 +16,21 @@ FAMILIES = {kind: family for family in (huggingface, dinov3, two_towers) for kin
 
 def is_importable(model: str) -> bool:
     path = Path(model).expanduser()
-    npz = path.suffix.lower() == ".npz" and path.is_file()
-    return model.startswith("hf:") or npz or (path / "config.json").is_file()
+    is_npz = path.suffix.lower() == ".npz" and path.is_file()
+    is_folder = (path / "config.json").is_file() or bool(adapter_files(path))
+    return model.startswith("hf:") or is_npz or is_folder
 
 
 def import_checkpoint(model: str) -> ImportedCheckpoint:
-    path, name = Path(model).expanduser(), model.removeprefix("hf:")
-    if name != model:
+    path = Path(model).expanduser()
+    name = model.removeprefix("hf:")
+    is_on_hub = name != model
+    if is_on_hub:
         from vit_jax.pretrained import hub
 
         path = hub.fetch_config(name).parent
+    else:
+        refuse_adapter(path, model)
     with malformed_as_input_error(model):
         if path.is_file():
             return google.read(path)
@@ -35,7 +41,7 @@ def import_checkpoint(model: str) -> ImportedCheckpoint:
             else FAMILIES.get(config.get("model_type", ""), huggingface)
         )
         layout.check(config, model)
-        if name != model:
+        if is_on_hub:
             path = hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)
         return layout.read(path, config, model)
 

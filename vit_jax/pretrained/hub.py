@@ -10,7 +10,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from vit_jax.messages import InputError, say
-from vit_jax.pretrained import processor
+from vit_jax.pretrained import adapters, processor
 from vit_jax.pretrained.checkpoint import INDEX_FILE, WEIGHTS_FILE, weight_files
 
 CONFIG_FILE = "config.json"
@@ -25,7 +25,9 @@ def fetch_config(model: str) -> Path:
     if at and not revision:
         raise InputError(f"hf:{model} names no revision. Put a branch, a tag or a commit after @.")
     with _explained(model):
-        file = _snapshot(name, revision or None) / CONFIG_FILE
+        folder = _snapshot(name, revision or None, adapters.CONFIG_FILE)
+    adapters.refuse_adapter(folder, f"hf:{model}")
+    file = folder / CONFIG_FILE
     if not file.is_file():
         raise InputError(f"hf:{model} has no {CONFIG_FILE}, so its architecture is unknown.")
     return file
@@ -38,13 +40,15 @@ def config_file(name: str) -> Path:
 
 
 def fetch_rest(model: str, config: Path, optional: Sequence[str]) -> Path:
-    """The folder with the weights and whichever optional files exist, for the config's commit."""
-    name, files = model.partition("@")[0], (*optional, WEIGHTS_FILE, INDEX_FILE)
+    """Fetches the weights and any optional files of the config's commit. Returns their folder."""
+    name = model.partition("@")[0]
+    files = (*optional, WEIGHTS_FILE, INDEX_FILE)
     with _explained(model):
         folder = _snapshot(name, config.parent.name, *files)
         if not weight_files(folder):
             folder = _snapshot(name, _conversion(name, folder), *files)
-        _snapshot(name, folder.name, *(shards := weight_files(folder)))
+        shards = weight_files(folder)
+        _snapshot(name, folder.name, *shards)
         if missing := [shard for shard in shards if not (folder / shard).is_file()]:
             raise FileNotFoundError(f"{missing[0]} is missing.")
         if processor.FILES[0] in optional and not processor.saved_options(folder):
@@ -68,7 +72,7 @@ def _snapshot(name: str, revision: str | None, *files: str) -> Path:
 
 
 def _conversion(name: str, snapshot: Path) -> str:
-    """The commit that adds safetensors to this snapshot's. A ref in the cache remembers it."""
+    """Finds the commit that adds safetensors to this snapshot, and remembers it in the cache."""
     ref = snapshot.parents[1] / "refs" / "safetensors" / snapshot.name
     if ref.is_file() and (commit := ref.read_text()):
         return commit

@@ -33,8 +33,8 @@ def class_names(origin: str) -> list[str]:
         labels = read_json(hub.config_file(NAMED_MODEL))["id2label"]
     except InputError:
         say(
-            f"Warning: the names of ImageNet-1k's classes come from hf:{NAMED_MODEL}, which is out "
-            f"of reach and not in the cache. Load {origin} once with a connection to see them."
+            f"Note: the classes keep their ImageNet ids. Their names are in hf:{NAMED_MODEL}, "
+            f"which is out of reach. Load {origin} once with a connection to see them."
         )
         return synsets() or numbered_classes(CLASSES, origin)
     return distinct([labels[str(number)] for number in range(CLASSES)])
