@@ -9,7 +9,7 @@ import pytest
 
 import vit_jax
 from tests.support import ROOT, assert_equal, random_variables
-from vit_jax.export import export
+from vit_jax.export import drafts_for, export
 from vit_jax.inference import Classifier, onnx_graph
 from vit_jax.messages import InputError, RunError
 from vit_jax.models import ConvStem, EncoderBlock, ModernViT, ResNet, ViT
@@ -34,6 +34,33 @@ def test_a_safetensors_folder_loads_and_is_checked(trained, tmp_path, cli):
         file.write_bytes(bad)
         with pytest.raises(InputError, match="is damaged"):
             vit_jax.load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("taken", ["model.onnx", "model.onnx.md", "model.onnx.data"])
+def test_an_export_replaces_no_file(taken, trained, tmp_path, cli):
+    (tmp_path / taken).write_text("Someone's work.")
+    status, _, said = cli("export", trained, "--format=onnx", f"--out={tmp_path}/model.onnx")
+    assert (status, "exists already" in said) == (2, True)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["Someone's work."]
+
+
+def test_a_file_that_appears_during_an_export_is_not_replaced(tmp_path):
+    out = tmp_path / "model.onnx"
+    with pytest.raises(InputError, match="exists already"), drafts_for(out) as scratch:
+        (scratch / out.name).write_text("The export.")
+        out.write_text("Someone's work.")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["Someone's work."]
+
+
+def test_a_good_export_removes_the_draft_that_a_kill_left_for_its_path(tmp_path):
+    abandoned = {}
+    for name in ("mine", "another"):
+        with drafts_for(tmp_path / name) as scratch:
+            abandoned[name] = scratch
+        scratch.mkdir()
+    with drafts_for(tmp_path / "mine"):
+        pass
+    assert list(tmp_path.iterdir()) == [abandoned["another"]]
 
 
 STOPPED = """

@@ -16,6 +16,7 @@ from flax.traverse_util import flatten_dict
 
 import vit_jax
 from tests.support import ROOT, random_variables
+from vit_jax.export import onnx
 from vit_jax.export.onnx import agreement
 from vit_jax.inference import Classifier
 from vit_jax.inference import onnx_graph as extra
@@ -120,7 +121,7 @@ def test_an_array_that_an_inner_function_closes_over_is_in_the_caches_key():
 
 
 @pytest.mark.parametrize(
-    ("rounded", "kind", "one_class", "warns"),
+    ("rounded", "kind", "one_class", "is_refused"),
     [
         ([[0.99, 0.1], [0.1, 0.2]], "probabilities", True, False),
         ([[0.99, 0.1], [0.1, 0.2]], "probabilities", False, True),
@@ -128,9 +129,21 @@ def test_an_array_that_an_inner_function_closes_over_is_in_the_caches_key():
         ([[0.9, 0.81], [0.1, 0.2]], "outputs", False, False),
     ],
 )
-def test_an_export_is_judged_by_what_its_outputs_mean(capsys, rounded, kind, one_class, warns):
-    agreement(np.array([[0.9, 0.8], [0.1, 0.2]]), np.array(rounded), kind, one_class)
-    assert ("Warning" in capsys.readouterr().err) == warns
+def test_an_export_is_judged_by_what_its_outputs_mean(rounded, kind, one_class, is_refused):
+    score, _ = agreement(np.array([[0.9, 0.8], [0.1, 0.2]]), np.array(rounded), kind, one_class)
+    assert (score < 0.98) == is_refused
+
+
+@pytest.mark.slow
+def test_an_int8_export_that_disagrees_is_not_written(
+    onnx_extra, cli, trained, tmp_path, monkeypatch
+):
+    exact = onnx.run_file
+    monkeypatch.setattr(onnx, "run_file", lambda *inputs: np.roll(exact(*inputs), 1, axis=-1))
+    command = ("export", trained, "--format=onnx", f"--out={tmp_path}/model.onnx")
+    status, _, said = cli(*command, "--precision=int8")
+    assert (status, "--precision=float32" in said, list(tmp_path.iterdir())) == (2, True, [])
+    assert cli(*command, "--precision=float32")[0] == 0
 
 
 def test_heads_that_share_a_key_have_a_gradient_under_the_fast_forms():

@@ -13,6 +13,7 @@ from typing import Any
 
 import safetensors
 
+from vit_jax.cache import digest
 from vit_jax.export.card import Scores, card_of, card_path, scores_of
 from vit_jax.export.folder import write_folder
 from vit_jax.export.onnx import write_onnx
@@ -48,24 +49,30 @@ def export(
     if form == "onnx" and not familiarity and getattr(model, "familiarity", None):
         say("Note: with --familiarity, the file would also tell images unlike the training ones.")
         model = copy.copy(model)
-        model.familiarity = None  # Its features of training images are given out only when asked.
-    for path in (out, card_path(form, out), *([weights_path(out)] if form == "onnx" else [])):
-        if os.path.lexists(path):
-            raise InputError(f"{path} exists already. Delete it, or choose another --out.")
+        model.familiarity = None  # Features of training images are given out only when asked for.
+    _require_free([out, card_path(form, out), *([weights_path(out)] if form == "onnx" else [])])
     model = model.merged() if isinstance(model, Classifier) else model
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        with drafts_for(out.parent) as scratch:
+        with drafts_for(out) as scratch:
             draft = scratch / out.name
-            checked = (
-                write_onnx(model, draft, True, source) if in_int8 else FORMATS[form](model, draft)
-            )
+            if in_int8:
+                checked = write_onnx(model, draft, True, source)
+            else:
+                checked = FORMATS[form](model, draft)
             scores = scores_of(model, workdir, precision) if workdir else Scores()
             card = card_of(model, form, draft, scores, checked if in_int8 else "")
             card_path(form, draft).write_text(card, encoding="utf-8", errors="backslashreplace")
     except (OSError, safetensors.SafetensorError) as error:
         raise cannot_write(out, error, "--out") from error
     return checked
+
+
+def _require_free(paths: list[Path]) -> None:
+    """Checks that no path is taken. An export replaces nothing, not even an earlier export."""
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists already. Delete it, or choose another --out.")
 
 
 # A hidden folder in which an export is written, and which no polite signal leaves behind.
@@ -76,21 +83,30 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIG
 
 
 @contextlib.contextmanager
-def drafts_for(folder: Path) -> Iterator[Path]:
-    """What is in the yielded folder moves to `folder` at the end, unless the block fails."""
-    scratch, complete = folder / f".export-{secrets.token_hex(8)}", False
+def drafts_for(out: Path) -> Iterator[Path]:
+    """Yields a folder whose files move to beside `out` at the end, unless the block fails."""
+    folder = out.parent
+    prefix = f".export-{digest(os.fsencode(out.name))[:8]}-"
+    scratch = folder / f"{prefix}{secrets.token_hex(8)}"
+    complete = False
 
     def finish() -> None:
         try:
-            for draft in list(scratch.iterdir()) if complete and scratch.exists() else ():
-                draft.rename(folder / draft.name)
+            if complete and scratch.exists():
+                names = [draft.name for draft in scratch.iterdir()]
+                _require_free([folder / name for name in names])  # One may have appeared since.
+                for name in names:
+                    (scratch / name).rename(folder / name)
+                for abandoned in folder.glob(f"{prefix}*"):  # By a killed export to this path.
+                    shutil.rmtree(abandoned, ignore_errors=True)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 
     def stop(number: int, frame: Any) -> None:
         """Cleans up here, since a library may swallow an exception that a signal raises."""
         finish()
-        signal.signal(number, handler := before[number])
+        handler = before[number]
+        signal.signal(number, handler)
         if callable(handler):
             signal.raise_signal(number)
         else:
@@ -112,7 +128,7 @@ def drafts_for(folder: Path) -> Iterator[Path]:
 
 
 def _fatal_signals() -> dict[int, Any]:
-    """Gives the signals that would end the program, with their present handlers."""
+    """Returns the signals that would end the program, with their present handlers."""
     if threading.current_thread() is not threading.main_thread():  # No other may set handlers.
         return {}
     numbers = [getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)]

@@ -12,6 +12,7 @@ import jinja2
 from huggingface_hub import ModelCardData
 
 from vit_jax import own_code
+from vit_jax.data import jpeg
 from vit_jax.inference.onnx_graph import OPSET, weights_path
 from vit_jax.messages import InputError, RunError, as_text, printable, say
 from vit_jax.tasks import Classification
@@ -37,12 +38,12 @@ def card_path(form: str, out: Path) -> Path:
 
 
 def _plain(text: str) -> str:
-    """Markdown that shows as this very text, on one line."""
+    """Returns Markdown that shows as this very text, on one line."""
     return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", printable(text))
 
 
 def _fenced(code: str, language: str) -> str:
-    """A code block that nothing in it can end."""
+    """Returns a code block that nothing in it can end."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
     return f"{fence}{language}\n{code.rstrip()}\n{fence}"
 
@@ -54,23 +55,38 @@ def _template(name: str, **values: Any) -> str:
     return environment.get_template(name).render(values)
 
 
+def _reader_values(model: Any) -> dict[str, Any]:
+    """Returns what `reader.py.jinja` needs, to decode a file as this model's `predict` does."""
+    fit = model.preprocessing
+    reads_whole = model.is_segmenter or fit.values
+    draft_side = 0 if reads_whole else round(jpeg.SPARE_DETAIL * fit.reading["side"])
+    return {"fit": fit, "draft_side": draft_side, "large_pixels": jpeg.LARGE_PIXELS}
+
+
 def onnx_snippet(model: Any, file: str, in_int8: bool = False) -> str:
-    """Writes the card's Python snippet, which repeats `Preprocessing.fit` for this model."""
-    about = {"fit": model.preprocessing, "named": bool(model.class_names), "in_int8": in_int8}
-    about |= {"is_segmenter": model.is_segmenter, "familiarity": bool(model.familiarity)}
-    return _template("snippet.py.jinja", file=repr(file), **about)
+    """Writes the card's Python snippet, which repeats our decoding and `Preprocessing.fit`."""
+    return _template(
+        "snippet.py.jinja",
+        file=repr(file),
+        named=bool(model.class_names),
+        in_int8=in_int8,
+        is_segmenter=model.is_segmenter,
+        familiarity=bool(model.familiarity),
+        **_reader_values(model),
+    )
 
 
 def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = "") -> str:
     """Writes the card's text for the export at `out`. `rounding` says what int8 changed."""
-    images, onnx = not model.metadata.reads_text, form == "onnx"
+    images = not model.metadata.reads_text
+    onnx = form == "onnx"
+    code = _code_files(model, out) if form == "safetensors" else []
     return _template(
         "card.md.jinja",
         header=_header(model, form),
         form=form,
         kind=type(model.module).__name__,
         parameters=sum(x.size for key, x in model.weights.items() if key.startswith("params/")),
-        fit=model.preprocessing if images else None,
         outputs=model.task.finished if images else "",
         classes=json.dumps(model.metadata.class_names, ensure_ascii=False),
         scores={
@@ -84,13 +100,14 @@ def card_of(model: Any, form: str, out: Path, scores: Scores, rounding: str = ""
         weights_file=weights_path(out).name if onnx and weights_path(out).exists() else "",
         snippet=onnx_snippet(model, out.name, bool(rounding)) if onnx else "",
         own_module=model.metadata.model["module"] == modules.CUSTOM,
-        code=(code := _code_files(model, out) if form == "safetensors" else []),
+        code=code,
         command=shlex.join([*_command(model), *(f"--code={file}" for file in code)]),
+        **(_reader_values(model) if images else {"fit": None}),
     )
 
 
 def _header(model: Any, form: str) -> str:
-    """The YAML from which the Hugging Face Hub learns what a repository holds."""
+    """Returns the YAML from which the Hugging Face Hub learns what a repository holds."""
     pipeline: str | None = None  # The hub has no name for a task of the user's own.
     if model.metadata.reads_text:
         pipeline = "translation"
@@ -124,7 +141,7 @@ def _command(model: Any) -> list[str]:
 
 
 def _code_files(model: Any, folder: Path) -> list[str]:
-    """The export's copies of the files that define the user's classes. They import the others."""
+    """Lists the export's copies of the files that define the user's classes."""
     task = None if model.metadata.reads_text else own_code.name_of(type(model.task))
     references = filter(own_code.is_reference, jax.tree.leaves([spec_of(model.module), task]))
     names = {Path(reference.rpartition(":")[0]).name for reference in references}
@@ -137,7 +154,7 @@ def _code_files(model: Any, folder: Path) -> list[str]:
 
 
 def scores_of(model: Any, workdir: Path, precision: str) -> Scores:
-    """Gives the run's scores if they still hold for this model. Otherwise it scores it again."""
+    """Returns the run's scores if they still hold for this model, or else scores it again."""
     results = read_json(file) if (file := workdir / RESULTS_FILE).is_file() else {}
     recorded = {
         name: value
@@ -172,7 +189,7 @@ def scores_of(model: Any, workdir: Path, precision: str) -> Scores:
 
 
 def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: str) -> str:
-    """How the export differs from the model that the run scored, if it may."""
+    """Says how the export differs from the model that the run scored, if it may."""
     from vit_jax.workdir.checkpoints import Checkpoints
 
     metadata = model.metadata
@@ -198,5 +215,5 @@ def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: s
 def _evaluate(model: Any, split: str, precision: str) -> dict[str, Any]:
     if precision == "float32":
         return model.evaluate(split=split)
-    # It builds the graph that was exported, and takes one image at a time, as the snippet does.
+    # This model builds the exported graph, and takes one image at a time, as the snippet does.
     return dataclasses.replace(model, precision=precision).evaluate(split=split)

@@ -33,11 +33,12 @@ from vit_jax.tasks.multi_label import THRESHOLD
 
 
 def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") -> str:
-    """`source` has the images on which int8 is compared with float32."""
+    """Writes and checks the file. `source` has the images to compare int8 with float32 on."""
     if not isinstance(model, Classifier):
         raise InputError("ONNX export is for image models. Use --format=safetensors.")
     trial = trial_images(model, source) if in_int8 else None
-    variables, task = jax.tree.map(jax.numpy.asarray, model.variables), model.task
+    variables = jax.tree.map(jax.numpy.asarray, model.variables)
+    task = model.task
     output = task.finished if model.class_names else "features"
 
     def finished(outputs: Any) -> Any:
@@ -62,15 +63,22 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     if not trial:
         return f"ONNX Runtime gives our {output} from it to {worst:.1e}, in opset {OPSET}"
 
-    pixels, whole, graph = trial[0], weight_bytes(graph), int8.quantized(graph)
+    pixels, images = trial
+    float32_bytes = weight_bytes(graph)
+    graph = int8.quantized(graph)
     weights_path(file).unlink(missing_ok=True)
     save(graph, file)
     exact = np.asarray(finished(model.outputs(pixels)))
-    found = agreement(
-        exact, run_file(file, *pixels[:, None]), output, task.categorical or model.is_segmenter
-    )
-    fraction = weight_bytes(graph) / whole
-    return f"in int8 its weights have {fraction:.0%} of float32's size. On {trial[1]}, {found}"
+    rounded = run_file(file, *pixels[:, None])
+    score, found = agreement(exact, rounded, output, task.categorical or model.is_segmenter)
+    if not score >= LEAST_AGREEMENT:
+        other_images = "" if source else " Or check it on more of your images, with --data=SOURCE."
+        raise InputError(
+            f"int8 agrees with float32 to under {LEAST_AGREEMENT:.0%}, so nothing was written. On "
+            f"{images}, {found}. Export with --precision=float32.{other_images}"
+        )
+    fraction = weight_bytes(graph) / float32_bytes
+    return f"in int8 its weights have {fraction:.0%} of float32's size. On {images}, {found}"
 
 
 def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]:
@@ -90,13 +98,14 @@ def _description(model: Classifier, file: Path, in_int8: bool) -> dict[str, str]
 # How far a rounded model is from its original, on real images. Noise would say nothing of it.
 
 
-MAX_IMAGES, MAX_IMAGES_WITH_MASKS = 300, 16
+MAX_IMAGES = 300
+MAX_IMAGES_WITH_MASKS = 16
 CROPS = 64
 LEAST_AGREEMENT = 0.98
 
 
 def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
-    """Gives images to check int8 on, and their description: the source's, or the run's own."""
+    """Returns images to check int8 on, and their description: the source's, or the run's own."""
     if source:
         unlabelled = "optional", TableOptions(label_column=NONE)
         splits = open_source(source, "", *(("masks", None) if model.is_segmenter else unlabelled))
@@ -109,7 +118,8 @@ def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
                 raise
             say("Note: to measure the agreement on images like yours, add --data=SOURCE.")
             return _crops(model), f"{CROPS} crops of two stock photographs"
-        name, splits = found.name, found.splits
+        name = found.name
+        splits = found.splits
     count = MAX_IMAGES_WITH_MASKS if model.is_segmenter else MAX_IMAGES
     rows = sample(np.zeros(len(splits[name]), int), count, seed=0)
     split = evaluation.read(model, name, splits[name].take(rows), skip_unreadable=True)
@@ -119,16 +129,21 @@ def trial_images(model: Classifier, source: str) -> tuple[np.ndarray, str]:
 def _crops(model: Classifier) -> np.ndarray:
     from sklearn.datasets import load_sample_images
 
-    photographs, random, crops = load_sample_images().images, np.random.RandomState(0), []
+    photographs = load_sample_images().images
+    random = np.random.RandomState(0)
+    crops = []
     for index in range(CROPS):
-        photograph, side = photographs[index % 2], random.randint(224, 400)
+        photograph = photographs[index % 2]
+        side = random.randint(224, 400)
         top, left = random.randint(np.array(photograph.shape[:2]) - side)
         crops.append(Image.fromarray(photograph[top : top + side, left : left + side]))
     return np.stack([model.preprocessing.fit(crop) for crop in crops])
 
 
-def agreement(exact: np.ndarray, rounded: np.ndarray, kind: str, one_class: bool) -> str:
-    """Describes how close the int8 outputs, [images, outputs], are to the float32 ones."""
+def agreement(
+    exact: np.ndarray, rounded: np.ndarray, kind: str, one_class: bool
+) -> tuple[float, str]:
+    """Returns how close the int8 outputs, [images, outputs], are to float32's, and says so."""
     gap = f"no output moves by more than {np.abs(exact - rounded).max():.2g}"
     if kind == "features":
         cosines = (unit(exact) * unit(rounded)).sum(axis=-1)
@@ -143,6 +158,4 @@ def agreement(exact: np.ndarray, rounded: np.ndarray, kind: str, one_class: bool
     else:
         score = 1 - ((exact - rounded) ** 2).mean() / (exact.var(axis=0).mean() + 1e-12)
         found = f"the outputs follow float32's with an R2 of {score:.3f}, and {gap}"
-    if not score >= LEAST_AGREEMENT:
-        say(f"Warning: int8 agrees with float32 to under {LEAST_AGREEMENT:.0%}. Check its score.")
-    return found
+    return float(score), found
