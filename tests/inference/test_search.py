@@ -39,3 +39,13 @@ def test_search_ranks_by_the_cosine(trained, colours, cli):
 def test_words_need_a_text_tower(words, trained, colours, cli):
     status, _, err = cli(words[0], trained, colours, words[1])
     assert (status, "needs a model that also reads text" in err) == (2, True)
+
+
+def test_search_passes_over_an_unreadable_image_only_when_asked(trained, tmp_path):
+    folder = write_colours(tmp_path, 1, seed=7)
+    shutil.copy(__file__, folder / "broken.png")
+    with pytest.raises(vit_jax.InputError, match=r"broken\.png(.|\n)*--skip-unreadable"):
+        vit_jax.search(trained, folder, like=folder / "red/0.png")
+    assert (
+        len(vit_jax.search(trained, folder, like=folder / "red/0.png", skip_unreadable=True)) == 3
+    )

@@ -24,20 +24,29 @@ def search(
     like: Any = None,
     text: str | None = None,
     top_k: int = 10,
+    skip_unreadable: bool = False,
 ) -> list[dict[str, Any]]:
-    """Gives each image's `path` with its `score`, the cosine of the features, best first."""
+    """Returns each image's `path` with its `score`, the cosine of the features, best first."""
     if (like is None) == (text is None):
         raise InputError("Give either an image (--like) or some words (--text).")
-    if top_k < 1 or (text is not None and not text.strip()):
-        raise InputError("top_k must be 1 or more." if top_k < 1 else "--text needs some words.")
+    if top_k < 1:
+        raise InputError("top_k must be 1 or more.")
+    if text is not None and not text.strip():
+        raise InputError("--text needs some words.")
     if not isinstance(model, Classifier):
         model = load_classifier(model, LoadOptions(), "search")
-    query = (
-        model.embed([like]) if text is None else model.require_text_tower("--text").embed([text])
-    )
+    if text is None:
+        query = model.embed([like])
+    else:
+        query = model.require_text_tower("--text").embed([text])
     split, features, problems = embed_paths(model, [folder])
-    if problems:
-        say(f"Warning: passing over {len(problems):,} that cannot be read:{listed(problems)}")
+    if problems:  # The best match may be among them.
+        report = f"{len(problems):,} image(s) cannot be read:{listed(problems)}"
+        if not skip_unreadable:
+            raise InputError(
+                f"{report}\nReplace or remove them, or skip them with --skip-unreadable."
+            )
+        say(f"Warning: skipping these. {report}")
     (scores,), (rows,) = nearest(unit(query), unit(features), top_k)
     pairs = zip(rows, scores, strict=True)
     return [{"path": split.examples.ids[row], "score": float(score)} for row, score in pairs]
@@ -47,9 +56,10 @@ def search(
 
 
 def readable(model: Classifier, examples: Examples) -> tuple[ImageSplit, dict[str, str]]:
-    """Gives the images that can be read, and what is wrong with each of the others."""
+    """Returns the images that can be read, and what is wrong with each of the others."""
     examples = examples.read_with(**model.preprocessing.reading)
-    hashes, problems = content_hashes(examples), {}
+    hashes = content_hashes(examples)
+    problems = {}
     for row in np.flatnonzero(hashes == UNREADABLE).tolist():
         try:
             examples.read(examples.ids[row])
@@ -62,7 +72,7 @@ def readable(model: Classifier, examples: Examples) -> tuple[ImageSplit, dict[st
 def embed_paths(
     model: Classifier, paths: Iterable[str | Path]
 ) -> tuple[ImageSplit, np.ndarray, list[str]]:
-    """The images in these files and folders, their features, and what could not be read."""
+    """Returns the images in these files and folders, their features, and what cannot be read."""
     named = dict(named_images(paths))
     files = [path for path, why in named.items() if not why]
     split, unread = readable(model, Examples.of_files(files))
