@@ -1,12 +1,12 @@
 """A translation model with its weights and tokenizer."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from flax.traverse_util import unflatten_dict
 
 from vit_jax.config import typed
 from vit_jax.config.builders import inference_runtime
@@ -14,6 +14,7 @@ from vit_jax.data.sources import parallel_text
 from vit_jax.data.special_tokens import EOS
 from vit_jax.data.splitting import DataOptions, split_sentences
 from vit_jax.data.tokenizer import Tokenizer
+from vit_jax.inference.weights import HasWeights, are_same
 from vit_jax.messages import InputError, listed, say
 from vit_jax.models import Transformer
 from vit_jax.runtime.placement import Placement
@@ -26,7 +27,7 @@ from vit_jax.workdir.splits import restored_splits
 MAX_BEAM = 100
 
 
-class Translator:
+class Translator(HasWeights):
     """What `vit_jax.load` gives for a translation model."""
 
     def __init__(
@@ -34,14 +35,28 @@ class Translator:
     ) -> None:
         self.weights, self.metadata, self.folder = weights, metadata, folder
         self.module = cast(Transformer, modules.stored_module(metadata, (), folder))
-        self.seen = (folder and Seen.read(folder)) or Seen()
-        self.variables = unflatten_dict(weights, sep="/")
         self.tokenizer, self.task = Tokenizer(**metadata.preprocessing), Translation()
         config, size = metadata.as_config(), sum(array.nbytes for array in weights.values())
         placement = Placement.choose(inference_runtime(config, batch_size), CPU_MICRO_BATCH, size)
         penalty = config.decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
-        self._placed = placement.put_weights(self.variables)
+        self._placement = placement
+        self._placed_weights: Weights = {}
+
+    @functools.cached_property
+    def seen(self) -> Seen:
+        return Seen.of_model(self.folder, self.metadata, self.task)
+
+    @property
+    def _placed(self) -> Any:
+        """The variables on the devices. They are put there again after an edit."""
+        if not are_same(self._placed_weights, self.weights):
+            for array in self.weights.values():
+                if isinstance(array, np.ndarray):
+                    array.flags.writeable = False  # The devices would not see an edit in place.
+            self._on_devices = self._placement.put_weights(self.variables)
+            self._placed_weights = dict(self.weights)
+        return self._on_devices
 
     def translate(self, text: str | Iterable[str], beam: int = DEFAULT_BEAM) -> str | list[str]:
         """One sentence, or a list for several. An empty sentence gives an empty one."""
@@ -69,6 +84,7 @@ class Translator:
         split: str | None = None,
         *,
         beam: int = DEFAULT_BEAM,
+        same_subjects: str = "",
     ) -> dict[str, Any]:
         """Scores a split of a folder. By default, the test or val split that training scored."""
         _check_beam(beam)
@@ -88,6 +104,8 @@ class Translator:
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
         if needs_check:
             self.metadata.require_same_data(name, pairs.fingerprint())
+        if source and split != "train":
+            self.seen.whole.require_no_gaps(same_subjects)
         seen = np.isin(pairs.hashes, self.seen.all)
         about: dict[str, Any] = {"split": name, "seen_examples": 0}
         if split == "train" or (keys.score_seen and not source):
