@@ -141,3 +141,16 @@ def test_augmentation_moves_a_mask_with_its_image_and_blends_no_index(fill):
 def test_a_colour_table_as_a_spreadsheet_saves_it(tmp_path, text):
     (tmp_path / "class_dict.csv").write_text(text)
     assert read_legend(tmp_path) == [("sky", COLOUR | 0x010203), ("road 2", COLOUR | 0x040506)]
+
+
+@pytest.mark.parametrize(
+    ("values", "legend"),
+    [
+        ((0, 1, 2), "name\nsky\nroad\ncar"),
+        ((0, 1, 2), "id,name\n2,car\n0,sky\n1,road"),
+        ((7, 8, 26), "26 car\n0 unused\n7 sky\n8 road"),
+    ],
+)
+def test_a_header_or_numbered_lines_shift_no_name(values, legend, tmp_path):
+    task, targets = studied(tmp_path, [grey(*values)], legend)
+    assert [task.names[index] for index in targets[0, 0, :3]] == ["sky", "road", "car"]

@@ -124,10 +124,10 @@ def test_a_cut_shard_is_named(kind, kept, colours, tmp_path):
 
 def test_what_a_shard_lacks_is_named(colours, tmp_path):
     items = items_of(colours / "train")
-    pyarrow.parquet.write_table(pyarrow.table({"image": [b"x"], "n": [1]}), tmp_path / "a.parquet")
-    write_tar(tmp_path / "a.tar", items, label="txt")
+    pyarrow.parquet.write_table(pyarrow.table({"image": [b"x"]}), tmp_path / "a.parquet")
+    write_tar(tmp_path / "a.tar", items, label="other")
     np.savez(tmp_path / "a.npz", images=arrays_of(items)["images"])
-    for name, lacking in (("a.parquet", "'label'"), ("a.tar", "KEY.cls"), ("a.npz", "'labels'")):
+    for name, lacking in (("a.parquet", "labels"), ("a.tar", "KEY.cls"), ("a.npz", "labels")):
         with pytest.raises(InputError, match=f"{name} has no.*{lacking}"):
             open_source(tmp_path / name)
     root = write_source("parquet", colours, tmp_path / "data")

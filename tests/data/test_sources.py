@@ -1,4 +1,6 @@
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -8,9 +10,12 @@ from PIL import Image
 
 from tests import support
 from tests.support import tiny_config, write_colours
+from vit_jax.data.examples import Examples
 from vit_jax.data.loader import Sampler
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out
+from vit_jax.data.sources import open_source
+from vit_jax.data.sources.label_checks import check_classes
 from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError
 from vit_jax.training.train import prepare
@@ -185,3 +190,105 @@ def test_repeats_and_balance():
     assert labels[Sampler(labels, 2000, 0, balance=True).rows(0)].mean() == pytest.approx(
         0.5, abs=0.04
     )
+
+
+def numbered(counts, header):
+    """Makes examples whose classes are 0, 1, 2 and so on, with so many of each."""
+    labels = np.repeat(np.arange(len(counts)), counts)
+    names = list(map(str, range(len(counts))))
+    return Examples(["x"] * len(labels), labels, names, decode=None, label_column=header)
+
+
+RANDOM = np.random.default_rng(0)
+AGES = np.bincount(RANDOM.binomial(80, RANDOM.beta(2, 3, 5000)))
+
+
+@pytest.mark.parametrize(
+    ("counts", "header"),
+    [
+        (AGES, "label"),
+        (AGES, ""),
+        (RANDOM.poisson(10, 60), "target"),
+        ([10] * 60, "age"),
+        ([10] * 8, "Age (years)"),
+    ],
+)
+def test_ages_that_count_from_zero_are_no_classes(counts, header):
+    with pytest.raises(InputError, match="regression"):
+        check_classes(numbered(counts, header))
+
+
+@pytest.mark.parametrize(
+    ("counts", "header"),
+    [
+        (RANDOM.poisson(100, 10), "label"),
+        ([500] * 100, "fine_label"),
+        (np.minimum(RANDOM.integers(732, 6000, 1000), 1300), "cls"),
+        (RANDOM.integers(40, 258, 102), ""),
+        (AGES, "class_id"),
+    ],
+    ids=["digits", "CIFAR-100", "ImageNet", "uneven folders", "named as classes"],
+)
+def test_numbered_classes_are_classes(counts, header):
+    check_classes(numbered(counts, header))
+
+
+def test_minus_one_among_numbered_classes_may_be_a_missing_label():
+    with pytest.raises(InputError, match="missing label"):
+        check_classes(Examples([*"abc"], np.arange(3), ["-1", "0", "1"], decode=None))
+
+
+def test_two_test_folders_are_not_scored_as_one(tmp_path):
+    for name in ("train", "id_test", "ood_test"):
+        write_colours(tmp_path / name, 1)
+    with pytest.raises(InputError, match=r"several test sets(?s:.*)id_test\n  ood_test"):
+        open_source(tmp_path)
+
+
+def write_pairs(root, image, other, pixels):
+    """Writes photographs in two classes, and another file for each. Returns the photographs."""
+    photographs = []
+    for n in range(6):
+        photographs.append(str(root / "ab"[n % 2] / image.format(n)))
+        noise = np.random.default_rng(n).integers(256, size=(32, 32, 3), dtype="uint8")
+        support.save(Image.fromarray(noise), root / "ab"[n % 2] / image.format(n))
+        second = noise[::-1] if pixels is None else pixels
+        support.save(Image.fromarray(second), root / "ab"[n % 2] / other.format(n))
+    return photographs
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("scan ({}).png", "scan ({})_mask_1.png"),
+        ("{}.jpg", "{}_lesion.png"),
+        ("{}.jpg", "{}.png"),
+        ("img_{}.png", "mask_{}.jpg"),
+        ("images/{}.png", "masks/{}.png"),
+    ],
+)
+def test_masks_beside_their_images_are_not_classified(image, mask, tmp_path):
+    square = np.pad(np.full((16, 16), 255, "uint8"), 8)
+    photographs = write_pairs(tmp_path, image, mask, square)
+    assert sorted(open_source(tmp_path)["all"].ids) == sorted(photographs)
+
+
+def test_photographs_that_are_named_like_masks_are_kept(tmp_path):
+    write_pairs(tmp_path, "{}.png", "{}_mask.png", None)
+    assert len(open_source(tmp_path)["all"]) == 12
+
+
+@pytest.mark.slow
+def test_a_named_source_imports_no_reader_of_files():
+    code = "import sys, vit_jax.data.sources.tfds; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    found = {x.rpartition(".")[2] for x in modules if x.startswith("vit_jax.data.sources.")}
+    assert found == {"identity", "options", "tfds"}
+
+
+def test_a_class_is_not_lost_because_its_format_is_not_read(tmp_path):
+    write_colours(tmp_path, 1)
+    (tmp_path / "violet").mkdir()
+    (tmp_path / "violet/1.dcm").touch()
+    with pytest.raises(InputError, match="violet has only images of a kind that is not read"):
+        open_source(tmp_path)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vit_jax.data.sources import open_source
-from vit_jax.data.sources.table import TableOptions
+from vit_jax.data.sources.options import TableOptions
 from vit_jax.messages import InputError
 
 EXPECTED = [("a/1.png", "007"), ("a/2.png", "NA")]

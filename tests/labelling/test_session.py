@@ -14,7 +14,7 @@ import vit_jax
 from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
 from tests.tasks.test_transfer import config
 from vit_jax.data.sources import open_source
-from vit_jax.data.sources.table import TableOptions
+from vit_jax.data.sources.options import TableOptions
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.labelling.sheet import Row, Sheet
 from vit_jax.messages import InputError, RunError
@@ -249,3 +249,9 @@ def test_a_file_of_labels_stays_whole_after_a_spreadsheet_has_dressed_it(tmp_pat
     file.write_text(top + rows)
     found = Sheet(file, None, TableOptions(), tags=False).rows
     assert list(found.values()) == [Row("jay", "accepted"), Row("jay", "labelled", "label")]
+
+
+def test_another_file_in_the_place_of_the_list_of_classes_is_not_replaced(colours, tmp_path):
+    (tmp_path / ".labels.csv.classes").write_text("my notes")
+    with pytest.raises(InputError, match="stays as it is"):
+        Sheet(colours, tmp_path / "labels.csv", TableOptions(), tags=False)

@@ -152,6 +152,18 @@ def test_uneven_files_and_long_sentences_are_refused(tmp_path, sources, message)
         prepare(config(write(tmp_path, "train", sources, "x\ny\n")))
 
 
+def test_a_stray_blank_line_in_each_file_is_refused(tmp_path):
+    write(tmp_path, "train", "a\n\nb\nc\nd\n", "A\nB\nC\n\nD\n")
+    with pytest.raises(InputError, match=r"train\.de, line 2\n.*train\.en, line 4"):
+        open_parallel(str(tmp_path), ("de", "en"))
+
+
+def test_a_missing_translation_shifts_no_pair(tmp_path):
+    write(tmp_path, "train", "a\nb\n\nc\n", "A\n\n\nC\n")
+    pairs = open_parallel(str(tmp_path), ("de", "en"))["train"]
+    assert (pairs.sources, pairs.targets) == (["a", "c"], ["A", "C"])
+
+
 def test_files_that_are_no_split_get_a_warning(tmp_path, capsys):
     others = ["test.de.gz", "test.en.txt", "test_2016.de"]
     for name in (*others, "README.md"):
@@ -183,9 +195,11 @@ def test_evaluate_takes_a_beam(translator, cli, monkeypatch):
     assert (cli("evaluate", translator, "--beam=2")[0], beams) == (0, [2])
 
 
-def test_a_file_name_in_place_of_its_lines_gets_a_warning(translator, cli, monkeypatch, corpus):
+def test_a_file_name_in_place_of_its_lines_is_refused(translator, cli, monkeypatch, corpus):
     monkeypatch.chdir(corpus)
-    assert "write: < test.de" in cli("translate", translator, "test.de")[2]
+    status, output, messages = cli("translate", translator, "test.de")
+    assert (status, output) == (2, "")
+    assert "< test.de" in messages
 
 
 def test_long_sentences_are_skipped_on_request(tmp_path, capsys):

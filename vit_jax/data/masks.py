@@ -1,9 +1,7 @@
 """Reads segmentation masks as people have them: indices, a palette, grey levels or colours."""
 
 import collections
-import csv
 import dataclasses
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -12,9 +10,7 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.decoding import MAX_PIXELS, as_unreadable, formats, upright
-from vit_jax.data.sources.names import tidy_label
 from vit_jax.data.threads import on_all_cores
-from vit_jax.files import read_lines
 from vit_jax.messages import InputError, UnreadableImage, progress_bar
 
 IGNORED = -1  # The index of a pixel that has no label.
@@ -22,66 +18,39 @@ COLOUR = 1 << 24  # Marks a value as a colour, 0xRRGGBB, and not an index or a g
 MAX_CLASSES = 255
 MAX_UNNAMED_INDEX = 199  # Above it, values are more likely a blurred edge than classes.
 LEVEL_GAP = 10  # Values that are all this far apart are grey levels, and not indices.
-LEGEND_FILES = ("classes.txt", "classes.csv", "class_dict.csv", "labelmap.txt", "label_colors.txt")
 
-Legend = list[tuple[str, int | None]]  # Each class's name, and its colour if it has one.
+# Each class's name, and its value in the masks, which is None where the classes count from 0.
+Legend = list[tuple[str, int | None]]
 
 
 def read_legend(source: Path) -> Legend:
-    """Reads the classes at a source's top. A line has a name, and perhaps 128,64,0 or #804000."""
-    top = source if source.is_dir() else source.parent
-    if not (file := next((top / x for x in LEGEND_FILES if (top / x).is_file()), None)):
-        return []
+    """Reads the list of classes at a source's top, if there is one."""
+    from vit_jax.data.sources.class_list import class_list_of, read_class_list
+
+    file = class_list_of(source)
+    classes = read_class_list(file) if file else {}
+    count_from_zero = list(classes) == list(range(len(classes)))
     legend: Legend = []
-    lines = list(map(tidy_label, _in_order(list(read_lines(file)))))
-    has_colours = any(_name_and_colour(line)[1] for line in lines)
-    for number, line in enumerate(lines, start=1):
-        if has_colours and not line.strip(",; "):  # Without colours, a line's place is its meaning.
-            continue
-        if line.startswith("# ") or re.search(r"(?i)\br(ed)?\W+g(reen)?\W+b(lue)?\W*$", line):
-            continue  # A comment, or a table's header.
-        if not any(lines[number - 1 :]):
-            break
-        name, colour = _name_and_colour(line)
-        if (
-            not name
-            or name in dict(legend)
-            or (legend and (colour is None) != (legend[0][1] is None))
-        ):
+    for number, entry in classes.items():
+        value = None if count_from_zero else number
+        if entry.colour is not None:
+            value = COLOUR | entry.colour
+        if entry.name in dict(legend):
+            raise InputError(f"{file}, line {entry.line} repeats a name. Give each class its own.")
+        if value is not None and value in dict(legend).values():
             raise InputError(
-                f"{file}, line {number}: each line must name another class, and either all or none "
-                "must give a colour, as in road 128,64,128."
+                f"{file}, line {entry.line} repeats a colour. Give each class its own."
             )
-        if colour is not None and colour in dict(legend).values():
-            raise InputError(f"{file}, line {number} repeats a colour. Give each class its own.")
-        legend.append((name, colour))
+        legend.append((entry.name, value))
     return legend
 
 
-def _in_order(lines: list[str]) -> list[str]:
-    """Rewrites a table whose headers include name, r, g and b as plain lines."""
-    for delimiter in ",;\t":
-        header, *rows = [*csv.reader(lines, delimiter=delimiter)] or [[]]
-        names = [re.sub("^(r)ed$|^(g)reen$|^(b)lue$", r"\1\2\3", x.strip().lower()) for x in header]
-        if {"name", *"rgb"} <= set(names):
-            cells = (dict(zip(names, row, strict=False)) for row in rows)
-            return ["# header", *(" ".join(x.get(n, "") for n in ("name", *"rgb")) for x in cells)]
-    return lines
-
-
-def _name_and_colour(line: str) -> tuple[str, int | None]:
-    level, gap = r"(25[0-5]|2[0-4]\d|1?\d?\d)(?:\.0+)?", r'[\s,;"]+'
-    triple = rf"(?:#([0-9a-fA-F]{{6}})|(?<![\w.]){level}{gap}{level}{gap}{level})(?![\w.])"
-    found = re.search(rf"{triple}(?=\W*$)", line) or re.match(rf"\W*?{triple}", line)
-    if not found:
-        return line, None
-    colour = int(found[1], 16) if found[1] else int.from_bytes(bytes(map(int, found.groups()[1:])))
-    name = re.sub(r"\(\s*\)|\[\s*\]", "", line[: found.start()] + line[found.end() :])
-    return name.strip(' ,;:="'), COLOUR | colour
+def has_colours(legend: Legend) -> bool:
+    return any(value is not None and value >= COLOUR for _, value in legend)
 
 
 def read_values(path: str, by_colour: bool) -> tuple[np.ndarray, np.ndarray | None]:
-    """Gives each pixel's value as it is stored and, if those index a palette, its colours."""
+    """Returns each pixel's value as it is stored and, if those index a palette, its colours."""
     try:
         with as_unreadable(path), open(path, "rb") as file:
             start = file.read(64)
@@ -142,16 +111,20 @@ class Survey:
 
 
 def classes_of(survey: Survey, legend: Legend, ignore: int) -> tuple[list[str], dict[int, int]]:
-    """Gives the classes' names, and the index for each value. `ignore` is `data.ignore_index`."""
-    names, values = [name for name, _ in legend], sorted(survey.pixels.keys() - {ignore})
-    if colours := [colour for _, colour in legend if colour is not None]:
-        indices = dict(enumerate(range(len(names)))) | {x: n for n, x in enumerate(colours)}
-        indices |= dict.fromkeys(colours[ignore : ignore + 1] if ignore >= 0 else (), IGNORED)
+    """Returns the classes' names, and the index for each value. `ignore` is `data.ignore_index`."""
+    names = [name for name, _ in legend]
+    values = sorted(survey.pixels.keys() - {ignore})
+    given = [value for _, value in legend if value is not None]
+    if has_colours(legend):
+        indices = dict(enumerate(range(len(names)))) | {x: n for n, x in enumerate(given)}
+        indices |= dict.fromkeys(given[ignore : ignore + 1] if ignore >= 0 else (), IGNORED)
     elif values and values[-1] >= COLOUR:
         raise InputError(
             f"The mask {survey.files[values[-1]]} is in colour. Put a classes.txt at the top of "
             "the source, with a line such as `road 128,64,128` for each class."
         )
+    elif given:
+        indices = {255: IGNORED} | {value: index for index, value in enumerate(given)}
     elif _are_levels(values, len(names)):
         indices = {value: number for number, value in enumerate(values)}
         if names and len(names) != len(values):
@@ -183,7 +156,7 @@ def _are_levels(values: list[int], named: int) -> bool:
 
 
 def read_mask(path: str, indices: dict[int, int], palette: dict[int, int]) -> np.ndarray:
-    """Gives each pixel's class, or IGNORED."""
+    """Returns each pixel's class, or IGNORED."""
     values, colours = read_values(path, by_colour=max(indices) >= COLOUR)
     known = np.array(sorted(indices))
     places = np.searchsorted(known, values).clip(max=len(known) - 1)
@@ -210,7 +183,3 @@ def _unknown(path: str, value: int, count: int) -> InputError:
         f"The mask {path} has the {shown}, which is none of the {count} classes.{hint} If it is a "
         "class, name it in classes.txt. If the mask was resized with blending, make it again."
     )
-
-
-def has_colours(legend: Legend) -> bool:
-    return any(value is not None and value >= COLOUR for _, value in legend)

@@ -24,9 +24,11 @@ from threadpoolctl import threadpool_limits
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.neighbours import unit
-from vit_jax.data.sources.names import check_spelling, tidy_label
-from vit_jax.data.sources.table import ACCEPTED, LABELLED, NO_CLASS, REMOVED, TableOptions
-from vit_jax.files import local_path
+from vit_jax.data.sources.columns import ACCEPTED, LABELLED, NO_CLASS, REMOVED
+from vit_jax.data.sources.label_checks import check_spelling
+from vit_jax.data.sources.names import tidy_label
+from vit_jax.data.sources.options import TableOptions
+from vit_jax.files import acquire_lock, local_path, relative_path
 from vit_jax.inference.audit import audit_source, judge_of
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions
@@ -81,9 +83,12 @@ class Labelling:
         tags: bool = False,
         **table: str,
     ) -> None:
-        self._lock, self._held = threading.RLock(), contextlib.ExitStack()
-        self._given_model, self._table = model, TableOptions(**table)
-        file, source = checked_file(out) if out else None, local_path(source, "A SOURCE")
+        self._lock = threading.RLock()
+        self._held = contextlib.ExitStack()
+        self._given_model = model
+        self._table = TableOptions(**table)
+        file = checked_file(out) if out else None
+        source = local_path(source, "A SOURCE")
         with contextlib.ExitStack() as held:
             if file:
                 held.enter_context(_claimed(file))
@@ -91,7 +96,9 @@ class Labelling:
             self.sheet.save({}, self.sheet.classes)
             self._held = held.pop_all()
         self.paths = list(self.sheet.rows)
-        self._top = os.path.commonpath([os.path.dirname(path) for path in self.paths])
+        self._top = os.sep  # The folder of all the images. There is none across Windows drives.
+        with contextlib.suppress(ValueError):
+            self._top = os.path.commonpath([os.path.dirname(path) for path in self.paths])
         self.version = 0  # It goes up with every change, to labels or to features.
         self.unreadable: dict[int, str] = {}
         self._features = np.zeros((len(self.paths), 0), np.float32)
@@ -226,7 +233,7 @@ class Labelling:
     def images(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
         return [
             self.sheet.rows[self.paths[n]]._asdict()
-            | {"id": n, "name": printable(os.path.relpath(self.paths[n], self._top))}
+            | {"id": n, "name": printable(relative_path(self.paths[n], self._top))}
             | {"suggestion": self._learned.suggestions[n], "error": self.unreadable.get(n)}
             for n in self._checked(numbers)
         ]
@@ -431,12 +438,9 @@ class Labelling:
 
 @contextlib.contextmanager
 def _claimed(file: Path) -> Iterator[None]:
-    lock = filelock.FileLock(
-        file.with_name(f".{file.name}.lock"), blocking=False, thread_local=False
-    )
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        lock = acquire_lock(file.with_name(f".{file.name}.lock"))
     except filelock.Timeout:
         raise InputError(f"Another label has {file} open. Use its page, or stop it.") from None
     except OSError as error:

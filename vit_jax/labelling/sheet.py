@@ -12,7 +12,6 @@ always whole, and nothing counts as done that is not in it.
 import contextlib
 import csv
 import io
-import itertools
 import json
 import os
 import re
@@ -25,26 +24,24 @@ from vit_jax.cache import file_stamp
 from vit_jax.data.examples import UNSPLIT, class_names_of, joined
 from vit_jax.data.groups import subject_folders
 from vit_jax.data.sources import is_loose, open_source
-from vit_jax.data.sources.folder import find_images
-from vit_jax.data.sources.names import folders_below_class, tidy_label
-from vit_jax.data.sources.table import (
+from vit_jax.data.sources.columns import (
     LABELLED,
     NO_CLASS,
-    NONE,
     STATUS,
-    TableOptions,
-    as_written,
-    held_out_rows,
     own_label_column,
-    plain,
-    read_table,
+    read_splits,
     statuses,
 )
-from vit_jax.files import MAX_TABLE_BYTES, local_path, read_text, write_whole
+from vit_jax.data.sources.folder import find_images
+from vit_jax.data.sources.names import folders_below_class, plain, tidy_label
+from vit_jax.data.sources.options import NONE, TableOptions
+from vit_jax.data.sources.table import as_written, read_table
+from vit_jax.files import MAX_TABLE_BYTES, local_path, read_text, relative_path, write_whole
 from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, listed, say
 
 MAX_IMAGES = 200_000  # Their features are kept in memory.
 AUDITED = "audited"
+HELD_OUT = ("val", "test")
 
 
 class Row(NamedTuple):
@@ -57,7 +54,8 @@ class Sheet:
     """The rows by their images' paths. Without a `file` they are only read."""
 
     def __init__(self, source: Path, file: Path | None, table: TableOptions, tags: bool) -> None:
-        self.file, self.tags = file, tags
+        self.file = file
+        self.tags = tags
         self.rows: dict[str, Row] = {}
         self.others: dict[str, dict[str, str]] = {}  # Further columns, such as the split.
         self.classes: list[str] = []
@@ -69,6 +67,11 @@ class Sheet:
             self._read(source)
         else:
             self._read_source(source, table)
+        if file and classes_file(file).exists() and _listed_classes(file) is None:
+            raise InputError(
+                f"{classes_file(file)} is not label's own list of classes, and stays as it is. "
+                "Remove it, or choose another --out."
+            )
         if file and file.exists():
             if not is_sheet(file):
                 raise InputError(
@@ -96,17 +99,16 @@ class Sheet:
         self.tags |= any(re.search("[;|]", name) for name in class_names_of(found))
         if is_tagged := self.tags and source.is_file() and any(class_names_of(found)):
             found = open_source(source, labels="tags", table=table)
-        images, names = joined(found.values()), [n for n, x in found.items() for _ in range(len(x))]
-        paths, labels = (
-            list(map(os.path.normpath, images.ids)),
-            list(map(images.label, range(len(images)))),
-        )
-        # As in training, a few rows without a tag have none. Many have yet to be labelled.
+        images = joined(found.values())
+        names = [split for split, examples in found.items() for _ in range(len(examples))]
+        paths = list(map(os.path.normpath, images.ids))
+        labels = list(map(images.label, range(len(images))))
+        # A few rows without a tag have none. Where there are many, they have yet to be labelled.
         blank = Row("", NO_CLASS) if is_tagged and 2 * labels.count("") < len(labels) else Row()
         self.rows = {
             p: Row(x, LABELLED) if x else blank for p, x in zip(paths, labels, strict=True)
         }
-        self.held_out = {p for p, x in zip(paths, names, strict=True) if x in ("val", "test")}
+        self.held_out = {p for p, x in zip(paths, names, strict=True) if x in HELD_OUT}
         columns = {"split": np.array(names)} if UNSPLIT not in found else {}
         if table.group == "auto" and any(folders_below_class(images)):
             # Training finds these by the class in a path, which a new label would no longer match.
@@ -122,12 +124,11 @@ class Sheet:
             )
 
     def _read(self, file: Path) -> None:
-        """Its rows go before the source's, and stay even if their images are gone."""
-        stamp, table = file_stamp(file), read_table(file)
-        paths, label = (
-            [as_written(file, x) for x in table.columns[table.path]],
-            own_label_column(table),
-        )
+        """Reads a sheet. Its rows replace the source's, and stay even if their images are gone."""
+        stamp = file_stamp(file)
+        table = read_table(file)
+        paths = [as_written(file, name) for name in table.columns[table.path]]
+        label = own_label_column(table)
         audited = [table.columns[n] for n in table.known((AUDITED,))] or [[""] * len(paths)]
         rows = map(Row, map(tidy_label, table.columns[label]), statuses(table), audited[0])
         self.rows |= dict(zip(paths, rows, strict=True))
@@ -136,11 +137,12 @@ class Sheet:
             cells = self.others.setdefault(table.header[n] or f"column {n + 1}", {})
             cells.update(zip(paths, table.columns[n], strict=True))
         with contextlib.suppress(InputError):  # Training will refuse such splits.
-            self.held_out |= set(itertools.compress(paths, held_out_rows(table)))
+            _, splits = read_splits(table, TableOptions())
+            self.held_out |= {
+                x for x, split in zip(paths, splits, strict=True) if split in HELD_OUT
+            }
         self.tags |= plain(table.header[label]) == "tags"
-        with contextlib.suppress(InputError, ValueError, TypeError):  # It only adds empty classes.
-            names = json.loads(read_text(classes_file(file), MAX_TABLE_BYTES))
-            self.classes = [name for name in map(tidy_label, names) if name]
+        self.classes = _listed_classes(file) or self.classes
         self._stamp = stamp if file == self.file else None
 
     def _note_classes(self) -> None:
@@ -195,12 +197,13 @@ class Sheet:
             self._stamp = file_stamp(self.file)
         for path in changes:
             self._replaced.setdefault(path, set()).add(self.rows[path])
-        self.rows, self.classes = rows, classes
+        self.rows = rows
+        self.classes = classes
 
     def _cell(self, path: str) -> str:
         if path not in self._cells:
             assert self.file
-            name = os.path.relpath(path, self.file.parent).replace(os.sep, "/")
+            name = relative_path(path, self.file.parent).replace(os.sep, "/")
             self._cells[path] = as_cell(
                 name if name[0].isalnum() or name[0] == "." else f"./{name}"
             )
@@ -208,15 +211,24 @@ class Sheet:
 
 
 def is_sheet(file: Path) -> bool:
-    """Whether it has our column, even if a spreadsheet has put a title above the header."""
+    """Says whether a file has our column, even if a title stands above the header."""
     with contextlib.suppress(OSError), open(file, encoding="utf-8", errors="replace") as text:
         return plain(STATUS) in map(plain, re.split(r"[,;\t\n]", text.read(2**12)))
     return False
 
 
 def classes_file(file: Path) -> Path:
-    """It keeps the classes' order, and those that have no image yet."""
+    """Returns the file that keeps the classes' order, and the classes with no image yet."""
     return file.with_name(f".{file.name}.classes")
+
+
+def _listed_classes(file: Path) -> list[str] | None:
+    """Reads a sheet's `classes_file`. Returns None if that is missing, or is something else."""
+    with contextlib.suppress(InputError, ValueError, TypeError):
+        names = json.loads(read_text(classes_file(file), MAX_TABLE_BYTES))
+        if isinstance(names, list):
+            return [name for name in map(tidy_label, names) if name]
+    return None
 
 
 def checked_file(out: str | Path) -> Path:

@@ -8,7 +8,7 @@ from vit_jax.data.examples import Examples, Source
 from vit_jax.data.sampling import hold_out
 
 
-def open_digits() -> Source:
+def open_digits(argument: str = "", archive: str = "") -> Source:
     """Opens the digits. A fixed, stratified fifth of them is the test split."""
     from sklearn.datasets import load_digits
 

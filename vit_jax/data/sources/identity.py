@@ -1,12 +1,14 @@
-"""Identifies large files by their content, so that a copy on another disk finds what is cached."""
+"""Identifies a source by its content, so that a copy on another disk finds what is cached."""
 
+import dataclasses
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from vit_jax.cache import file_checksums
+from vit_jax.cache import digest, file_checksums
+from vit_jax.data.examples import Examples
 from vit_jax.messages import InputError
 
 MAX_HASHED_BYTES = 2**30  # The files of a larger source are known by samples of their bytes.
@@ -32,3 +34,12 @@ def _hash_of_samples(file: Path, size: int) -> str:
             stream.seek(start)
             total.update(stream.read(SAMPLE_BYTES))
     return total.hexdigest()[:16]
+
+
+def identified(examples: Examples) -> Examples:
+    """Gives examples that have no identity one from their stamps and labels, so a change shows."""
+    if examples.identities:
+        return examples
+    stamps = [(id, examples.stamp(id)) for id in examples.ids]
+    identity = digest(stamps, examples.labels, examples.class_names)
+    return dataclasses.replace(examples, identities=frozenset([identity]))

@@ -1,21 +1,18 @@
-"""Names of splits and of classes, as people type them."""
+"""Names of splits, columns and classes, as people type them."""
 
-import collections
 import os
 import re
 import unicodedata
-from typing import NoReturn
-
-import numpy as np
+from collections.abc import Mapping
+from typing import Any
 
 from vit_jax.data.examples import Examples
+from vit_jax.data.sources.options import SPLIT_NAMES
 from vit_jax.messages import InputError, listed
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
+# The headers of columns that say whose image it is, as `plain` gives them.
+_RELATED = ("patient", "subject", "participant", "person", "lesion", "study", "case", "slide")
+SUBJECTS = (*_RELATED[:2], *(f"{name}id" for name in (*_RELATED, "specimen", "video", "group")))
 _FILLERS = re.compile(r"(data)?(sets?)?|split|seg|im(age|g)s?|pic(ture)?s|photos|files|labels|csv")
 
 
@@ -39,11 +36,36 @@ def splits_among(names: list[str]) -> dict[str, str]:
     }
 
 
+def split_named(text: str) -> str | None:
+    """Returns the split that a cell such as "Validation" names, if it says nothing else."""
+    split, rest = split_and_rest(text)
+    return None if rest else split
+
+
+def require_one_set_each(where: object, splits: Mapping[str, str]) -> None:
+    """Refuses two held-out sets, such as `id_test` and `ood_test`, that would get one score.
+
+    `splits` gives the split that each set's name stands for.
+    """
+    for split in ("val", "test"):
+        names = sorted(name for name in splits if splits[name] == split)
+        if len(names) > 1:
+            raise InputError(
+                f"{where} has several {split} sets, which must be scored apart:{listed(names)}\n"
+                "Keep one there, and move the others out. Each can then be scored with `evaluate "
+                f"--data=PATH`. If they are parts of one set, put them in one folder, {split}/."
+            )
+
+
+def plain(header: str) -> str:
+    """Returns a header in lower case, and without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", header.lower())
+
+
 # Labels as people type them.
 
 
-_JOINERS = "\u200c\u200d"  # Within a word, these are part of Persian and Indic spelling.
-_BLANKS = "\u034f\u115f\u1160\u2800\u3164\ufe00-\ufe0f\uffa0"  # Letters and marks with no shape.
+JOINERS = "\u200c\u200d"  # Within a word, these are part of Persian and Indic spelling.
 MISSING_LABEL = re.compile(r"(?i)#[A-Z/0]+[!?]?|#NV|n/a|<na>|nan|null|\?+|-+|(?-i:NA)")
 
 
@@ -52,74 +74,13 @@ def tidy_label(label: str) -> str:
     seen = "".join(
         c
         for c in label
-        if unicodedata.category(c) not in ("Cf", "Cc") or c in _JOINERS or c.isspace()
+        if unicodedata.category(c) not in ("Cf", "Cc") or c in JOINERS or c.isspace()
     )
-    return unicodedata.normalize("NFC", " ".join(seen.split()).strip(f"{_JOINERS} "))
-
-
-_MASKS = re.compile(r"(?i)(annotation|label|trimap|segmentation\w*|ground.?truth|gt)s?|\w*masks?")
-_IMAGES = re.compile(r"(?i)(jpeg|raw)?.?(image|img|photo|frame)s?")
-MAX_NUMBERED_CLASSES = 10
-
-
-def check_classes(examples: Examples) -> None:
-    """Refuses classes that look like something else: numbers, tags, masks or splits."""
-    names = [name for name in examples.class_names if name]
-    check_spelling(names)
-    if several := [name for name in names if re.search(r"[;|]", name)]:
-        _refuse(f"these look like several tags. Use --config=multi_label:{listed(several, 5)}")
-    if len(names) > MAX_NUMBERED_CLASSES and all(
-        re.fullmatch(r"-?(0|[1-9]\d*)([.,]\d+)?", x) for x in names
-    ):
-        values = sorted(float(name.replace(",", ".")) for name in names)
-        is_counted = values[0] in (0, 1) and all(x.is_integer() for x in values)
-        is_counted &= values[-1] < 1.2 * len(values)
-        if not is_counted or np.median(np.bincount(examples.labels[examples.labels >= 0])) < 5:
-            _refuse(
-                f"the {len(names)} classes look like measured numbers. Use --config=regression."
-            )
-    beside_images = any(map(_IMAGES.fullmatch, names))
-    for name in filter(_MASKS.fullmatch, names):
-        if beside_images or not re.fullmatch(
-            r"(?i)labels?|\w*masks?", name
-        ):  # These may be classes.
-            _refuse(
-                f"{name} looks like a folder of masks or annotations, and not like a class. "
-                "For masks, use --config=segmentation."
-            )
-    inner: dict[int, set[str]] = collections.defaultdict(set)
-    for row, folders in enumerate(folders_below_class(examples) if examples.are_files else ()):
-        inner[examples.labels[row]] |= {name for name in folders[:1] if not re.search(r"\d", name)}
-    if len(inner) > 1 and len(shared := set.intersection(*inner.values())) > 1:
-        _refuse(
-            f"{' and '.join(names[:2])} hold the same folders ({', '.join(sorted(shared)[:3])}), "
-            "which look like the real classes. If the outer ones are splits, name them train, val "
-            "and test."
-        )
-
-
-def check_spelling(names: list[str]) -> None:
-    """Refuses names of classes or tags that look like typing slips, or like missing labels."""
-    alike = collections.defaultdict(list)
-    for name in names:
-        bare = re.sub(rf"[\s_{_JOINERS}{_BLANKS}]|(?<=\w)-(?=\w)", "", tidy_label(name))
-        bare = unicodedata.normalize("NFKC", bare).casefold().removesuffix(".")
-        alike[re.sub(r"^(\d+)\.0+$", r"\1", bare)].append(name)
-    if groups := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
-        _refuse(f"these look like one name. Spell them alike:{listed(groups, 10)}")
-    if blanks := [name for name in names if MISSING_LABEL.fullmatch(name)]:
-        _refuse(f"these look like a missing label. Fill them in, or remove them:{listed(blanks)}")
-
-
-def _refuse(problem: str) -> NoReturn:
-    raise InputError(
-        f"In the data, {problem}\nIf the labels are right as they are, add "
-        "--config.data.check_labels=false."
-    )
+    return unicodedata.normalize("NFC", " ".join(seen.split()).strip(f"{JOINERS} "))
 
 
 def folders_below_class(examples: Examples) -> list[list[str]]:
-    """Gives, for each image, the folders of its path that lie below one named as its class."""
+    """Returns, for each image, the folders of its path that lie below one named as its class."""
     depth = os.path.commonpath(examples.ids).count(os.sep) if len(examples) > 1 else 0
     found = []
     for row, path in enumerate(examples.ids):
@@ -127,3 +88,12 @@ def folders_below_class(examples: Examples) -> list[list[str]]:
         label = examples.label(row)
         found.append(folders[folders.index(label) + 1 :] if label in folders else [])
     return found
+
+
+# `splitting.py` still imports the checks of labels from here.
+def __getattr__(name: str) -> Any:
+    if name not in ("check_classes", "check_spelling"):
+        raise AttributeError(name)
+    from vit_jax.data.sources import label_checks
+
+    return getattr(label_checks, name)

@@ -12,26 +12,32 @@ import numpy as np
 from vit_jax.cache import digest
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import UNSPLIT, Source
+from vit_jax.data.sources.cells import IMAGE, as_cells, unclear
 from vit_jax.data.sources.identity import MAX_HASHED_BYTES
-from vit_jax.data.sources.indexed import (
-    Shard,
-    class_names_beside,
+from vit_jax.data.sources.indexed import Shard
+from vit_jax.data.sources.labels import numbered
+from vit_jax.data.sources.names import require_one_set_each, split_and_rest
+from vit_jax.data.sources.options import SPLIT_NAMES, TableOptions
+from vit_jax.data.sources.shards import (
+    ShardWithCells,
+    is_needed,
     shards_by_split,
-    source_of_shards,
-    subject_columns,
-    tags_of_marks,
+    source_of_cells,
 )
-from vit_jax.data.sources.names import SPLIT_NAMES
-from vit_jax.data.sources.table import NONE, TableOptions
-from vit_jax.messages import InputError, cause_of, printable
+from vit_jax.messages import InputError, cause_of
+
+CLASS_NAMES = "class_names"
 
 
 def open_npz(path: Path, kind: str, options: TableOptions) -> Source:
+    """Opens archives. Each array that is as long as the images is a column."""
+    images = options.path_column or "images"
     shards = []
     for file, split in shards_by_split(path, ".npz").items():
         try:
             with np.load(file) as archive:
-                shards += _shards(file, archive, split, class_names_beside(path), kind, options)
+                prefixes = _prefixes(file, archive, images, split)
+                shards += [_shard(file, archive, x, prefixes, images, options) for x in prefixes]
         except InputError:
             raise
         except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
@@ -39,54 +45,72 @@ def open_npz(path: Path, kind: str, options: TableOptions) -> Source:
                 f"{file} is cut short, damaged or holds Python objects ({cause_of(error)}). Save "
                 "it again, as arrays of numbers or text."
             ) from error
-    return source_of_shards(shards, kind)
+    return source_of_cells(path, shards, kind, options, image_header=images, usual_label="labels")
 
 
-def _shards(
+def _prefixes(file: Path, archive: np.lib.npyio.NpzFile, images: str, split: str) -> dict[str, str]:
+    """Returns the split of each prefix that an array of images has, such as `train_`."""
+    starts = [name.removesuffix(images) for name in archive if name.endswith(f"_{images}")]
+    order = [f"{name}_" for name in SPLIT_NAMES]
+    starts.sort(key=lambda start: order.index(start) if start in order else len(order))
+    prefixes = {start: found for start in starts if (found := split_and_rest(start)[0])}
+    require_one_set_each(file, prefixes)
+    if images in archive:
+        prefixes[""] = "train" if prefixes and split == UNSPLIT else split
+    if not prefixes:
+        raise unclear(file, list(archive), f"has no array {images!r}", "path_column")
+    return prefixes
+
+
+def _shard(
     file: Path,
     archive: np.lib.npyio.NpzFile,
-    split: str,
-    names: list[str],
-    kind: str,
+    prefix: str,
+    prefixes: dict[str, str],
+    images: str,
     options: TableOptions,
-) -> list[Shard]:
-    def missing(name: str, key: str) -> InputError:
-        return InputError(
-            printable(f"{file} has no array {name!r}. Its arrays are: {', '.join(archive)}.")
-            + f"\nName another, with --config.data.{key}=NAME."
+) -> ShardWithCells:
+    pixels, member = _mapped(file, archive, prefix + images)
+    if pixels.ndim not in (3, 4):
+        raise InputError(
+            f"{file} has {prefix + images} of shape {pixels.shape}. That must be [images, rows, "
+            "columns] or [images, rows, columns, channels]."
         )
-
-    images, labels = options.path_column or "images", options.label_column or "labels"
-    prefixes = {f"{name}_": x for name, x in SPLIT_NAMES.items()} | {"": split}
-    if not (prefixes := {x: name for x, name in prefixes.items() if x + images in archive}):
-        raise missing(images, "path_column")
-    if len(prefixes) > 1 and UNSPLIT in prefixes.values():
-        prefixes[""] = "train"
-    names = list(map(str, archive["class_names"])) if "class_names" in archive else names
-    shards = []
-    for prefix, split in prefixes.items():
-        pixels, member = _mapped(file, archive, prefix + images)
-        if prefix + labels in archive:
-            found = tags_of_marks(archive[prefix + labels], names, kind, file)
-        elif kind == "optional" or labels == NONE or split == "test":
-            found = [None] * len(pixels)
+    values: dict[str, list[Any]] = {}
+    for name in archive:
+        header = name.removeprefix(prefix)
+        own_prefix = max(filter(name.startswith, prefixes), key=len, default=None)
+        if own_prefix != prefix or header in (images, CLASS_NAMES):
+            continue
+        shape, dtype = _shape_and_dtype(archive, name)
+        is_wanted = is_needed(header, options)
+        if shape[:1] != pixels.shape[:1]:
+            if header == (options.label_column or "labels"):
+                raise InputError(f"{file} has {len(pixels):,} images, and {name} of shape {shape}.")
+        elif len(shape) > 2:
+            values[header] = [IMAGE] * len(pixels)
+        elif is_wanted or (len(shape) == 1 and not dtype.hasobject):
+            values[header] = archive[name].tolist()
         else:
-            raise missing(prefix + labels, "label_column")
-        if pixels.ndim not in (3, 4) or len(found) != len(pixels):
-            raise InputError(
-                f"{file} has {len(found):,} labels, and {prefix + images} of shape {pixels.shape}. "
-                "That must be [images, rows, columns] or [images, rows, columns, channels]."
-            )
-        own = [name.removeprefix(prefix) for name in archive if name.startswith(prefix)]
-        subjects = {
-            f"subject:{x}": archive[prefix + x].astype(str)
-            for x in subject_columns(own, options.group, file)
-        }
-        identity = digest(member.CRC, pixels.shape, pixels.dtype.str, np.array(pixels[0]))[:16]
-        read = functools.partial(_read, pixels)
-        name = f"{file}:{prefix[:-1]}" if prefix else str(file)
-        shards.append(Shard(name, split, identity, read, found, names, subjects))
-    return shards
+            values[header] = [None] * len(pixels)
+
+    class_names = {}
+    if CLASS_NAMES in archive:
+        class_names[options.label_column or "labels"] = numbered(
+            archive[CLASS_NAMES].astype(str).tolist()
+        )
+    identity = digest(member.CRC, pixels.shape, pixels.dtype.str, np.array(pixels[0]))[:16]
+    name = f"{file}:{prefix[:-1]}" if prefix else str(file)
+    shard = Shard(name, prefixes[prefix], identity, functools.partial(_read, pixels))
+    return ShardWithCells(shard, len(pixels), as_cells(values), dict(class_names))
+
+
+def _shape_and_dtype(archive: np.lib.npyio.NpzFile, name: str) -> tuple[tuple[int, ...], np.dtype]:
+    """Reads only an array's header, since the array may be as large as the images."""
+    with archive.zip.open(f"{name}.npy") as stream:  # type: ignore[union-attr]
+        np.lib.format.read_magic(stream)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+    return shape, dtype
 
 
 def _read(pixels: np.ndarray, row: int, reading: DecodeOptions) -> Any:

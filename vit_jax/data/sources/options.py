@@ -1,7 +1,12 @@
-"""The keys that say how to read a source's columns."""
+"""The names of the splits, and the keys that say how to read a source's columns."""
 
 import dataclasses
 
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 NONE = "none"  # As a key's value, it says that the source has no such column.
 FOLDER = "folder"  # As a key's value, it stands for the folder that holds each image.
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from vit_jax.cache import digest
 from vit_jax.data.decoding import hash_of
-from vit_jax.data.sources.names import SPLIT_NAMES
+from vit_jax.data.sources.options import SPLIT_NAMES
 from vit_jax.data.tokenizer import Tokenizer, tidy
 from vit_jax.files import local_path, read_lines
 from vit_jax.messages import InputError, listed, say
@@ -57,12 +57,13 @@ class EncodedPairs:
         return len(self.text)
 
     def __getitem__(self, row: int) -> dict[str, Any]:
-        """A pair's tokens, and the `length` to which a batch with it must be padded."""
+        """Returns a pair's tokens, and the `length` to which a batch with it must be padded."""
         length = self.padded_lengths[row]
         return {"source": self.sources[row], "label": self.targets[row], "length": length}
 
     def take(self, rows: np.ndarray) -> Self:
-        sources, targets = ([side[row] for row in rows] for side in (self.sources, self.targets))
+        sources = [self.sources[row] for row in rows]
+        targets = [self.targets[row] for row in rows]
         return dataclasses.replace(
             self, text=self.text.take(rows), sources=sources, targets=targets
         )
@@ -107,9 +108,8 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
         )
     used = {file for pairs in splits.values() for file in pairs.files}
     tagged = re.compile(rf"(?i)(?!\.)(.*[._-])?({'|'.join(map(re.escape, languages))})([._-].*)?")
-    if left := [
-        f for f in sorted(folder.iterdir()) if tagged.fullmatch(f.name) and str(f) not in used
-    ]:
+    unused = [file for file in sorted(folder.iterdir()) if str(file) not in used]
+    if left := [file for file in unused if tagged.fullmatch(file.name)]:
         say(
             f"Warning: leaving out these. Only unzipped files named like train.{languages[0]}, "
             f"val.{languages[0]} and test.{languages[0]} are read:{listed(left)}"
@@ -118,25 +118,38 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
 
 
 def _read_pair(source: Path, target: Path) -> Pairs:
-    def clean(line: str) -> str:
-        return unicodedata.normalize("NFC", tidy(line))
-
-    sources, targets = (list(map(clean, read_lines(file))) for file in (source, target))
+    sources = _sentences(source)
+    targets = _sentences(target)
     count = min(len(sources), len(targets))
     if any(sources[count:] + targets[count:]):  # Blank lines at the end shift nothing.
         raise InputError(
             f"{source} has {len(sources):,} lines and {target} has {len(targets):,}. "
             "Line N of one must translate line N of the other."
         )
-    pairs = Pairs((str(source), str(target)), [*range(1, count + 1)], sources, targets)
-    if halves := [
-        f"line {row + 1}" for row in range(count) if bool(sources[row]) != bool(targets[row])
-    ]:
-        say(
-            f"Warning: leaving out lines that are empty in only one of {source} and {target}:"
-            f"{listed(halves, 5)}"
+    no_source = [row + 1 for row in range(count) if targets[row] and not sources[row]]
+    no_target = [row + 1 for row in range(count) if sources[row] and not targets[row]]
+    # A stray blank line in one file alone would make that file longer, which is refused above.
+    # With one in each, the lengths agree, and every pair between the two is wrong.
+    if no_source and no_target:
+        lines = [f"{source}, line {line}" for line in no_source[:5]]
+        lines += [f"{target}, line {line}" for line in no_target[:5]]
+        raise InputError(
+            f"Both files have lines that are empty where the other has a sentence:{listed(lines)}\n"
+            "The pairs between them may be out of step. Remove a stray empty line from its own "
+            "file. Where a translation is missing, remove that line from both files."
         )
+    if halves := no_source + no_target:
+        lines = [f"line {line}" for line in halves]
+        say(
+            f"Leaving out lines that are empty in only one of {source} and {target}:"
+            f"{listed(lines, 5)}"
+        )
+    pairs = Pairs((str(source), str(target)), [*range(1, count + 1)], sources, targets)
     return pairs.take([row for row in range(count) if sources[row] and targets[row]])
+
+
+def _sentences(file: Path) -> list[str]:
+    return [unicodedata.normalize("NFC", tidy(line)) for line in read_lines(file)]
 
 
 def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> EncodedPairs:
@@ -181,8 +194,9 @@ SIZES = {"train": 4000, "val": 200, "test": 200}
 
 
 def toy_corpus() -> dict[str, tuple[list[str], list[str]]]:
-    """Each split's sources and targets. No sentence is there twice."""
-    random, words = np.random.RandomState(0), ARTICLES | ADJECTIVES | NOUNS | VERBS
+    """Returns each split's sources and targets. No sentence is there twice."""
+    random = np.random.RandomState(0)
+    words = ARTICLES | ADJECTIVES | NOUNS | VERBS
 
     def phrase() -> list[str]:
         adjectives = random.choice(list(ADJECTIVES), random.randint(3), replace=False)
@@ -190,7 +204,9 @@ def toy_corpus() -> dict[str, tuple[list[str], list[str]]]:
 
     corpus: dict[str, str] = {}
     while len(corpus) < sum(SIZES.values()):
-        subject, verb, thing = phrase(), random.choice(list(VERBS)), phrase()
+        subject = phrase()
+        verb = random.choice(list(VERBS))
+        thing = phrase()
         reordered = [*reversed(subject), *reversed(thing), verb]
         corpus[" ".join([*subject, verb, *thing])] = " ".join(words[word] for word in reordered)
     # Shuffled, since the short sentences run out early.

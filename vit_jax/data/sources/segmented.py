@@ -7,14 +7,16 @@ from pathlib import Path
 
 from vit_jax.data.examples import UNSPLIT, Source, source_of_files
 from vit_jax.data.sources.folder import find_images, is_folder, visible
-from vit_jax.data.sources.names import splits_among
+from vit_jax.data.sources.names import require_one_set_each, splits_among
+from vit_jax.data.sources.options import TableOptions
 from vit_jax.messages import InputError, listed, say_once
 
-_IMAGES, _MASKS = "(?i)images?|imgs?", "(?i)masks?|labels|annotations"
+_IMAGES = "(?i)images?|imgs?"
+_MASKS = "(?i)masks?|labels|annotations"
 
 
-def open_segmented(root: Path) -> Source:
-    """The splits may also lie within the two folders, or there may be none."""
+def open_segmented(root: Path, kind: str, options: TableOptions) -> Source:
+    """Pairs images with masks. The splits may also lie within the two folders, or be absent."""
     folders = [(split, *pair) for split, x in _splits_in(root) if (pair := _pair_in(x))]
     if not folders and (pair := _pair_in(root)):
         images, masks = pair
@@ -35,18 +37,22 @@ def open_segmented(root: Path) -> Source:
 
 def _splits_in(folder: Path) -> list[tuple[str, Path]]:
     names = [entry.name for entry in visible(folder) if is_folder(entry)]
-    return [(split, folder / name) for name, split in splits_among(names).items()]
+    splits = splits_among(names)
+    require_one_set_each(folder, splits)
+    return [(split, folder / name) for name, split in splits.items()]
 
 
 def _pair_in(folder: Path) -> tuple[Path, Path] | None:
     names = [entry.name for entry in visible(folder) if is_folder(entry)]
-    images, masks = ([x for x in names if re.fullmatch(kind, x)] for kind in (_IMAGES, _MASKS))
+    images = [name for name in names if re.fullmatch(_IMAGES, name)]
+    masks = [name for name in names if re.fullmatch(_MASKS, name)]
     masks = [x for x in masks if x.lower().startswith("mask")] or masks
     return (folder / images[0], folder / masks[0]) if len(images) == len(masks) == 1 else None
 
 
 def _matched(image_folder: Path, mask_folder: Path) -> list[tuple[str, str]]:
-    images, masks = _by_stem(image_folder), _by_stem(mask_folder)
+    images = _by_stem(image_folder)
+    masks = _by_stem(mask_folder)
     if missing := [path for stem, path in images.items() if stem not in masks]:
         raise InputError(
             f"These images have no mask of the same name in {mask_folder}:{listed(missing, 10)}\n"

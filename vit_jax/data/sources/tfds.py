@@ -15,7 +15,7 @@ from vit_jax.cache import Arrays, cached_arrays, digest
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import Examples, Source
 from vit_jax.data.sources.identity import identities_of
-from vit_jax.data.sources.names import SPLIT_NAMES
+from vit_jax.data.sources.options import SPLIT_NAMES
 from vit_jax.messages import InputError, progress_bar
 
 _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")

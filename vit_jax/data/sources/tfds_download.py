@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -11,7 +12,8 @@ import filelock
 import jax
 
 from vit_jax.data.sources.tfds import image_and_label, import_tfds
-from vit_jax.messages import InputError, cannot_write, progress_bar, say
+from vit_jax.files import acquire_lock
+from vit_jax.messages import InputError, cannot_write, progress_bar, say, say_once
 from vit_jax.tensorflow import import_tensorflow
 
 STALL_SECONDS = 60.0
@@ -32,12 +34,7 @@ def download(name: str, data_dir: Path, archive: str) -> Path:
     if builder.is_prepared():
         return Path(builder.data_dir)
     try:
-        lock = filelock.FileLock(data_dir / "downloads" / f"{builder.name}.lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            say(f"Waiting for another process, which is getting tfds:{name}.")
-            lock.acquire()
+        lock = _wait_for_lock(data_dir / "downloads" / f"{builder.name}.lock", name)
     except OSError as error:
         raise cannot_write(data_dir, error, "TFDS_DATA_DIR") from error
     try:
@@ -48,11 +45,21 @@ def download(name: str, data_dir: Path, archive: str) -> Path:
     return Path(builder.data_dir)
 
 
+def _wait_for_lock(file: Path, name: str) -> filelock.BaseFileLock:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            return acquire_lock(file)
+        except filelock.Timeout:
+            say_once(f"Waiting for another process, which is getting tfds:{name}.")
+            time.sleep(1)
+
+
 class _RequestRecorder:
     """Takes the place of TFDS's download manager, and notes which URLs a builder asks for."""
 
     def __init__(self) -> None:
-        self.urls: set[str] = set()
+        self.urls: set[object] = set()
 
     def download(self, resources: Any) -> NoReturn:
         self.urls = {getattr(leaf, "url", leaf) for leaf in jax.tree.leaves(resources)}
