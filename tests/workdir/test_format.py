@@ -62,7 +62,7 @@ def with_its_data(number, name, tmp_path):
     return workdir, config, options
 
 
-@pytest.mark.parametrize(("number", "name"), [(1, "folder"), (2, "folder")])
+@pytest.mark.parametrize(("number", "name"), [(1, "folder"), (2, "folder"), (2, "sentences")])
 def test_an_old_run_recovers_what_it_saw_and_keeps_that_when_its_data_goes(
     number, name, tmp_path, monkeypatch
 ):

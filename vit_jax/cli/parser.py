@@ -204,6 +204,8 @@ def _commands(program: str) -> dict[str, _Parser]:
     query.add_argument("--like", metavar="IMAGE")
     query.add_argument("--text", metavar="WORDS", help="for a model that reads text")
     search.add_argument("--top-k", type=_count, default=10, metavar="K", help="default: 10")
+    unreadable = "leave out images that cannot be read"
+    search.add_argument("--skip-unreadable", action="store_true", help=unreadable)
     search.add_argument("--json", action="store_true", help="print a JSON line for each image")
 
     add = command("audit", "Lists wrong labels, duplicates and outliers.", model=False).add_argument

@@ -61,11 +61,6 @@ class Seen:
         return arrays
 
     @classmethod
-    def read(cls, folder: Path) -> "Seen | None":
-        file = folder / SEEN_FILE
-        return cls(*(_memory(read_arrays(file), x) for x in PARTS)) if file.is_file() else None
-
-    @classmethod
     def of_model(cls, folder: Path | None, metadata: Metadata, task: Task) -> "Seen":
         """Reads a stored model's record. An imported model's training images are not known."""
         if not (folder and metadata.config):
