@@ -2,12 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, BinaryIO, Self
 
 import numpy as np
 from PIL import Image
 
+from vit_jax.data.rgb import check_size, to_rgb, upright
 from vit_jax.messages import UnreadableImage
+
+if TYPE_CHECKING:
+    from vit_jax.data.decoding import DecodeOptions
 
 ANY_CHANNELS = -1
 KINDS = {
@@ -104,16 +108,15 @@ class Bands:
 AnyImage = Image.Image | Bands
 
 
-def filled(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
-    """Gives each missing value the mean of the rest of its channel, so that it adds no pattern."""
-    planes = np.atleast_3d(values)
-    missing = np.broadcast_to(missing[..., : planes.shape[2]], planes.shape)
-    if missing.all(axis=(0, 1)).any():
-        raise UnreadableImage("it has no data, since a whole channel is marked as missing")
-    means = planes.mean(axis=(0, 1), dtype=np.float64, where=~missing)
-    if values.dtype.kind != "f":
-        means = means.round()
-    return np.where(missing, means.astype(values.dtype), planes).reshape(values.shape)
+def to_bands(image: Image.Image, reading: "DecodeOptions", stream: BinaryIO | None) -> Bands:
+    """Returns an ordinary image's channels as numbers. For one channel, the image is made grey."""
+    check_size(image)
+    is_deep_grey = image.mode.startswith(("I", "F"))
+    is_colour = reading.channels in (1, 3, ANY_CHANNELS) or image.mode == "P"
+    if is_colour and not is_deep_grey:
+        image = to_rgb(image, reading, stream).convert("L" if reading.channels == 1 else "RGB")
+    array = np.asarray(upright(image))
+    return Bands.of(array, reading.channels, "samples").as_kind(reading.values)
 
 
 def in_false_colour(values: np.ndarray) -> np.ndarray:

@@ -7,13 +7,15 @@ refuses the file, unless the user gives the depth.
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image
 
-from vit_jax.data.bands import filled
 from vit_jax.messages import UnreadableImage
+
+if TYPE_CHECKING:
+    from vit_jax.data.decoding import DecodeOptions
 
 MAX_CAMERA_BITS = 14
 _HOW_TO_SAY = (
@@ -48,16 +50,19 @@ def _even(bits: int) -> int:
 def in_8_bits(
     image: Image.Image,
     stream: BinaryIO | None,
-    bit_depth: int,
-    check_depth: bool,
-    missing: np.ndarray | None,
+    reading: "DecodeOptions | None",
+    fill: Callable[[np.ndarray], np.ndarray] | None,
     upright: Callable[[Image.Image], Image.Image],
-) -> tuple[Image.Image, int]:
-    """Returns the image upright and in 8 bits, with the bits in use if its depth is unknown."""
+) -> tuple[Image.Image, dict[str, int]]:
+    """Returns the image upright and in 8 bits, and its `info`.
+
+    If the depth is unknown, the info's "used_bits" is how many bits the values need.
+    """
+    bit_depth = reading.bit_depth if reading else 0
     depth = _depth_of(image, stream, bit_depth)
     is_grey = image.mode.startswith(("I", "F"))
     has_32_bits = image.mode == "I" and image.format != "PPM" and depth == Depth()
-    needs_low_bytes = depth.is_known or depth.bits < 16 or missing is not None
+    needs_low_bytes = depth.is_known or depth.bits < 16 or fill is not None
     low_bytes = _low_bytes(image, stream) if needs_low_bytes else None
     if image.format == "PPM" and not is_grey and bit_depth > 8:
         _set_white(image, 2**bit_depth - 1)
@@ -71,8 +76,8 @@ def in_8_bits(
             values = (
                 values[..., :3].astype(np.uint16) << 8 | np.asarray(upright(low_bytes))[..., :3]
             )
-        if missing is not None:
-            values = filled(values, missing)
+        if fill:
+            values = fill(values)
         peak = values.max()
         if has_32_bits and 0 < peak <= 255:
             raise UnreadableImage(
@@ -81,15 +86,15 @@ def in_8_bits(
         image = _scaled(image, values, depth)
 
     if depth.is_known or not peak:  # Black is black at any depth.
-        return image, 0
+        return image, {}
     used_bits = max(8, int(peak).bit_length())
-    if check_depth and is_unclear(used_bits):
+    if reading and reading.check_depth and is_unclear(used_bits):
         raise UnreadableImage(
             f"it uses only {used_bits} of its 16 bits, and does not say which value is white. Give "
             f"the camera's depth, as in {_HOW_TO_SAY.format(_even(used_bits))}, or 16 if the image "
             "is really that dark"
         )
-    return image, used_bits
+    return image, {"used_bits": used_bits}
 
 
 def _scaled(image: Image.Image, values: np.ndarray, depth: Depth) -> Image.Image:

@@ -8,7 +8,7 @@ import dataclasses
 import importlib.util
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -18,6 +18,10 @@ from vit_jax.data.bands import AnyImage
 from vit_jax.data.colour_profiles import in_srgb
 from vit_jax.data.decoding import Needed
 from vit_jax.data.preprocessing import Preprocessing
+from vit_jax.data.resizing import resized
+
+if TYPE_CHECKING:
+    from vit_jax.data.image_split import ImageSplit
 
 # The fast resizer has no wheel for Linux on Arm.
 simd: Any = importlib.util.find_spec("cykooz_resizer") and importlib.import_module("cykooz_resizer")
@@ -92,14 +96,30 @@ class RandomCrop:
 
         def cut(whole: Image.Image) -> np.ndarray:
             is_padded = fit.resize == "pad"
-            part = whole.crop(corners) if is_padded else _resized(whole, corners, fit)
+            part = whole.crop(corners) if is_padded else _resized_box(whole, corners, fit)
             if profile:
                 part = in_srgb(part, profile)
             if is_padded:
-                part = fit.resized(part)
+                part = resized(part, fit)
             return np.asarray(part)[: fit.size[0], : fit.size[1]]
 
         return cut(image) if isinstance(image, Image.Image) else image.by_channel(cut)
+
+    def example(self, split: "ImageSplit", row: int, draws: Draws, fitted: bool) -> dict[str, Any]:
+        """Returns an example with random `crops`. Unless `fitted`, `pixels` is the first crop."""
+        pixels = None
+        if fitted:
+            whole = split[row]
+            row = whole["row"]  # A split that is not scanned may give another row's example.
+            pixels = whole["pixels"]
+        reading = dataclasses.replace(split.examples.reading, needed=self.needs(draws))
+        row, image = split.open(row, reading)
+        crops = [self.cut(image, each) for each in draws]
+        example = split.example(row, crops[0] if pixels is None else pixels)
+        example["crops"] = crops
+        if split.examples.dense:
+            example["part"] = self.part(image, draws[0])
+        return example
 
     def shows_more_than(self, sizes: np.ndarray) -> bool:
         """Says whether images of these sizes, [images, 2], have more than `fit` keeps of them."""
@@ -114,7 +134,7 @@ class RandomCrop:
         return bool(is_cut or (self.least_area < 1 and (is_shrunk or self.uniform != "area")))
 
 
-def _resized(image: Image.Image, corners: tuple[int, ...], fit: Preprocessing) -> Image.Image:
+def _resized_box(image: Image.Image, corners: tuple[int, ...], fit: Preprocessing) -> Image.Image:
     """Resizes a box as Pillow does, to within a level, with a library that takes half the time."""
     left, top, right, bottom = corners
     size = fit.size[::-1]

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from vit_jax.cache import digest, file_checksums
-from vit_jax.data.decoding import DECODER, DecodeOptions  # noqa: F401
+from vit_jax.data.decoding import DecodeOptions
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.scan import cached_scan
-from vit_jax.data.summaries import THUMBNAIL, UNREADABLE, bit_depth_of, content_hashes, summaries  # noqa: F401
 from vit_jax.data.threads import in_parallel
 from vit_jax.messages import InputError, UnreadableImage, listed, say
 
@@ -37,27 +36,15 @@ class ImageSplit:
     def __getitem__(self, row: int) -> dict[str, Any]:
         """Returns the example, with its image as `pixels` of the model's size."""
         if self.array is not None:
-            return self._example(row, self.array[row])
+            return self.example(row, self.array[row])
         row, image = self.open(row, self.examples.reading)
-        return self._example(row, self.preprocessing.fit(image))
+        return self.example(row, self.preprocessing.fit(image))
 
     def cropped(self, row: int, draws: "Draws", crop: "RandomCrop", fitted: bool) -> dict[str, Any]:
         """Returns the example with random `crops`. Unless `fitted`, `pixels` is the first crop."""
-        pixels = None
-        if fitted:
-            example = self[row]
-            row = example["row"]  # A split that is not scanned may give another row's example.
-            pixels = example["pixels"]
-        reading = dataclasses.replace(self.examples.reading, needed=crop.needs(draws))
-        row, image = self.open(row, reading)
-        crops = [crop.cut(image, each) for each in draws]
-        example = self._example(row, crops[0] if pixels is None else pixels)
-        example["crops"] = crops
-        if self.examples.dense:
-            example["part"] = crop.part(image, draws[0])
-        return example
+        return crop.example(self, row, draws, fitted)
 
-    def _example(self, row: int, pixels: np.ndarray) -> dict[str, Any]:
+    def example(self, row: int, pixels: np.ndarray) -> dict[str, Any]:
         return {
             "id": self.examples.ids[row],
             "row": int(row),

@@ -1,22 +1,54 @@
 """JPEGs: decoding no more of one than is needed, and repairing one that lacks its end marker."""
 
+import dataclasses
 import io
 import math
 import re
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from PIL import Image
 
+from vit_jax.data.bands import AnyImage, to_bands
+from vit_jax.data.rgb import check_size, orientation_of, to_rgb
+
 if TYPE_CHECKING:
-    from vit_jax.data.decoding import Needed
+    from vit_jax.data.decoding import DecodeOptions, Needed
 
 LARGE_PIXELS = 2**21  # A larger JPEG is decoded at a half, a quarter or an eighth of its size.
 SPARE_DETAIL = 1.4  # The decoder keeps this many times the wanted side, for the model's resizing.
 _END_MARKER = b"\xff\xd9"
 
 
-def choose_scale(image: Image.Image, side: int) -> bool:
+def read_jpeg(data: bytes, reading: "DecodeOptions") -> AnyImage:
+    """Decodes a JPEG. An RGB result's `info` has what the hashes in `decoding.py` need."""
+    try:
+        return _decode(data, reading)
+    except OSError:
+        if repaired := _with_end_marker(data):
+            return _decode(repaired, reading)
+        raise
+
+
+def _decode(data: bytes, reading: "DecodeOptions") -> AnyImage:
+    stream = io.BytesIO(data)
+    image = Image.open(stream, formats=["JPEG"])
+    header_bytes = stream.tell()  # Pillow has read up to the compressed pixels.
+    check_size(image)
+    if reading.channels:
+        return to_bands(image, reading, None)
+    if reading.needed:
+        rgb = _decode_part(image, data, reading.needed)
+    else:
+        needs_eighth = _choose_scale(image, reading.side)
+        rgb = to_rgb(image)
+        if needs_eighth:
+            smallest = dataclasses.replace(reading, side=1)
+            rgb.info["to_hash"] = lambda: _decode(data, smallest)
+    rgb.info["jpeg"] = data[header_bytes:]
+    return rgb
+
+
+def _choose_scale(image: Image.Image, side: int) -> bool:
     """Has a large JPEG decoded at the smallest scale that leaves enough pixels for `side`.
 
     Returns whether hashing the image needs a second decoding, at an eighth of its size.
@@ -29,18 +61,13 @@ def choose_scale(image: Image.Image, side: int) -> bool:
     return side != 1 and image.width > eighth
 
 
-def decode_part(
-    image: Image.Image,
-    data: bytes,
-    orientation: int,
-    needed: "Needed",
-    to_rgb: Callable[[Image.Image], Image.Image],
-) -> Image.Image:
+def _decode_part(image: Image.Image, data: bytes, needed: "Needed") -> Image.Image:
     """Decodes only down to the last row that is needed, and at the smallest scale that will do.
 
     The result's `info` has the `whole_size`, the `scale`, and any colour `profile` still to apply.
     """
     width, height = image.size
+    orientation = orientation_of(image)
     is_on_its_side = 5 <= orientation <= 8
     whole_size = (height, width) if is_on_its_side else (width, height)
     scale, last_row = needed(whole_size)
@@ -69,7 +96,7 @@ def _with_height(data: bytes, size: tuple[int, int], rows: int) -> bytes:
     return data[: offset + 5] + rows.to_bytes(2) + data[offset + 7 :]
 
 
-def with_end_marker(data: bytes) -> bytes | None:
+def _with_end_marker(data: bytes) -> bytes | None:
     """Adds the end marker to a JPEG that lacks it, or returns None if any pixel is missing too.
 
     The check puts different filler bytes before the marker. If no pixel is missing, the decoder

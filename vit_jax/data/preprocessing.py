@@ -6,14 +6,12 @@ from typing import TYPE_CHECKING, Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped, UInt8
-from PIL import Image, ImageOps
+from PIL import Image
 
 from vit_jax.data.decoding import DecodeOptions, decoded
 
 if TYPE_CHECKING:
     from vit_jax.data.bands import AnyImage
-
-MAX_OVERHANG = 8  # An image up to this many times as long as its crop is scaled whole.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,51 +82,13 @@ class Preprocessing:
         rows, columns = self.size
         if isinstance(image, Image.Image) and (self.values or image.mode != "RGB"):
             image = decoded(image, DecodeOptions(**self.reading))  # Such as grey, or transparent.
+        if image.size == (columns, rows) and self.crop_fraction == 1 and not any(self.trim):
+            return np.asarray(image) if isinstance(image, Image.Image) else image.values
+        from vit_jax.data.resizing import resized
+
         if isinstance(image, Image.Image):
-            return np.asarray(self.resized(image))[:rows, :columns]
-        if image.size == (columns, rows) and self.crop_fraction == 1:
-            return image.values
-        return image.by_channel(self.resized)[:rows, :columns]
-
-    def resized(self, image: Image.Image) -> Image.Image:
-        """Crops, pads or squashes an image to the model's size, before any `trim` is cut off."""
-        rows = self.size[0] + self.trim[0]
-        columns = self.size[1] + self.trim[1]
-        if image.size == (columns, rows) and self.crop_fraction == 1:
-            return image
-        method = Image.Resampling[self.interpolation.upper()]
-        if self.resize == "pad":
-            scale = min(columns / image.width, rows / image.height)
-            inner = [max(1, round(side * scale)) for side in image.size]
-            return ImageOps.pad(image.resize(inner, method), (columns, rows))
-
-        width, height = self._scaled_size(image, rows, columns)
-        to_pixels = round if self.rounding == "timm" else int
-        left = to_pixels((width - columns) / 2)
-        top = to_pixels((height - rows) / 2)
-        if max(width / columns, height / rows) <= MAX_OVERHANG:
-            whole = image.resize((width, height), method)
-            return whole.crop((left, top, left + columns, top + rows))
-        # Only the middle of a long strip is scaled, which rounds differently but needs no memory.
-        x_scale = image.width / width
-        y_scale = image.height / height
-        right = min((left + columns) * x_scale, image.width)
-        bottom = min((top + rows) * y_scale, image.height)
-        return image.resize((columns, rows), method, (left * x_scale, top * y_scale, right, bottom))
-
-    def _scaled_size(self, image: Image.Image, rows: int, columns: int) -> tuple[int, int]:
-        """Returns the width and height before the crop, rounded as the weights' library does."""
-        is_timm = self.rounding == "timm"
-        slack = 0 if is_timm else 1e-6
-        width = int(columns / self.crop_fraction + slack)
-        height = int(rows / self.crop_fraction + slack)
-        if self.resize == "squash":
-            return width, height
-        if is_timm and width != height:
-            ratio = min(image.width / width, image.height / height)
-            return round(image.width / ratio), round(image.height / ratio)
-        scale = max(width / image.width, height / image.height)
-        return int(image.width * scale + 1e-6), int(image.height * scale + 1e-6)
+            return np.asarray(resized(image, self))[:rows, :columns]
+        return image.by_channel(lambda plane: resized(plane, self))[:rows, :columns]
 
     def normalize(
         self, pixels: Shaped[Array, "batch rows columns channels"]

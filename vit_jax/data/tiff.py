@@ -6,20 +6,44 @@ the value that the tag GDAL_NODATA names, or if it is 0 in a mask page.
 
 import dataclasses
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 import tifffile
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from vit_jax.data.bands import ANY_CHANNELS, Bands, filled
+from vit_jax.data.bands import ANY_CHANNELS, AnyImage, Bands
+from vit_jax.data.rgb import check_size, is_deep, orientation_of, to_rgb
 from vit_jax.messages import UnreadableImage
+
+if TYPE_CHECKING:
+    from vit_jax.data.decoding import DecodeOptions
 
 MAX_VALUES = 2**29  # In one image: 2 GiB as floats.
 GDAL_NODATA = 42113
 
 
-def read_bands(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
+def read_tiff(stream: BinaryIO, reading: "DecodeOptions") -> AnyImage:
+    """Decodes a TIFF as `Bands` if `reading` asks for channels, and otherwise as RGB."""
+    if reading.channels:
+        return _read_bands(stream, reading.channels, reading.first_page).as_kind(reading.values)
+    image: Any = _open_as_colour(stream, reading.first_page)
+    check_size(image)
+    may_have_missing = GDAL_NODATA in image.tag_v2 or image.is_animated
+    is_as_stored = orientation_of(image) == 1  # Pillow turns the image, but would not turn a mask.
+    missing = _missing_in_first_page(stream) if may_have_missing and is_as_stored else None
+    if missing is None:
+        return to_rgb(image, reading, stream)
+    if is_deep(image):
+        return to_rgb(image, reading, stream, lambda values: _filled(values, missing))
+    as_stored = to_rgb(image)
+    whole_pixels = np.all(missing, axis=-1)[..., None]
+    result = Image.fromarray(_filled(np.asarray(as_stored), whole_pixels))
+    result.info["to_hash"] = lambda: as_stored
+    return result
+
+
+def _read_bands(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
     """Reads every sample of every image page, with the missing values filled in."""
     with _opened(stream) as file:
         if sum(series.size for series in file.series) > MAX_VALUES:
@@ -28,7 +52,7 @@ def read_bands(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
         missing = _missing_values(file, array)
     if missing is None:
         return Bands.of(array, channels, layout)
-    bands = Bands.of(filled(array, missing), channels, layout)
+    bands = Bands.of(_filled(array, missing), channels, layout)
     return dataclasses.replace(bands, stored=array)
 
 
@@ -64,12 +88,12 @@ def _channels_last(part: Any) -> np.ndarray:
     return array.reshape(*array.shape[:2], -1)
 
 
-def open_as_colour(stream: BinaryIO, first_page: bool) -> Image.Image:
+def _open_as_colour(stream: BinaryIO, first_page: bool) -> Image.Image:
     """Opens a TIFF in Pillow. Unless `first_page`, refuses one with more than Pillow shows."""
     try:
         image: Any = Image.open(stream, formats=["TIFF"])
     except UnidentifiedImageError:
-        count = read_bands(stream, ANY_CHANNELS, first_page=False).values.shape[2]
+        count = _read_bands(stream, ANY_CHANNELS, first_page=False).values.shape[2]
         raise UnreadableImage(f"its {count} channel(s) are not RGB") from None
     if first_page:
         return image
@@ -123,17 +147,16 @@ def missing_pixels(path: str | Path) -> np.ndarray | None:
     return np.asarray(missing.all(axis=-1))
 
 
-def missing_in(image: Any, stream: BinaryIO) -> np.ndarray | None:
-    """Returns which values of a TIFF that Pillow has opened are missing, or None if none is."""
-    may_have_some = GDAL_NODATA in image.tag_v2 or image.is_animated
-    return _missing_in_first_page(stream) if may_have_some and image.tell() == 0 else None
-
-
-def filled_image(image: Image.Image, missing: np.ndarray) -> Image.Image:
-    """Fills in the missing pixels of an 8-bit image."""
-    colours = np.asarray(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-    result = Image.fromarray(filled(colours, missing.all(axis=-1, keepdims=True)))
-    return result.convert("L") if image.mode == "L" else result
+def _filled(values: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Gives each missing value the mean of the rest of its channel, so that it adds no pattern."""
+    planes = np.atleast_3d(values)
+    missing = np.broadcast_to(missing[..., : planes.shape[2]], planes.shape)
+    if missing.all(axis=(0, 1)).any():
+        raise UnreadableImage("it has no data, since a whole channel is marked as missing")
+    means = planes.mean(axis=(0, 1), dtype=np.float64, where=~missing)
+    if values.dtype.kind != "f":
+        means = means.round()
+    return np.where(missing, means.astype(values.dtype), planes).reshape(values.shape)
 
 
 def _missing_in_first_page(stream: BinaryIO) -> np.ndarray | None:

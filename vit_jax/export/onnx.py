@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.bands import KINDS
-from vit_jax.data.decoding import BACKGROUND
 from vit_jax.data.neighbours import unit
+from vit_jax.data.rgb import BACKGROUND
 from vit_jax.data.sampling import sample
 from vit_jax.data.sources import open_source
 from vit_jax.data.sources.table import NONE, TableOptions
