@@ -13,27 +13,19 @@ MAX_MATRIX_CLASSES = 20
 
 def run_evaluate(arguments: argparse.Namespace) -> None:
     model = named_model(arguments)
-    images = isinstance(model, Classifier)
-    options: dict[str, Any] = table_options_of(arguments)
-    if images and arguments.beam:
-        raise InputError("--beam is for translation models. Leave it out.")
-    if images:
-        options |= {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
-    elif unused := sorted(options.keys() - {"same_subjects"}):
-        raise InputError(f"--{unused[0].replace('_', '-')} is for tables of images. Leave it out.")
-    elif arguments.beam:
-        options["beam"] = arguments.beam
-    scores = model.evaluate(arguments.data, arguments.split, **options)
+    reads_images = isinstance(model, Classifier)
+    scores = model.evaluate(arguments.data, arguments.split, **_options(arguments, reads_images))
     if arguments.json:
-        return print(json.dumps(scores))
+        print(json.dumps(scores))
+        return
     if scores.get("trained_on"):
         print("The model was trained on these examples, so this says nothing about new ones.")
     if scores.get("out_of_fold"):
         print("Each image was scored by a head that was trained without it (out of fold).")
     if {"accuracy", "accuracy_interval", "per_class"} <= scores.keys():
         _print_classification(scores)
-    elif images:
-        print(f"{scores['split']}: {_numbers(scores)}, {scores['examples']:,} examples")
+    elif reads_images:
+        print(f"{scores['split']}: {', '.join(_named_scores(scores))}, {_examples(scores)}")
         if "worst_images" in scores:
             _print_masks(scores)
         if {"mean_average_precision", "per_class"} <= scores.keys():
@@ -46,47 +38,75 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         )
 
 
-def _numbers(scores: dict[str, Any]) -> str:
-    shown = [name for name, value in scores.items() if isinstance(value, float)]
-    pairs = (f"{name.replace('_', ' ')} {as_text(name, scores[name])}" for name in shown)
-    return ", ".join(map(printable, pairs))
+def _options(arguments: argparse.Namespace, reads_images: bool) -> dict[str, Any]:
+    """Returns the keywords for `model.evaluate`, and refuses flags for another kind of model."""
+    options: dict[str, Any] = table_options_of(arguments)
+    if reads_images:
+        if arguments.beam:
+            raise InputError("--beam is for translation models. Leave it out.")
+        return options | {"top_k": arguments.top_k, "skip_unreadable": arguments.skip_unreadable}
+    unused = sorted(options.keys() - {"same_subjects"})
+    if unused:
+        raise InputError(f"--{unused[0].replace('_', '-')} is for tables of images. Leave it out.")
+    if arguments.beam:
+        options["beam"] = arguments.beam
+    return options
+
+
+def _named_scores(scores: dict[str, Any], but: tuple[str, ...] = ()) -> list[str]:
+    """Returns each score as its name and its value. Counts and details are not scores."""
+    return [
+        printable(f"{name.replace('_', ' ')} {as_text(name, value)}")
+        for name, value in scores.items()
+        if isinstance(value, float) and name not in but
+    ]
+
+
+def _examples(scores: dict[str, Any]) -> str:
+    return f"{scores['examples']:,} examples"
 
 
 def _print_classification(scores: dict[str, Any]) -> None:
-    usual = ("accuracy", "top_k_accuracy", "knn_accuracy")
-    others = _numbers({name: value for name, value in scores.items() if name not in usual})
-    print(
-        f"{scores['split']}: accuracy {scores['accuracy']:.2%}, "
-        f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}, "
-        f"{others}{', ' if others else ''}{scores['examples']:,} examples"
-    )
+    headline = [
+        f"accuracy {scores['accuracy']:.2%}",
+        f"top-{scores['top_k']} {scores['top_k_accuracy']:.2%}",
+        *_named_scores(scores, but=("accuracy", "top_k_accuracy", "knn_accuracy")),
+        _examples(scores),
+    ]
+    print(f"{scores['split']}: {', '.join(headline)}")
     low, high = scores["accuracy_interval"]
-    counted = (
-        f", counting {scores['groups']:,} groups" if scores["groups"] < scores["examples"] else ""
-    )
+    has_groups = scores["groups"] < scores["examples"]
+    counted = f", counting {scores['groups']:,} groups" if has_groups else ""
     print(f"The accuracy's 95% interval is {low:.2%} to {high:.2%}{counted}.")
     if "voters" in scores:
         print(f"With no head, each image's nearest among {scores['voters']:,} others vote on it.")
     _print_classes(scores)
-
-    names = [printable(name) for name in scores["per_class"]]
-    if len(names) <= MAX_MATRIX_CLASSES:
-        width = len(str(max(map(max, scores["confusion"])))) + 2
-        print("\nConfusion: a row for each true class, a column for each predicted one")
-        print("".join(f"{number:{width}}" for number in range(len(names))))
-        for number, (name, row) in enumerate(zip(names, scores["confusion"], strict=True)):
-            print("".join(f"{count:{width}}" for count in row) + f"  | {number}: {name}")
-    else:
-        print("\nThe confusion matrix is too wide to print. It is in the output of --json.")
+    _print_confusion(scores)
     _print_mistakes(scores, "Worst mistakes: the true class got the least probability")
 
 
+def _print_confusion(scores: dict[str, Any]) -> None:
+    names = [printable(name) for name in scores["per_class"]]
+    if len(names) > MAX_MATRIX_CLASSES:
+        print("\nThe confusion matrix is too wide to print. It is in the output of --json.")
+        return
+    largest = max(max(row) for row in scores["confusion"])
+    width = len(str(largest)) + 2
+    print("\nConfusion: a row for each true class, a column for each predicted one")
+    print("".join(f"{number:{width}}" for number in range(len(names))))
+    for number, (name, row) in enumerate(zip(names, scores["confusion"], strict=True)):
+        counts = "".join(f"{count:{width}}" for count in row)
+        print(f"{counts}  | {number}: {name}")
+
+
 def _print_classes(scores: dict[str, Any]) -> None:
-    ranked = "mean_average_precision" in scores
-    print("\nprecision  recall      F1" + ("      AP" if ranked else "") + "  examples  class")
+    has_tags = "mean_average_precision" in scores
+    average_precision = "      AP" if has_tags else ""
+    print(f"\nprecision  recall      F1{average_precision}  examples  class")
     for name, row in scores["per_class"].items():
         cells = f"{row['precision']:9.1%} {row['recall']:7.1%} {row['f1']:7.1%}"
-        cells += f" {row['average_precision']:7.1%}" if ranked else ""
+        if has_tags:
+            cells += f" {row['average_precision']:7.1%}"
         print(f"{cells} {row['examples']:9,}  {printable(name)}")
 
 
