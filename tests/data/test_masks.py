@@ -105,11 +105,15 @@ def test_a_doubtful_mask_is_named(images, legend, cause, tmp_path):
         studied(tmp_path, images, legend)
 
 
-def test_a_lossy_or_missing_mask_is_named(tmp_path):
+def test_a_missing_mask_is_named(tmp_path):
     for name in ("images/a.jpg", "images/b.jpg", "masks/a.jpg"):
         save(grey(0, 128, 255), tmp_path / "train" / name)
     with pytest.raises(InputError, match=r"no mask(?s:.*)b\.jpg"):
         open_source(tmp_path, labels="masks")
+
+
+def test_a_lossy_mask_is_named(tmp_path):
+    save(grey(0, 128, 255), tmp_path / "train/masks/a.jpg")
     with pytest.raises(InputError, match=r"a\.jpg cannot be used: it is saved with loss"):
         Segmentation().study([str(tmp_path / "train/masks/a.jpg")])
 

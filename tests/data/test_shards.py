@@ -130,6 +130,9 @@ def test_what_a_shard_lacks_is_named(colours, tmp_path):
     for name, lacking in (("a.parquet", "labels"), ("a.tar", "KEY.cls"), ("a.npz", "labels")):
         with pytest.raises(InputError, match=f"{name} has no.*{lacking}"):
             open_source(tmp_path / name)
+
+
+def test_a_missing_shard_is_named(colours, tmp_path):
     root = write_source("parquet", colours, tmp_path / "data")
     (tmp_path / "data/data/train-00001-of-00002.parquet").unlink()
     with pytest.raises(InputError, match="number 1 is not"):

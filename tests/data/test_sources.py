@@ -75,13 +75,17 @@ def test_splits_with_longer_names(tmp_path, names):
     assert counts(splits_of(tmp_path)) == {"train": [2, 2, 2], "test": [1, 1, 1]}
 
 
-def test_flat_splits_point_to_their_table_and_classes_may_sound_like_splits(tmp_path):
+def test_classes_may_sound_like_splits(tmp_path):
     write_colours(tmp_path, 2, classes=["blue", "red"])
-    (tmp_path / "train.csv").touch()
     for old, new in (("blue", "bullet train"), ("red", "test tube")):
         (tmp_path / old).rename(tmp_path / new)
     assert splits_of(tmp_path)["train"].class_names == ["bullet train", "test tube"]
-    for old, new in (("bullet train", "train"), ("test tube", "test")):
+
+
+def test_flat_splits_point_to_their_table(tmp_path):
+    write_colours(tmp_path, 2, classes=["blue", "red"])
+    (tmp_path / "train.csv").touch()
+    for old, new in (("blue", "train"), ("red", "test")):
         (tmp_path / old).rename(tmp_path / new)
     with pytest.raises(InputError, match=r"its table as the source:\n.*train\.csv"):
         splits_of(tmp_path)
@@ -135,13 +139,19 @@ def test_labels_that_look_like_something_else_are_refused(colours, tmp_path, lab
     assert prepare(tiny_config(table, {"task": task, "data.check_labels": False})).task.names
 
 
-def test_one_class_no_classes_and_an_unknown_class_are_explained(tmp_path):
+def test_a_folder_with_no_classes_is_explained(tmp_path):
     with pytest.raises(InputError, match="no images in class folders"):
         splits_of(tmp_path)
+
+
+def test_a_single_class_is_explained(tmp_path):
     write_colours(tmp_path / "train", 2, classes=["red"])
     with pytest.raises(InputError, match="all of one class, 'red'"):
         splits_of(tmp_path)
-    write_colours(tmp_path / "train", 2, classes=["blue"])
+
+
+def test_a_class_that_train_lacks_is_explained(tmp_path):
+    write_colours(tmp_path / "train", 2, classes=["blue", "red"])
     write_colours(tmp_path / "test", 2, classes=["green"])
     with pytest.raises(InputError, match=r"test split has classes .*\n  green"):
         splits_of(tmp_path)
@@ -182,10 +192,13 @@ def test_no_two_seeds_or_epochs_share_an_order():
     assert len({tuple(sampler.rows(epoch)) for sampler in samplers for epoch in range(3)}) == 9
 
 
-def test_repeats_and_balance():
+def test_repeats_of_an_example_are_no_neighbours():
     rows = Sampler(np.zeros(120, int), 12, seed=0, repeats=3).rows(0)
     assert np.unique(rows, return_counts=True)[1].tolist() == [3] * 4
     assert (rows[::2] != rows[1::2]).all()  # Neighbours are what Mixup blends.
+
+
+def test_balancing_draws_a_rare_class_as_often_as_a_common_one():
     labels = np.repeat([0, 1], [1900, 100])
     assert labels[Sampler(labels, 2000, 0, balance=True).rows(0)].mean() == pytest.approx(
         0.5, abs=0.04

@@ -99,13 +99,16 @@ def test_an_unclear_table_is_refused_with_the_key_that_settles_it(
     assert read(tmp_path, text, kind, **{key: value})["all"][0] == ("a", labels)
 
 
-def test_a_tag_may_be_called_target_but_a_column_that_denies_tags_must_be_named(tmp_path):
+def test_a_tag_may_be_called_target(tmp_path):
     assert read(tmp_path, "path,bow,target\na,1,1", "tags") == {"all": [("a", "bow;target")]}
+
+
+def test_a_column_that_denies_tags_must_be_named(tmp_path):
     with pytest.raises(InputError, match="present may say whether"):
         read(tmp_path, "path,label,present\na,hat,1\na,scarf,0", "tags")
 
 
-def test_a_table_in_each_split_and_a_workbook(tmp_path):
+def test_a_table_in_each_split(tmp_path):
     for split in ("train", "valid"):
         (tmp_path / split).mkdir()
         (tmp_path / split / "_classes.csv").write_text("filename, hat, scarf\na.jpg, 1, 1\n")
@@ -113,6 +116,9 @@ def test_a_table_in_each_split_and_a_workbook(tmp_path):
     assert {name: x.label(0) for name, x in source.items()} == dict.fromkeys(
         ("train", "val"), "hat;scarf"
     )
+
+
+def test_a_workbook_is_refused(tmp_path):
     (tmp_path / "labels.xlsx").touch()
     with pytest.raises(InputError, match="Save it as CSV"):
         open_source(str(tmp_path / "labels.xlsx"))

@@ -106,15 +106,18 @@ def test_two_first_runs_at_once_download_once(host):
     assert host.starts == [0]
 
 
-def test_features_are_checked_before_any_download_and_configs_know_their_files(
-    tmp_path, cut_network
-):
+def test_features_are_checked_before_any_download(tmp_path, cut_network):
     cut_network()
     tfds = tfds_download.import_tfds()
     with pytest.raises(InputError, match="one image and one class label"):
         tfds_download.download("imdb_reviews", tmp_path, "")
     places = tfds.builder("places365_small", data_dir=tmp_path)
     assert tfds_download.image_and_label(places.info) == ("image", "label")
+
+
+def test_a_config_asks_only_for_its_own_files(tmp_path, cut_network):
+    cut_network()
+    tfds = tfds_download.import_tfds()
     files = tfds_download._files_of(tfds.builder("imagenette/160px-v2", data_dir=tmp_path))
     assert [info.filename for info in files.values()] == ["imagenette2-160.tgz"]
 

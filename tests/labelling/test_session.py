@@ -76,14 +76,20 @@ def test_every_action_is_in_the_file_and_can_be_undone(session, tmp_path):
     assert snapshot(tmp_path / "images") == images
 
 
-def test_other_tabs_programs_and_restarts_lose_nothing(session, model, tmp_path):
+def test_an_undo_keeps_a_later_change(session):
     first = session.label([0, 1], "blue")
     session.label([1], "red")
     session.undo(first)
     assert stored(session)[:2] == [("", ""), ("red", "labelled")]
+
+
+def test_a_second_session_cannot_open_the_same_file(session, model, tmp_path):
     with pytest.raises(InputError, match="Another label has"):
         vit_jax.Labelling(tmp_path / "images", session.sheet.file, model)
 
+
+def test_a_spreadsheets_edits_survive_an_action_and_a_restart(session, model, tmp_path):
+    session.label([1], "red")
     file = session.sheet.file  # As a spreadsheet saves it, with a typed label and a new column.
     text = (
         file.read_text()
@@ -120,7 +126,7 @@ def test_a_name_that_training_would_refuse_is_refused_at_once(session, name):
         session.add_class(name)
 
 
-def test_odd_names_come_back_and_a_users_table_is_never_written(model, tmp_path):
+def test_odd_names_come_back(model, tmp_path):
     names = ["=cmd.png", ' a, "b".png', "é;-x.png", "<b>.png"]
     for name in [*names, "line\nbreak.png"]:
         save(scene(0), tmp_path / name)
@@ -132,6 +138,10 @@ def test_odd_names_come_back_and_a_users_table_is_never_written(model, tmp_path)
         session.mark([session.paths.index(str(tmp_path / names[1]))], "none")
     tags = ["golden retriever", "", "+x;golden retriever", "+x;golden retriever"]
     assert labels_in(tmp_path / "a.csv", "tags") == dict(zip(names, tags, strict=True))
+
+
+def test_a_users_table_is_never_written(model, tmp_path):
+    save(scene(0), tmp_path / "<b>.png")
     (theirs := tmp_path / "b.csv").write_text("path,label\n<b>.png,cat\n")
     with pytest.raises(InputError, match="stays as it is"):
         vit_jax.Labelling(theirs, theirs, model)
@@ -218,7 +228,7 @@ def test_a_spreadsheet_that_was_opened_earlier_erases_no_label(session):
     assert [label for label, _ in stored(session)[:3]] == ["red", "red", "green"]
 
 
-def test_subjects_stay_together_under_a_new_name_and_tags_are_read_as_in_training(model, tmp_path):
+def test_subjects_stay_together_under_a_new_name(model, tmp_path):
     for number in range(48):
         save(scene(number), tmp_path / f"images/{'ab'[number // 24]}/p{number // 2}/{number}.png")
     with vit_jax.Labelling(tmp_path / "images", tmp_path / "a.csv", model) as session:
@@ -226,7 +236,9 @@ def test_subjects_stay_together_under_a_new_name_and_tags_are_read_as_in_trainin
     train = splits_of(tiny_config(tmp_path / "a.csv"), cross_validation=True)["train"]
     assert len(set(train.columns["group"])) == 24
 
-    rows = zip(session.paths, ["cat|dog", "cat", ""], strict=False)
+
+def test_tags_are_read_as_in_training(model, colours, tmp_path):
+    rows = zip(sorted(colours.rglob("*.png")), ["cat|dog", "cat", ""], strict=False)
     (tmp_path / "b.csv").write_text("path,tags\n" + "".join(f"{p},{x}\n" for p, x in rows))
     vit_jax.Labelling(tmp_path / "b.csv", tmp_path / "c.csv", model).close()
     assert labels_in(tmp_path / "c.csv", "tags") == labels_in(tmp_path / "b.csv", "tags")
@@ -234,7 +246,8 @@ def test_subjects_stay_together_under_a_new_name_and_tags_are_read_as_in_trainin
 
 def test_the_head_learns_from_no_held_out_label(session):
     list(session.compute_features())
-    session.label([0], "blue"), session.label([29], "red")
+    session.label([0], "blue")
+    session.label([29], "red")
     assert session.summary()["suggestions"]
     header, *lines = session.sheet.file.read_text().splitlines()
     marked = [f"{line},{n == 29}" for n, line in enumerate(lines)]

@@ -16,7 +16,7 @@ from vit_jax.messages import InputError, UnreadableImage, progress_bar
 IGNORED = -1  # The index of a pixel that has no label.
 COLOUR = 1 << 24  # Marks a value as a colour, 0xRRGGBB, and not an index or a grey level.
 MAX_CLASSES = 255
-MAX_UNNAMED_INDEX = 199  # Above it, values are more likely a blurred edge than classes.
+MAX_UNNAMED_INDEX = 199  # Higher values are more likely a blurred edge than classes.
 LEVEL_GAP = 10  # Values that are all this far apart are grey levels, and not indices.
 
 # Each class's name, and its value in the masks, which is None where the classes count from 0.
@@ -57,8 +57,9 @@ def read_values(path: str, by_colour: bool) -> tuple[np.ndarray, np.ndarray | No
             image: Image.Image = Image.open(file, formats=formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            is_lossy = image.format in ("JPEG", "MPO", "AVIF", "HEIF") or b"VP8 " in start
-            if is_lossy or "jpeg" in str(image.info.get("compression")):
+            is_lossy_webp = b"VP8 " in start
+            is_lossy_tiff = "jpeg" in str(image.info.get("compression"))
+            if image.format in ("JPEG", "MPO", "AVIF", "HEIF") or is_lossy_webp or is_lossy_tiff:
                 raise UnreadableImage("it is saved with loss, which blurs its classes; use PNG")
             image = upright(image)
     except UnreadableImage as error:
@@ -88,7 +89,7 @@ class Survey:
     """What the training masks hold."""
 
     pixels: collections.Counter[int]  # By value.
-    files: dict[int, str]  # The first that has each value.
+    files: dict[int, str]  # The first mask that has each value.
     sizes: np.ndarray  # [masks, 2]: their rows and columns.
     palette: dict[int, int]  # Each index's colour, if the masks have a palette.
 
@@ -116,8 +117,10 @@ def classes_of(survey: Survey, legend: Legend, ignore: int) -> tuple[list[str], 
     values = sorted(survey.pixels.keys() - {ignore})
     given = [value for _, value in legend if value is not None]
     if has_colours(legend):
-        indices = dict(enumerate(range(len(names)))) | {x: n for n, x in enumerate(given)}
-        indices |= dict.fromkeys(given[ignore : ignore + 1] if ignore >= 0 else (), IGNORED)
+        indices = {index: index for index in range(len(names))}
+        indices |= {colour: index for index, colour in enumerate(given)}
+        if 0 <= ignore < len(given):
+            indices[given[ignore]] = IGNORED
     elif values and values[-1] >= COLOUR:
         raise InputError(
             f"The mask {survey.files[values[-1]]} is in colour. Put a classes.txt at the top of "
@@ -138,11 +141,13 @@ def classes_of(survey: Survey, legend: Legend, ignore: int) -> tuple[list[str], 
         ignore = 255 if ignore < 0 else ignore
         count = max((x + 1 for x in values if x != ignore and x <= MAX_UNNAMED_INDEX), default=0)
         names = names or list(map(str, range(count)))
-        indices = dict(enumerate(range(len(names))))
-    indices |= {ignore: IGNORED} if ignore >= 0 else {}
+        indices = {index: index for index in range(len(names))}
+    if ignore >= 0:
+        indices[ignore] = IGNORED
     for value in survey.pixels.keys() - indices.keys():
         raise _unknown(survey.files[value], value, len(names))
-    if not 2 <= len({indices[x] for x in survey.pixels} - {IGNORED}) <= len(names) <= MAX_CLASSES:
+    present = {indices[value] for value in survey.pixels} - {IGNORED}
+    if len(present) < 2 or len(names) > MAX_CLASSES:
         raise InputError(f"The training masks must have from 2 to {MAX_CLASSES} classes.")
     return names, indices
 
@@ -159,8 +164,8 @@ def read_mask(path: str, indices: dict[int, int], palette: dict[int, int]) -> np
     """Returns each pixel's class, or IGNORED."""
     values, colours = read_values(path, by_colour=max(indices) >= COLOUR)
     known = np.array(sorted(indices))
-    places = np.searchsorted(known, values).clip(max=len(known) - 1)
-    if len(unknown := values[known[places] != values]):
+    positions = np.searchsorted(known, values).clip(max=len(known) - 1)
+    if len(unknown := values[known[positions] != values]):
         raise _unknown(path, int(unknown[0]), max(indices.values()) + 1)
     if colours is not None:
         used = [value for value in np.unique(values).tolist() if value < len(colours)]
@@ -169,16 +174,17 @@ def read_mask(path: str, indices: dict[int, int], palette: dict[int, int]) -> np
                 f"The mask {path} has another palette than the other masks, so its indices may "
                 "mean other classes. Give each class's colour in classes.txt."
             )
-    return np.array([indices[x] for x in known], np.int16)[places]
+    return np.array([indices[x] for x in known], np.int16)[positions]
 
 
 def _unknown(path: str, value: int, count: int) -> InputError:
-    shown = f"colour #{value ^ COLOUR:06x}" if value >= COLOUR else f"value {value}"
-    hint = (
-        ""
-        if value >= COLOUR
-        else f' If it means "no label", add --config.data.ignore_index={value}.'
-    )
+    """Makes the error for a value in a mask that stands for no class."""
+    if value >= COLOUR:
+        shown = f"colour #{value ^ COLOUR:06x}"
+        hint = ""
+    else:
+        shown = f"value {value}"
+        hint = f' If it means "no label", add --config.data.ignore_index={value}.'
     return InputError(
         f"The mask {path} has the {shown}, which is none of the {count} classes.{hint} If it is a "
         "class, name it in classes.txt. If the mask was resized with blending, make it again."

@@ -19,7 +19,7 @@ _MAX_PIECE_CHARACTERS = 16
 
 
 def tidy(line: str) -> str:
-    """Gives the sentence with single spaces between its words, and none around them."""
+    """Returns the sentence with single spaces between its words, and none around them."""
     return line if len(line) > MAX_LINE_CHARACTERS else " ".join(line.split())
 
 
@@ -30,11 +30,12 @@ class Tokenizer:
 
     @classmethod
     def learn(cls, sentences: Iterable[str], vocab_size: int, max_length: int) -> Self:
-        """The vocabulary is smaller than `vocab_size` if the text runs out of pieces."""
+        """Learns a vocabulary of `vocab_size`, or a smaller one if the text has fewer pieces."""
+        file = io.BytesIO()
         try:
             sentencepiece.SentencePieceTrainer.train(
                 sentence_iterator=iter(sentences),
-                model_writer=(file := io.BytesIO()),
+                model_writer=file,
                 model_type="bpe",
                 vocab_size=vocab_size,
                 hard_vocab_limit=False,
@@ -66,7 +67,7 @@ class Tokenizer:
         return self._processor.vocab_size()
 
     def encode(self, sentence: str) -> list[int] | None:
-        """The tokens and <eos>, or None past the limit. A character never seen is <unk>."""
+        """Returns the tokens and <eos>, or None past the limit. An unseen character is <unk>."""
         sentence = tidy(sentence)
         if len(sentence) > self.max_length * _MAX_PIECE_CHARACTERS:
             return None
@@ -82,6 +83,7 @@ class Tokenizer:
 
 
 def padded(sentences: Sequence[Sequence[int]], length: int) -> np.ndarray:
+    """Returns [sentences, length], with <pad> after each sentence's tokens."""
     array = np.full((len(sentences), length), PAD, np.int32)
     for row, tokens in zip(array, sentences, strict=True):
         row[: len(tokens)] = tokens

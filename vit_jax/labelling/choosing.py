@@ -17,50 +17,54 @@ from sklearn.cluster import KMeans
 from vit_jax.data.neighbours import nearest, unit
 
 RIDGE = 0.2  # For features of unit length.
-MAX_FITTED = 8000  # Labels. More would take the head over a second, and teach it little.
+MAX_FITTED = 8000  # More labels would take the head over a second, and teach it little.
 MAX_CLUSTERED = 4000
-TYPICAL_FIRST = 20  # Labels, before which the head chooses nothing.
-CANDIDATES = 5  # Uncertain images, for each that is chosen among them.
-LEAST_TO_ESTIMATE = 100  # Labels. With 40, the estimate was up to 27 points off.
+TYPICAL_FIRST = 20  # So many typical images are labelled before the head chooses any.
+CANDIDATES = 5  # For each image to choose, so many uncertain ones are considered.
+LEAST_TO_ESTIMATE = 100  # With 40 labels, the estimated accuracy was up to 27 points off.
 
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """Ridge regression on targets of 0 and 1. It and its left-out errors have closed forms."""
+    """Ridge regression on targets of 0 and 1, with leave-one-out scores in closed form."""
 
     scores: np.ndarray  # [images, classes]
     tags: bool
-    targets: np.ndarray  # Of the labelled images,
-    left_out: np.ndarray  # and each one's scores by a head that never saw it.
+    targets: np.ndarray  # [labelled images, classes]
+    left_out: np.ndarray  # Each labelled image's scores from a head that never saw it.
 
     @classmethod
     def fit(cls, features: np.ndarray, rows: np.ndarray, targets: np.ndarray, tags: bool) -> Self:
-        """`targets` are [rows, classes], and True where the user said so."""
-        if len(rows) > MAX_FITTED:  # The rarest classes are kept whole.
-            weights = 1 / np.maximum((targets * targets.sum(axis=0)).max(axis=1), 1)
-            kept = np.random.default_rng(0).choice(
-                len(rows), MAX_FITTED, False, weights / weights.sum()
-            )
-            rows, targets = rows[kept], targets[kept]
-        mean, prior = features[rows].mean(axis=0), targets.mean(axis=0, dtype=np.float32)
-        x, y = features[rows] - mean, targets - prior
+        """Fits a head. `targets` are [rows, classes], True for the user's labels."""
+        if len(rows) > MAX_FITTED:  # A sample is fitted, which favours the rare classes.
+            class_sizes = (targets * targets.sum(axis=0)).max(axis=1)
+            rarity = 1 / np.maximum(class_sizes, 1)
+            random = np.random.default_rng(0)
+            kept = random.choice(len(rows), MAX_FITTED, replace=False, p=rarity / rarity.sum())
+            rows = rows[kept]
+            targets = targets[kept]
+        mean = features[rows].mean(axis=0)
+        prior = targets.mean(axis=0, dtype=np.float32)
+        x = features[rows] - mean
+        y = targets - prior
         solved = x @ linalg.inv(x.T @ x + RIDGE * np.eye(x.shape[1], dtype=np.float32))
         weights = solved.T @ y
         # Leaving a row out multiplies its residual by 1 / (1 - its leverage).
         leverage = (solved * x).sum(axis=1, keepdims=True) + 1 / len(x)
         left_out = targets - (y - x @ weights) / np.maximum(1 - leverage, 1e-6)
-        return cls(features @ weights + (prior - mean @ weights), tags, targets, left_out)
+        bias = prior - mean @ weights
+        return cls(features @ weights + bias, tags, targets, left_out)
 
     @property
     def guesses(self) -> np.ndarray:
-        """[images, classes]: True for each image's class, or for each of its tags."""
+        """Returns [images, classes], with True for each image's class or for each of its tags."""
         if self.tags:
             return self.scores >= 0.5
         return np.arange(self.scores.shape[1]) == self.scores.argmax(axis=1)[:, None]
 
     @functools.cached_property
     def margins(self) -> np.ndarray:
-        """How far each image is from getting another answer."""
+        """Returns how far each image is from getting another answer."""
         if self.tags:
             return np.abs(self.scores - 0.5).min(axis=1)
         return np.diff(np.partition(self.scores, -2, axis=1)[:, -2:])[:, 0]
@@ -68,9 +72,9 @@ class Head:
     def expected_accuracy(self, rows: np.ndarray) -> float | None:
         """Estimates the fraction of these images' suggestions that are right.
 
-        The labelled images were chosen for being hard, so their own accuracy is far too low. But
-        they show what a score is worth as a probability, and these images' scores are known. One
-        temperature turns the one into the other (Guo et al. 2017, arXiv:1706.04599).
+        The labelled images were chosen for being hard, so their own accuracy is far too low. They
+        are used only to fit a temperature, which turns scores into probabilities (Guo et al. 2017,
+        arXiv:1706.04599). The estimate is the mean probability of the suggestions.
         """
         if len(self.targets) < LEAST_TO_ESTIMATE or not len(rows):
             return None
@@ -97,28 +101,33 @@ def next_rows(
     if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.scores.shape[1]):
         return _typical(features, blank, done, count)
     unsure = blank[np.argsort(head.margins[blank], kind="stable")[: CANDIDATES * count]]
-    return unsure[_nearest_to(_centres(features[unsure], count)[0], features[unsure])]
+    centres, _ = _centres(features[unsure], count)
+    return unsure[_nearest_to(centres, features[unsure])]
 
 
 def _typical(features: np.ndarray, blank: np.ndarray, done: np.ndarray, count: int) -> np.ndarray:
-    """Takes the middles of the largest clusters that have no label yet."""
+    """Returns the rows at the centres of the largest clusters that have no label yet."""
     most = max(MAX_CLUSTERED, 2 * count)
     some = np.random.default_rng(0).permutation(blank)[:most]
-    centres, sizes = _centres(features[some], min(count + min(len(done), 200), len(some)))
+    clusters = count + min(len(done), 200)  # Some of the clusters have a label already.
+    centres, sizes = _centres(features[some], min(clusters, len(some)))
     if len(done):
         sizes[nearest(features[done], unit(centres), 1)[1]] = 0
-    return some[_nearest_to(centres[np.argsort(-sizes, kind="stable")[:count]], features[some])]
+    largest = np.argsort(-sizes, kind="stable")[:count]
+    return some[_nearest_to(centres[largest], features[some])]
 
 
 def _centres(features: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the centres and the sizes of k-means' clusters."""
     with warnings.catch_warnings(action="ignore"):  # Copies may leave fewer clusters.
         found = KMeans(count, n_init=1, max_iter=25, random_state=0).fit(features)
     return found.cluster_centers_, np.bincount(found.labels_, minlength=count)
 
 
 def _nearest_to(centres: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Gives each centre a row of its own."""
-    cosines, rows = unit(centres) @ features.T, []
+    """Returns the row that is nearest to each centre, and no row twice."""
+    cosines = unit(centres) @ features.T
+    rows = []
     for each in cosines:
         rows.append(int(each.argmax()))
         cosines[:, rows[-1]] = -np.inf

@@ -1,6 +1,6 @@
 """Labelling as an object: images by number, their labels, and a head that learns as they come.
 
-The page of `label` is built on this alone. Its methods may be called from several threads.
+The page of `label` uses only `Labelling`, whose methods may be called from several threads.
 """
 
 import collections
@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import itertools
 import os
 import re
 import secrets
@@ -37,13 +38,19 @@ from vit_jax.labelling.choosing import Head, next_rows
 from vit_jax.labelling.sheet import Row, Sheet, checked_file
 from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, printable, progress_bar
 
-MAX_NAME, MAX_CLASSES, MAX_NEXT, MAX_UNDOS = 100, 1000, 2000, 200
-LEAST_TO_CHOOSE = 200
+MAX_NAME = 100  # Characters in a class's name.
+MAX_CLASSES = 1000
+MAX_NEXT = 2000  # Images that `next` can be asked for.
+MAX_UNDOS = 200
+LEAST_TO_CHOOSE = 200  # Images whose features must be known before any is chosen for labelling.
+FIRST_CHUNK = 32
 CHUNK_SECONDS = 5  # Features come in chunks, which double until one takes this long.
 
 
 @dataclasses.dataclass(frozen=True)
 class _Action:
+    """One change, with what `undo` needs to take it back."""
+
     before: dict[str, Row]
     after: dict[str, Row]
     classes_before: list[str]
@@ -52,13 +59,21 @@ class _Action:
 
 @dataclasses.dataclass(frozen=True)
 class _Learned:
-    head: Head | None
+    """What the labels so far have taught."""
+
+    head: Head | None  # None until there are two different labels.
     suggestions: np.ndarray  # For each image, as text. None where there is none.
     blank: np.ndarray  # The images that have features, and no label.
-    done: np.ndarray
+    done: np.ndarray  # The images that the head learned from.
+
+
+def _tags(row: Row) -> set[str]:
+    return set(row.label.split(";")) - {""}
 
 
 def _locked(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a method hold the lock, and first take in any edits of the file of labels."""
+
     @functools.wraps(method)
     def run(self: "Labelling", *args: Any, **kwargs: Any) -> Any:
         with self._lock:
@@ -69,9 +84,10 @@ def _locked(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Labelling:
-    """`docs/python.md` lists its public names. Each change is in `out` before its method returns.
+    """Labels a source's images. Each change is in the file `out` before its method returns.
 
     `model` gives the features, by default DINOv2-S. `table` are keys such as `label_column`.
+    `docs/python.md` lists the public names.
     """
 
     def __init__(
@@ -99,7 +115,7 @@ class Labelling:
         self._top = os.sep  # The folder of all the images. There is none across Windows drives.
         with contextlib.suppress(ValueError):
             self._top = os.path.commonpath([os.path.dirname(path) for path in self.paths])
-        self.version = 0  # It goes up with every change, to labels or to features.
+        self.version = 0  # Counts the changes to labels and to features.
         self.unreadable: dict[int, str] = {}
         self._features = np.zeros((len(self.paths), 0), np.float32)
         self._has_features = np.zeros(len(self.paths), bool)
@@ -124,66 +140,74 @@ class Labelling:
         return judge_of(self._given_model, LoadOptions(), "label")
 
     def compute_features(self) -> Iterator[int]:
-        """Computes those that are missing, and yields how many images it has got through.
+        """Computes the missing features in chunks, and yields the size of each chunk.
 
         The order is random, so that what is known at any time is a fair sample.
         """
-        order, size = np.random.default_rng(0).permutation(len(self.paths)), 32
-        order = order[~self._has_features[order] & ~np.isin(order, list(self.unreadable))]
-        while len(rows := order[:size]):
-            started, order = time.monotonic(), order[size:]
-            numbers = {self.paths[row]: row for row in rows.tolist()}
-            with self._device:
-                split, problems = readable(self.model, Examples.of_files(list(numbers)))
-                found = unit(self.model.runner.cached(split, "")) if len(split) else None
-            with self._lock:
-                if found is not None:
-                    if not self._features.size:
-                        self._features = np.zeros((len(self.paths), found.shape[1]), np.float32)
-                    read = [numbers[path] for path in split.examples.ids]
-                    self._features[read], self._has_features[read] = found, True
-                self.unreadable |= {numbers[path]: why for path, why in problems.items()}
-                self.version += 1
-            size *= 1 + (time.monotonic() - started < CHUNK_SECONDS)
-            yield len(rows)
+        order = np.random.default_rng(0).permutation(len(self.paths))
+        waiting = order[~self._has_features[order] & ~np.isin(order, list(self.unreadable))]
+        size = FIRST_CHUNK
+        while len(waiting):
+            chunk = waiting[:size]
+            waiting = waiting[size:]
+            started = time.monotonic()
+            self._compute_chunk(chunk.tolist())
+            if time.monotonic() - started < CHUNK_SECONDS:
+                size *= 2
+            yield len(chunk)
+
+    def _compute_chunk(self, chunk: list[int]) -> None:
+        numbers = {self.paths[number]: number for number in chunk}
+        with self._device:
+            split, problems = readable(self.model, Examples.of_files(list(numbers)))
+            features = unit(self.model.runner.cached(split, "")) if len(split) else None
+        with self._lock:
+            if features is not None:
+                if not self._features.size:
+                    self._features = np.zeros((len(self.paths), features.shape[1]), np.float32)
+                read = [numbers[path] for path in split.examples.ids]
+                self._features[read] = features
+                self._has_features[read] = True
+            self.unreadable |= {numbers[path]: cause for path, cause in problems.items()}
+            self.version += 1
 
     @property
     def _learned(self) -> _Learned:
         if not self._learned_at or self._learned_at[0] != self.version:
-            with threadpool_limits(1):  # Beside the model, more threads would only wait.
+            with threadpool_limits(1):  # The model may be using the other cores.
                 self._learned_at = self.version, self._learn()
         return self._learned_at[1]
 
     def _learn(self) -> _Learned:
-        """The head learns from the user's labels alone, and from none in a val or a test split."""
-        rows, tags = [self.sheet.rows[path] for path in self.paths], self.sheet.tags
+        """Fits the head to the user's own labels, but for those in a val or a test split."""
+        rows = [self.sheet.rows[path] for path in self.paths]
         status = np.array([row.status for row in rows])
-        trains = [path not in self.sheet.held_out for path in self.paths]
+        is_users = np.isin(status, (LABELLED, NO_CLASS))
+        is_train = [path not in self.sheet.held_out for path in self.paths]
         blank = np.flatnonzero(self._has_features & (status == ""))
-        done = np.flatnonzero(self._has_features & np.isin(status, (LABELLED, NO_CLASS)) & trains)
-        # "None of these" is a class like any other, called "". Among tags it is having none.
-        given = [set(rows[n].label.split(";")) - ({""} if tags else set()) for n in done]
-        names, suggestions = sorted(set().union(*given)), np.full(len(rows), None)
+        done = np.flatnonzero(self._has_features & is_users & is_train)
+        suggestions = np.full(len(rows), None)
         if len({rows[n].label for n in done}) < 2:
             return _Learned(None, suggestions, blank, done)
-        numbers, targets = (
-            {x: n for n, x in enumerate(names)},
-            np.zeros((len(done), len(names)), bool),
-        )
-        for row, each in zip(targets, given, strict=True):
-            row[[numbers[name] for name in each]] = True
-        head = Head.fit(self._features, done, targets, tags)
-        guesses = list(map(bytes, head.guesses[blank]))
-        texts = {
-            x: ";".join(n for n, has in zip(names, x, strict=True) if has) for x in set(guesses)
-        }
-        suggestions[blank] = [texts[x] for x in guesses]
+
+        # "None of these" is a class like any other, called "". Among tags it means having none.
+        given = [_tags(rows[n]) if self.sheet.tags else {rows[n].label} for n in done]
+        names = sorted(set().union(*given))
+        index = {name: number for number, name in enumerate(names)}
+        targets = np.zeros((len(done), len(names)), bool)
+        for target, own_names in zip(targets, given, strict=True):
+            target[[index[name] for name in own_names]] = True
+        head = Head.fit(self._features, done, targets, self.sheet.tags)
+
+        guesses = list(map(bytes, head.guesses[blank]))  # As bytes, a row can be a dict's key.
+        texts = {guess: ";".join(itertools.compress(names, guess)) for guess in set(guesses)}
+        suggestions[blank] = [texts[guess] for guess in guesses]
         return _Learned(head, suggestions, blank, done)
 
     # What there is to see. Images are known by their numbers, which index `paths`.
 
     def next(self, count: int) -> list[dict[str, Any]]:
-        """Gives what `label --next --json` prints. It computes every image's features first."""
+        """Computes every image's features, and returns what `label --next --json` prints."""
         if not 0 < count <= MAX_NEXT:
             raise InputError(f"--next={count} must be from 1 to {MAX_NEXT:,}.")
         options: Any = {"desc": "Features", "unit": " images", "leave": False, "delay": 3}
@@ -195,7 +219,7 @@ class Labelling:
 
     @_locked
     def worth_labelling(self, count: int) -> list[int]:
-        """Chooses among the images whose features are known by now, once those are enough."""
+        """Chooses images to label next. Returns none until enough features are known."""
         if self._has_features.sum() + len(self.unreadable) < min(LEAST_TO_CHOOSE, len(self.paths)):
             return []
         found = self._learned
@@ -204,6 +228,8 @@ class Labelling:
 
     @_locked
     def having(self, label: str | None = None, status: str | None = None) -> list[int]:
+        """Lists the images that have this label and this status."""
+
         def fits(row: Row) -> bool:
             has_label = label is None or (label in row.label.split(";") and row.status != REMOVED)
             return has_label and status in (None, row.status)
@@ -218,7 +244,7 @@ class Labelling:
         return rows[np.argsort(-found.head.margins[rows])].tolist() if found.head else []
 
     def search(self, *, like: int | None = None, text: str = "") -> list[int]:
-        """Orders the images by how like one of them, or some words, they are."""
+        """Sorts the images by their similarity to the image `like`, or to a text."""
         if like is None:
             with self._device:
                 query = self.model.require_text_tower("A search by text").embed([text])[0]
@@ -239,22 +265,24 @@ class Labelling:
         ]
 
     def thumbnail(self, number: int, side: int) -> bytes:
-        """Gives a JPEG of the image as a viewer shows it, with no side longer than this."""
+        """Returns a JPEG of the image as a viewer shows it, with no side longer than `side`."""
         image = read_image(self.paths[self._checked([number])[0]], DecodeOptions(side=side))
         image.thumbnail((side, side))
-        image.save(file := io.BytesIO(), "JPEG", quality=90, subsampling=0)
+        file = io.BytesIO()
+        image.save(file, "JPEG", quality=90, subsampling=0)
         return file.getvalue()
 
     @_locked
     def summary(self) -> dict[str, Any]:
-        found, statuses, sizes = (
-            self._learned,
-            collections.Counter[str](),
-            collections.Counter[str](),
-        )
-        for row, count in collections.Counter(map(self.sheet.rows.__getitem__, self.paths)).items():
+        """Returns the counts and the classes that the page shows."""
+        found = self._learned
+        statuses = collections.Counter[str]()
+        sizes = collections.Counter[str]()
+        for row, count in collections.Counter(self.sheet.rows[x] for x in self.paths).items():
             statuses[row.status] += count
-            sizes.update(dict.fromkeys(row.label.split(";"), count * (row.status != REMOVED)))
+            if row.status != REMOVED:
+                sizes.update(dict.fromkeys(_tags(row), count))
+        suggestions = collections.Counter(found.suggestions[found.blank] if found.head else ())
         return {
             "version": self.version,
             "images": len(self.paths),
@@ -264,14 +292,12 @@ class Labelling:
             "reads_text": bool(self._features.size and self.model.text_tower),
             "statuses": dict(statuses),
             "classes": [[name, sizes[name]] for name in self.sheet.classes],
-            "suggestions": sorted(collections.Counter(found.suggestions[found.blank]).items())
-            if found.head
-            else [],
-            "accuracy": found.head and found.head.expected_accuracy(found.blank),
+            "suggestions": sorted(suggestions.items()),
+            "accuracy": found.head.expected_accuracy(found.blank) if found.head else None,
             "findings": None if self._findings is None else len(self.findings()),
         }
 
-    # Changes. Each gives a ticket for `undo`.
+    # Changes. Each returns a ticket for `undo`.
 
     @_locked
     def add_class(self, name: str) -> str:
@@ -279,7 +305,7 @@ class Labelling:
 
     @_locked
     def rename_class(self, old: str, new: str) -> str:
-        """To the name of another class, it merges the two."""
+        """Renames a class. If `new` is another class, the two are merged."""
         others = [name for name in self.sheet.classes if name != self._known(old)]
         new = new if new in others else self._new_name(new, others)
 
@@ -302,28 +328,26 @@ class Labelling:
     @_locked
     def label(self, numbers: Sequence[int], name: str) -> str:
         """Gives these images a class. A tag is added, or taken off if they all have it."""
-        rows, name = self._rows(numbers), self._known(name)
-        tags = {
-            p: set(row.label.split(";")) - {""} if self.sheet.tags else set()
-            for p, row in rows.items()
-        }
-        has_all = all(name in tags[p] and row.status == LABELLED for p, row in rows.items())
-        labels = {
-            p: ";".join(sorted(x - {name} if has_all else x | {name})) for p, x in tags.items()
-        }
-        return self._change(
-            {p: rows[p]._replace(label=x, status=LABELLED if x else "") for p, x in labels.items()}
-        )
+        rows = self._rows(numbers)
+        name = self._known(name)
+        tags = {path: _tags(row) if self.sheet.tags else set() for path, row in rows.items()}
+        all_have_it = all(name in tags[x] and row.status == LABELLED for x, row in rows.items())
+        changed = {}
+        for path, row in rows.items():
+            own = tags[path] - {name} if all_have_it else tags[path] | {name}
+            changed[path] = Row(";".join(sorted(own)), LABELLED if own else "", row.audited)
+        return self._change(changed)
 
     @_locked
     def mark(self, numbers: Sequence[int], status: str) -> str:
         """Marks images as "none" of the classes or as "removed", or with "" clears them."""
         if status not in ("", NO_CLASS, REMOVED):
             raise InputError(f"The status must be {NO_CLASS}, {REMOVED} or empty.")
-        rows = self._rows(numbers).items()
-        return self._change(
-            {p: Row(x.label if status == REMOVED else "", status, x.audited) for p, x in rows}
-        )
+        changed = {}
+        for path, row in self._rows(numbers).items():
+            label = row.label if status == REMOVED else ""  # A removed image may be brought back.
+            changed[path] = Row(label, status, row.audited)
+        return self._change(changed)
 
     @_locked
     def accept(self, numbers: Sequence[int], suggestion: str) -> str:
@@ -339,21 +363,28 @@ class Labelling:
         """Takes a change back, except in the rows that have been changed again since."""
         if not (action := self._actions.get(ticket)):
             raise InputError("That is too long ago to undo, or from before label was restarted.")
-        rows = {p: x for p, x in action.before.items() if self.sheet.rows[p] == action.after[p]}
-        used = {x for row in {*(self.sheet.rows | rows).values()} for x in row.label.split(";")}
-        later = [x for x in self.sheet.classes if x in used or x not in action.classes_after]
-        gone = set(action.classes_after) - set(self.sheet.classes) - used
-        self.sheet.save(
-            rows, [x for x in dict.fromkeys([*action.classes_before, *later]) if x not in gone]
-        )
+        rows = {
+            path: row
+            for path, row in action.before.items()
+            if self.sheet.rows[path] == action.after[path]
+        }
+        used = {name for row in set((self.sheet.rows | rows).values()) for name in _tags(row)}
+        # A class that was added or deleted since then stays so, unless an image needs it.
+        still_wanted = [x for x in self.sheet.classes if x in used or x not in action.classes_after]
+        deleted_since = set(action.classes_after) - set(self.sheet.classes) - used
+        classes = dict.fromkeys([*action.classes_before, *still_wanted])
+        self.sheet.save(rows, [name for name in classes if name not in deleted_since])
         del self._actions[ticket]
         self.version += 1
 
     def _change(self, rows: dict[str, Row], classes: list[str] | None = None) -> str:
-        before, classes = self.sheet.classes, self.sheet.classes if classes is None else classes
-        action = _Action({path: self.sheet.rows[path] for path in rows}, rows, before, classes)
+        """Saves changed rows and classes, and returns the ticket that undoes the change."""
+        classes = self.sheet.classes if classes is None else classes
+        before = {path: self.sheet.rows[path] for path in rows}
+        action = _Action(before, rows, self.sheet.classes, classes)
         self.sheet.save(rows, classes)
-        self._actions[ticket := secrets.token_hex(8)] = action
+        ticket = secrets.token_hex(8)
+        self._actions[ticket] = action
         self._actions = dict(list(self._actions.items())[-MAX_UNDOS:])
         self.version += 1
         return ticket
@@ -372,13 +403,10 @@ class Labelling:
         return name
 
     def _new_name(self, name: str, others: list[str]) -> str:
-        """Refuses what training would refuse later."""
+        """Tidies a new class's name, and refuses one that training would refuse later."""
         name = tidy_label(name)
-        if (
-            not 0 < len(name) <= MAX_NAME
-            or re.search("[;|]", name)
-            or from_cell(as_cell(name)) != name
-        ):
+        fits_in_a_cell = from_cell(as_cell(name)) == name and not re.search("[;|]", name)
+        if not 0 < len(name) <= MAX_NAME or not fits_in_a_cell:
             raise InputError(f"A class's name has from 1 to {MAX_NAME} letters, and no ; or |.")
         if len(others) >= MAX_CLASSES:
             raise InputError(f"The limit is {MAX_CLASSES:,} classes.")
@@ -410,13 +438,11 @@ class Labelling:
 
     @_locked
     def findings(self) -> list[dict[str, Any]]:
-        """Lists those that are not settled, each with its image's number as `id`."""
+        """Lists the findings that are not settled, each with its image's number as `id`."""
 
         def is_open(x: dict[str, Any]) -> bool:
-            row, other = (
-                self.sheet.rows[x["path"]],
-                self.sheet.rows.get(x.get("same_as", ""), Row()),
-            )
+            row = self.sheet.rows[x["path"]]
+            other = self.sheet.rows.get(x.get("same_as", ""), Row())
             is_gone = {row.status, other.status} & {REMOVED, NO_CLASS}
             is_changed = x["kind"] == "label" and row.label != x["label"]
             return not (is_gone or is_changed or x["kind"] in row.audited.split(";"))
@@ -425,7 +451,7 @@ class Labelling:
 
     @_locked
     def settle(self, number: int, kind: str, agree: bool) -> str:
-        """To `agree` takes the suggested label, or marks the copy or the outlier as removed."""
+        """Settles a finding. Agreeing takes its suggested label, or removes its image."""
         found = [x for x in self.findings() if (x["id"], x["kind"]) == (number, kind)]
         if not found:
             raise InputError("That finding has been settled already.")
@@ -438,6 +464,7 @@ class Labelling:
 
 @contextlib.contextmanager
 def _claimed(file: Path) -> Iterator[None]:
+    """Holds the lock that keeps a second `label` from writing the same file."""
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = acquire_lock(file.with_name(f".{file.name}.lock"))

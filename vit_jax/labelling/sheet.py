@@ -1,4 +1,4 @@
-"""The file that `label` writes. It is a SOURCE, with a row for every image, labelled or not.
+"""The file that `label` writes, which is a SOURCE with a row for every image, labelled or not.
 
     path,label,label_status,audited
     photos/1.jpg,magpie,labelled,
@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
 
 class Sheet:
-    """The rows by their images' paths. Without a `file` they are only read."""
+    """The rows of a file of labels, by their images' paths. Without a `file`, none is saved."""
 
     def __init__(self, source: Path, file: Path | None, table: TableOptions, tags: bool) -> None:
         self.file = file
@@ -78,18 +78,26 @@ class Sheet:
                     f"{file} is not label's own, and stays as it is. Choose another --out."
                 )
             self._read(file)
-        if file and (
-            unfit := [x for x in self.rows if as_written(file, from_cell(self._cell(x))) != x]
-        ):
-            say(f"Warning: leaving out these, whose names a table cannot hold:{listed(unfit, 5)}")
-            self.rows = {path: row for path, row in self.rows.items() if path not in set(unfit)}
+        if file:
+            self._drop_unwritable_names(file)
         if not 0 < len(self.rows) <= MAX_IMAGES:
             raise InputError(
                 f"{source} has {len(self.rows):,} images. Give from 1 to {MAX_IMAGES:,}."
             )
         self._note_classes()
 
+    def _drop_unwritable_names(self, file: Path) -> None:
+        """Leaves out images whose names would not read back, such as those with a line break."""
+        unfit = [
+            path for path in self.rows if as_written(file, from_cell(self._cell(path))) != path
+        ]
+        if unfit:
+            say(f"Warning: leaving out these, whose names a table cannot hold:{listed(unfit, 5)}")
+        for path in unfit:
+            del self.rows[path]
+
     def _read_source(self, source: Path, table: TableOptions) -> None:
+        """Takes the images, and any labels and splits, from a folder or a table of the user's."""
         if not is_loose(str(source)):
             raise InputError("label is for a folder or a table of image files. Unpack them first.")
         if source.is_dir() and table.label_column == NONE:
@@ -97,7 +105,8 @@ class Sheet:
             return
         found = open_source(source, labels="optional", table=table)
         self.tags |= any(re.search("[;|]", name) for name in class_names_of(found))
-        if is_tagged := self.tags and source.is_file() and any(class_names_of(found)):
+        is_tagged = self.tags and source.is_file() and any(class_names_of(found))
+        if is_tagged:
             found = open_source(source, labels="tags", table=table)
         images = joined(found.values())
         names = [split for split, examples in found.items() for _ in range(len(examples))]
@@ -111,10 +120,10 @@ class Sheet:
         self.held_out = {p for p, x in zip(paths, names, strict=True) if x in HELD_OUT}
         columns = {"split": np.array(names)} if UNSPLIT not in found else {}
         if table.group == "auto" and any(folders_below_class(images)):
-            # Training finds these by the class in a path, which a new label would no longer match.
+            # Training finds a subject's folder below its class's, which a new label would hide.
             folders = zip(names, subject_folders(images, categorical=True), strict=True)
             columns["group_id"] = np.array([x and f"{split}/{x}" for split, x in folders])
-        for name, cells in images.columns.items():  # They decide what may be scored on what.
+        for name, cells in images.columns.items():  # Subjects and folds must reach training.
             columns["fold" if name == "given fold" else name.removeprefix("subject:")] = cells
         self.others = {n: dict(zip(paths, x.tolist(), strict=True)) for n, x in columns.items()}
         if source.is_dir() and any(images.class_names) and not (self.file and self.file.exists()):
@@ -152,9 +161,9 @@ class Sheet:
         self.classes = list(dict.fromkeys([*self.classes, *used]))
 
     def refresh(self) -> bool:
-        """Takes in what another program, such as a spreadsheet, has saved since, if any has.
+        """Reads the file again if another program has saved it, and says whether one has.
 
-        That program may have opened the file long ago. So a row that it turns back into what the
+        A spreadsheet may have opened the file long ago. So a row that it turns back into what the
         row once was keeps its newer label.
         """
         if not self.file or file_stamp(self.file) in (self._stamp, ()):
@@ -172,41 +181,45 @@ class Sheet:
         return True
 
     def save(self, changes: dict[str, Row], classes: list[str]) -> None:
+        """Writes the file with these changes, and only then makes them in memory."""
         rows = self.rows | changes
         if self.file:
-            table = csv.writer(text := io.StringIO(), lineterminator="\n")
-            header = ["path", "tags" if self.tags else "label", STATUS, AUDITED, *self.others]
-            table.writerow(map(as_cell, header))
-            cells = {row: tuple(map(as_cell, row)) for row in set(rows.values())}
-            others = list(self.others.values())
-            table.writerows(
-                (self._cell(path), *cells[row], *[as_cell(x.get(path, "")) for x in others])
-                for path, row in rows.items()
-            )
-            content = text.getvalue()
-            try:
-                write_whole(classes_file(self.file), json.dumps(classes).encode())
-                # Without its mark, Excel does not read the file as UTF-8.
-                write_whole(
-                    self.file, content.encode("utf-8" if content.isascii() else "utf-8-sig")
-                )
-            except OSError as error:
-                with contextlib.suppress(OSError):
-                    write_whole(classes_file(self.file), json.dumps(self.classes).encode())
-                raise cannot_write(self.file, error, "--out") from error
-            self._stamp = file_stamp(self.file)
+            self._write(self.file, self._as_csv(rows), classes)
         for path in changes:
             self._replaced.setdefault(path, set()).add(self.rows[path])
         self.rows = rows
         self.classes = classes
 
+    def _as_csv(self, rows: dict[str, Row]) -> str:
+        text = io.StringIO()
+        table = csv.writer(text, lineterminator="\n")
+        header = ["path", "tags" if self.tags else "label", STATUS, AUDITED, *self.others]
+        table.writerow(map(as_cell, header))
+        cells = {row: tuple(map(as_cell, row)) for row in set(rows.values())}
+        for path, row in rows.items():
+            others = [as_cell(column.get(path, "")) for column in self.others.values()]
+            table.writerow((self._cell(path), *cells[row], *others))
+        return text.getvalue()
+
+    def _write(self, file: Path, text: str, classes: list[str]) -> None:
+        # Without a byte-order mark, Excel does not read the file as UTF-8.
+        encoding = "utf-8" if text.isascii() else "utf-8-sig"
+        try:
+            write_whole(classes_file(file), json.dumps(classes).encode())
+            write_whole(file, text.encode(encoding))
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                write_whole(classes_file(file), json.dumps(self.classes).encode())
+            raise cannot_write(file, error, "--out") from error
+        self._stamp = file_stamp(file)
+
     def _cell(self, path: str) -> str:
+        """Returns an image's path as the file has it. "./" protects a leading space or sign."""
         if path not in self._cells:
             assert self.file
             name = relative_path(path, self.file.parent).replace(os.sep, "/")
-            self._cells[path] = as_cell(
-                name if name[0].isalnum() or name[0] == "." else f"./{name}"
-            )
+            starts_plainly = name[0].isalnum() or name[0] == "."
+            self._cells[path] = as_cell(name if starts_plainly else f"./{name}")
         return self._cells[path]
 
 

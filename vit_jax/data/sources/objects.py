@@ -203,7 +203,7 @@ def _splits(values: list[Any], name: str) -> list[str]:
 def _class_names(data: Any, label: str) -> Any:
     """Returns the class names of a dataset of ours, of torchvision's or of Hugging Face's."""
     feature = getattr(data, "features", {}).get(label) if hasattr(data, "column_names") else None
-    feature = getattr(feature, "feature", feature)  # That of a list's items.
+    feature = getattr(feature, "feature", feature)  # A list's class names are in its items.
     offered = (
         getattr(data, "class_names", None),
         getattr(data, "classes", None),
@@ -233,6 +233,6 @@ def _content(image: Any) -> str:
             return digest(
                 np.asarray(image), image.mode, image.getpalette(), image.getexif().get(274)
             )
-        except OSError:  # It is reported when it is decoded.
+        except OSError:  # A damaged image is reported when it is decoded.
             return ""
     return digest(np.asarray(image) if hasattr(image, "shape") else image)

@@ -23,6 +23,8 @@ LENGTH_QUANTILES = (0.3, 0.6, 0.85, 0.97, 1.0)
 
 @dataclasses.dataclass(frozen=True)
 class Pairs:
+    """One split's sentences, with the line on which each pair stands in the two files."""
+
     files: tuple[str, str]
     lines: list[int]
     sources: list[str]
@@ -46,6 +48,8 @@ class Pairs:
 
 @dataclasses.dataclass(frozen=True)
 class EncodedPairs:
+    """One split's sentences as tokens."""
+
     text: Pairs
     sources: list[list[int]]
     targets: list[list[int]]
@@ -71,7 +75,8 @@ class EncodedPairs:
     @functools.cached_property
     def padded_lengths(self) -> np.ndarray:
         lengths = np.maximum(list(map(len, self.sources)), list(map(len, self.targets)))
-        shapes = np.unique(-(-np.quantile(lengths, LENGTH_QUANTILES, method="higher") // 4) * 4)
+        quantiles = np.quantile(lengths, LENGTH_QUANTILES, method="higher")
+        shapes = np.unique((quantiles + 3) // 4 * 4)  # Rounded up to multiples of 4.
         return shapes[np.searchsorted(shapes, lengths)]
 
     @property
@@ -84,6 +89,7 @@ class EncodedPairs:
 
 
 def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
+    """Reads a folder of `SPLIT.LANGUAGE` files, or makes the toy corpus."""
     if source == "toy":
         return {
             split: Pairs(
@@ -153,6 +159,7 @@ def _sentences(file: Path) -> list[str]:
 
 
 def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> EncodedPairs:
+    """Turns sentences into tokens. A pair that is too long is refused, or else left out."""
     sides = [[tokenizer.encode(line) for line in side] for side in (pairs.sources, pairs.targets)]
     kept = [row for row in range(len(pairs)) if sides[0][row] and sides[1][row]]
     if too_long := [
@@ -167,7 +174,8 @@ def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> 
                 f"{report}\nShorten them, or train with a higher limit or data.skip_too_long=true."
             )
         say(f"Warning: skipping some sentences. {report}")
-    sources, targets = ([side[row] or [] for row in kept] for side in sides)
+    sources = [sides[0][row] or [] for row in kept]
+    targets = [sides[1][row] or [] for row in kept]
     return EncodedPairs(pairs.take(kept), sources, targets)
 
 
