@@ -271,9 +271,3 @@ def test_what_a_task_keeps_comes_back_as_it_was():
     stored = json.loads(json.dumps(attributes_of(Classification(**kept))))
     metadata = Metadata("classification", {}, {}, [], task_attributes=stored)
     assert repr(vars(stored_task(metadata, (), "it"))) == repr(kept | {"names": []})
-
-
-def test_a_default_that_the_model_overrides_gets_a_warning(colours, tmp_path, capsys):
-    file = own(tmp_path, 'class X(Mlp):\n  activation: str = "relu"')
-    prepare(tiny_config(colours, {"model.mlp": f"{file}:X"}))
-    assert "with activation='gelu', so its default of 'relu' is not used" in capsys.readouterr().err

@@ -1,7 +1,7 @@
 """CLIP's image tower (Radford et al. 2021, arXiv:2103.00020, section 2.4).
 
-It is the ViT with one more norm before the blocks, and a projection into the space that it shares
-with sentences (`text_tower.py`). SigLIP's needs no file: it is `ViT(pool="attention")`.
+The tower is the ViT with one more norm before the blocks, and a projection into the space that it
+shares with sentences (`text_tower.py`). SigLIP's tower is just `ViT(pool="attention")`.
 """
 
 import flax.linen as nn
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from vit_jax.models.blocks import Mlp, Tokens
-from vit_jax.models.vit import Images, ViT
+from vit_jax.models.options import ViT
+from vit_jax.models.vit import Images
 
 
 class QuickMlp(Mlp):
@@ -23,7 +24,7 @@ class ClipViT(ViT):
 
     @nn.compact
     def embed(self, images: Images, *, train: bool) -> Tokens:
-        return nn.LayerNorm(self.norm_eps, name="first_norm")(super().embed(images, train=train))
+        return self.make_norm("first_norm")(super().embed(images, train=train))
 
     @nn.compact
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:

@@ -1,6 +1,6 @@
 """Beam search: keep the few best beginnings of a translation, and extend them a token at a time.
 
-With one beam it is greedy search.
+A search with one beam is greedy search.
 """
 
 import functools
@@ -40,26 +40,31 @@ def beam_search(
     length_penalty: float = 1.0,
     use_cache: bool = True,
 ) -> tuple[Int[Array, "batch output"], Float[Array, " batch"]]:
-    """Each sentence's best translation, ending in <eos> and padding, and its score.
+    """Returns each sentence's best translation, ending in <eos> and padding, and its score.
 
     `sos`, `eos` and `unknown` are the vocabulary's numbers for those tokens.
     The score is log probability / length ** length_penalty, where the length counts <eos> and not
     <sos>. Every token lowers the probability, so without a penalty short outputs would win.
     """
-    batch, limit = len(source), output_limit(source.shape[1])
+    batch = len(source)
+    limit = output_limit(source.shape[1])
     apply: Any = functools.partial(module.apply, variables)
     encoded = apply(source, train=False, method="encode")
-    # By its own length and not the padded one, so that its neighbours change nothing.
+    # A sentence's limit follows from its unpadded length, so the rest of the batch changes nothing.
     last_position = output_limit((source != PAD).sum(axis=1))[:, None, None] - 1
-    vocabulary, rows = jnp.arange(module.vocab_size)[None, None], jnp.arange(batch)[:, None]
+    vocabulary = jnp.arange(module.vocab_size)[None, None]
+    rows = jnp.arange(batch)[:, None]
 
     def next_token(state: _Beams) -> tuple[Array, Any]:
-        tokens, at = state.tokens.reshape(batch * beams, -1), state.position
+        tokens = state.tokens.reshape(batch * beams, -1)
+        at = state.position
         if use_cache:
             newest = tokens[:, at, None]
             x, caches = apply(newest, *encoded, state.caches, at, train=False, method="decode")
         else:  # Every earlier token is computed again, to the same result.
-            x, caches = apply(tokens, *encoded, train=False, method="decode")[0][:, at, None], None
+            x, _ = apply(tokens, *encoded, train=False, method="decode")
+            x = x[:, at, None]
+            caches = None
         logits = apply(x, method="logits").reshape(batch, beams, -1)
         return jax.nn.log_softmax(logits.astype(jnp.float32)), caches
 

@@ -6,8 +6,8 @@ the same angles at a finer grain, and none that training never saw.
 
 import jax.numpy as jnp
 
+from vit_jax.models.options import ViT
 from vit_jax.models.places import Coords
-from vit_jax.models.vit import ViT
 
 
 class Dinov3ViT(ViT):

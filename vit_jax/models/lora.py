@@ -8,30 +8,24 @@ learning rate does its job.
 """
 
 import functools
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import flax.linen as nn
 
-DOWN, UP = "lora_down", "lora_up"  # A and B.
+DOWN = "lora_down"  # A
+UP = "lora_up"  # B
 
 
-def adaptable(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives each dense layer that the method calls an update of its module's `lora_rank`."""
-
-    @functools.wraps(method)
-    def adapted(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not module.lora_rank:
-            return method(module, *args, **kwargs)
-        # Flax sends every layer's call through an interceptor, so this fits any kind of block.
-        with nn.intercept_methods(functools.partial(_with_update, module.lora_rank)):
-            return method(module, *args, **kwargs)
-
-    return adapted
+def low_rank_updates(rank: int) -> AbstractContextManager[None]:
+    """Returns a context in which each dense layer that is called gets an update of this rank."""
+    # Flax sends every layer's call through an interceptor, so this fits any kind of block.
+    return nn.intercept_methods(functools.partial(_with_update, rank))
 
 
 def _with_update(rank: int, call: Any, args: Any, kwargs: Any, context: Any) -> Any:
-    layer, output = context.module, call(*args, **kwargs)
+    layer = context.module
+    output = call(*args, **kwargs)
     if type(layer) is not nn.Dense or context.method_name != "__call__" or layer.name in (DOWN, UP):
         return output
     down = nn.Dense(rank, use_bias=False, name=DOWN)
@@ -42,9 +36,10 @@ def _with_update(rank: int, call: Any, args: Any, kwargs: Any, context: Any) -> 
 
 
 def merged(weights: dict[str, Any]) -> dict[str, Any]:
-    """Gives the weights of the same function without LoRA, since x W + x A B = x (W + A B)."""
+    """Returns the weights of the same function without LoRA, since x W + x A B = x (W + A B)."""
     weights = dict(weights)
     for layer in [name.partition(f"/{DOWN}/")[0] for name in weights if f"/{DOWN}/" in name]:
-        down, up = (weights.pop(f"{layer}/{part}/kernel") for part in (DOWN, UP))
+        down = weights.pop(f"{layer}/{DOWN}/kernel")
+        up = weights.pop(f"{layer}/{UP}/kernel")
         weights[f"{layer}/kernel"] = weights[f"{layer}/kernel"] + down @ up
     return weights

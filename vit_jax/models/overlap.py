@@ -11,9 +11,9 @@ from jaxtyping import Array, Float
 def with_margins(
     x: Float[Array, "batch rows columns channels"], patch_size: int, margin: int
 ) -> Float[Array, "batch new_rows new_columns channels"]:
-    """A larger image, in which patches of `patch_size + 2 * margin` lie side by side."""
+    """Returns a larger image, in which patches of `patch_size + 2 * margin` lie side by side."""
     for axis in (1, 2):
         starts = jnp.arange(0, x.shape[axis], patch_size)
         pixels = starts[:, None] + jnp.arange(-margin, patch_size + margin)[None]
-        x = jnp.take(x, pixels.ravel(), axis=axis, mode="clip")  # Past the edge, it repeats it.
+        x = jnp.take(x, pixels.ravel(), axis=axis, mode="clip")  # The edge's pixels repeat.
     return x

@@ -11,10 +11,9 @@ from jaxtyping import Array, Int, PRNGKeyArray
 def kept_tokens(
     key: PRNGKeyArray, batch: int, before: int, patches: int, after: int, rate: float
 ) -> Int[Array, "batch kept"]:
-    """Which tokens each example keeps, in their order. The learned ones at both ends all stay."""
+    """Returns the tokens that each example keeps, in order. All the learned tokens stay."""
     count = max(1, round(patches * (1 - rate)))
-    chosen = jnp.sort(jax.lax.top_k(jax.random.uniform(key, (batch, patches)), count)[1])
-    first, last = jnp.arange(before), before + patches + jnp.arange(after)
-    return jnp.concatenate(
-        [jnp.tile(first, (batch, 1)), before + chosen, jnp.tile(last, (batch, 1))], 1
-    )
+    _, chosen = jax.lax.top_k(jax.random.uniform(key, (batch, patches)), count)
+    first = jnp.tile(jnp.arange(before), (batch, 1))
+    last = jnp.tile(before + patches + jnp.arange(after), (batch, 1))
+    return jnp.concatenate([first, before + jnp.sort(chosen), last], axis=1)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 def largest_of_parts(
     x: Float[Array, "batch part_rows part_columns width"], side: int
 ) -> Float[Array, "batch rows columns width"]:
-    """Each channel's maximum over the `side` x `side` parts of each patch."""
+    """Returns each channel's maximum over the `side` x `side` parts of each patch."""
     batch, rows, columns, width = x.shape
     x = x.reshape(batch, rows // side, side, columns // side, side, width)
     for axis in (2, 3):  # `x.max` gives the same, with a gradient that is slow on a CPU.

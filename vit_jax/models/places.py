@@ -8,8 +8,7 @@ Coords = Real[Array, "#batch tokens 2"]
 
 
 def grid_places(rows: int, columns: int, before: int, after: int) -> Coords:
-    """Of `before` learned tokens, the patches row by row, and `after` more learned tokens."""
-    patches = jnp.stack(
-        [jnp.arange(rows * columns) // columns, jnp.arange(rows * columns) % columns], -1
-    )
+    """Returns the coordinates of `before` learned tokens, the patches, and `after` more tokens."""
+    index = jnp.arange(rows * columns)  # The patches come row by row.
+    patches = jnp.stack([index // columns, index % columns], axis=-1)
     return jnp.concatenate([jnp.full((before, 2), -1), patches, jnp.full((after, 2), -1)])[None]

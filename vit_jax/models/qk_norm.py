@@ -4,13 +4,20 @@ At high learning rates, queries and keys can grow until each softmax picks a sin
 no gradient. With their size fixed, only a learned gain can sharpen it.
 """
 
+from collections.abc import Callable
+
 import flax.linen as nn
 from jaxtyping import Array
 
 
 class QKNorm(nn.Module):
+    norm_cls: Callable[..., nn.Module] = nn.LayerNorm
+
     @nn.compact
     def __call__(self, query: Array, key: Array) -> tuple[Array, Array]:
-        """One gain serves all heads. A bias on the keys would not change the softmax."""
-        query_norm, key_norm = (nn.LayerNorm(use_bias=False, name=n) for n in ("query", "key"))
-        return query_norm(query), key_norm(key)
+        """Normalises both, with one gain for all heads."""
+        # LayerNorm goes without its bias, since a bias on the keys would not change the softmax.
+        fields = {"use_bias": False} if self.norm_cls is nn.LayerNorm else {}
+        query = self.norm_cls(**fields, name="query")(query)
+        key = self.norm_cls(**fields, name="key")(key)
+        return query, key

@@ -16,6 +16,6 @@ class Registers(nn.Module):
 
     @nn.compact
     def __call__(self, x: Tokens) -> Float[Array, "batch more width"]:
-        """They have no position, so they must start out different or would stay alike."""
+        """Appends the registers. They have no position, so only a random start tells them apart."""
         tokens = self.param("tokens", nn.initializers.normal(0.02), (1, self.count, x.shape[-1]))
         return jnp.concatenate([x, jnp.tile(tokens, (x.shape[0], 1, 1))], axis=1)

@@ -2,7 +2,7 @@
 
     softmax(Q K^T / sqrt(head_dim) + B) V        (Liu et al. 2021, arXiv:2103.14030, equation 4)
 
-Like a convolution's weights, B is the same all over the image. Unlike in that paper, it starts
+Like a convolution's weights, B is the same all over the image. Unlike in that paper, B starts
 out favouring near patches, which the model may unlearn.
 """
 
@@ -16,13 +16,13 @@ from vit_jax.models.places import Coords
 
 REACH = 7  # Offsets past this many patches share an entry, so the table fits any image size.
 SIDE = 2 * REACH + 1
-Bias = Float[Array, "#batch heads queries keys"]
 
 
 def near_first(_: jax.Array, shape: tuple[int, int]) -> Array:
     """Each head favours one side of the query, and the later heads look further."""
     heads = np.arange(shape[1])
-    angles, slopes = 2 * np.pi * heads / shape[1], 2.0 ** (1 - 2 * heads / shape[1])
+    angles = 2 * np.pi * heads / shape[1]
+    slopes = 2.0 ** (1 - 2 * heads / shape[1])
     centres = np.stack([np.sin(angles), np.cos(angles)], axis=-1)
     offsets = np.indices((SIDE, SIDE)).reshape(2, -1).T - REACH
     distances = np.linalg.norm(offsets[:, None] - centres[None], axis=-1)

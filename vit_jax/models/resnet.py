@@ -1,6 +1,6 @@
 """A small residual CNN (after He et al. 2016): the baseline for the ViT, and a teacher for it.
 
-It is built from the same stages as a hybrid's stem, so that a comparison of the two shows what
+The CNN has the same stages as a hybrid's stem, so that a comparison of the two shows what
 the Transformer changes and nothing else.
 """
 

@@ -18,10 +18,13 @@ BASE = 100.0  # The slowest pair turns about this many times more slowly than th
 
 def rotated(x: Heads, coords: Coords) -> Heads:
     """Channel c is paired with c + head_dim / 2. Half the pairs follow rows, half columns."""
-    half, quarter = x.shape[-1] // 2, x.shape[-1] // 4
+    half = x.shape[-1] // 2
+    quarter = x.shape[-1] // 4
     speeds = (BASE ** -(np.arange(quarter) / quarter)).astype(np.float32)[None, None]
     steps = jnp.float32(jnp.where(coords == -1, 0, coords))  # Learned tokens are not rotated.
     angles = jnp.concatenate([steps[..., :1] * speeds, steps[..., 1:] * speeds], axis=-1)
-    cos, sin = (f(angles)[:, :, None].astype(x.dtype) for f in (jnp.cos, jnp.sin))
-    a, b = x[..., :half], x[..., half:]
+    cos = jnp.cos(angles)[:, :, None].astype(x.dtype)
+    sin = jnp.sin(angles)[:, :, None].astype(x.dtype)
+    a = x[..., :half]
+    b = x[..., half:]
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)

@@ -5,14 +5,15 @@ pixels know where the edges are, but not what they are edges of. The head brings
 """
 
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vit_jax.models.backbone import feature_maps
+from vit_jax.models.backbone import largest_grid
+from vit_jax.models.conventions import is_block
 
 Maps = Float[Array, "batch rows columns channels"]
 Logits = Float[Array, "batch new_rows new_columns classes"]
@@ -27,12 +28,13 @@ class Segmenter(nn.Module):
     layers: int = 4  # How many of the backbone's blocks are read, evenly spaced up to the last.
     hidden: int = 128
     detail: int = 16  # How many numbers describe each cell of pixels.
+    labels_each_pixel: ClassVar = True
 
     @nn.compact
     def __call__(self, images: Maps, *, train: bool) -> Logits:
         maps = feature_maps(self.backbone, images, train=train)
         maps = maps[:: -max(len(maps) // self.layers, 1)][: self.layers]
-        grid = maps[-1].shape[1:3]  # The earliest is the finest.
+        grid = maps[-1].shape[1:3]  # The list runs backwards, and the earliest map is the finest.
         maps = [resized(nn.standardize(x), grid) for x in maps]
         self.sow("outputs", "features", maps[0].mean(axis=(1, 2)))
 
@@ -69,12 +71,15 @@ class SegmentationHead(nn.Module):
 
         # Describe each cell of 2x2 pixels by how it differs from its patch, and by where it lies.
         cell = 1 if self.side % 2 else 2
-        count, grid = self.side // cell, x.shape[:3]  # Cells along a patch's side.
+        count = self.side // cell  # Cells along a patch's side.
+        grid = x.shape[:3]
         cells = nn.Dense(self.detail, name="cells")(patches_of(pixels_of(pixels, self.side), cell))
         cells = nn.gelu(nn.Conv(self.detail, (3, 3), name="edges")(nn.gelu(cells)))
         cells = patches_of(cells, count).reshape(*grid, count**2, self.detail)
-        places = self.param("positions", nn.initializers.normal(0.3), (1, 1, 1, *cells.shape[3:]))
-        cells = cells - cells.mean(axis=3, keepdims=True) + places
+        positions = self.param(
+            "positions", nn.initializers.normal(0.3), (1, 1, 1, *cells.shape[3:])
+        )
+        cells = cells - cells.mean(axis=3, keepdims=True) + positions
 
         from_zero = functools.partial(nn.Dense, kernel_init=nn.initializers.zeros)
         coarse = from_zero(self.num_classes, name="coarse")(tokens)
@@ -82,6 +87,48 @@ class SegmentationHead(nn.Module):
         fine = cells @ weights.reshape(*grid, self.detail, self.num_classes)
         fine = pixels_of(fine.reshape(*grid, count**2 * self.num_classes), count)
         return resized(coarse, fine.shape[1:3]) + fine
+
+
+def feature_maps(module: Any, images: jax.Array, *, train: bool) -> list[jax.Array]:
+    """Runs a model inside another, and returns each block's output as a map.
+
+    For a model without blocks, the one map is the last that any of its layers gives. The model's
+    head is not run.
+    """
+    blocks: dict[tuple[str, ...], jax.Array] = {}
+    others: list[jax.Array] = []
+
+    def record(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        is_call = context.method_name == "__call__"
+        if is_call and layer.path == (*module.path, "head"):
+            return args[0]
+        output = method(*args, **kwargs)
+        if is_call and is_block(layer):
+            for inner in [path for path in blocks if path[: len(layer.path)] == layer.path]:
+                del blocks[inner]
+            blocks[layer.path] = output
+        elif is_call and getattr(output, "ndim", 0) > 2:
+            others.append(output)
+        return output
+
+    with nn.intercept_methods(record):
+        module(images, train=train)
+    return [_on_grid(x, module, images.shape[1:3]) for x in [*blocks.values()] or others[-1:]]
+
+
+def _on_grid(x: jax.Array, module: Any, image_size: Any) -> jax.Array:
+    """Returns the patch tokens as [batch, rows, columns, width]."""
+    if x.ndim == 4:
+        return x
+    end = x.shape[1] - getattr(module, "registers", 0)
+    if hasattr(module, "patch_grid"):
+        rows, columns = module.patch_grid(image_size)
+    else:
+        rows, columns = largest_grid(image_size, end) or (1, 1)
+    if end < rows * columns:
+        raise ValueError("A segmenter needs a token for every patch, and this model drops some.")
+    return x[:, end - rows * columns : end].reshape(x.shape[0], rows, columns, x.shape[-1])
 
 
 def patches_of(x: Maps, side: int) -> Float[Array, "batch down across values"]:
@@ -98,8 +145,6 @@ def pixels_of(x: Maps, side: int) -> Float[Array, "batch new_rows new_columns va
 
 
 def resized(x: Maps, size: tuple[int, ...]) -> Float[Array, "batch new_rows new_columns channels"]:
-    return (
-        x
-        if x.shape[1:3] == size
-        else jax.image.resize(x, (x.shape[0], *size, x.shape[3]), "bilinear")
-    )
+    if x.shape[1:3] == size:
+        return x
+    return jax.image.resize(x, (x.shape[0], *size, x.shape[3]), "bilinear")

@@ -13,7 +13,7 @@ SmallerMaps = Float[Array, "batch new_rows new_columns new_channels"]
 
 
 def whitening_matrix(patches: Float[Array, "... size"]) -> Float[Array, "size size"]:
-    """The matrix that turns these patches into uncorrelated values of about equal variance.
+    """Returns the matrix that turns these patches into uncorrelated values of about equal variance.
 
     Neighbouring pixels are nearly equal, so a patch's brightness varies thousands of times more
     than its texture, and gradient descent is slow to notice the texture.
@@ -27,8 +27,8 @@ def whitening_matrix(patches: Float[Array, "... size"]) -> Float[Array, "size si
 class WhitenPatches(nn.Module):
     """Whitens each patch in place, by a fixed matrix measured on the images given to `init`.
 
-    It is linear and followed by a linear layer, so it changes how the model learns, and not what
-    the model can express.
+    Whitening is linear and a linear layer follows, so it changes how the model learns, and not
+    what the model can express.
     """
 
     patch_size: int

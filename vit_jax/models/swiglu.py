@@ -2,7 +2,7 @@
 
     project(silu(gate(x)) * expand(x))
 
-A product lets a unit answer to two things at once, which a sum and a bend cannot do so directly.
+A product lets a unit answer to two things at once, which a single activation cannot do.
 """
 
 import flax.linen as nn

@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.models.blocks import EncoderBlock
+from vit_jax.models.options import EncoderBlock
 from vit_jax.models.vit import Images
 
 
@@ -35,7 +35,7 @@ class TextTower(nn.Module):
         x = x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
         mask = jnp.tri(x.shape[1], dtype=bool)[None, None] if self.causal else None
         for index in range(self.depth):
-            fields = self.num_heads, self.mlp_ratio, self.activation, self.norm_eps
+            fields = (self.num_heads, self.mlp_ratio, self.activation, self.norm_eps)
             x = self.block_cls(*fields, name=f"block_{index}")(x, mask, train=False)
         x = nn.LayerNorm(self.norm_eps, name="norm")(x)
         return nn.Dense(self.projection, name="project")(x[jnp.arange(len(x)), last])

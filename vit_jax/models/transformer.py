@@ -5,19 +5,29 @@ looking back at what it has written, and across at what the encoder read.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from vit_jax.models.attention import Attention
-from vit_jax.models.blocks import EncoderBlock, Mlp, Tokens
+from vit_jax.models.blocks import Mlp, Tokens
+from vit_jax.models.options import Attention, EncoderBlock
 from vit_jax.models.positions import sinusoids
 
 PAD = 0  # The token that fills a short sentence up to the length of its batch.
 KeysAndValues = tuple[Array, Array]  # Each is [batch, keys, heads, head_dim].
+
+
+class DecoderAttention(Attention):
+    """Attention to keys and values that were computed earlier, by `keys_and_values`."""
+
+    def read(self, x: Tokens, key: Array, value: Array, mask: Array, *, train: bool) -> Tokens:
+        """The second half of `__call__`."""
+        query = self.split_heads(self.query(x))
+        heads = self.attend(query, key, value, mask, train=train)
+        return self.out(heads.reshape(x.shape))
 
 
 class DecoderBlock(nn.Module):
@@ -31,10 +41,11 @@ class DecoderBlock(nn.Module):
     pre_norm: bool
     dropout: float
     residual_dropout: float
+    counts_as_block: ClassVar = True
 
     def setup(self) -> None:
-        self.attn = Attention(self.width, self.num_heads, self.dropout)
-        self.cross = Attention(self.width, self.num_heads, self.dropout)
+        self.attn = DecoderAttention(self.width, self.num_heads, self.dropout)
+        self.cross = DecoderAttention(self.width, self.num_heads, self.dropout)
         self.mlp = Mlp(round(self.width * self.mlp_ratio), self.activation, self.dropout)
         self.attn_norm = nn.LayerNorm(self.norm_eps)
         self.cross_norm = nn.LayerNorm(self.norm_eps)
@@ -62,8 +73,8 @@ class DecoderBlock(nn.Module):
         if cache is not None:
             key = jax.lax.dynamic_update_slice_in_dim(cache[0], key, start, axis=1)
             value = jax.lax.dynamic_update_slice_in_dim(cache[1], value, start, axis=1)
-        # A position sees itself and those before it. That hides the target's padding too, since
-        # padding comes last. Padding does ask queries, but the loss ignores their answers.
+        # A position sees itself and those before it. This mask hides the target's padding too,
+        # which comes last. Padding does ask queries, but the loss ignores their answers.
         causal = jnp.arange(key.shape[1])[None] <= start + jnp.arange(x.shape[1])[:, None]
 
         def look_back(y: Array) -> Array:
@@ -115,7 +126,7 @@ class Transformer(nn.Module):
     def encode(
         self, source: Int[Array, "batch source"], *, train: bool
     ) -> tuple[list[KeysAndValues], Array]:
-        """The source as each decoder block reads it, and which of its tokens are not padding."""
+        """Returns each decoder block's keys and values of the source, and the source's mask."""
         mask = (source != PAD)[:, None, None]
         x = self.embed(source, sinusoids(source.shape[1], self.width), train=train)
         for block in self.encoder:
@@ -136,7 +147,8 @@ class Transformer(nn.Module):
         """With `caches`, `target` need only be the newest token, whose position is `start`."""
         table = sinusoids(caches[0][0].shape[1] if caches else target.shape[1], self.width)
         positions = jax.lax.dynamic_slice_in_dim(table, start, target.shape[1])
-        x, updated = self.embed(target, positions, train=train), []
+        x = self.embed(target, positions, train=train)
+        updated = []
         for index, block in enumerate(self.decoder):
             cache = caches[index] if caches else None
             x, cache = block(x, source[index], source_mask, cache, start, train=train)

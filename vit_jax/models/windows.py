@@ -25,26 +25,30 @@ class Windows:
     shift: int = 0  # Swin moves the windows of every other block (Liu et al. 2021).
 
     def mask(self, tokens: int) -> Bool[Array, "1 1 tokens tokens"]:
-        """The definition: which pairs may meet. As a mask it saves no work, but it can be drawn."""
+        """Returns which pairs of tokens may meet. A mask saves no work, but it can be drawn."""
         row, column = (np.indices(self.grid).reshape(2, -1) + self.shift) // self.side
+        # Each patch gets its window's number, and each learned token gets -1.
         window = jnp.full(tokens, -1).at[self._patches].set(row * (column.max() + 1) + column)
-        query, key = window[:, None], window[None]
+        query = window[:, None]
+        key = window[None]
         return ((query == key) | (query < 0) | (key < 0))[None, None]
 
     def attend(self, attend: Callable[..., Array], query: Heads, key: Heads, value: Heads) -> Heads:
-        """The same result for less work: each window becomes an example of a larger batch."""
-        real = self.cut(jnp.ones((key.shape[0], self.grid[0] * self.grid[1]), bool))
-        inside = [self.cut(x[:, self._patches]) for x in (query, key, value)]
+        """Gives the mask's result for less work: each window becomes an example of a batch."""
+        is_patch = self.cut(jnp.ones((key.shape[0], self.grid[0] * self.grid[1]), bool))
+        queries = self.cut(query[:, self._patches])
+        keys = self.cut(key[:, self._patches])
+        values = self.cut(value[:, self._patches])
 
         def learned(x: Array) -> Array:
             return jnp.concatenate([x[:, : self.before], x[:, self._patches.stop :]], axis=1)
 
-        if extra := learned(key).shape[1]:
-            for n, x in ((1, key), (2, value)):
-                copies = jnp.repeat(learned(x), self._counts[0] * self._counts[1], axis=0)
-                inside[n] = jnp.concatenate([inside[n], copies], axis=1)
-        mask = jnp.pad(real, ((0, 0), (0, extra)), constant_values=True)[:, None, None]
-        patches = self.join(attend(*inside, mask))
+        if extra := learned(key).shape[1]:  # Every window gets a copy of the learned tokens.
+            count = self._counts[0] * self._counts[1]
+            keys = jnp.concatenate([keys, jnp.repeat(learned(key), count, axis=0)], axis=1)
+            values = jnp.concatenate([values, jnp.repeat(learned(value), count, axis=0)], axis=1)
+        mask = jnp.pad(is_patch, ((0, 0), (0, extra)), constant_values=True)[:, None, None]
+        patches = self.join(attend(queries, keys, values, mask))
         if not extra:
             return patches
         others = attend(learned(query), key, value, None)
@@ -52,7 +56,9 @@ class Windows:
 
     def cut(self, x: Shaped[Array, "batch patches *rest"]) -> Shaped[Array, "windows area *rest"]:
         """Pads the grid with zeros to whole windows. A reshape and a transpose then cut it up."""
-        (down, across), side, rest = self._counts, self.side, x.shape[2:]
+        down, across = self._counts
+        side = self.side
+        rest = x.shape[2:]
         margins = [(self.shift, -(n + self.shift) % side) for n in self.grid]
         x = jnp.pad(x.reshape(x.shape[0], *self.grid, -1), [(0, 0), *margins, (0, 0)])
         x = x.reshape(x.shape[0], down, side, across, side, -1).swapaxes(2, 3)
@@ -60,7 +66,9 @@ class Windows:
 
     def join(self, x: Shaped[Array, "windows area *rest"]) -> Shaped[Array, "batch patches *rest"]:
         """The reverse of `cut`."""
-        (down, across), side, rest = self._counts, self.side, x.shape[2:]
+        down, across = self._counts
+        side = self.side
+        rest = x.shape[2:]
         x = x.reshape(-1, down, across, side, side, int(np.prod(rest))).swapaxes(2, 3)
         x = x.reshape(x.shape[0], down * side, across * side, -1)
         x = x[:, self.shift :, self.shift :][:, : self.grid[0], : self.grid[1]]

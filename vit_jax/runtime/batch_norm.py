@@ -21,12 +21,13 @@ def masked_batch_norm(example_mask: jax.Array | None, axis_name: str | None) -> 
         if not isinstance(layer, nn.BatchNorm) or context.method_name != "__call__":
             return method(*args, **kwargs)
         fixed = layer.use_running_average
-        if (fixed or kwargs.get("use_running_average") or any(args[1:])) or not args:
+        uses_running_average = fixed or kwargs.get("use_running_average") or any(args[1:])
+        if uses_running_average or not args:
             return method(*args, **kwargs)
 
         mean, var, count = _statistics(layer, args[0], example_mask, kwargs.get("mask"), axis_name)
         old = dict(layer.variables["batch_stats"])
-        # The layer itself normalises, with this batch's statistics in its running ones' place.
+        # The layer itself normalises, with this batch's statistics in place of the running ones.
         layer.put_variable("batch_stats", "mean", mean)
         layer.put_variable("batch_stats", "var", var)
         object.__setattr__(layer, "use_running_average", True)
@@ -59,18 +60,16 @@ def _statistics(
     layer: nn.BatchNorm, x: jax.Array, example_mask: Any, mask: Any, axis_name: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     kept = [axis % x.ndim for axis in jax.tree.leaves(layer.axis)]
-    axes, x = [axis for axis in range(x.ndim) if axis not in kept], x.astype(jnp.float32)
-    rows = (
-        example_mask
-        if example_mask is not None and len(example_mask) == len(x)
-        else jnp.ones(len(x), bool)
-    )
+    axes = [axis for axis in range(x.ndim) if axis not in kept]
+    x = x.astype(jnp.float32)
+    has_row_per_example = example_mask is not None and len(example_mask) == len(x)
+    rows = example_mask if has_row_per_example else jnp.ones(len(x), bool)
     counted = rows.reshape(-1, *[1] * (x.ndim - 1)) & (True if mask is None else mask)
     x = jnp.where(counted, x, 0)
     sums = jnp.stack([x.sum(axes), (x * x).sum(axes), _count(counted, x.shape, axes)])
     total, squares, count = jax.lax.psum(sums, axis_name) if axis_name else sums
     mean = total / jnp.maximum(count, 1)
-    # A pass of padding alone has no statistics. With a variance of 0 its values would blow up.
+    # A micro-batch of only padding has no statistics. A variance of 0 would blow up its values.
     var = jnp.where(count > 0, jnp.maximum(squares / jnp.maximum(count, 1) - mean * mean, 0), 1)
     return mean, var, count
 

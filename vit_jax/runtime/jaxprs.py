@@ -12,12 +12,12 @@ from vit_jax.cache import digest
 
 
 def inner_jaxprs(equation: Any) -> list[Any]:
-    """The bodies of a call, a loop or a branch."""
+    """Returns the bodies of a call, a loop or a branch."""
     return [x for x in jax.tree.leaves(list(equation.params.values())) if hasattr(x, "eqns")]
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
-    """Every operation, at any depth."""
+    """Yields every operation, at any depth."""
     for equation in jaxpr.eqns:
         yield equation
         for inner in inner_jaxprs(equation):
@@ -25,7 +25,7 @@ def equations(jaxpr: Any) -> Iterator[Any]:
 
 
 def fingerprint(jaxpr: Any, *arrays: Any) -> str:
-    """A hash of the operations, of the constants that they close over, and of `arrays`."""
+    """Returns a hash of the operations, of the constants that they close over, and of `arrays`."""
     bodies = [jaxpr, *(inner for each in equations(jaxpr) for inner in inner_jaxprs(each))]
     values = [*(x for body in bodies for x in getattr(body, "consts", ())), *arrays]
     return digest(re.sub(r" at 0x\w+", "", str(jaxpr)), *map(_as_numpy, values))
@@ -42,11 +42,12 @@ def _arrays(jaxpr: Any) -> list[Any]:
 
 
 def coarsest_epsilon(jaxpr: Any) -> float:
-    """The relative rounding step of the narrowest floating-point type that it computes in."""
+    """Returns the relative rounding step of the narrowest floating-point type in the trace."""
     return max((float(jnp.finfo(x.dtype).eps) for x in _arrays(jaxpr)), default=0.0)
 
 
 def bytes_per_example(for_one: Any, for_two: Any) -> int:
-    """How much the largest intermediate array grows with each example, from two traces."""
-    sizes = ([x.size * x.dtype.itemsize for x in _arrays(each)] for each in (for_one, for_two))
-    return max(set(next(sizes)) ^ set(next(sizes)), default=2) // 2
+    """Returns how much the largest intermediate array grows with each example, from two traces."""
+    with_one = {x.size * x.dtype.itemsize for x in _arrays(for_one)}
+    with_two = {x.size * x.dtype.itemsize for x in _arrays(for_two)}
+    return max(with_one ^ with_two, default=2) // 2  # Sizes in both traces are those of weights.

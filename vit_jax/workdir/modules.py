@@ -1,6 +1,7 @@
 """Turns modules and tasks into plain data and back, so that loading runs no stored code."""
 
 import functools
+import importlib
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -13,44 +14,47 @@ import numpy as np
 
 from vit_jax import own_code
 from vit_jax.messages import InputError
-from vit_jax.models.attention import Attention
-from vit_jax.models.backbone import fields_of
-from vit_jax.models.blocks import EncoderBlock, Mlp
-from vit_jax.models.clip import ClipViT, QuickMlp
-from vit_jax.models.dinov3 import Dinov3ViT
-from vit_jax.models.resnet import ResNet
-from vit_jax.models.segmenter import Segmenter
-from vit_jax.models.stems import ConvStem
-from vit_jax.models.swiglu import SwiGlu
-from vit_jax.models.transformer import Transformer
-from vit_jax.models.vit import ViT
+from vit_jax.models.conventions import fields_of
 from vit_jax.tasks import IMAGE_TASKS, Task
 from vit_jax.workdir.metadata import Metadata
 
 Spec = dict[str, Any]
 
-_MODULES: dict[str, type[nn.Module]] = {
-    cls.__name__: cls
-    for cls in (
-        *(ViT, ClipViT, Dinov3ViT, ResNet, ConvStem, Segmenter, Transformer),
-        *(EncoderBlock, Attention, Mlp, SwiGlu, QuickMlp),
-    )
+# The classes that a spec may name, and where each is imported from when a model needs it.
+_HOMES = {
+    "ViT": "vit_jax.models.options",
+    "EncoderBlock": "vit_jax.models.options",
+    "Attention": "vit_jax.models.options",
+    "Mlp": "vit_jax.models.blocks",
+    "SwiGlu": "vit_jax.models.swiglu",
+    "ConvStem": "vit_jax.models.stems",
+    "ResNet": "vit_jax.models.resnet",
+    "ClipViT": "vit_jax.models.clip",
+    "QuickMlp": "vit_jax.models.clip",
+    "Dinov3ViT": "vit_jax.models.dinov3",
+    "Segmenter": "vit_jax.models.segmenter",
+    "Transformer": "vit_jax.models.transformer",
 }
-CUSTOM = "custom"
+CUSTOM = "custom"  # The "module" of a spec that only describes its model.
 
 
 class _NotData(Exception):
-    pass
+    """A field holds something that a spec cannot, such as a function."""
+
+
+def _our_class(name: str) -> Any:
+    return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _: None) -> Spec:
-    """The module's class and fields. `name_of` names the classes that are not this package's.
+    """Returns a module's class and fields. `name_of` names the classes that are not ours.
 
     A module that cannot be rebuilt from names and numbers is described, but not stored.
     """
 
     def name(cls: Any) -> str:
-        if found := cls.__name__ if cls in _MODULES.values() else name_of(cls):
+        is_ours = getattr(cls, "__name__", None) in _HOMES and cls is _our_class(cls.__name__)
+        if found := cls.__name__ if is_ours else name_of(cls):
             return found
         raise _NotData
 
@@ -60,7 +64,7 @@ def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _:
             for key, field in fields_of(value).items():
                 try:
                     spec[key] = data(getattr(value, key))
-                except _NotData:  # Such as an initialiser. The class has it, if it is the default.
+                except _NotData:  # A default, such as an initialiser, need not be stored.
                     if getattr(value, key) is not field.default:
                         raise
             return spec
@@ -82,14 +86,19 @@ def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _:
 
 
 def same_description(stored: Spec, today: Spec) -> bool:
-    """Whether two described modules are the same. The class may have gained fields since."""
-    old, new = (re.findall(r"[\w.-]+", each.get("description", "")) for each in (stored, today))
-    rest = iter(new)
-    return bool(old) and all(word in rest for word in old)
+    """Says whether two described modules are the same. The class may have gained fields since."""
+
+    def words(spec: Spec) -> list[str]:
+        # Our classes count by their names, whichever of our files they are in.
+        text = re.sub(r"\bvit_jax\.(\w+\.)*", "", spec.get("description", ""))
+        return re.findall(r"[\w.-]+", text)
+
+    remaining = iter(words(today))  # Each stored word must come up in it, in the stored order.
+    return bool(words(stored)) and all(word in remaining for word in words(stored))
 
 
 def is_stored(module: nn.Module, metadata: Metadata) -> bool:
-    """Whether this is the module that the metadata describes."""
+    """Says whether this is the module that the metadata describes."""
     spec = json.loads(json.dumps(spec_of(module)))
     if CUSTOM in (spec["module"], metadata.model["module"]):
         return same_description(metadata.model, spec)
@@ -102,8 +111,8 @@ def _has_all(spec: Any, stored: Any) -> bool:
     return all(_has_all(spec.get(name), value) for name, value in stored.items())
 
 
-def from_spec(spec: Spec, find: Callable[[str], Any] = _MODULES.__getitem__) -> nn.Module:
-    """A field that the spec lacks gets its default. `find` is the reverse of `name_of`."""
+def from_spec(spec: Spec, find: Callable[[str], Any] = _our_class) -> nn.Module:
+    """Builds a module. A field that the spec lacks gets its default. `find` undoes `name_of`."""
 
     def revive(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -111,7 +120,7 @@ def from_spec(spec: Spec, find: Callable[[str], Any] = _MODULES.__getitem__) -> 
         if not isinstance(value, dict):
             return value
         kind = "class" if "class" in value else "module"
-        cls = _MODULES.get(value[kind]) or find(value[kind])
+        cls = _our_class(value[kind]) if value[kind] in _HOMES else find(value[kind])
         fields = {name: revive(inner) for name, inner in value.items() if name != kind}
         if kind == "module":
             return cls(**fields)
@@ -122,6 +131,11 @@ def from_spec(spec: Spec, find: Callable[[str], Any] = _MODULES.__getitem__) -> 
 
 def spec_of(module: nn.Module) -> Spec:
     return to_spec(module, own_code.name_of)
+
+
+def has_own_code(module: nn.Module) -> bool:
+    """Says whether a module has any class or function in it that is not this package's."""
+    return to_spec(module)["module"] == CUSTOM
 
 
 def classes_in(module: nn.Module) -> list[type]:
@@ -169,27 +183,25 @@ def stored_task(metadata: Metadata, files: Iterable[str | Path], where: object) 
 
 
 def _finder(metadata: Metadata, files: Iterable[str | Path], where: object) -> Callable[[str], Any]:
-    hashes = {
-        x for entry in (metadata.witness, *metadata.code) for x in entry.get("files", {}).values()
-    }
+    entries = (metadata.witness, *metadata.code)
+    hashes = {each for entry in entries for each in entry.get("files", {}).values()}
     return lambda name: own_code.find_among(files, name, where, hashes)
 
 
 def attributes_of(task: Task) -> dict[str, Any]:
-    """What a task of the user's own has learned from the labels, and its settings."""
+    """Returns a task's settings, and what the task has learned from the labels, as plain data."""
 
     def plain(value: Any) -> Any:
-        """Encodes a value for JSON so that tuples, and dicts' keys that are not text, come back
-        intact.
-        """
+        """Encodes a value for JSON, so that tuples and dicts' keys come back as they were."""
         if isinstance(value, np.ndarray | np.generic | jax.Array):
-            return (
-                {"array": value.tolist(), "dtype": str(value.dtype)} if value.ndim else value.item()
-            )
+            array = {"array": value.tolist(), "dtype": str(value.dtype)}
+            return array if value.ndim else value.item()
         if isinstance(value, dict):
             return {"items": [list(map(plain, pair)) for pair in value.items()]}
-        if isinstance(value, tuple | list):
-            return {"tuple": plain([*value])} if isinstance(value, tuple) else [*map(plain, value)]
+        if isinstance(value, tuple):
+            return {"tuple": list(map(plain, value))}
+        if isinstance(value, list):
+            return list(map(plain, value))
         if not isinstance(value, bool | int | float | str | None):
             raise InputError(
                 f"{type(task).__name__} keeps a {type(value).__name__}, which cannot be stored "

@@ -11,6 +11,7 @@ import pytest
 from tests.support import assert_close, random_variables
 from vit_jax import messages
 from vit_jax.models import PRESETS, Attention, ConvStem, Mlp, ViT, attention, blocks, stems
+from vit_jax.models.attention import MultiHeadAttention
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.runtime.kernels import cpu as kernels
 from vit_jax.runtime.kernels.table import KERNELS
@@ -19,7 +20,9 @@ from vit_jax.training.flops import product_flops
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 8, 8, 3)), "float32")
 VIT = ViT(3, patch_size=4, width=8, depth=1, num_heads=2)
-WEIGHTS, GELU = attention.attention_weights, blocks.gelu
+WEIGHTS = attention.attention_weights
+GELU = blocks.gelu
+SPLIT = Attention.split_heads
 
 
 def gradients(module, platform):
@@ -36,17 +39,14 @@ def gradients(module, platform):
     return jax.jit(jax.grad(loss, has_aux=True))(variables["params"])
 
 
-def centred_queries(self, x, key, value, mask, *, train):
+def centred_heads(self, x):
     """Each query depends on all the others, so the last block cannot leave any out."""
-    query = self.split_heads(self.query(x))
-    heads = self.attend(query - query.mean(1, keepdims=True), key, value, mask, train=train)
-    return self.out(heads.reshape(x.shape))
+    return SPLIT(self, x - x.mean(1, keepdims=True))
 
 
-def queries_by_place(self, x, key, value, mask, *, train):
-    """It counts the tokens, so it would notice being given only the first."""
-    query = self.split_heads(self.query(x)) * jnp.arange(x.shape[1], 0, -1)[None, :, None, None]
-    return self.out(self.attend(query, key, value, mask, train=train).reshape(x.shape))
+def heads_by_position(self, x):
+    """This edit counts the tokens, so it would notice being given only the first."""
+    return SPLIT(self, x * jnp.arange(x.shape[1], 0, -1)[None, :, None])
 
 
 def max_pool(self, x):
@@ -58,7 +58,7 @@ EDITS = {
     "only a gradient": (
         attention,
         "attention_weights",
-        lambda q, k, mask: WEIGHTS(q, jax.lax.stop_gradient(k), mask),
+        lambda q, k, *others: WEIGHTS(q, jax.lax.stop_gradient(k), *others),
         "Attention.attend",
     ),
     "bias": (
@@ -70,8 +70,8 @@ EDITS = {
     "gelu": (blocks.ACTIVATIONS, "gelu", lambda x: GELU(1.1 * x), "Mlp.activate"),
     "relu": (blocks.ACTIVATIONS, "relu", lambda x: nn.relu(x) ** 2, "Mlp.activate"),
     "pool": (stems.ConvLayer, "max_pool", nn.module.wrap_method_once(max_pool), "max_pool"),
-    "mixed queries": (Attention, "read", centred_queries, None),
-    "counted queries": (Attention, "read", queries_by_place, None),
+    "mixed queries": (MultiHeadAttention, "split_heads", centred_heads, None),
+    "counted queries": (MultiHeadAttention, "split_heads", heads_by_position, None),
 }
 
 
@@ -138,8 +138,14 @@ def test_vmap_and_grad_within_a_model():
 
 
 def test_the_edits_above_cover_the_table():
-    covered = {nn.Dense, nn.Embed, nn.Conv, nn.LayerNorm, Mlp, Attention, stems.ConvLayer}
-    assert {form.layer for forms in KERNELS.values() for form in forms} == covered
+    covered = {(layer, "__call__") for layer in (nn.Dense, nn.Conv, nn.LayerNorm)}
+    covered |= {
+        (nn.Embed, "attend"),
+        (Attention, "attend"),
+        (Mlp, "activate"),
+        (nn.Module, "max_pool"),
+    }
+    assert {(x.layer, x.method) for kernels in KERNELS.values() for x in kernels} == covered
 
 
 class Sows(Attention):

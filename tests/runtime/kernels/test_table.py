@@ -12,10 +12,10 @@ import pytest
 from tests.support import assert_close, random_variables
 from vit_jax.models import Attention, ModernViT, ResNet, Transformer, ViT
 from vit_jax.models.stems import ConvStem
-from vit_jax.runtime.kernels import LayerOptions, formulas
-from vit_jax.runtime.kernels import cpu as convolutions
+from vit_jax.runtime.kernels import LayerOptions, convolutions, formulas
 from vit_jax.runtime.kernels import cpu as kernels
-from vit_jax.runtime.kernels.table import KERNELS, fast_affine, fused_attention, platform_of
+from vit_jax.runtime.kernels.gpu import fused_attention
+from vit_jax.runtime.kernels.table import KERNELS, fast_affine, platform_of
 from vit_jax.runtime.kernels.unread import without_unread
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(3, 16, 24, 3)), "float32")

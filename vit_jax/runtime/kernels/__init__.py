@@ -11,7 +11,7 @@ from typing import Any
 import flax.linen as nn
 
 from vit_jax.messages import say_once
-from vit_jax.models.backbone import is_block
+from vit_jax.models.conventions import is_block
 from vit_jax.runtime.kernels import guard
 from vit_jax.runtime.kernels.table import KERNELS, Kernel
 
@@ -21,10 +21,10 @@ class LayerOptions:
     kernels_for: str | None = None  # The platform whose kernels to use.
     remat: bool = False
     skip_unread: bool = False  # See `unread.py`.
-    first_kernels: tuple[Kernel, ...] = ()  # Only these may change what is computed, by rounding.
+    first_kernels: tuple[Kernel, ...] = ()  # Tried first. Only these may round more coarsely.
 
     def applied(self) -> Any:
-        """A context within which models are traced with these options."""
+        """Returns a context within which models are traced with these options."""
         kernels = [*self.first_kernels, *KERNELS.get(self.kernels_for, [])]
         return nn.intercept_methods(KernelInterceptor(kernels, self.remat))
 
@@ -35,15 +35,15 @@ class KernelInterceptor:
 
     kernels: list[Kernel]
     remat: bool
-    busy: bool = False  # In the guard's own trace.
-    is_outer: bool = False  # While a copy of it, further in, does its work.
+    is_paused: bool = False  # While the guard traces, or while an inner copy does the work.
     recomputed: set[tuple[str, ...]] = dataclasses.field(default_factory=set)
 
     def __call__(self, method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
-        if self.is_outer or self.busy:
+        if self.is_paused:
             return method(*args, **kwargs)
-        if method is not context.orig_method:  # A kernel would bypass the interceptors within.
+        if method is not context.orig_method:
+            # The model has added an interceptor of its own, which a kernel here would bypass.
             return self._from_within(method, args, kwargs)
         is_recomputed = self.remat and context.method_name == "__call__" and is_block(layer)
         if is_recomputed and layer.path not in self.recomputed:
@@ -52,35 +52,38 @@ class KernelInterceptor:
             self.recomputed.remove(layer.path)
             return output
         for kernel in self.kernels:
-            usable = context.method_name == kernel.method and self._may_use(
+            if context.method_name == kernel.method and self._may_use(
                 kernel, context, args, kwargs
-            )
-            if usable and (output := kernel.fast(layer, *args, **kwargs)) is not None:
-                return output
+            ):
+                output = kernel.fast(layer, *args, **kwargs)
+                if output is not None:
+                    return output
         return method(*args, **kwargs)
 
     def _from_within(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Intercepts the layers that this call uses once more, after all the others."""
-        inner, self.is_outer = dataclasses.replace(self), True
+        """Makes the call with a copy of this interceptor that comes after all the others."""
+        inner = dataclasses.replace(self)
+        self.is_paused = True
         try:
             with nn.intercept_methods(inner):
                 return method(*args, **kwargs)
         finally:
-            self.is_outer = False
+            self.is_paused = False
 
     def _may_use(self, kernel: Kernel, context: Any, args: Any, kwargs: Any) -> bool:
-        layer, live = context.module, context.orig_method.func  # Under `super()`, the parent's.
+        layer = context.module
         if not isinstance(layer, kernel.layer) or layer.is_initializing():
             return False
         if not kernel.formula:
             return type(layer) is kernel.layer and len(args) == 1 and not kwargs
         if not kernel.wanted(layer, **kwargs):
             return False
-        self.busy = True  # The guard's own trace comes through this interceptor too.
+        live = context.orig_method.func  # In a call through `super()`, the parent class's method.
+        self.is_paused = True  # The guard's own trace comes through this interceptor too.
         try:
             same = guard.computes(layer, live, kernel.formula, args, kwargs)
         finally:
-            self.busy = False
+            self.is_paused = False
         if not same:
             say_once(
                 f"Note: {type(layer).__name__}.{kernel.method} uses the reference implementation "

@@ -14,15 +14,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import optimization_barrier
 
-MAX_QUERIES, MAX_KEYS = 352, 352  # In a block.
+from vit_jax.runtime.kernels.cpu import FEW_TOKENS
+
+MAX_QUERIES = 352  # In a block.
+MAX_KEYS = 352
 MANY_SCORES = 2**20  # More than fit in a core's cache.
 
 
 def is_faster(query: Array, key: Array) -> bool:
     batch, queries, heads, _ = query.shape
-    return (
-        min(queries, key.shape[1]) >= 128 and batch * heads * queries * key.shape[1] > MANY_SCORES
-    )
+    keys = key.shape[1]
+    return min(queries, keys) >= FEW_TOKENS and batch * heads * queries * keys > MANY_SCORES
 
 
 class _Extras(NamedTuple):
@@ -30,7 +32,7 @@ class _Extras(NamedTuple):
 
     mask: Array | None  # [batch, heads, query blocks, key blocks, queries, keys]
     bias: Array | None
-    is_real: Array  # [key blocks, 1, keys]: 0 for the copies that fill the last block.
+    is_key: Array  # [key blocks, 1, keys]: 0 for the copies that fill the last block.
 
 
 def attention(
@@ -38,8 +40,9 @@ def attention(
 ) -> Array:
     """`Attention.attend` without dropout."""
     batch, queries, heads, head_dim = query.shape
-    keys, dtype = key.shape[1], value.dtype
-    rows, columns = _block_size(queries, MAX_QUERIES, 8), _block_size(keys, MAX_KEYS, 16)
+    keys = key.shape[1]
+    rows = _block_size(queries, MAX_QUERIES, 8)
+    columns = _block_size(keys, MAX_KEYS, 16)
 
     def of_heads(x: Array, size: int) -> Array:  # -> [batch, heads, blocks, size, head_dim]
         return _cut(x.swapaxes(1, 2).astype(jnp.float32), 2, size)
@@ -55,15 +58,12 @@ def attention(
     )
     query = of_heads(query, rows) * head_dim**-0.5
     output = _attention(query, of_heads(key, columns), of_heads(value, columns), extras)
-    return (
-        output.reshape(batch, heads, -1, value.shape[-1])[:, :, :queries]
-        .swapaxes(1, 2)
-        .astype(dtype)
-    )
+    output = output.reshape(batch, heads, -1, value.shape[-1])[:, :, :queries]
+    return output.swapaxes(1, 2).astype(value.dtype)
 
 
 def _block_size(length: int, most: int, unit: int) -> int:
-    """Equal blocks need the least padding."""
+    """Returns the size of equal blocks, which need the least padding, in whole `unit`s."""
     count = -(-length // most)
     return -(-length // (count * unit)) * unit
 
@@ -88,7 +88,8 @@ def _for_each_head(function: Any, *arrays: Array) -> Any:
         update = functools.partial(jax.lax.dynamic_update_index_in_dim, index=number, axis=0)
         return jax.tree.map(update, found, of(number))
 
-    # Any value would do. With zeros, XLA makes every layer's results at the program's start.
+    # The buffers may start with any value but a constant: XLA would then allocate those of every
+    # layer at the start of the program.
     blank = flat[0].ravel()[0]
     shapes = jax.eval_shape(of, jnp.int32(0))
     start = jax.tree.map(lambda x: jnp.full((batch * heads, *x.shape), blank), shapes)
@@ -99,7 +100,7 @@ def _for_each_head(function: Any, *arrays: Array) -> Any:
 def _scores(
     query: Array, key_t: Array, extras: _Extras, place: tuple[Any, ...]
 ) -> tuple[Array, Any]:
-    """One block's scores and mask. `place` is its example, head, query block and key block."""
+    """Returns the scores and mask of the block at (example, head, query block, key block)."""
 
     def block(x: Array) -> Array:
         return x[tuple(at if n > 1 else 0 for at, n in zip(place, x.shape[:4], strict=True))]
@@ -115,10 +116,11 @@ def _forward(query: Array, key: Array, value: Array, extras: _Extras) -> tuple[A
             row, query = each
 
             def add_keys(so_far: tuple[Array, ...], keys: tuple[Array, ...]) -> tuple[Any, None]:
-                (largest, total, output), (column, key_t, value) = so_far, keys
+                largest, total, output = so_far
+                column, key_t, value = keys
                 scores, _ = _scores(query, key_t, extras, (*head, row, column))
                 new = jnp.maximum(largest, scores.max(-1, keepdims=True))
-                exps = jnp.exp(scores - new) * extras.is_real[column]
+                exps = jnp.exp(scores - new) * extras.is_key[column]
                 shrink = jnp.exp(largest - new)
                 total = total * shrink + exps.sum(-1, keepdims=True)
                 return (new, total, output * shrink + exps @ value), None
@@ -156,7 +158,7 @@ def _backward(saved: Any, grad: Array) -> tuple[Any, ...]:
             def add_keys(query_grad: Array, keys: tuple[Array, ...]) -> Any:
                 column, key, key_t, value_t = keys
                 scores, mask = _scores(query, key_t, extras, (*head, row, column))
-                exps = jnp.exp(scores - largest) * extras.is_real[column]
+                exps = jnp.exp(scores - largest) * extras.is_key[column]
                 score_grad = exps * (grad @ value_t - along_output)
                 score_grad = score_grad if mask is None else jnp.where(mask, score_grad, 0)
                 bias_grad = None if extras.bias is None else score_grad

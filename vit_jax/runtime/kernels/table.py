@@ -1,35 +1,33 @@
 """The table of kernels: which method each stands in for, and when it may.
 
 Flax's own layers are known by their exact class and their fields. Ours may have been edited or
-subclassed, so each of those has a formula that `guard.py` holds the live method to.
+subclassed, so each of those has a formula that `guard.py` holds the live method to. The kernels
+for convolutions, long sequences and GPUs are imported only when a model needs them.
 """
 
 import dataclasses
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import flax.linen as nn
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from vit_jax.models.attention import Attention
+from vit_jax.models import Attention
 from vit_jax.models.blocks import Mlp
-from vit_jax.models.stems import ConvLayer
-from vit_jax.runtime.kernels import blockwise, cpu, formulas, guard
+from vit_jax.runtime.kernels import cpu, formulas, guard
 from vit_jax.runtime.kernels.unread import kernel_for_each
 
-LONG_SEQUENCE = 2048  # Tokens, from which what XLA keeps for each fused product adds up.
+LONG_SEQUENCE = 2048  # From this many tokens on, the buffers of fused products take much memory.
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     layer: type[nn.Module]
     method: str
-    fast: Callable[..., Array | None]  # Takes the layer and the arguments. None declines.
-    formula: Callable[..., Array] | None = None  # Takes the same. It is what `fast` computes.
-    stands_for: str = ""
+    fast: Callable[..., Array | None]  # Takes the layer and the arguments. May decline, with None.
+    formula: Callable[..., Array] | None = None  # Takes the same, and says what `fast` computes.
+    stands_for: str = ""  # The formula in words, for the note that says why a kernel is not used.
     wanted: Callable[..., bool] = lambda layer, **_: True  # Takes the layer and the keywords.
 
 
@@ -80,26 +78,34 @@ def _conv(layer: nn.Conv, x: Array) -> Array | None:
     if kernel.shape != (*layer.kernel_size, x.shape[-1], layer.features) or kernel.ndim != 4:
         return None
     strides = (layer.strides or 1,) * 2 if isinstance(layer.strides, int | None) else layer.strides
-    if tuple(strides) == size and not (x.shape[1] % size[0] or x.shape[2] % size[1]):
-        if layer.padding in ("VALID", "SAME"):
-            return fast_affine(cpu.patches(x, size), kernel, _bias(layer))
-    elif tuple(strides) == (1, 1) and layer.padding == "SAME" and size[0] % 2 and size[1] % 2:
-        x, kernel = _same_type(x, kernel)
-        if size != (3, 3) or x.dtype != jnp.float32:
-            return fast_affine(cpu.windows(x, size), kernel, _bias(layer))
-        rows = fast_winograd(x, kernel).reshape(-1, layer.features)
-        return _with_bias(rows, _bias(layer), x.shape)
-    return None
+    is_whole = not (x.shape[1] % size[0] or x.shape[2] % size[1])
+    if tuple(strides) == size and is_whole and layer.padding in ("VALID", "SAME"):
+        return fast_affine(cpu.patches(x, size), kernel, _bias(layer))
+    if tuple(strides) != (1, 1) or layer.padding != "SAME" or not (size[0] % 2 and size[1] % 2):
+        return None
+    from vit_jax.runtime.kernels import convolutions
+
+    x, kernel = _same_type(x, kernel)
+    if size != (3, 3) or x.dtype != jnp.float32:
+        return fast_affine(convolutions.windows(x, size), kernel, _bias(layer))
+    rows = convolutions.conv_3x3(x, kernel).reshape(-1, layer.features)
+    return _with_bias(rows, _bias(layer), x.shape)
 
 
-@jax.jit
-def fast_winograd(x: Array, kernel: Array) -> Array:
-    return cpu.conv_3x3(x, kernel)
+def _is_stem_layer(layer: nn.Module, **_: Any) -> bool:
+    from vit_jax.models.stems import ConvLayer
+
+    return isinstance(layer, ConvLayer)
 
 
-@jax.jit
-def fast_max_pool(x: Array) -> Array:
-    return cpu.max_pool(x)
+def _max_pool_formula(layer: nn.Module, x: Array) -> Array:
+    return formulas.max_pool(x)
+
+
+def _max_pool(layer: nn.Module, x: Array) -> Array:
+    from vit_jax.runtime.kernels import convolutions
+
+    return convolutions.max_pool(x)
 
 
 @kernel_for_each("row")
@@ -112,7 +118,7 @@ def _layer_norm(layer: nn.LayerNorm, x: Array) -> Array | None:
     if not guard.only_sets(layer, "epsilon", "use_bias"):
         return None
     y = fast_layer_norm(x, layer.epsilon, _params(layer)["scale"], _bias(layer))
-    # Post-norm puts every norm on the residual path, where each would redo all those before it.
+    # In post-norm blocks, XLA would compute all the earlier norms again for each later one.
     return y if getattr(layer.parent, "pre_norm", True) else cpu.stored(y)
 
 
@@ -123,43 +129,34 @@ def fast_gelu(x: Array) -> Array:
 
 @kernel_for_each("row")
 def fast_relu(x: Array) -> Array:
-    """A ReLU that is no faster, but that `unread.py` knows to work on each row alone."""
+    """This ReLU is no faster than Flax's. It tells `unread.py` that rows are independent."""
     return nn.relu(x)
 
 
-def _form_for(query: Array, key: Array) -> Any:
-    return blockwise if blockwise.is_faster(query, key) else cpu
+def _attention_for(query: Array, key: Array) -> Callable[..., Array]:
+    if min(query.shape[1], key.shape[1]) < cpu.FEW_TOKENS:
+        return cpu.attention
+    from vit_jax.runtime.kernels import blockwise
+
+    return blockwise.attention if blockwise.is_faster(query, key) else cpu.attention
 
 
 @kernel_for_each("query")
 def fast_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    return _form_for(query, key).attention(query, key, value, mask)
+    return _attention_for(query, key)(query, key, value, mask)
 
 
 @kernel_for_each("biased query")
 def fast_biased_attention(
     query: Array, key: Array, value: Array, bias: Array, mask: Array | None = None
 ) -> Array:
-    return _form_for(query, key).attention(query, key, value, mask, bias)
+    return _attention_for(query, key)(query, key, value, mask, bias)
 
 
-@kernel_for_each("query")
-def fused_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    """cuDNN's flash attention, which never stores the weights. It takes only 16-bit inputs."""
-    head_dim = query.shape[-1]
-    supported = query.dtype == jnp.bfloat16 and head_dim % 8 == 0 and head_dim <= 128
-    if mask is not None or not supported or query.shape != key.shape:
-        return formulas.attention(query, key, value, mask)
-    batch, tokens = query.shape[:2]
-    if tokens % 2 == 0:
-        return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
-    # JAX always hands cuDNN a bias, if an empty one, and its gradient then needs an even length.
-    padded = [jnp.pad(x, ((0, 0), (0, 1), (0, 0), (0, 0))) for x in (query, key, value)]
-    lengths = jnp.full(batch, tokens, jnp.int32)
-    output = jax.nn.dot_product_attention(
-        *padded, key_value_seq_lengths=lengths, implementation="cudnn"
-    )
-    return output[:, :tokens]
+def _gpu_attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
+    from vit_jax.runtime.kernels.gpu import fused_attention
+
+    return fused_attention(query, key, value, mask)
 
 
 def attention_kernel(
@@ -174,7 +171,8 @@ def attention_kernel(
 
     def fast(layer: Attention, *inputs: Any, train: bool) -> Array | None:
         query, key, value, mask = inputs
-        if len({(len(x), x.shape[2]) for x in (query, key, value)}) > 1:  # Heads share a key.
+        shares_keys = len({(len(x), x.shape[2]) for x in (query, key, value)}) > 1
+        if shares_keys:  # Several heads or examples read one key, which the kernels cannot do.
             return None
         if (bias := layer.score_bias()) is None:
             return plain(query, key, value, mask)
@@ -205,23 +203,16 @@ KERNELS: dict[str | None, list[Kernel]] = {
         _activation("gelu", fast_gelu, formulas.gelu),
         _activation("relu", fast_relu, nn.relu),
         attention_kernel(fast_attention, fast_biased_attention),
-        Kernel(
-            ConvLayer,
-            "max_pool",
-            _of_input(fast_max_pool),
-            _of_input(formulas.max_pool),
-            "2x2 maxima",
-        ),
+        Kernel(nn.Module, "max_pool", _max_pool, _max_pool_formula, "2x2 maxima", _is_stem_layer),
     ],
-    "gpu": [attention_kernel(fused_attention)],
+    "gpu": [attention_kernel(_gpu_attention)],
 }
 
 
 def platform_of(devices: Sequence[Any]) -> str:
-    """Gives the key of `KERNELS` for these devices. cuDNN attention needs Ampere or later."""
-    capabilities = [str(getattr(device, "compute_capability", "")) for device in devices]
-    # ROCm gives "gfx..." in place of a number.
-    fused = all(re.fullmatch(r"([89]|\d\d)\.\d+", each) for each in capabilities)
-    return (
-        "gpu without cuDNN" if devices[0].platform == "gpu" and not fused else devices[0].platform
-    )
+    """Returns the key of `KERNELS` for these devices."""
+    if devices[0].platform != "gpu":
+        return devices[0].platform
+    from vit_jax.runtime.kernels.gpu import has_fused_attention
+
+    return "gpu" if has_fused_attention(devices) else "gpu without cuDNN"

@@ -1,9 +1,9 @@
 """Leaves out the rows that nothing reads, such as the patch tokens of a ViT's last block.
 
 Only the class token of that block reaches the head, which makes a fifth of Mini-ViT's work idle.
-XLA drops unused arrays, but not unused parts of one. So this walks the traced operations backwards
-to learn how much of each array is read, and then runs them on that much. It assumes nothing about
-the model: an operation that it does not know gets its whole inputs, as does all that feeds it.
+XLA drops unused arrays, but not unused parts of one. So this file walks the traced operations
+backwards to learn how much of each array is read, and then runs them on that much. Nothing is
+assumed about the model: an unknown operation gets its whole inputs, as does all that feeds it.
 """
 
 import functools
@@ -31,12 +31,12 @@ _KERNELS: dict[str, tuple[Callable[..., Any], str]] = {}
 def kernel_for_each(unit: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Declares that a kernel treats each "row", "query" or "biased query" alone.
 
-    Under `jit` it is one operation in a trace, known by its name. It is called again with that
-    operation's arrays, so an argument that may be None must come last and have a default.
+    A jitted kernel is one operation in a trace, known by its name. The kernel is called again with
+    that operation's arrays, so an argument that may be None must come last and have a default.
     """
 
     def declare(function: Callable[..., T]) -> Callable[..., T]:
-        _KERNELS[function.__name__] = function, unit
+        _KERNELS[function.__name__] = (function, unit)
         return jax.jit(function)
 
     return declare
@@ -50,9 +50,12 @@ def without_unread(compute: Callable[[], T]) -> T:
 
 
 def _passing_axes(step: Any) -> list[Axes]:
-    name, params = step.primitive.name, step.params
+    """Returns, for each input of an operation, the axes that pass through to its output."""
+    name = step.primitive.name
+    params = step.params
     shapes = [var.aval.shape for var in step.invars]
-    first, out = shapes[0] if shapes else (), step.outvars[0].aval.shape if step.outvars else ()
+    first = shapes[0] if shapes else ()
+    out = step.outvars[0].aval.shape if step.outvars else ()
 
     def others(shape: Box, *gone: Sequence[int]) -> list[int]:
         return [axis for axis in range(len(shape)) if not any(axis in axes for axes in gone)]
@@ -79,7 +82,8 @@ def _passing_axes(step: Any) -> list[Axes]:
     elif name == "dot_general":
         place = len(params["dimension_numbers"][1][0])
         for shape, summed, batch in zip(shapes, *params["dimension_numbers"], strict=True):
-            found.append(in_order(batch) | in_order(free := others(shape, summed, batch), place))
+            free = others(shape, summed, batch)
+            found.append(in_order(batch) | in_order(free, place))
             place += len(free)
     elif kernel := _kernel(step):
         found = {
@@ -101,7 +105,7 @@ def _kernel(step: Any) -> tuple[Callable[..., Any], str] | None:
 
 @functools.lru_cache(maxsize=256)
 def _is_unchanged(kernel: Callable[..., Any], traced: Any) -> bool:
-    """Checks that a kernel is still itself. Under `vmap` or `grad` it keeps only its name."""
+    """Checks that a kernel is still itself. `vmap` and `grad` keep only its name."""
     inputs = [
         jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in traced.in_avals
     ]
@@ -130,6 +134,7 @@ def _inputs_read(step: Any, wanted: list[Box | None]) -> list[Box | None]:
 
 
 def _parts_read(jaxpr: Any, wanted: list[Box | None]) -> dict[Any, Box]:
+    """Returns how much of each variable is read, if `wanted` is read of the outputs."""
     read: dict[Any, Box] = {}
 
     def note(variables: Any, boxes: list[Box | None]) -> None:
@@ -145,7 +150,8 @@ def _parts_read(jaxpr: Any, wanted: list[Box | None]) -> dict[Any, Box]:
 
 
 def _run(closed: Any, arguments: list[Any], wanted: list[Box | None]) -> list[Any]:
-    jaxpr, read = closed.jaxpr, _parts_read(closed.jaxpr, wanted)
+    jaxpr = closed.jaxpr
+    read = _parts_read(jaxpr, wanted)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
     def part(var: Any, box: Box | None) -> Any:
@@ -164,7 +170,8 @@ def _run(closed: Any, arguments: list[Any], wanted: list[Box | None]) -> list[An
 
 
 def _apply(step: Any, inputs: list[Any], wanted: list[Box | None]) -> list[Any]:
-    name, params = step.primitive.name, dict(step.params)
+    name = step.primitive.name
+    params = dict(step.params)
     if _is_opened(step, wanted):
         return _run(params["jaxpr"], inputs, wanted)
     if kernel := _kernel(step):
