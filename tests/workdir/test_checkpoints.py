@@ -11,7 +11,6 @@ import pytest
 import vit_jax
 from tests.support import tiny_config
 from vit_jax.messages import RunError
-from vit_jax.workdir import checkpoints
 from vit_jax.workdir.checkpoints import Checkpoints
 
 
@@ -49,47 +48,45 @@ def test_a_file_system_that_cannot_rename_folders_holds_checkpoints(tmp_path, mo
 
 
 @pytest.fixture
-def half_written(tmp_path):
-    """A workdir with step 1, whose process was killed while it wrote step 2."""
+def half_copied(tmp_path):
+    """A workdir with step 1, whose process was killed while a bucket copied step 2 into place."""
 
-    def write_half(folder, step, *arguments):
-        write(folder, step, *arguments)
-        shutil.rmtree(folder / str(step) / "model")
+    def copy_half(draft, step_folder):
+        shutil.copytree(draft, step_folder, ignore=shutil.ignore_patterns("model"))
         raise Killed
 
-    write = checkpoints._write
     save(tmp_path, 1)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(checkpoints, "_write", write_half)
+        patch.setattr(shutil, "move", copy_half)
         save(tmp_path, 2)
     return tmp_path
 
 
-def test_a_half_written_step_is_not_taken_for_whole(half_written):
-    assert newest(half_written) == (1, 1)
+def test_a_half_copied_step_is_not_taken_for_whole(half_copied):
+    assert newest(half_copied) == (1, 1)
 
 
-def test_a_half_written_step_does_not_cost_a_good_one(half_written):
-    save(half_written, 3)
-    assert sorted(os.listdir(half_written / "checkpoints")) == ["1", "3"]
+def test_a_half_copied_step_does_not_cost_a_good_one(half_copied):
+    save(half_copied, 3)
+    assert sorted(os.listdir(half_copied / "checkpoints")) == ["1", "3"]
 
 
-def test_a_half_written_step_can_be_written_again(half_written):
-    save(half_written, 2)
-    assert newest(half_written) == (2, 2)
+def test_a_half_copied_step_can_be_written_again(half_copied):
+    save(half_copied, 2)
+    assert newest(half_copied) == (2, 2)
 
 
 def test_a_half_deleted_step_is_not_listed(tmp_path, monkeypatch):
-    def remove_half(folder):
+    def move_half(folder, target):
         if Path(folder).name == "1":
-            rmtree(folder / "model")
+            shutil.rmtree(Path(folder, "model"))
             raise Killed
-        rmtree(folder)
+        rename(folder, target)
 
-    rmtree = shutil.rmtree
+    rename = os.rename
     save(tmp_path, 1, 2)
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(shutil, "rmtree", remove_half)
+        patch.setattr(os, "rename", move_half)
         save(tmp_path, 3)
     assert Checkpoints(tmp_path).steps() == [2, 3]
 

@@ -1,8 +1,7 @@
 """Every Orbax call. Checkpoints hold NumPy arrays, and so know nothing of the devices.
 
-While a step's folder is being written or deleted, an empty file STEP.unfinished lies beside it, and
-the step does not count. No folder is renamed, since a bucket mount does that file by file, or not
-at all.
+A step is written as a draft, and moved into place once it is whole. A bucket mount moves a folder
+file by file, so during a move an empty file STEP.unfinished says that the step does not count.
 """
 
 import contextlib
@@ -65,17 +64,20 @@ class Checkpoints:
         with self._explaining_failure(step):
             if step in self.steps():
                 raise FileExistsError("it exists already")
-            self.folder.mkdir(parents=True, exist_ok=True)
+            drafts = self._drafts_of(step)
+            drafts.mkdir(parents=True, exist_ok=True)
+            remove(drafts / str(step))  # A kill may have left a part of it.
+            _write(drafts, step, {"model": model, "state": state}, record)
+            for part in drafts.glob("*.safetensors"):
+                part.rename(drafts / str(step) / part.name)
+            self._read_back_the_first(step)
             with self._unfinished(step) as step_folder:
-                remove(step_folder)  # A kill may have left a part of it.
-                _write(self.folder, step, {"model": model, "state": state}, record)
-                if parts:
-                    from vit_jax.workdir import host_parts
-
-                    host_parts.collect(self._parts_folder(step), step_folder, len(parts))
-                self._read_back_the_first(step)
+                remove(step_folder)
+                shutil.move(drafts / str(step), step_folder)
             for old in self.steps()[:-KEPT]:
                 with self._unfinished(old) as step_folder:
+                    with contextlib.suppress(OSError):  # Where it can, the step goes all at once.
+                        step_folder.rename(self.folder / f"deleted-{old}")
                     remove(step_folder)
             self.remove_leftovers()
 
@@ -84,7 +86,7 @@ class Checkpoints:
         from vit_jax.workdir import host_parts
 
         with self._explaining_failure(step):
-            return host_parts.write(self._parts_folder(step), host, slices, axes)
+            return host_parts.write(self._drafts_of(step), host, slices, axes)
 
     def remove_leftovers(self) -> None:
         """Removes what a kill or a failed save left. Only the workdir's holder may call this."""
@@ -94,7 +96,7 @@ class Checkpoints:
         for path in [*self.folder.glob("draft-*"), *self.folder.glob("deleted-*")]:
             remove(path)
 
-    def _parts_folder(self, step: int) -> Path:
+    def _drafts_of(self, step: int) -> Path:
         return self.folder / f"draft-{step}"
 
     @contextlib.contextmanager
@@ -110,7 +112,7 @@ class Checkpoints:
         if self._has_read_one_back:
             return
         try:
-            _read(self.folder, step, "model", "state")
+            _read(self._drafts_of(step), step, "model", "state")
         except Exception as error:
             raise OSError(f"it does not read back ({cause_of(error)})") from error
         self._has_read_one_back = True

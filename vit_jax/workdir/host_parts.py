@@ -24,12 +24,6 @@ def write(folder: Path, host: int, slices: Weights, axes: dict[str, int]) -> Par
     return {"checksum": checksum(bits), "arrays": arrays}
 
 
-def collect(folder: Path, step_folder: Path, hosts: int) -> None:
-    """Moves every host's part from where it was written into the checkpoint."""
-    for host in range(hosts):
-        (folder / _file_name(host)).rename(step_folder / _file_name(host))
-
-
 def read(step_folder: Path, parts: list[Part]) -> Weights:
     """Joins the hosts' slices into whole arrays."""
     by_host = [read_arrays(step_folder / _file_name(host)) for host in range(len(parts))]
