@@ -17,8 +17,9 @@ from vit_jax.config.keys import CLASSIFICATION, COMMON, Key, flatten
 from vit_jax.messages import InputError, listed, say
 from vit_jax.sweeps.intervals import ALPHA, best_of_interval, seeds_needed, verdict
 from vit_jax.workdir import runs
-from vit_jax.workdir.code import Hashes, training_changes, training_files
+from vit_jax.workdir.code import Hashes
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
+from vit_jax.workdir.training_code import training_changes, training_files
 
 SWEEP_FILE = "sweep.json"
 Row = dict[str, Any]  # What `compare --json` prints for a group.

@@ -29,7 +29,6 @@ from vit_jax.training.streamed import StreamRecord
 from vit_jax.training.writers import Writer, open_writers
 from vit_jax.workdir import runs, upgrade
 from vit_jax.workdir.checkpoints import Checkpoints, Record
-from vit_jax.workdir.code import training_changes
 from vit_jax.workdir.curves import draw_curves, metric_names
 from vit_jax.workdir.kept import write_kept_step
 from vit_jax.workdir.metadata import (
@@ -43,6 +42,7 @@ from vit_jax.workdir.metadata import (
     write_json,
 )
 from vit_jax.workdir.modules import is_stored
+from vit_jax.workdir.training_code import training_changes
 
 
 class Run:

@@ -23,20 +23,6 @@ DIFF_FILE = "uncommitted.diff"
 # move. The names are for telling the user what has changed.
 Hashes = dict[str, str]
 
-# The package's folders and files that cannot change a run's result, wherever in it they lie.
-_NOT_TRAINING = {
-    "app",
-    "cli",
-    "export",
-    "labelling",
-    "sweeps",
-    "viz",
-    "audit.py",
-    "curves.py",
-    "evidence.py",
-    "messages.py",
-    "search.py",
-}
 # An import from the package says where a file lies, and so changes when that file moves.
 _PACKAGE_IMPORT = re.compile(rb"^( *)from vit_jax[\w.]* import (\([^)]*\)|.*)", re.MULTILINE)
 # The sources are read on import, since they may be edited while a run of the old ones goes on.
@@ -71,26 +57,7 @@ def _without_location(statement: re.Match[bytes]) -> bytes:
     return indent + (b"from vit_jax import " + names if b" as " in names else b"...")
 
 
-def training_files(files: Hashes) -> Hashes:
-    """Keeps those files that can change a run's result."""
-
-    def takes_part(name: str) -> bool:
-        if not name.startswith("vit_jax/"):
-            return True
-        is_entry_point = name in ("vit_jax/__init__.py", "vit_jax/__main__.py")
-        return not is_entry_point and _NOT_TRAINING.isdisjoint(name.split("/"))
-
-    return {name: x for name, x in files.items() if takes_part(name)}
-
-
-def training_changes(before: Hashes, now: Hashes) -> list[str]:
-    """Lists the files that were edited, added or removed, and that can change a run's result."""
-    before = training_files(before)
-    now = training_files(now)
-    return sorted(_missing_from(before, now) | _missing_from(now, before))
-
-
-def _missing_from(others: Hashes, files: Hashes) -> set[str]:
+def missing_from(others: Hashes, files: Hashes) -> set[str]:
     """Returns the names of the files whose content none of the others has."""
     known = set(others.values())
     return {name for name, x in files.items() if x not in known}
@@ -118,8 +85,8 @@ class Code:
     def changed_since(self, before: Hashes) -> list[str]:
         """Lists the files that differ. A user's file that is not in use now does not count."""
         now = self.files
-        removed = {name for name in _missing_from(now, before) if name.startswith("vit_jax/")}
-        return sorted(_missing_from(before, now) | removed)
+        removed = {name for name in missing_from(now, before) if name.startswith("vit_jax/")}
+        return sorted(missing_from(before, now) | removed)
 
     def write(self, folder: Path, *, with_diff: bool = True) -> dict[str, Any]:
         """Copies the files below `folder`, and returns an entry for the metadata's `code`."""
