@@ -9,7 +9,18 @@ import time
 
 import pytest
 
-from tests.support import MAIN, ROOT, assert_equal, last_state, logged, tiny_flags
+import vit_jax
+from tests.support import (
+    MAIN,
+    ROOT,
+    assert_equal,
+    ctrl_c_at,
+    last_state,
+    logged,
+    tiny_config,
+    tiny_flags,
+)
+from vit_jax.workdir.checkpoints import Checkpoints
 
 # Everything that has state: batch statistics, an EMA, Muon's and Adam's moments. It saves at every
 # step, so that most kills land inside a save or the deletion of an old step.
@@ -19,14 +30,11 @@ STATEFUL |= {"optimizer.name": "muon", "train.log_every": 1, "train.checkpoint_e
 
 def stop_once_it_trains(command, workdir, number, delay):
     """Returns the exit status and the messages."""
-    start = max(
-        (int(path.name) for path in workdir.glob("checkpoints/*") if path.name.isdecimal()),
-        default=0,
-    )
+    before = Checkpoints(workdir).steps()
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True
     ) as run:
-        while run.poll() is None and not (workdir / f"checkpoints/{start + 1}").exists():
+        while run.poll() is None and Checkpoints(workdir).steps()[-1:] <= before[-1:]:
             time.sleep(0.005)
         time.sleep(delay)
         run.send_signal(number)
@@ -35,19 +43,25 @@ def stop_once_it_trains(command, workdir, number, delay):
 
 
 @pytest.mark.slow
-def test_a_kill_a_failed_write_and_a_sigterm_lose_nothing(trained, colours, tmp_path, cli):
-    flags = tiny_flags(colours, tmp_path, {"train.checkpoint_every": 1})
-    assert stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGKILL, 0.05)[0] == -signal.SIGKILL
-
-    # No file may grow past 2 KiB, so the system itself fails the writes of Orbax's threads.
-    limited = ["bash", "-c", 'ulimit -f 2 && exec "$@"', "-", *MAIN, *flags]
+def test_a_failed_write_ends_cleanly_and_spares_the_checkpoint_before(colours, tmp_path):
+    wide = {"model.width": 128}
+    with ctrl_c_at(2):
+        vit_jax.train(tiny_config(colours, wide), tmp_path)
+    # Only a checkpoint's arrays pass 128 KiB, so the system fails the writes of Orbax's threads.
+    flags = tiny_flags(colours, tmp_path, wide)
+    limited = ["bash", "-c", 'ulimit -f 128 && exec "$@"', "-", *MAIN, *flags]
     env = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}  # A cut .pyc would break later imports.
     failed = subprocess.run(limited, capture_output=True, text=True, env=env)
     assert failed.returncode == 1
     assert failed.stderr.splitlines()[-1].startswith("Error: Could not save step")
     assert "File too large. Fix that" in failed.stderr
     assert "Traceback" not in failed.stderr
+    assert last_state(tmp_path)["step"] == 2
 
+
+@pytest.mark.slow
+def test_a_sigterm_loses_nothing(trained, colours, tmp_path, cli):
+    flags = tiny_flags(colours, tmp_path, {"train.checkpoint_every": 1})
     status, messages = stop_once_it_trains(MAIN + flags, tmp_path, signal.SIGTERM, 0)
     assert status == 143
     assert "Run the same command to resume" in messages
@@ -68,7 +82,13 @@ def test_the_documented_determinism_flag_gives_the_same_bits_twice(colours, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("task", "kills"), [("classification", 50), ("distillation", 5), ("translation", 5)]
+    ("task", "kills"),
+    [
+        ("classification", 5),
+        pytest.param("classification", 50, marks=pytest.mark.long),
+        pytest.param("distillation", 5, marks=pytest.mark.long),
+        pytest.param("translation", 5, marks=pytest.mark.long),
+    ],
 )
 def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, monkeypatch, task, kills):
     for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # Compile as users do.
