@@ -54,12 +54,19 @@ def test_tiffs_give_what_arrays_do(layout, banded, tmp_path, cli):
     assert_close(json.loads(output)["probabilities"], expected.probabilities)
 
 
-def test_other_channels_are_refused_and_the_model_is_exported_and_drawn(banded, tmp_path, cli):
-    image, model = scenes(1)[0][0], vit_jax.load(banded)
+def test_an_image_with_other_channels_is_refused(banded):
     with pytest.raises(InputError, match="3 channel"):
-        model.predict(image[..., :3])
+        vit_jax.load(banded).predict(scenes(1)[0][0][..., :3])
+
+
+def test_an_export_keeps_the_channels(banded, tmp_path, cli):
+    image = scenes(1)[0][0]
     assert cli("export", banded, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
-    assert vit_jax.load(tmp_path / "export").predict(image) == model.predict(image)
+    assert vit_jax.load(tmp_path / "export").predict(image) == vit_jax.load(banded).predict(image)
+
+
+def test_explain_draws_an_image_of_five_channels(banded, tmp_path, cli):
+    image = scenes(1)[0][0]
     tifffile.imwrite(tmp_path / "x.tif", image, photometric="minisblack", planarconfig="contig")
     assert cli("explain", banded, tmp_path / "x.tif", f"--out={tmp_path}/x.html")[0] == 0
 
@@ -73,12 +80,19 @@ def test_the_onnx_file_takes_the_channels_as_they_are(banded, tmp_path, cli):
     assert_equal(session.run(None, {"pixels": np.float32(images)})[0].argmax(-1), labels)
 
 
-def test_alpha_stays_transparency_and_a_doubtful_fourth_channel_is_asked_about(tmp_path):
-    random = np.random.default_rng(0)
-    images, labels = random.integers(256, size=(20, 8, 8, 4), dtype="B"), np.arange(20) % 2
+def four_channels():
+    return np.random.default_rng(0).integers(256, size=(20, 8, 8, 4), dtype="B"), np.arange(20) % 2
+
+
+def test_a_pngs_alpha_stays_transparency(tmp_path):
+    images, labels = four_channels()
     for number, image in enumerate(images):
         save(Image.fromarray(image), tmp_path / str(labels[number]) / f"{number}.png")
     assert prepare(tiny_config(tmp_path)).data.preprocessing.shape == (8, 8, 3)
+
+
+def test_a_doubtful_fourth_channel_is_refused_until_the_channels_are_given():
+    images, labels = four_channels()
     with pytest.raises(InputError, match=r"data\.channels=3"):
         prepare(tiny_config(""), given_data=(images, labels))
     for channels in (3, 4):

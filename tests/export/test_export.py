@@ -1,5 +1,6 @@
 import functools
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,16 +20,34 @@ from vit_jax.workdir import modules as specs
 from vit_jax.workdir.metadata import Metadata
 
 
-def test_a_safetensors_folder_loads_and_is_checked(trained, tmp_path, cli):
-    command = ("export", trained, "--format=safetensors", f"--out={tmp_path}/out")
-    assert cli(*command)[0] == 0
-    assert_equal(vit_jax.load(tmp_path / "out").weights, vit_jax.load(trained).weights)
-    assert json.loads(cli("evaluate", tmp_path / "out", "--json")[1])["accuracy"] == 1
-    assert "exists already" in cli(*command)[2]
+@pytest.fixture(scope="module")
+def exported(trained, tmp_path_factory):
+    out = tmp_path_factory.mktemp("exported") / "out"
+    export(vit_jax.load(trained), "safetensors", out)
+    return out
 
-    file = tmp_path / "out/weights.safetensors"
+
+def test_a_safetensors_folder_has_the_runs_weights(trained, exported):
+    assert_equal(vit_jax.load(exported).weights, vit_jax.load(trained).weights)
+
+
+def test_a_safetensors_folder_finds_the_runs_data(exported, cli):
+    assert json.loads(cli("evaluate", exported, "--json")[1])["accuracy"] == 1
+
+
+def test_an_export_does_not_replace_an_earlier_one(trained, exported, cli):
+    assert (
+        "exists already" in cli("export", trained, "--format=safetensors", f"--out={exported}")[2]
+    )
+
+
+def test_exported_weights_have_the_usual_permissions(exported, tmp_path):
     (usual := tmp_path / "usual").touch()
-    assert file.stat().st_mode == usual.stat().st_mode
+    assert (exported / "weights.safetensors").stat().st_mode == usual.stat().st_mode
+
+
+def test_damaged_exported_weights_are_refused(exported, tmp_path):
+    file = shutil.copytree(exported, tmp_path / "out") / "weights.safetensors"
     good = file.read_bytes()
     for bad in (good[:-1], good[:-1] + bytes([good[-1] ^ 1])):
         file.write_bytes(bad)

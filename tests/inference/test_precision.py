@@ -91,18 +91,18 @@ def test_features_of_one_precision_are_never_given_for_another(cli, trained, col
 
 
 @pytest.mark.parametrize(
-    ("precision", "features", "width", "expected"),
+    ("precision", "has_bfloat16", "width", "expected"),
     [
-        ("bfloat16", {"AVX512BF16": False}, 384, "no bfloat16 instructions"),
-        ("bfloat16", {"AVX512BF16": True}, 384, ""),
-        ("int8", {}, 64, "too small"),
-        ("float32", {}, 64, ""),
+        ("bfloat16", False, 384, "no bfloat16 instructions"),
+        ("bfloat16", True, 384, ""),
+        ("int8", False, 64, "too small"),
+        ("float32", False, 64, ""),
     ],
 )
 def test_it_says_where_it_would_be_slower(
-    monkeypatch, capsys, precision, features, width, expected
+    monkeypatch, capsys, precision, has_bfloat16, width, expected
 ):
-    monkeypatch.setattr(processor, "FEATURES", features)
+    monkeypatch.setattr(processor, "cpu_has_bfloat16", lambda: has_bfloat16)
     monkeypatch.setattr(processor.jax, "default_backend", lambda: "cpu")
     say_once.cache_clear()
     processor.warn_if_slower(precision, {"kernel": np.zeros((width, 1000))})

@@ -1,6 +1,6 @@
 """RandAugment (Cubuk et al. 2020): a few operations drawn at random, all at one strength.
 
-An operation takes a `level` from -1 to 1. At 0 it changes nothing. The colour operations follow
+An operation takes a `level` from -1 to 1, where 0 changes nothing. The colour operations follow
 Pillow's definitions. There are two kinds: DeiT's, and the paper's own, as in big_vision.
 """
 
@@ -57,7 +57,9 @@ def solarize(image: Pixels, level: Array) -> Pixels:
 
 
 def autocontrast(image: Pixels, _: Array) -> Pixels:
-    low, high = image.min(axis=(0, 1), keepdims=True), image.max(axis=(0, 1), keepdims=True)
+    """Stretches each channel to the full range."""
+    low = image.min(axis=(0, 1), keepdims=True)
+    high = image.max(axis=(0, 1), keepdims=True)
     return jnp.where(high > low, (image - low) * 255 / jnp.maximum(high - low, 1), image)
 
 
@@ -82,13 +84,14 @@ GEOMETRIC_OPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
 
 
 def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
-    """All of GEOMETRIC_OPS in one resampling, about the centre, each at a level of its own.
+    """Applies all GEOMETRIC_OPS in one resampling about the centre, each at its own level.
 
     An image of integers is a mask, whose values must not be blended.
     """
     rows, columns, _ = image.shape
     angle, shear_x, shear_y, right, down = levels * jnp.array([jnp.pi / 6, 0.3, 0.3, 0.45, 0.45])
-    middle_y, middle_x = (rows - 1) / 2, (columns - 1) / 2
+    middle_y = (rows - 1) / 2
+    middle_x = (columns - 1) / 2
     y, x = jnp.meshgrid(jnp.arange(rows) - middle_y, jnp.arange(columns) - middle_x, indexing="ij")
     from_x = jnp.cos(angle) * x - jnp.sin(angle) * y + shear_x * y + right * columns + middle_x
     from_y = jnp.sin(angle) * x + jnp.cos(angle) * y + shear_y * x + down * rows + middle_y
@@ -123,16 +126,18 @@ def _in_turn(operations: Sequence[Operation], image: Pixels, choices: Array, eac
     return jax.lax.scan(apply, image, (choices, each))[0]
 
 
-# The paper's own kind. It has three more operations, and applies every one that it draws.
+# The paper's own RandAugment has three more operations, and applies every one that it draws.
 
 
-CUTOUT, TRANSLATION = 80 / 224, 100 / 224  # Of a side, at a magnitude of 10.
+# Fractions of the image's side, at a magnitude of 10.
+CUTOUT = 80 / 224
+TRANSLATION = 100 / 224
 
 
 def original_operations(magnitude: float) -> list[Operation]:
-    """Gives the operations that move no pixel. Each takes a random point, which only Cutout uses.
+    """Returns the operations that move no pixel. Each takes a random point, which Cutout uses.
 
-    In this kind the magnitude is not a strength: at 5, the first four change nothing.
+    Here the magnitude is not a strength: at 5, the first four operations change nothing.
     """
     m = magnitude / 10
 
@@ -140,15 +145,16 @@ def original_operations(magnitude: float) -> list[Operation]:
         return lambda image, _: operation(image, jnp.float32(level))
 
     def cutout(image: Pixels, centre: Float[Array, "2"]) -> Pixels:
-        down, across = (
-            jnp.abs((jnp.arange(side) + 0.5) / side - middle) < m * CUTOUT / 2
-            for side, middle in zip(image.shape[:2], centre, strict=True)
-        )
+        def is_covered(side: int, middle: Array) -> Array:
+            return jnp.abs((jnp.arange(side) + 0.5) / side - middle) < m * CUTOUT / 2
+
+        down = is_covered(image.shape[0], centre[0])
+        across = is_covered(image.shape[1], centre[1])
         return jnp.where(down[:, None, None] & across[None, :, None], FILL, image)
 
     return [
         *(at(operation, 2 * m - 1) for operation in (brightness, colour, contrast, sharpness)),
-        at(posterize, 2 - int(4 * m) / 4),  # It keeps so many bits.
+        at(posterize, 2 - int(4 * m) / 4),  # The paper sets how many bits are kept.
         at(solarize, 1 - m),
         autocontrast,
         equalize,
@@ -161,10 +167,9 @@ def original_operations(magnitude: float) -> list[Operation]:
 def original_randaugment(
     key: PRNGKeyArray, image: Pixels, ops: int, magnitude: float, *, is_rgb: bool = True
 ) -> Pixels:
-    operations, (choice_key, sign_key, point_key) = (
-        original_operations(magnitude),
-        jax.random.split(key, 3),
-    )
+    """Draws `ops` operations, and applies them all."""
+    operations = original_operations(magnitude)
+    choice_key, sign_key, point_key = jax.random.split(key, 3)
     choices = jax.random.randint(choice_key, (ops,), 0, len(operations) + len(GEOMETRIC_OPS))
     if is_rgb:
         image = _in_turn(operations, image, choices, jax.random.uniform(point_key, (ops, 2)))

@@ -26,7 +26,7 @@ _FREE |= {"registers", "patch_dropout"}
 _ACTIVATIONS = {"gelu": "gelu", "gelu_tanh": "gelu_pytorch_tanh", "relu": "relu"}
 _PROBLEMS = {"multi_label": "multi_label_classification"}
 _PROBLEMS |= dict.fromkeys(("classification", "semi_supervised"), "single_label_classification")
-# Ours, then the ViT's and DINOv2's.
+# For each of our layers, its names in the library's ViT and in its DINOv2.
 _NAMES = {
     "cls_token": ("embeddings.cls_token",) * 2,
     "register_tokens/tokens": ("embeddings.register_tokens",) * 2,
@@ -53,7 +53,9 @@ def write_transformers(model: Any, folder: Path) -> str:
     dino = isinstance(vit, ViT) and bool(vit.layer_scale or registers or vit.pool == "cls+mean")
     if obstacles := list(_obstacles(model, dino)):
         raise _refusal(", ".join(obstacles))
-    kind = "dinov2_with_registers" if registers else "dinov2" if dino else "vit"
+    kind = "dinov2" if dino else "vit"
+    if registers:
+        kind = "dinov2_with_registers"
     folder.mkdir()
     tensors = dict(_renamed(_completed(model.weights, vit, dino), kind))
     write_whole(folder / "model.safetensors", safetensors.numpy.save(tensors, {"format": "pt"}))
@@ -61,14 +63,14 @@ def write_transformers(model: Any, folder: Path) -> str:
     write_json(folder / "preprocessor_config.json", _processor(model.preprocessing))
 
     read = import_checkpoint(str(folder))
-    pixels = np.random.default_rng(0).integers(
-        256, size=(2, *read.preprocessing.size, 3), dtype="u1"
-    )
+    shape = (2, *read.preprocessing.size, 3)
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     with jax.default_matmul_precision("highest"):
         ours = model.outputs(pixels)
     images = np.asarray(read.preprocessing.normalize(jax.numpy.asarray(pixels)))
     theirs = fixed_vit(read.module, read.tensors, images)
-    if not (gap := np.abs(ours - theirs).max()) <= 1e-3 * max(1, np.abs(ours).max()):
+    gap = np.abs(ours - theirs).max()
+    if not gap <= 1e-3 * max(1, np.abs(ours).max()):
         raise _refusal(f"the edits to this model's code, which move its logits by {gap:.2g}")
     return f"the library's equations give our logits from it to {gap:.1e}"
 
@@ -78,6 +80,7 @@ def _refusal(what: str) -> InputError:
 
 
 def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
+    """Yields each part of the model that the library cannot express."""
     vit: Any = model.module
     fit = model.preprocessing
     if type(vit) is not ViT:
@@ -123,6 +126,7 @@ def _completed(weights: Weights, vit: ViT, dino: bool) -> Weights:
 
 
 def _renamed(params: Weights, kind: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the parameters with the library's names and in PyTorch's layout."""
     if kind != "vit":
         yield f"{kind}.embeddings.mask_token", np.zeros_like(params["cls_token"][0])
     for name, array in params.items():
@@ -131,7 +135,11 @@ def _renamed(params: Weights, kind: str) -> Iterator[tuple[str, np.ndarray]]:
         if layer != "head" and layer not in _NAMES:
             raise _refusal(f"the parameter {name}")
         inside = f"{kind}." + (f"encoder.layer.{block}." if block else "")
-        theirs = "classifier" if layer == "head" else inside + _NAMES[layer][kind != "vit"]
+        if layer == "head":
+            theirs = "classifier"
+        else:
+            in_vit, in_dino = _NAMES[layer]
+            theirs = inside + (in_vit if kind == "vit" else in_dino)
         if part == "kernel":
             array = array.transpose(-1, -2, *range(array.ndim - 2))
         suffix = {"bias": ".bias", None: ""}.get(part, ".weight")
@@ -141,12 +149,10 @@ def _renamed(params: Weights, kind: str) -> Iterator[tuple[str, np.ndarray]]:
 def _config(model: Classifier, kind: str) -> dict[str, Any]:
     vit: Any = model.module
     rows, columns = model.preprocessing.size
-    family = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}[
-        kind
-    ]
+    families = {"vit": "ViT", "dinov2": "Dinov2", "dinov2_with_registers": "Dinov2WithRegisters"}
     wide = {"intermediate_size": round(vit.width * vit.mlp_ratio)}
     return {
-        "architectures": [f"{family}ForImageClassification"],
+        "architectures": [f"{families[kind]}ForImageClassification"],
         "model_type": kind,
         "image_size": rows if rows == columns else [rows, columns],
         "patch_size": vit.patch_size,
@@ -164,12 +170,12 @@ def _config(model: Classifier, kind: str) -> dict[str, Any]:
 
 
 def _processor(fit: Preprocessing) -> dict[str, Any]:
-    height, width = (int(side / fit.crop_fraction + 1e-6) for side in fit.size)
+    height = int(fit.size[0] / fit.crop_fraction + 1e-6)
+    width = int(fit.size[1] / fit.crop_fraction + 1e-6)
+    size = {"shortest_edge": height} if fit.resize == "crop" else {"height": height, "width": width}
     return {
         "image_processor_type": "BitImageProcessor",  # The library's plainest one that can crop.
-        "size": {"shortest_edge": height}
-        if fit.resize == "crop"
-        else {"height": height, "width": width},
+        "size": size,
         "resample": int(Image.Resampling[fit.interpolation.upper()]),
         "do_center_crop": True,
         "crop_size": {"height": fit.size[0], "width": fit.size[1]},
@@ -180,7 +186,7 @@ def _processor(fit: Preprocessing) -> dict[str, Any]:
 
 # The equations of another library's ViT, which no edit to `models/` changes.
 #
-# Only weights are exported. If the model's code no longer computes this, they would be misread.
+# Only the weights are exported, so the model's code must still compute these equations.
 
 
 _FUNCTIONS = {
@@ -199,11 +205,14 @@ def fixed_vit(sizes: ViT, params: Weights, images: np.ndarray) -> np.ndarray:
         return x * params[f"{name}/scale"] + params[f"{name}/bias"]
 
     def logits(image: np.ndarray) -> np.ndarray:
-        side, heads = sizes.patch_size, sizes.num_heads
+        side = sizes.patch_size
+        heads = sizes.num_heads
         grid = image.reshape(len(image) // side, side, -1, side, 3).swapaxes(1, 2)
         x = np.r_[params["cls_token"][0], dense(grid.reshape(-1, 3 * side**2), "patches")]
-        x, count = x + params["positions"][0], len(x)
-        x = np.r_[x, params.get("register_tokens/tokens", x[None, :0])[0]]
+        x = x + params["positions"][0]
+        count = len(x)  # The class token and the patches, without any registers.
+        if "register_tokens/tokens" in params:
+            x = np.r_[x, params["register_tokens/tokens"][0]]
         for block in (f"block_{index}" for index in range(sizes.depth)):
             y = norm(x, f"{block}/attn_norm")
             query, key, value = (
@@ -217,6 +226,7 @@ def fixed_vit(sizes: ViT, params: Weights, images: np.ndarray) -> np.ndarray:
             y = dense(_FUNCTIONS[sizes.activation](y), f"{block}/mlp/project")
             x = x + y * params.get(f"{block}/mlp_scale", 1)
         x = norm(x, "norm")
-        return dense(np.r_[x[0], x[1:count].mean(0)] if "mean" in sizes.pool else x[0], "head")
+        pooled = np.r_[x[0], x[1:count].mean(0)] if "mean" in sizes.pool else x[0]
+        return dense(pooled, "head")
 
     return np.stack([logits(image) for image in images])

@@ -13,7 +13,6 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from flax.linen.module import _global_interceptor_stack
 from flax.traverse_util import flatten_dict
 
 from vit_jax.messages import InputError, listed
@@ -25,7 +24,12 @@ _RECORDED: contextvars.ContextVar[dict[str, jax.Array]] = contextvars.ContextVar
 
 
 def is_intercepted() -> bool:
-    return bool(len(_global_interceptor_stack))  # Flax has no public way to ask.
+    """Says whether any `nn.intercept_methods` is active, which Flax has no public way to ask.
+
+    Should Flax move its stack, the answer is yes, and models run their reference implementation.
+    """
+    stack = getattr(nn.module, "_global_interceptor_stack", None)
+    return stack is None or len(stack) > 0
 
 
 @contextlib.contextmanager
@@ -45,7 +49,7 @@ def _visiting(visit: Callable[[str, jax.Array], jax.Array]) -> Iterator[None]:
             running.remove(name)
         if isinstance(output, jax.Array):
             output = visit(name, output)
-            _RECORDED.get({})[name] = output  # The last visitor's is what the next layer gets.
+            _RECORDED.get({})[name] = output  # The last visitor's output is the one recorded.
         return output
 
     with nn.intercept_methods(interceptor):
@@ -55,17 +59,19 @@ def _visiting(visit: Callable[[str, jax.Array], jax.Array]) -> Iterator[None]:
 def replacing(
     replacements: Mapping[str, Replacement], *, per_image: bool = False
 ) -> contextlib.AbstractContextManager[None]:
-    """Unless arrays are `per_image`, they are the same for all, since batches vary in size."""
+    """Replaces the named activations. An array stands for every image's, unless `per_image`."""
 
     def replace(name: str, old: jax.Array) -> jax.Array:
         if name not in replacements:
             return old
-        is_function = callable(new := replacements[name])
-        new = jnp.asarray(new(old) if is_function else new, old.dtype)
-        shape = old.shape if per_image or is_function else old.shape[1:]
+        replacement = replacements[name]
+        is_function = callable(replacement)
+        new = jnp.asarray(replacement(old) if is_function else replacement, old.dtype)
+        has_batch_axis = per_image or is_function
+        shape = old.shape if has_batch_axis else old.shape[1:]
         sizes = zip(reversed(new.shape), reversed(shape), strict=False)
         if new.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
-            whose = "" if per_image or is_function else "One image's "
+            whose = "" if has_batch_axis else "One image's "
             raise InputError(f"{whose}{name} has the shape {shape}, and was given {new.shape}.")
         return jnp.broadcast_to(new, old.shape)
 
@@ -75,17 +81,16 @@ def replacing(
 def of(
     module: nn.Module, variables: Any, images: jax.Array, replacements: Mapping[str, Replacement]
 ) -> dict[str, jax.Array]:
-    """Every activation, in the order of the layers. One that runs twice gives its last."""
+    """Returns every activation, in layer order. A layer that runs twice gives its last output."""
     found: dict[str, jax.Array] = {}
     token = _RECORDED.set(found)
     try:
-        with replacing(replacements, per_image=True):  # It visits every layer, and so records it.
+        with replacing(replacements, per_image=True):  # Visiting a layer records its output.
             _, sown = module.apply(variables, images, train=False, mutable="intermediates")
     finally:
         _RECORDED.reset(token)
-    return found | {
-        n: x[-1] for n, x in flatten_dict(sown.get("intermediates", {}), sep="/").items()
-    }
+    intermediates = flatten_dict(sown.get("intermediates", {}), sep="/")
+    return found | {name: values[-1] for name, values in intermediates.items()}
 
 
 def require_known(names: Iterable[str], known: Iterable[str]) -> None:

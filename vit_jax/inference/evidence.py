@@ -22,16 +22,17 @@ from vit_jax.tasks import Task
 if TYPE_CHECKING:
     from vit_jax.inference.classifier import Classifier
 
-STEPS = 16  # In each order.
-STEPS_IF_LARGE, LARGE = 6, 10**7  # Parameters.
+STEPS = 16  # In how many steps each order uncovers the image.
+STEPS_IF_LARGE = 6
+LARGE = 10**7  # A model with more parameters takes fewer steps.
 CELLS = 16  # Along the longer side, for a model without patches.
 
 
 @dataclasses.dataclass(frozen=True)
 class Evidence:
     maps: np.ndarray  # [outputs, rows, columns]. Each sums to `whole` - `blank`.
-    whole: np.ndarray  # [outputs]: the image's score,
-    blank: np.ndarray  # and that of the fully masked image.
+    whole: np.ndarray  # [outputs]: the image's score.
+    blank: np.ndarray  # [outputs]: the fully masked image's score.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,12 +54,15 @@ class _PartlyMasked:
 def evidence_in(
     model: "Classifier", pixels: np.ndarray, outputs: Callable[[Any], np.ndarray] | None = None
 ) -> Evidence:
-    """For an image that has been through `preprocessing.fit`. The fill is the mean colour.
+    """Measures the evidence in fitted pixels. Masked patches take the mean colour.
 
     `outputs` takes the place of `model.outputs`.
     """
     grid = cell_grid(model)
-    down, across = (np.arange(n) * cells // n for n, cells in zip(pixels.shape, grid, strict=False))
+    rows, columns, _ = pixels.shape
+    cell_rows = np.arange(rows) * grid[0] // rows
+    cell_columns = np.arange(columns) * grid[1] // columns
+    cells = cell_rows[:, None] * grid[1] + cell_columns
     large = sum(x.size for x in model.weights.values()) > LARGE
     steps = min(STEPS_IF_LARGE if large else STEPS, math.prod(grid))
     turns = _ranks(*grid) * steps // math.prod(grid)  # [orders, cells]: when each is uncovered.
@@ -66,26 +70,30 @@ def evidence_in(
     different, copies = np.unique(shown.reshape(-1, turns.shape[1]), axis=0, return_inverse=True)
 
     fill = 255 * np.array(model.preprocessing.mean)
-    fill = (fill if model.preprocessing.values else fill.round()).astype(pixels.dtype)
-    images: Any = _PartlyMasked(pixels, fill, down[:, None] * grid[1] + across, different)
-    scores = (outputs(images) if outputs else model.outputs(images, "Evidence")).astype(float)
-    if (task := model.task).categorical:
+    if not model.preprocessing.values:
+        fill = fill.round()
+    images: Any = _PartlyMasked(pixels, fill.astype(pixels.dtype), cells, different)
+    scores = outputs(images) if outputs else model.outputs(images, "Evidence")
+    scores = scores.astype(float)
+    task = model.task
+    if task.categorical:
         scores = log_odds(scores)
     elif task.finished != "probabilities":  # A tag's logit is its log-odds already.
         scores = in_users_units(task, scores)
     scores = scores[copies].reshape(*shown.shape[:2], -1)  # [orders, steps + 1, outputs]
-    gains = [
-        gains[turn] / np.bincount(turn)[turn, None]
-        for gains, turn in zip(np.diff(scores, axis=1), turns, strict=True)
-    ]
-    return Evidence(np.mean(gains, axis=0).T.reshape(-1, *grid), scores[0, -1], scores[0, 0])
+    shares = []  # In each order, the cells that one step uncovers share that step's gain.
+    for gains, turn in zip(np.diff(scores, axis=1), turns, strict=True):
+        shares.append(gains[turn] / np.bincount(turn)[turn, None])
+    maps = np.mean(shares, axis=0).T.reshape(-1, *grid)
+    return Evidence(maps, whole=scores[0, -1], blank=scores[0, 0])
 
 
 def cell_grid(model: "Classifier") -> tuple[int, int]:
-    rows, columns = size = model.preprocessing.size
+    """Returns the grid of the model's patches or, if it has none, a grid of square cells."""
+    rows, columns = model.preprocessing.size
     if grid := model.backbone.grid:
         return grid
-    side = math.ceil(max(size) / CELLS)
+    side = math.ceil(max(rows, columns) / CELLS)
     return math.ceil(rows / side), math.ceil(columns / side)
 
 
@@ -95,16 +103,17 @@ def in_users_units(task: Task, outputs: np.ndarray) -> np.ndarray:
 
 
 def log_odds(logits: np.ndarray) -> np.ndarray:
-    """log(p / (1 - p)), which unlike p still moves when the model is nearly sure."""
+    """Returns log(p / (1 - p)), which unlike p still moves when the model is nearly sure."""
     logs = special.log_softmax(logits, axis=-1)
     return logs - np.log(np.maximum(-np.expm1(logs), 1e-15))
 
 
 def _ranks(rows: int, columns: int) -> np.ndarray:
-    """[orders, cells]: a straight front from 16 sides, and a growing circle from 16 spots."""
+    """Returns [orders, cells]: straight fronts from 16 sides, and circles from 16 centres."""
     down, across = (np.indices((rows, columns)).reshape(2, -1) + 0.5) / [[rows], [columns]]
     angles = (np.arange(16)[:, None] + 0.25) * np.pi / 8
     y, x = np.indices((4, 4)).reshape(2, -1, 1) / 4
-    y, x = y + 0.127, x + 0.131  # Off centre, so that no two cells tie.
-    keys = np.r_[down * np.sin(angles) + across * np.cos(angles), np.hypot(down - y, across - x)]
-    return keys.argsort(axis=1).argsort(axis=1)
+    # The centres lie off the grid, so that no two cells tie.
+    circles = np.hypot(down - (y + 0.127), across - (x + 0.131))
+    fronts = down * np.sin(angles) + across * np.cos(angles)
+    return np.concatenate([fronts, circles]).argsort(axis=1).argsort(axis=1)

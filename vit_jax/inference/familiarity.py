@@ -29,7 +29,7 @@ class Familiarity:
     def fit(cls, trained: np.ndarray, held_out: np.ndarray, groups: np.ndarray) -> Self:
         """Sets the threshold from held-out images.
 
-        If those are few, training images help to set it, each scored against the other `groups`.
+        If there are few, training images help, each scored against the other `groups`.
         """
         bank = unit(trained).astype(np.float16)
         scores = _scores(unit(held_out), bank) if len(held_out) else np.zeros(0, np.float32)
@@ -39,7 +39,7 @@ class Familiarity:
                 for n in np.unique(groups)
             ]
             scores = np.concatenate([scores, *others])
-        # The rank at which a new image of the same kind is accepted that often, or more.
+        # With the threshold at this rank, at least ACCEPTED of new, similar images pass.
         rank = max(int((1 - ACCEPTED) * (len(scores) + 1)) - 1, 0)
         return cls(bank, np.sort(scores)[rank : rank + 1] - 1e-5)
 
@@ -50,12 +50,12 @@ class Familiarity:
         ]
 
     def traced(self, features: jax.Array) -> jax.Array:
-        """Gives the same `familiarity` in JAX, for an export."""
+        """Computes the same `familiarity` in JAX, for an export."""
         vectors = features / jnp.sqrt((features * features).sum(axis=-1, keepdims=True) + 1e-24)
         cosines = vectors @ jnp.asarray(self.bank.T, jnp.float32)
         return jax.lax.top_k(cosines, min(NEIGHBOURS, len(self.bank)))[0].mean(axis=-1)
 
 
 def _scores(features: np.ndarray, bank: np.ndarray) -> np.ndarray:
-    """Gives the mean cosine to the nearest few training images, since one may be an outlier."""
+    """Returns the mean cosine to the nearest few training images, since one may be an outlier."""
     return nearest(features, bank.astype(np.float32), NEIGHBOURS)[0].mean(axis=1)

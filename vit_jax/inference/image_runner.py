@@ -95,7 +95,9 @@ class ImageRunner:
         runtime: Runtime,
         precision: str = "float32",
     ) -> None:
-        self.module, self.weights, self.preprocessing = module, weights, preprocessing
+        self.module = module
+        self.weights = weights
+        self.preprocessing = preprocessing
         self.precision = precision
         size = sum(array.nbytes for array in weights.values())
         micro_batch = cpu_micro_batch(module, preprocessing.size)
@@ -103,12 +105,10 @@ class ImageRunner:
         if precision == "bfloat16":
             layers = with_bfloat16(placement.layers)
             placement = dataclasses.replace(placement, layers=layers)
-        self._placement, self._identity = placement, functools.cache(self.identity)
-        self._forward = functools.cache(
-            self._in_int8
-            if precision == "int8"
-            else functools.partial(forward_of, module, preprocessing, placement)
-        )
+        self._placement = placement
+        self._identity = functools.cache(self.identity)
+        in_jax = functools.partial(forward_of, module, preprocessing, placement)
+        self._forward = functools.cache(self._in_int8 if precision == "int8" else in_jax)
 
     @functools.cached_property
     def _placed(self) -> Any:
@@ -127,7 +127,7 @@ class ImageRunner:
         return [forward(read, len(pixels), title)]
 
     def identity(self, pick: Pick) -> str:
-        """A hash of the very operations and weights that lead to `pick`, so any edit shows."""
+        """Hashes the operations and weights that `pick` depends on, as a key for the cache."""
         variables = unflatten_dict(self.weights, sep="/")
         pixels = jax.ShapeDtypeStruct((1, *self.preprocessing.shape), self.preprocessing.dtype)
         whole = jax.make_jaxpr(picked(self.module, self.preprocessing, pick))(variables, pixels)
@@ -154,10 +154,11 @@ class ImageRunner:
         return cached_rows(key, split.hashes, lambda rows: self.run(pick, split.take(rows), title))
 
     def cached_maps(self, split: ImageSplit, title: str, pick: Pick) -> np.ndarray:
-        """The same for megabytes an image. They are kept in 16 bits, and in a temporary file."""
+        """Like `cached`, for feature maps. Being large, they go in a temporary file in 16 bits."""
         model = self._key(pick)
         keys = [digest(model, each) for each in split.hashes.tolist()]
-        is_alone, missing = jax.process_count() == 1, list[int]()
+        is_alone = jax.process_count() == 1
+        missing: list[int] = []
         try:
             with scratch_file() as file:
 
@@ -175,10 +176,10 @@ class ImageRunner:
                     self.batches(pick, split.take(np.array(missing)), title) if missing else ()
                 )
                 for row, found in zip(missing, itertools.chain.from_iterable(batches), strict=True):
-                    shape = put(row, maps := found.astype(np.float16))
-                    if (
-                        len(keys) * maps.nbytes < MAX_ARRAY_BYTES / 2
-                    ):  # More would push each other out.
+                    maps = found.astype(np.float16)
+                    shape = put(row, maps)
+                    # The maps of a larger split would only push each other out of the cache.
+                    if len(keys) * maps.nbytes < MAX_ARRAY_BYTES / 2:
                         remember(keys[row], {"maps": maps})
                 file.flush()
                 return np.memmap(file, np.float16, "r", shape=(len(keys), *shape))
@@ -186,8 +187,8 @@ class ImageRunner:
             raise cannot_write("the features", error, "ANNOTATED_VIT_CACHE") from error
 
     def _key(self, pick: Pick) -> str:
-        fit = self.preprocessing  # In RGB, `first_page` only says whether a file is refused.
-        fitting = dataclasses.astuple(
-            fit if fit.values else dataclasses.replace(fit, first_page=True)
-        )
+        fit = self.preprocessing
+        if not fit.values:  # For RGB, `first_page` only says whether a file is refused.
+            fit = dataclasses.replace(fit, first_page=True)
+        fitting = dataclasses.astuple(fit)
         return digest(self._identity(pick), DECODER, fitting, jax.default_backend())

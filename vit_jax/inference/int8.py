@@ -36,20 +36,14 @@ def weight_bits() -> int:
 @functools.cache
 def signature() -> str:
     """Hashes all that decides how int8 rounds here, for the keys of caches."""
-    bits = weight_bits() if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))) else None
-    return digest(
-        bits,
-        *map(
-            Path.read_bytes,
-            (
-                Path(__file__).with_name(name)
-                for name in ("int8.py", "onnx_graph.py", "precision.py")
-            ),
-        ),
-    )
+    has_extra = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
+    bits = weight_bits() if has_extra else None
+    names = ("int8.py", "onnx_graph.py", "precision.py")
+    return digest(bits, *(Path(__file__).with_name(name).read_bytes() for name in names))
 
 
 def quantized(graph: Any) -> Any:
+    """Returns the graph with its dense layers on tokens in int8."""
     from onnxscript.rewriter.pattern import RewriteRule
 
     graph = rewritten(graph, [RewriteRule(_dense_on_tokens, _in_bytes)])
@@ -72,7 +66,9 @@ def _in_bytes(op: Any, tokens: Any, shape: Any, kernel: Any, bias: Any, output: 
 
     settings = {name: each.value for name, each in output.producer().attributes.items()}
     plain = {"alpha": 1, "beta": 1, "transA": 0, "transB": 0}
-    if (matrix := constant(kernel)) is None or plain | settings != plain:
+    is_plain_product = plain | settings == plain
+    matrix = constant(kernel)
+    if matrix is None or not is_plain_product:
         return None
     steps = np.maximum(np.abs(matrix).max(axis=0), 1e-20) / (2 ** (weight_bits() - 1) - 1)
     levels = stored("levels", np.rint(matrix / steps).astype(np.int8))
@@ -86,7 +82,8 @@ def _in_bytes(op: Any, tokens: Any, shape: Any, kernel: Any, bias: Any, output: 
     rows = op.Reshape(tokens, shape)
     if tokens.producer() and tokens.producer().op_type == "LayerNormalization":
         return op.Add(product(rows), bias)  # The norm has given every token the same size.
-    high, low = op.ReduceMax(rows, axes=[1]), op.ReduceMin(rows, axes=[1])
+    high = op.ReduceMax(rows, axes=[1])
+    low = op.ReduceMin(rows, axes=[1])
     size = op.Max(high, op.Neg(low), op.Constant(value=scalar(1e-20)))
     return op.Add(op.Mul(product(op.Div(rows, size)), size), bias)
 
@@ -103,7 +100,8 @@ class Int8Forward:
         def convert() -> dict[str, np.ndarray]:
             import onnx_ir
 
-            if weight_bytes(graph := quantized(make_graph())) > MAX_INLINE_BYTES:
+            graph = quantized(make_graph())
+            if weight_bytes(graph) > MAX_INLINE_BYTES:
                 raise InputError("int8 is for models of up to 2 billion parameters. Use bfloat16.")
             return {"graph": np.frombuffer(onnx_ir.to_proto(graph).SerializeToString(), np.uint8)}
 

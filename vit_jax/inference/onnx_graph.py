@@ -31,26 +31,28 @@ MAX_INLINE_BYTES = 2**31 - 2**26  # A protobuf holds under 2 GiB, and the nodes 
 def graph_of(
     function: Callable[..., Any], fit: Preprocessing, output: str, purpose: str
 ) -> tuple[Any, float]:
-    """A graph that has been checked against `function`, and their largest difference."""
+    """Returns a graph that has been checked against `function`, and their largest difference."""
     graph = convert(function, fit, [output], purpose)
     with tempfile.TemporaryDirectory() as scratch:
-        save(graph, file := Path(scratch, "model.onnx"))
+        file = Path(scratch, "model.onnx")
+        save(graph, file)
         return graph, check(file, function, fit, purpose)
 
 
 def convert(
     function: Callable[..., Any], fit: Preprocessing, outputs: list[str], purpose: str
 ) -> Any:
-    """`function` takes normalised images. The graph takes what `fit` gives, in float32."""
+    """Converts a function of normalised images to a graph that takes fitted pixels in float32."""
     require_extra(purpose)
     with needing_the_extra(purpose):
         import flax.nnx  # noqa: F401  (jax2onnx needs it, and it fails with some versions of JAX.)
         import jax2onnx
         from onnxscript.rewriter.pattern import RewriteRule
 
-    # As whole rows. ONNX Runtime is slow to broadcast over three channels.
+    # The constants are whole rows, since ONNX Runtime is slow to broadcast over three channels.
     row = np.full((1, 1, *fit.shape[1:]), 255.0)
-    centre, slope = (x.astype(np.float32) for x in (row * fit.mean, 1 / (row * fit.std)))
+    centre = (row * fit.mean).astype(np.float32)
+    slope = (1 / (row * fit.std)).astype(np.float32)
     logging.getLogger("onnx_ir").setLevel(logging.ERROR)
     try:
         with contextlib.redirect_stdout(sys.stderr), jax.numpy_rank_promotion("allow"):
@@ -78,7 +80,7 @@ def convert(
 
 
 def check(file: Path, function: Callable[..., Any], fit: Preprocessing, purpose: str) -> float:
-    """The largest difference between the outputs of the saved graph and those of `function`."""
+    """Checks the saved graph against `function`, and returns their largest difference."""
     noise = fit.noise(3)
     with jax.default_matmul_precision("highest"):  # An accelerator's default keeps fewer digits.
         # Not under `jit`, which would copy every weight into the program as a constant.
@@ -101,7 +103,7 @@ def weight_bytes(graph: Any) -> int:
 
 
 def weights_path(file: Path) -> Path:
-    """Where the weights go if they are too large for the file itself."""
+    """Returns where the weights go if they are too large for the file itself."""
     return file.with_name(f"{file.name}.data")
 
 
@@ -121,7 +123,7 @@ def run_file(
     try:
         session = onnxruntime.InferenceSession(file, providers=PROVIDERS)
         return np.concatenate([pick(session.run(None, {"pixels": np.float32(x)})) for x in batches])
-    except Exception as error:  # Its errors have no common class.
+    except Exception as error:  # ONNX Runtime's errors have no common class.
         raise RunError(f"ONNX Runtime cannot run this model: {cause_of(error)}.") from error
 
 
@@ -174,7 +176,8 @@ def _norm(op: Any, x: Any, scale: Any, bias: Any, epsilon: Any, mean: Any, squar
         return None
     rank = len(x.shape)
     for each in (mean, square):
-        if [axis % rank for axis in each.producer().attributes.get_ints("axes", ())] != [rank - 1]:
+        axes = each.producer().attributes.get_ints("axes", ())
+        if [axis % rank for axis in axes] != [rank - 1]:  # Not a norm over the last axis.
             return None
     return op.LayerNormalization(x, scale, bias, epsilon=found[2].item())
 
@@ -185,7 +188,9 @@ def _spelt_gelu(op: Any, x: Any) -> Any:
 
 def _gelu(op: Any, x: Any) -> Any:
     """Rewrites GELU as PyTorch exports it, which is the form that runtimes fuse into one kernel."""
-    root, one, half = (op.Constant(value=scalar(number)) for number in (2**0.5, 1, 0.5))
+    root = op.Constant(value=scalar(2**0.5))
+    one = op.Constant(value=scalar(1))
+    half = op.Constant(value=scalar(0.5))
     return op.Mul(op.Mul(x, op.Add(op.Erf(op.Div(x, root)), one)), half)
 
 
@@ -196,7 +201,8 @@ def _spelt_attention(op: Any, query: Any, key: Any, value: Any, scale: Any) -> A
 
 def _attention(op: Any, query: Any, key: Any, value: Any, scale: Any) -> Any:
     """Rewrites attention's Einsum as MatMul, which is faster, and which more runtimes have."""
-    query, value = (op.Transpose(x, perm=[0, 2, 1, 3]) for x in (query, value))
+    query = op.Transpose(query, perm=[0, 2, 1, 3])
+    value = op.Transpose(value, perm=[0, 2, 1, 3])
     scores = op.Mul(op.MatMul(query, op.Transpose(key, perm=[0, 2, 3, 1])), scale)
     return op.Transpose(op.MatMul(op.Softmax(scores, axis=3), value), perm=[0, 2, 1, 3])
 
@@ -224,7 +230,7 @@ def require_extra(purpose: str) -> None:
 
 
 def install_command() -> str:
-    """Gives a pip command that keeps JAX and its accelerator plugin at the same version."""
+    """Returns a pip command that keeps JAX and its accelerator plugin at the same version."""
     installed = {
         re.sub("[_.]", "-", (each.name or "").lower())
         for each in importlib.metadata.distributions()

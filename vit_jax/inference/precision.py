@@ -1,6 +1,8 @@
 """Inference in bfloat16, and the checks of whether a lower precision is faster on this machine."""
 
 import dataclasses
+import functools
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -8,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from numpy._core._multiarray_umath import __cpu_features__ as FEATURES
 
 from vit_jax.config.keys import PRECISIONS
 from vit_jax.inference.onnx_graph import OPSET, PROVIDERS
@@ -27,15 +28,16 @@ def require_known(precision: str) -> None:
 
 
 def sums_bytes_exactly(options: Any = None) -> bool:
-    """Whether ONNX Runtime, with these session options, adds products of bytes in 32 bits.
+    """Says whether ONNX Runtime, with these options, adds products of bytes in 32 bits.
 
-    It does on Arm and with any kind of VNNI. Older x86 uses 16 bits, which can overflow. NumPy's
-    list of features lacks AVX-VNNI, so this tries the largest products and looks at their sum.
+    Arm and x86 with VNNI use 32 bits. Older x86 uses 16, which can overflow. The check multiplies
+    the largest bytes and looks at their sum.
     """
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    rows, matrix = np.full((16, 64), 255, np.uint8), np.full((64, 16), 127, np.int8)
+    rows = np.full((16, 64), 255, np.uint8)
+    matrix = np.full((64, 16), 127, np.int8)
     stored = {"matrix": matrix, "rows_zero": np.zeros((), np.uint8), "zero": np.zeros((), np.int8)}
     graph = helper.make_graph(
         [helper.make_node("MatMulInteger", ["rows", *stored], ["sums"])],
@@ -49,6 +51,15 @@ def sums_bytes_exactly(options: Any = None) -> bool:
     return bool((session.run(None, {"rows": rows})[0] == 64 * 255 * 127).all())
 
 
+@functools.cache
+def cpu_has_bfloat16() -> bool:
+    """Says whether Linux lists the bfloat16 instructions that XLA uses. Elsewhere it says no."""
+    try:
+        return b"avx512_bf16" in Path("/proc/cpuinfo").read_bytes()
+    except OSError:
+        return False
+
+
 def warn_if_slower(precision: str, weights: Weights) -> None:
     if precision == "float32":
         return
@@ -56,8 +67,8 @@ def warn_if_slower(precision: str, weights: Weights) -> None:
     widest = max((min(x.shape) for x in weights.values() if x.ndim == 2), default=0)
     if precision == "int8" and not on_cpu:
         why = "it runs on the CPU. On an accelerator, use bfloat16"
-    elif precision == "bfloat16" and on_cpu and not FEATURES.get("AVX512BF16"):
-        why = "this processor has no bfloat16 instructions that XLA uses. Try int8"
+    elif precision == "bfloat16" and on_cpu and not cpu_has_bfloat16():
+        why = "this processor lists no bfloat16 instructions that XLA uses. Try int8"
     elif widest < LEAST_WIDTH:
         why = "this model's dense layers are too small to gain from it"
     else:
@@ -70,12 +81,12 @@ def warn_if_slower(precision: str, weights: Weights) -> None:
 
 def rounded(weights: Weights) -> Weights:
     """Casts the dense layers' matrices to bfloat16. The head's is small, and stays exact."""
-    return {
-        name: x.astype(jnp.bfloat16)
-        if x.ndim == 2 and name.endswith("/kernel") and not name.endswith("head/kernel")
-        else x
-        for name, x in weights.items()
-    }
+    result = dict(weights)
+    for name, array in weights.items():
+        is_matrix = array.ndim == 2 and name.endswith("/kernel")
+        if is_matrix and not name.endswith("head/kernel"):
+            result[name] = array.astype(jnp.bfloat16)
+    return result
 
 
 def _product(a: Array, b: Array) -> Array:
@@ -90,7 +101,8 @@ def bfloat16_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array
 
 @kernel_for_each("query")
 def bfloat16_attention(query: Array, key: Array, value: Array, mask: Array | None = None) -> Array:
-    query, key, value = (x.swapaxes(1, 2) for x in (query * query.shape[-1] ** -0.5, key, value))
+    query = query * query.shape[-1] ** -0.5
+    query, key, value = (x.swapaxes(1, 2) for x in (query, key, value))  # Heads before tokens.
     scores = _product(query, key.mT)
     scores = scores if mask is None else jnp.where(mask, scores, -1e30)
     exps = jnp.exp(scores - scores.max(-1, keepdims=True))
@@ -106,9 +118,9 @@ def _dense(layer: nn.Dense, x: Array) -> Array | None:
 
 def with_bfloat16(layers: LayerOptions) -> LayerOptions:
     def attention(query: Array, key: Array, *others: Any) -> Array | None:
-        """It leaves long sequences to the kernel that needs only linear memory."""
+        """Leaves long sequences to the kernel that needs only linear memory."""
         is_long = layers.kernels_for == "cpu" and blockwise.is_faster(query, key)
         return None if is_long else bfloat16_attention(query, key, *others)
 
-    forms = Kernel(nn.Dense, "__call__", _dense), attention_kernel(attention)
-    return dataclasses.replace(layers, first_kernels=forms)
+    kernels = Kernel(nn.Dense, "__call__", _dense), attention_kernel(attention)
+    return dataclasses.replace(layers, first_kernels=kernels)

@@ -35,6 +35,7 @@ def checked_names(labels: Sequence[str] | str) -> tuple[str, ...]:
 def build(
     images: ImageRunner, sentences: Any, names: tuple[str, ...], prompt: str
 ) -> tuple[nn.Module, Weights, Task]:
+    """Returns the image tower with a head whose weights are the embeddings of the names."""
     if "{}" not in prompt:
         raise InputError(f"The prompt {prompt!r} needs a {{}}, where each label goes.")
     if sentences.is_clip and len(names) < 2:

@@ -18,7 +18,9 @@ from vit_jax.messages import InputError, listed, say
 from vit_jax.models import ViT
 from vit_jax.workdir.metadata import Weights, read_json
 
-WEIGHTS_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+NOTHING = "(?!)"  # A pattern that matches no name.
 
 
 @dataclasses.dataclass
@@ -27,26 +29,28 @@ class ImportedCheckpoint:
 
     module: ViT
     tensors: Weights
-    grid: tuple[int, int]  # The patches that its positions were learned for.
+    grid: tuple[int, int]  # The patches that the position embeddings were learned for.
     preprocessing: Preprocessing
     class_names: list[str]
     problem: str | None = None  # The transformers library's `problem_type`.
-    spare: str = "(?!)"  # A pattern for the tensors that have no part in the model's answers.
-    absent: str = "(?!)"  # A pattern for the biases that this family never has.
-    antialias: bool = False  # Whether its library smooths the positions as it shrinks them.
-    text: Any = None  # Its `Sentences`, if it has a text tower.
+    spare: str = NOTHING  # A pattern for the tensors that have no part in the model's answers.
+    absent: str = NOTHING  # A pattern for the biases that this family never has.
+    antialias: bool = False  # Whether the source library antialiases when it resizes positions.
+    text: Any = None  # The `Sentences` of a model with a text tower.
 
     @property
     def task(self) -> str:
         """Names the task. A lone output gets a sigmoid, since its softmax would always say 100%."""
         if self.problem == "regression":
             return "values"
-        tags = self.problem == "multi_label_classification" or len(self.class_names) == 1
-        return "multi_label" if tags else "classification"
+        if self.problem == "multi_label_classification" or len(self.class_names) == 1:
+            return "multi_label"
+        return "classification"
 
     def weights(self, origin: str) -> Weights:
-        """Gives exactly the model's parameters, and lists those that are missing or unused."""
-        rows, columns = (side * self.module.patch_size for side in self.grid)
+        """Returns exactly the model's parameters, and lists those that are missing or unused."""
+        rows = self.grid[0] * self.module.patch_size
+        columns = self.grid[1] * self.module.patch_size
         images = jax.ShapeDtypeStruct((1, rows, columns, 3), "float32")
         init = functools.partial(self.module.init, train=False)
         wanted = shapes_of(init, self.module.depth, self.tensors, origin, images)
@@ -54,6 +58,7 @@ class ImportedCheckpoint:
 
 
 def shapes_of(init: Any, depth: int, tensors: Weights, origin: str, *inputs: Any) -> dict[str, Any]:
+    """Returns the shapes of a model's parameters by name, without computing them."""
     if depth > len(tensors):  # Building such a model could take for ever.
         raise InputError(f"{origin} does not have the {depth:,} blocks that its config names.")
     return flatten_dict(jax.eval_shape(init, jax.random.key(0), *inputs)["params"], sep="/")
@@ -62,6 +67,7 @@ def shapes_of(init: Any, depth: int, tensors: Weights, origin: str, *inputs: Any
 def matched(
     wanted: dict[str, Any], tensors: Weights, origin: str, spare: str, absent: str
 ) -> Weights:
+    """Returns the `wanted` tensors. Only `absent` ones may lack, and `spare` ones be unused."""
     missing = sorted(wanted.keys() - tensors.keys())
     # A model that was built without these biases computes the same as one with zeros.
     optional = re.compile(rf".*attn/(query|key|value)/bias|{absent}")
@@ -86,7 +92,7 @@ def matched(
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The one file, or else the shards that the index names, or else none."""
+    """Lists the single weights file, or else the shards that the index names, if any."""
     if (folder / WEIGHTS_FILE).is_file():
         return [WEIGHTS_FILE]
     if not (index := folder / INDEX_FILE).is_file():
@@ -98,7 +104,7 @@ def weight_files(folder: Path) -> list[str]:
 
 
 def read_safetensors(folder: Path, wanted: str = "") -> Weights:
-    """From `model.safetensors` or its shards, the tensors whose names start with this pattern."""
+    """Reads the tensors whose names start with the pattern `wanted`, from one file or shards."""
     if not (names := weight_files(folder)):
         raise InputError(_no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
     tensors: Weights = {}
@@ -130,11 +136,13 @@ def renamed(tensors: Weights, rules: dict[str, str]) -> Weights:
         name, tensor = tensors.popitem()
         for pattern, ours in rules.items():
             if match := re.fullmatch(pattern + r"(?P<part>\.weight|\.bias)?", name):
-                name, tensor = match.expand(ours), tensor.astype(np.float32, copy=False)
+                name = match.expand(ours)
+                tensor = tensor.astype(np.float32, copy=False)
                 if match["part"] == ".weight" and tensor.ndim > 1:
                     # PyTorch has [outputs, inputs, *window], and Flax [*window, inputs, outputs].
                     order = (*range(2, tensor.ndim), 1, 0)
-                    name, tensor = f"{name}/kernel", np.ascontiguousarray(tensor.transpose(order))
+                    name += "/kernel"
+                    tensor = np.ascontiguousarray(tensor.transpose(order))
                 elif match["part"]:
                     name += "/scale" if match["part"] == ".weight" else "/bias"
                 break
@@ -143,14 +151,14 @@ def renamed(tensors: Weights, rules: dict[str, str]) -> Weights:
 
 
 def split_fused(tensors: Weights, fused: str, parts: tuple[str, ...]) -> None:
-    """Replaces each layer called `fused` by the layers whose outputs it has side by side."""
+    """Splits each layer called `fused`, such as qkv, into the layers that it joins."""
     for name in [name for name in tensors if f"/{fused}/" in name]:
         for part, x in zip(parts, np.split(tensors.pop(name), len(parts), -1), strict=True):
             tensors[name.replace(fused, part)] = np.ascontiguousarray(x)
 
 
 def square(size: Any, origin: str) -> int:
-    """A patch size, which may be given as one number or as two."""
+    """Returns the side of a square patch, which a config may give as one number or two."""
     if len(sides := set(np.ravel(size).tolist())) != 1:
         raise unsupported(origin, f"its patches of {size} are not square")
     return sides.pop()
@@ -197,16 +205,15 @@ def resize_positions(
     `positions` is [1, tokens, width]. The class and distillation tokens come first, and stay.
     """
     special, patches = np.split(positions[0], [positions.shape[1] - old[0] * old[1]])
-    down, across = (
-        (_smooth if antialias else _bicubic)(before, after)
-        for before, after in zip(old, new, strict=True)
-    )
+    resize_matrix = _smooth if antialias else _bicubic
+    down = resize_matrix(old[0], new[0])
+    across = resize_matrix(old[1], new[1])
     grid = np.einsum("ia,jb,abw->ijw", down, across, patches.reshape(*old, -1), optimize=True)
     return np.concatenate([special, grid.reshape(new[0] * new[1], -1)])[None].astype(np.float32)
 
 
 def _bicubic(old: int, new: int) -> np.ndarray:
-    """Gives PyTorch's bicubic resize as a matrix [new, old]. JAX and Pillow use another filter."""
+    """Returns PyTorch's bicubic resize as a matrix [new, old]. JAX's and Pillow's differ."""
     a = -0.75
     centres = (np.arange(new)[:, None] + 0.5) * old / new - 0.5
     taps = np.floor(centres).astype(int) + np.arange(-1, 3)
@@ -216,6 +223,6 @@ def _bicubic(old: int, new: int) -> np.ndarray:
 
 
 def _smooth(old: int, new: int) -> np.ndarray:
-    """Gives the antialiased resize as a matrix. For that, PyTorch's filter is Pillow's."""
+    """Returns the antialiased resize as a matrix. For that, PyTorch's filter is Pillow's."""
     identity = Image.fromarray(np.eye(old, dtype=np.float32))
     return np.asarray(identity.resize((old, new), Image.Resampling.BICUBIC))

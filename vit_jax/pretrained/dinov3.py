@@ -56,7 +56,8 @@ _DEFAULTS: dict[str, Any] = {
 
 def check(config: dict[str, Any], origin: str) -> None:
     config = _DEFAULTS | config
-    if config["hidden_act"] not in (("silu",) if config["use_gated_mlp"] else ACTIVATIONS):
+    activations = ("silu",) if config["use_gated_mlp"] else ACTIVATIONS
+    if config["hidden_act"] not in activations:
         raise unsupported(origin, f"its activation is {config['hidden_act']}")
     if config["rope_theta"] != rope.BASE:
         raise unsupported(origin, f"its rotary positions have the base {config['rope_theta']}")
@@ -64,7 +65,8 @@ def check(config: dict[str, Any], origin: str) -> None:
 
 def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoint:
     config = _DEFAULTS | config
-    gated, width = config["use_gated_mlp"], config["hidden_size"]
+    gated = config["use_gated_mlp"]
+    width = config["hidden_size"]
     module = Dinov3ViT(
         num_classes=0,
         patch_size=square(config["patch_size"], origin),
@@ -78,11 +80,15 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
         registers=config["num_register_tokens"],
         block_cls=functools.partial(EncoderBlock, mlp_cls=SwiGlu) if gated else EncoderBlock,
     )
-    tensors = {name: x for name, x in renamed(read_safetensors(folder), _NAMES).items() if x.size}
+    tensors = renamed(read_safetensors(folder), _NAMES)
+    tensors = {name: x for name, x in tensors.items() if x.size}  # Zero registers are saved too.
     size = processor.sides(config["image_size"])
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
-    unbiased = "attn/key" + ("|attn/out" if not config["proj_bias"] else "")
-    unbiased += r"|mlp/\w+" if not config["mlp_bias"] else ""
+    unbiased = "attn/key"  # A pattern for the layers that have no bias.
+    if not config["proj_bias"]:
+        unbiased += "|attn/out"
+    if not config["mlp_bias"]:
+        unbiased += r"|mlp/\w+"
     preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
     return ImportedCheckpoint(
         module,

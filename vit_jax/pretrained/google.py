@@ -45,11 +45,13 @@ def read(path: Path) -> ImportedCheckpoint:
             name = re.sub(pattern, ours, name)
         tensors[name] = tensor
     width, num_heads, _ = tensors["block_0/attn/query/kernel"].shape
-    for name in [name for name in tensors if "/attn/" in name]:  # Theirs have an axis for heads.
+    # Google's attention weights have an axis of heads, which ours fold into the width.
+    for name in [name for name in tensors if "/attn/" in name]:
         tensors[name] = tensors[name].reshape((width, width) if name.endswith("kernel") else width)
 
     # The ImageNet-21k files have a head of zeros, which would call every class equally likely.
-    classes = len(tensors["head/bias"]) if np.any(tensors.get("head/kernel", 0)) else 0
+    has_head = np.any(tensors.get("head/kernel", 0))
+    classes = len(tensors["head/bias"]) if has_head else 0
     module = ViT(
         num_classes=classes,
         patch_size=len(tensors["patches/kernel"]),
@@ -61,10 +63,9 @@ def read(path: Path) -> ImportedCheckpoint:
         activation="gelu_tanh",
     )
     side = math.isqrt(tensors["positions"].shape[1] - 1)
-    preprocessing = Preprocessing(
-        (side * module.patch_size,) * 2, "squash", interpolation="bilinear"
-    )
-    # The file holds no names. Google's names for files and folders say what they were tuned on.
+    pixels = side * module.patch_size
+    preprocessing = Preprocessing((pixels, pixels), "squash", interpolation="bilinear")
+    # The file holds no class names, but Google names its files and folders after the dataset.
     on_imagenet = classes == imagenet.CLASSES and "imagenet2012" in path.parent.name + path.name
     return ImportedCheckpoint(
         module,

@@ -79,18 +79,19 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
     kind = config["model_type"]
     dino = kind.startswith("dinov2")
     config = _CONFIG_DEFAULTS | {"layer_norm_eps": 1e-6 if dino else 1e-12} | config
-    tensors = renamed(
-        read_safetensors(folder, (r"(?!decoder\.)" if kind == "vit_mae" else "")), _NAMES
-    )
+    wanted = r"(?!decoder\.)" if kind == "vit_mae" else ""  # MAE's decoder is not needed.
+    tensors = renamed(read_safetensors(folder, wanted), _NAMES)
     classes = len(tensors.get("head/bias", ()))
     if kind == "deit" and classes and "distill_head/bias" not in tensors:
-        # It has the token and one head. Ours averages two heads: twice that one, and zero.
+        # This DeiT has a distillation token but one head. Our ViT averages two heads, so the
+        # first is doubled and the second is zero.
         for part in ("kernel", "bias"):
             tensors[f"distill_head/{part}"] = np.zeros_like(tensors[f"head/{part}"])
             tensors[f"head/{part}"] = 2 * tensors[f"head/{part}"]
     width = config["hidden_size"]
     mlp_ratio = float(config["mlp_ratio"]) if dino else config["intermediate_size"] / width
-    if gated := _is_gated(config):
+    gated = _is_gated(config)
+    if gated:
         split_fused(tensors, "gate_and_expand", ("gate", "expand"))
         # Both SwiGLUs keep two thirds of the hidden width. DINOv2 rounds up to a multiple of 8.
         hidden = (int(width * mlp_ratio) * 2 // 3 + 7) // 8 * 8
@@ -115,12 +116,12 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
     )
     rows, columns = processor.sides(config["image_size"])
     grid = (rows // module.patch_size, columns // module.patch_size)
-    # Not label2id, which has no room for two classes of one name.
+    # The names come from id2label, since label2id cannot hold two classes of one name.
     names = [config["id2label"].get(str(number), f"LABEL_{number}") for number in range(classes)]
     preprocessing = processor.read_preprocessing(folder, kind, (rows, columns), origin)
     preprocessing = preprocessing.in_whole_patches(module.patch_size)
     problem = config.get("problem_type")
-    smooth = kind == "dinov2_with_registers"
+    antialias = kind == "dinov2_with_registers"
     return ImportedCheckpoint(
-        module, tensors, grid, preprocessing, distinct(names), problem, _SPARE, antialias=smooth
+        module, tensors, grid, preprocessing, distinct(names), problem, _SPARE, antialias=antialias
     )

@@ -10,14 +10,15 @@ from vit_jax.pretrained.checkpoint import distinct, numbered_classes
 from vit_jax.workdir.metadata import read_json
 
 CLASSES = 1000
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-NAMED_MODEL = "google/vit-base-patch16-224"  # Its config lists the names.
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+NAMED_MODEL = "google/vit-base-patch16-224"  # This model's config lists the class names.
 # Lists of the names differ in their spelling. These few show the classes and their order.
 _LANDMARKS = {0: "tench", 1: "goldfish", 207: "golden", 340: "zebra", 963: "pizza", 999: "toilet"}
 
 
 def synsets() -> list[str]:
-    """Gives the WordNet ids in the classes' order. It reads TFDS's file without importing TFDS."""
+    """Returns the WordNet ids in class order, from TFDS's file but without importing TFDS."""
     package = importlib.util.find_spec("tensorflow_datasets")
     if not package or not package.origin:
         return []
@@ -26,7 +27,7 @@ def synsets() -> list[str]:
 
 
 def class_names(origin: str) -> list[str]:
-    """Gives the names of ImageNet-1k's classes, or their synset ids when offline."""
+    """Returns the names of ImageNet-1k's classes, or their synset ids when offline."""
     from vit_jax.pretrained import hub
 
     try:
@@ -45,7 +46,8 @@ def respelled(labels: list[str], names: Sequence[str]) -> list[str]:
     if len(names) != CLASSES or set(labels) <= set(names):
         return labels
     ids = synsets()
-    if list(names) != ids and not all(x in names[n].lower() for n, x in _LANDMARKS.items()):
+    has_landmarks = all(word in names[number].lower() for number, word in _LANDMARKS.items())
+    if list(names) != ids and not has_landmarks:
         return labels
     if not ids and any(re.fullmatch(r"n\d{8}", label) for label in labels):
         raise InputError("ImageNet's synset ids are read from tensorflow-datasets. Install it.")

@@ -12,7 +12,7 @@ from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
 from vit_jax.workdir.metadata import read_json
 
-# The second is what a processor for both images and text saves.
+# A processor for images saves the first file, and one for both images and text the second.
 FILES = ("preprocessor_config.json", "processor_config.json")
 
 # What each of the library's processors takes for a key that its file leaves out.
@@ -56,7 +56,7 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 def read_preprocessing(
     folder: Path, kind: str, size: tuple[int, int], origin: str
 ) -> Preprocessing:
-    """`kind` is the config's `model_type`, and `size` its `image_size`."""
+    """Reads a model's processor. `kind` is the config's `model_type`, `size` its `image_size`."""
     usual, published = _FAMILIES[kind]
     saved = saved_options(folder)
     named = saved.get("image_processor_type") or saved.get("feature_extractor_type") or usual
@@ -67,9 +67,11 @@ def read_preprocessing(
     crop, resize, crop_fraction = _geometry(options, size, kind.startswith("dino"), origin)
 
     # Their (pixels * factor - mean) / std is our (pixels / 255 - mean / gain) / (std / gain).
-    gain = 255 * (options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1)
-    mean, std = options["image_mean"], options["image_std"]
-    mean, std = (mean, std) if options.get("do_normalize", True) else (0.0, 1.0)
+    factor = options.get("rescale_factor", 1 / 255) if options.get("do_rescale", True) else 1
+    gain = 255 * factor
+    normalizes = options.get("do_normalize", True)
+    mean = options["image_mean"] if normalizes else 0.0
+    std = options["image_std"] if normalizes else 1.0
     preprocessing = Preprocessing(
         crop,
         resize,
@@ -87,8 +89,13 @@ def read_preprocessing(
 
 
 def saved_options(folder: Path) -> dict[str, Any]:
-    """As in the library, the joint file comes first, and a step that is null is turned off."""
-    alone, joint = (read_json(folder / x) if (folder / x).is_file() else {} for x in FILES)
+    """Returns the saved options. As in the library, a null `do_*` turns its step off."""
+
+    def read(name: str) -> dict[str, Any]:
+        return read_json(folder / name) if (folder / name).is_file() else {}
+
+    alone = read(FILES[0])
+    joint = read(FILES[1])
     options = joint.get("image_processor") or alone
     return {key: x for key, x in options.items() if x is not None or key.startswith("do_")}
 
@@ -96,7 +103,7 @@ def saved_options(folder: Path) -> dict[str, Any]:
 def _geometry(
     options: dict[str, Any], size: tuple[int, int], takes_any_size: bool, origin: str
 ) -> tuple[tuple[int, int], str, float]:
-    """The `size`, `resize` and `crop_fraction` that do what the processor does."""
+    """Returns the `size`, `resize` and `crop_fraction` that do what the processor does."""
     if takes_any_size:  # DINOv2's config gives the size of its last training stage, 518.
         size = (min(size[0], 224), min(size[1], 224))
     usual = [int(side / options["crop_fraction"]) for side in size]
@@ -104,7 +111,8 @@ def _geometry(
     if options.get("use_square_size"):
         given = usual
     cropped = options["do_center_crop"]
-    if isinstance(given, int) and not options["default_to_square"] and (cropped or takes_any_size):
+    keeps_aspect = not options["default_to_square"] and (cropped or takes_any_size)
+    if isinstance(given, int) and keeps_aspect:
         given = {"shortest_edge": given}
     keys = {key for key in given if given[key]} if isinstance(given, dict) else {"height", "width"}
     if keys not in ({"shortest_edge"}, {"height", "width"}):
@@ -114,10 +122,10 @@ def _geometry(
 
     by_short_side = "shortest_edge" in keys
     resized = sides(given["shortest_edge"] if by_short_side else given)
-    # Any other model takes one size only, so that its library has no answer for other images.
     if not options.get("do_resize", True):
         if cropped or takes_any_size:
             raise _refusal(origin, "does not resize images")
+        # This model takes one size only, so the library has no answer for other images to match.
         return size, "squash", 1.0
     if by_short_side and not cropped and takes_any_size:
         raise _refusal(origin, "keeps each image's aspect ratio, and does not crop")
@@ -126,7 +134,8 @@ def _geometry(
     if cropped or (by_short_side and resized != size):
         crop = sides(options.get("crop_size", list(map(min, size, resized))))
     fraction = min(crop[0] / resized[0], crop[1] / resized[1])
-    if fraction > 1 or tuple(int(side / fraction + 1e-6) for side in crop) != resized:
+    has_one_aspect = tuple(int(side / fraction + 1e-6) for side in crop) == resized
+    if fraction > 1 or not has_one_aspect:
         raise _refusal(origin, f"resizes to {given} and then crops to {crop[0]}x{crop[1]}")
     return crop, "crop" if by_short_side else "squash", fraction
 
@@ -140,6 +149,7 @@ def _refusal(origin: str, what: str) -> InputError:
 
 
 def sides(size: Any) -> tuple[int, int]:
+    """Returns (rows, columns) from any of the ways in which a config gives a size."""
     if isinstance(size, dict):
         return size["height"], size["width"]
     return (size, size) if isinstance(size, int) else (size[0], size[1])

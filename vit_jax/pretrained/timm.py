@@ -12,14 +12,14 @@ from vit_jax.messages import InputError, say
 from vit_jax.models import ViT
 from vit_jax.pretrained import checkpoint, imagenet
 
-# timm's config names an architecture and leaves its details to timm's code. These are the plain
-# ones. Variants such as CLIP's have the same tensors and compute something else.
+# timm's config names an architecture and leaves its details to timm's code. We accept the plain
+# architectures only. Variants such as CLIP's have the same tensors and compute something else.
 _ARCHITECTURE = re.compile(r"(?:vit|deit)_(tiny|small|base|large|huge)(?:_distilled)?_patch\d+_\d+")
 _HEADS = {"tiny": 3, "small": 6, "base": 12, "large": 16, "huge": 16}
 _KNOWN_ARGUMENTS = {
     *("img_size", "patch_size", "embed_dim", "depth", "num_heads", "mlp_ratio", "qkv_bias"),
     *("num_classes", "init_values", "dynamic_img_size", "dynamic_img_pad", "strict_img_size"),
-    # These matter only in training.
+    # The remaining arguments matter only in training.
     *("drop_rate", "drop_path_rate", "attn_drop_rate", "pos_drop_rate", "proj_drop_rate"),
     *("patch_drop_rate", "weight_init", "fix_init"),
 }
@@ -83,8 +83,9 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> checkpoint.Import
     grid = (rows // patch_size, columns // patch_size)
     if not arguments.get("dynamic_img_size"):
         size = (rows, columns)
-    elif "img_size" not in arguments:  # Its positions are resized from a square of any size.
-        grid = (math.isqrt(tensors["positions"].shape[1] - len(module.learned)),) * 2
+    elif "img_size" not in arguments:  # The positions are a square of any size.
+        side = math.isqrt(tensors["positions"].shape[1] - len(module.learned))
+        grid = (side, side)
     preprocessing = _preprocessing(options, size, origin).in_whole_patches(patch_size)
     if arguments.get("dynamic_img_pad") and any(preprocessing.trim):
         raise checkpoint.unsupported(origin, "it pads its images to whole patches")
@@ -96,7 +97,8 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> checkpoint.Import
 
 
 def _preprocessing(options: dict[str, Any], size: tuple[int, int], origin: str) -> Preprocessing:
-    mode, fraction = options.get("crop_mode", "center"), options.get("crop_pct") or 0.875
+    mode = options.get("crop_mode", "center")
+    fraction = options.get("crop_pct") or 0.875
     if mode == "border" or fraction > 1:
         what = f"it pads its images (crop_mode={mode}, crop_pct={fraction})"
         raise checkpoint.unsupported(origin, what)
@@ -130,7 +132,8 @@ def _class_names(
         return checkpoint.distinct(names)
     tag = options.get("tag", "")
     one_label = config.get("problem_type") in (None, "single_label_classification")
-    if count == imagenet.CLASSES and same_head and one_label and re.search(r"in1k(_\d+)?$", tag):
+    has_imagenet_head = count == imagenet.CLASSES and same_head and one_label
+    if has_imagenet_head and re.search(r"in1k(_\d+)?$", tag):
         say(f"{origin} does not name its classes. Its tag, {tag}, says they are ImageNet-1k's.")
         return imagenet.class_names(origin)
     return checkpoint.numbered_classes(count, origin)

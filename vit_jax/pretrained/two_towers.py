@@ -16,6 +16,7 @@ from vit_jax.models.clip import ClipViT, QuickMlp
 from vit_jax.models.text_tower import TextTower
 from vit_jax.pretrained import processor
 from vit_jax.pretrained.checkpoint import (
+    NOTHING,
     ImportedCheckpoint,
     matched,
     read_safetensors,
@@ -37,7 +38,7 @@ _NAMES = {
     _TOWER + r"embeddings\.patch_embedding": "patches",
     _TOWER + r"embeddings\.token_embedding\.weight": "pieces/embedding",
     _TOWER + r"embeddings\.position_embedding\.weight": "positions",
-    _TOWER + "pre_layrnorm": "first_norm",  # So the library spells it.
+    _TOWER + "pre_layrnorm": "first_norm",  # The library's own misspelling.
     _BLOCK + "layer_norm1": r"block_\1/attn_norm",
     _BLOCK + r"self_attn\.q_proj": r"block_\1/attn/query",
     _BLOCK + r"self_attn\.k_proj": r"block_\1/attn/key",
@@ -65,12 +66,15 @@ _CLIP_TEXT = {"hidden_size": 512, "intermediate_size": 2048, "num_attention_head
 
 
 def _tower(config: dict[str, Any], name: str) -> dict[str, Any]:
-    clip = config["model_type"] == "clip"
-    defaults = (_CLIP | (_CLIP_TEXT if name == "text" else {})) if clip else _SIGLIP
+    """Returns the config of the "vision" or the "text" tower, with the library's defaults."""
+    defaults = _SIGLIP
+    if config["model_type"] == "clip":
+        defaults = _CLIP | _CLIP_TEXT if name == "text" else _CLIP
     return defaults | config.get(f"{name}_config", {}) | config.get(f"{name}_config_dict", {})
 
 
 def _blocks(tower: dict[str, Any]) -> dict[str, Any]:
+    """Returns the module fields that both towers have."""
     quick = tower["hidden_act"] == "quick_gelu"
     return {
         "width": tower["hidden_size"],
@@ -93,7 +97,8 @@ def check(config: dict[str, Any], origin: str) -> None:
 
 
 def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoint:
-    tower, clip = _tower(config, "vision"), config["model_type"] == "clip"
+    tower = _tower(config, "vision")
+    clip = config["model_type"] == "clip"
     tensors = renamed(read_safetensors(folder, "(?!text_|logit_)"), _NAMES)
     tensors["positions"] = tensors["positions"][None]
     fields: Any = _blocks(tower) | {
@@ -105,7 +110,8 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
         tensors["cls_token"] = tensors["cls_token"][None, None]
         module = ClipViT(**fields, projection=tensors["project/kernel"].shape[1])
     else:
-        kernels, biases = (np.split(tensors.pop(f"stacked_{x}"), 3) for x in ("weight", "bias"))
+        kernels = np.split(tensors.pop("stacked_weight"), 3)
+        biases = np.split(tensors.pop("stacked_bias"), 3)
         for name, kernel, bias in zip(("query", "key", "value"), kernels, biases, strict=True):
             tensors[f"attention_pool/gather/{name}/kernel"] = np.ascontiguousarray(kernel.T)
             tensors[f"attention_pool/gather/{name}/bias"] = bias
@@ -115,7 +121,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
     preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
     preprocessing = preprocessing.in_whole_patches(module.patch_size)
     text = Sentences(folder, _tower(config, "text"), clip, origin)
-    absent = "patches/bias" if clip else "(?!)"
+    absent = "patches/bias" if clip else NOTHING
     return ImportedCheckpoint(
         module, tensors, grid, preprocessing, [], spare=_SPARE, absent=absent, text=text
     )
@@ -132,10 +138,9 @@ class Sentences:
 
     @functools.cached_property
     def scale_and_bias(self) -> tuple[float, float]:
-        """Gives the two numbers in logit = scale * cosine(image, sentence) + bias."""
-        found = {
-            name: float(x.item()) for name, x in read_safetensors(self.folder, "logit_").items()
-        }
+        """Returns the two numbers in logit = scale * cosine(image, sentence) + bias."""
+        tensors = read_safetensors(self.folder, "logit_")
+        found = {name: float(x.item()) for name, x in tensors.items()}
         return float(np.exp(found["logit_scale"])), found.get("logit_bias", 0.0)
 
     @functools.cached_property
@@ -143,15 +148,15 @@ class Sentences:
         if not (tensors := renamed(read_safetensors(self.folder, "text_"), _NAMES)):
             raise InputError(f"{self.origin} was saved without its text tower.")
         tensors["positions"] = tensors["positions"][None]
-        vocabulary, outputs = len(tensors["pieces/embedding"]), tensors["project/kernel"].shape[1]
+        vocabulary = len(tensors["pieces/embedding"])
+        outputs = tensors["project/kernel"].shape[1]
         module = TextTower(
             vocabulary, **_blocks(self.tower), projection=outputs, causal=self.is_clip
         )
-        inputs = np.zeros(tensors["positions"].shape[:2], np.int32), np.zeros(1, np.int32)
-        wanted = shapes_of(
-            module.init, module.depth, tensors, self.origin, *map(jax.numpy.array, inputs)
-        )
-        absent = "project/bias" if self.is_clip else "(?!)"
+        tokens = jax.numpy.zeros(tensors["positions"].shape[:2], np.int32)
+        last = jax.numpy.zeros(1, np.int32)
+        wanted = shapes_of(module.init, module.depth, tensors, self.origin, tokens, last)
+        absent = "project/bias" if self.is_clip else NOTHING
         return module, matched(wanted, tensors, self.origin, _SPARE, absent)
 
     def embed(self, sentences: list[str]) -> np.ndarray:
@@ -174,7 +179,7 @@ class Sentences:
 def encode(
     folder: Path, sentences: list[str], length: int, is_clip: bool, origin: str
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives padded tokens, and for each sentence the index of the token that is read out."""
+    """Returns padded tokens, and for each sentence the index of the token that is read out."""
     try:
         rows, padding = _pieces(folder, sentences, is_clip)
     except Exception as error:  # The libraries raise plain Exception and RuntimeError.
@@ -195,13 +200,14 @@ def encode(
 
 
 def _pieces(folder: Path, sentences: list[str], is_clip: bool) -> tuple[list[list[int]], int]:
+    """Returns each sentence's tokens, and the padding token."""
     if (folder / "spiece.model").is_file():  # The first SigLIP saw no capitals and no punctuation.
         import sentencepiece
 
         pieces = sentencepiece.SentencePieceProcessor(
             model_proto=(folder / TOKENIZER_FILES[0]).read_bytes()
         )
-        # Its makers read an underscore as a space. The transformers library joins the words.
+        # SigLIP's makers read an underscore as a space. The transformers library joins the words.
         table = str.maketrans("_", " ", string.punctuation.replace("_", ""))
         bare = (sentence.lower().translate(table) for sentence in sentences)
         end = pieces.eos_id()
