@@ -43,24 +43,41 @@ def test_a_folder_below_a_class_is_a_subject(tmp_path, place, capsys):
     assert train & val
 
 
-def test_a_tables_subjects_its_folds_and_any_named_column(tmp_path):
-    write_shots(tmp_path, "images")
-    table = tmp_path / "labels.csv"
-    assert subjects_in(splits_of(tiny_config(table)))[1] == set(range(0, 24, 4))
-    folded = splits_of(tiny_config(table), cross_validation=True)["val"]
+@pytest.fixture(scope="module")
+def shots_table(tmp_path_factory):
+    root = tmp_path_factory.mktemp("shots")
+    write_shots(root, "images")
+    return root / "labels.csv"
+
+
+def test_a_tables_first_fold_is_held_out(shots_table):
+    assert subjects_in(splits_of(tiny_config(shots_table)))[1] == set(range(0, 24, 4))
+
+
+def test_cross_validation_takes_a_tables_folds(shots_table):
+    folded = splits_of(tiny_config(shots_table), cross_validation=True)["val"]
     expected = [int(id.rpartition("/")[2].split("_")[0]) % 4 for id in folded.ids]
     assert (len(folded), folded.columns["fold"].tolist()) == (72, expected)
-    train, val = subjects_in(splits_of(tiny_config(table, {"data.group": "ward"})))
+
+
+def test_any_named_column_relates_images(shots_table):
+    train, val = subjects_in(splits_of(tiny_config(shots_table, {"data.group": "ward"})))
     assert val and not {n // 2 for n in train} & {n // 2 for n in val}
 
 
-def test_subjects_in_a_tables_paths_and_across_its_own_splits(tmp_path):
+def test_the_folders_in_a_tables_paths_are_subjects(tmp_path):
     write_shots(tmp_path, "images/s{subject}")
-    rows = [line.split(",")[:3] for line in (tmp_path / "labels.csv").read_text().splitlines()]
-    (table := tmp_path / "t.csv").write_text("\n".join(",".join(row[1:]) for row in rows))
+    rows = [line.split(",")[1:3] for line in (tmp_path / "labels.csv").read_text().splitlines()]
+    table = tmp_path / "paths_and_labels.csv"
+    table.write_text("\n".join(",".join(row) for row in rows))
     train, val = subjects_in(splits_of(tiny_config(table)))
     assert val and not train & val
+
+
+def test_a_subject_in_two_of_a_tables_splits_is_refused(shots_table):
+    rows = [line.split(",")[:3] for line in shots_table.read_text().splitlines()]
     splits = ["split", *["train", "train", "test"] * 24]
+    table = shots_table.with_name("with_splits.csv")
     table.write_text("\n".join(",".join([*x, y]) for x, y in zip(rows, splits, strict=True)))
     with pytest.raises(InputError, match="Patient ID are in both train and test"):
         splits_of(tiny_config(table))
@@ -85,24 +102,32 @@ def test_too_few_subjects_are_refused_by_the_keys_name(tmp_path):
         splits_of(tiny_config(tmp_path))
 
 
-def test_resized_mirrored_and_rotated_copies_are_found_and_parts_are_not(tmp_path):
+def copies_in(folder):
+    files = sorted(map(str, folder.iterdir()))
+    return sorted(map(sorted, copy_links(Examples.of_files(files))))
+
+
+def test_resized_mirrored_and_rotated_copies_are_found(tmp_path):
+    for n in range(30):
+        save(scene(n), tmp_path / f"{n:02}.png")
+    for n, way in enumerate(Image.Transpose):
+        save(scene(n).resize((48, 48)).transpose(way), tmp_path / f"copy{n}.jpg", quality=85)
+    assert copies_in(tmp_path) == [[n, 30 + n] for n in range(7)]
+
+
+def test_parts_under_a_fixed_camera_are_not_copies(tmp_path):
     random = np.random.default_rng(0)
     for n in range(30):
-        save(scene(n), tmp_path / f"scenes/{n:02}.png")
-        ImageDraw.Draw(part := Image.new("L", (128, 128), 30)).ellipse(
-            (20 + n % 3, 20, 108 + n % 3, 108), 180
-        )
+        part = Image.new("L", (128, 128), 30)
+        ImageDraw.Draw(part).ellipse((20 + n % 3, 20, 108 + n % 3, 108), 180)
         grainy = np.asarray(part) + random.normal(0, 6, (128, 128))
-        save(Image.fromarray(np.uint8(grainy.clip(0, 255))), tmp_path / f"parts/{n:02}.png")
-    for n, way in enumerate(Image.Transpose):
-        save(scene(n).resize((48, 48)).transpose(way), tmp_path / f"scenes/copy{n}.jpg", quality=85)
+        save(Image.fromarray(np.uint8(grainy.clip(0, 255))), tmp_path / f"{n:02}.png")
+    assert copies_in(tmp_path) == []
 
-    def links(folder):
-        files = sorted(map(str, (tmp_path / folder).iterdir()))
-        return sorted(map(sorted, copy_links(Examples.of_files(files))))
 
-    assert (links("scenes"), links("parts")) == ([[n, 30 + n] for n in range(7)], [])
-    whole, other = (scene(n, 128).convert("L") for n in (0, 1))
+def test_a_crop_is_found_only_in_its_own_image():
+    whole = scene(0, 128).convert("L")
+    other = scene(1, 128).convert("L")
     assert [is_crop(x.crop((9, 4, 120, 118)), whole) for x in (whole, other)] == [True, False]
 
 
@@ -158,20 +183,24 @@ def test_near_copies_are_linked_and_a_small_tight_class_is_not():
     assert all(one // 5 == other // 5 < 40 for one, other in links)
 
 
-def test_repeated_sentences_stay_together_or_leave_train(tmp_path):
-    def sides():
-        config = vit_jax.load_config(
-            "translate_toy", {"data.source": tmp_path, "data.vocab_size": 40}
-        )
-        data = prepare(config).data
-        return data.left_out, *(x.text.sources for x in data.splits.values())
-
+def repeated_sentences(folder, val=""):
+    """Returns the data of a corpus that has each of its 30 sentences twice."""
     for language in ("de", "en"):
         lines = [f"{language} satz {n % 30}\n" for n in range(60)]
-        (tmp_path / f"train.{language}").write_text("".join(lines))
-    _, train, val = sides()
+        (folder / f"train.{language}").write_text("".join(lines))
+        if val:
+            (folder / f"val.{language}").write_text(f"{language} {val}\n")
+    keys = {"data.source": folder, "data.vocab_size": 40}
+    return prepare(vit_jax.load_config("translate_toy", keys)).data
+
+
+def test_repeated_sentences_stay_together(tmp_path):
+    train, val = (x.text.sources for x in repeated_sentences(tmp_path).splits.values())
     assert (len(val), set(train) & set(val)) == (6, set())
-    for language in ("de", "en"):
-        (tmp_path / f"val.{language}").write_text(f"{language} satz 7\n")
-    left_out, train, val = sides()
-    assert (left_out, len(train), val[0] in train) == ({"copies_left_out": 2}, 58, False)
+
+
+def test_a_sentence_in_a_given_val_leaves_train(tmp_path):
+    data = repeated_sentences(tmp_path, val="satz 7")
+    train = data.splits["train"].text.sources
+    assert (data.left_out, len(train)) == ({"copies_left_out": 2}, 58)
+    assert "de satz 7" not in train

@@ -9,7 +9,6 @@ import vit_jax
 from tests.support import snapshot, write_colours
 from vit_jax.data import neighbours
 from vit_jax.inference import audit
-from vit_jax.inference import audit as findings
 from vit_jax.inference.image_runner import ImageRunner
 
 
@@ -23,7 +22,7 @@ def test_changed_labels_are_found_with_the_true_ones():
     features, labels = clusters(200)
     given, changed = labels.copy(), [3, 50, 77, 120, 199]
     given[changed] = (given[changed] + 1) % 4
-    found = findings.wrong_labels(features, given, np.arange(200))
+    found = audit.wrong_labels(features, given, np.arange(200))
     assert [(row, better) for row, better, _, sure in found if sure] == [
         (n, labels[n]) for n in changed
     ]
@@ -33,13 +32,13 @@ def test_a_wrong_label_is_not_defended_by_its_own_copies():
     features, labels = clusters(60)
     odd = features[0] + 6 * np.eye(32)[0]
     features, labels = np.r_[features, [odd] * 10], np.r_[labels, [1] * 10]
-    found = findings.wrong_labels(features, labels, np.minimum(np.arange(70), 60))
+    found = audit.wrong_labels(features, labels, np.minimum(np.arange(70), 60))
     assert [row for row, *_, sure in found if sure] == list(range(60, 70))
 
 
-def test_strangers_stand_out_even_with_their_copies():
+def test_outliers_stand_out_even_with_their_copies():
     features = np.r_[clusters(100)[0], [np.random.default_rng(1).normal(size=32)] * 7]
-    found = findings.outliers(features, np.minimum(np.arange(107), 100))
+    found = audit.outliers(features, np.minimum(np.arange(107), 100))
     assert [row for row, _ in found] == list(range(100, 107))
 
 
@@ -96,7 +95,8 @@ def test_a_check_that_did_not_run_says_so(cli, trained, colours, tmp_path):
     for text in (out, (tmp_path / "a.html").read_text(encoding="utf-8")):
         assert "Likely wrong labels: not checked, since the images have no labels" in text
         assert "Like no other image: not checked" in text
-    assert (
-        "labels: not checked, since this model was trained"
-        in cli("audit", colours, f"--model={trained}")[1]
-    )
+
+
+def test_a_model_does_not_judge_the_labels_that_it_was_trained_on(cli, trained, colours):
+    out = cli("audit", colours, f"--model={trained}")[1]
+    assert "labels: not checked, since this model was trained" in out

@@ -37,16 +37,26 @@ def test_a_copy_in_two_splits_leaves_train_and_is_counted(colours, tmp_path):
     shutil.copy(data / "train/red/3.png", data / "test/red/copy.png")
     found = prepare(tiny_config(data)).data
     assert (found.left_out, *map(len, found.splits.values())) == ({"copies_left_out": 1}, 29, 13)
+
+
+def test_with_nothing_held_out_every_split_is_trained_on(colours):
     everything = prepare(tiny_config(colours, {"data.hold_out": False})).data.splits
     assert {name: len(split) for name, split in everything.items()} == {"train": 42}
 
 
-def test_evaluate_knows_the_training_images_wherever_they_are(trained, colours, tmp_path, cli):
+def test_an_export_refuses_to_score_its_training_images(trained, colours, tmp_path, cli):
     moved = shutil.copytree(colours / "train", tmp_path / "moved")
     assert cli("export", trained, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
     status, _, err = cli("evaluate", tmp_path / "export", f"--data={moved}")
     assert (status, "trained on all 30" in err) == (2, True)
-    assert vit_jax.load(trained).evaluate(moved, "train")["trained_on"]
+
+
+def test_training_images_are_scored_when_asked_for_and_marked(trained, colours):
+    assert vit_jax.load(trained).evaluate(colours / "train", "train")["trained_on"]
+
+
+def test_evaluate_knows_the_training_images_wherever_they_are(trained, colours, tmp_path, cli):
+    moved = shutil.copytree(colours / "train", tmp_path / "moved")
     shutil.copytree(colours / "test/red", moved / "red/new")
     scores = json.loads(cli("evaluate", trained, f"--data={moved}", "--json")[1])
     assert (scores["examples"], scores["seen_examples"]) == (4, 30)

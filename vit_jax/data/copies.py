@@ -19,11 +19,15 @@ from vit_jax.data.threads import on_all_cores
 from vit_jax.messages import UnreadableImage, progress_bar
 
 SAME_LOOK = 0.02  # A copy's thumbnail is within this cosine distance of its original's.
-# It is also within the first fraction of the distance to the nearest twentieth of the images,
-# or, as among the many frames of a still video, within the second of the median distance.
-STANDS_OUT = (0.03, 0.002)
-SAME_DETAIL = 0.8  # In most of their small squares, the two correlate at least this well.
-COMPARED_SIDE, SQUARE, FLAT = 128, 8, 2.0  # In pixels, pixels and grey levels.
+# A copy's thumbnail must also stand out. It is within one of these fractions of the distance to the
+# nearest twentieth of the images or, for the many frames of a still video, of the median distance.
+OF_NEAR_DISTANCE = 0.03
+OF_MEDIAN_DISTANCE = 0.002
+SAME_DETAIL = 0.8  # In most of their small squares, an image and its copy correlate this well.
+COMPARED_SIDE = 128  # Images are compared at up to this many pixels a side,
+SQUARE = 8  # in squares of this many pixels a side.
+FLAT = 2.0  # A square whose grey levels have a smaller standard deviation has no detail.
+CANDIDATES = 3  # How many of an image's nearest thumbnails may be its copies.
 TURNS = list(itertools.product(range(4), (False, True)))  # Quarter turns, and whether mirrored.
 PATCH = 32  # The side of the part of an image whose fine detail a sketch keeps, in pixels.
 # A sketch is enough of an image to know its copies once the image itself is gone. Its layout is
@@ -45,34 +49,39 @@ def components(count: int, links: Iterable[tuple[int, int]]) -> np.ndarray:
 
     rows, others = np.array(list(links), int).reshape(-1, 2).T
     graph = coo_array((np.ones(len(rows)), (rows, others)), shape=(count, count))
-    return csgraph.connected_components(graph, directed=False)[1]
+    _, groups = csgraph.connected_components(graph, directed=False)
+    return groups
 
 
 def links_of(keys: np.ndarray, blank: object = None) -> list[tuple[int, int]]:
     """Links each row to the first that has its key. A `blank` key links nothing."""
-    _, firsts, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    rows = np.flatnonzero((firsts[inverse] != np.arange(len(keys))) & (keys != blank))
-    return list(zip(rows.tolist(), firsts[inverse][rows].tolist(), strict=True))
+    _, firsts, key_of = np.unique(keys, return_index=True, return_inverse=True)
+    first_rows = firsts[key_of]
+    is_repeat = first_rows != np.arange(len(keys))
+    rows = np.flatnonzero(is_repeat & (keys != blank))
+    return list(zip(rows.tolist(), first_rows[rows].tolist(), strict=True))
 
 
 def copy_links(examples: Examples) -> list[tuple[int, int]]:
-    """Gives pairs of rows that are copies of one another."""
+    """Returns the pairs of rows that are copies of one another."""
     found = summaries(examples)
     hashes, distinct = np.unique(found["hash"], return_index=True)
     distinct = distinct[hashes != UNREADABLE]
 
+    def is_copy(candidate: tuple[int, int, int]) -> bool:
+        one, other, turn = candidate
+        turned = _turned_image(grey(examples, distinct[other]), turn)
+        return same_detail(grey(examples, distinct[one]), turned)
+
     def compute() -> dict[str, np.ndarray]:
-        def is_copy(pair: tuple[int, int, int]) -> bool:
-            one, other = (grey(examples, distinct[row]) for row in pair[:2])
-            return same_detail(one, Image.fromarray(_turned(np.asarray(other), *TURNS[pair[2]])))
+        candidates = _look_alike(found["thumbnail"][distinct])
+        copies = itertools.compress(candidates, on_all_cores(is_copy, candidates))
+        return {"pairs": np.array([(one, other) for one, other, _ in copies], int).reshape(-1, 2)}
 
-        pairs = _look_alike(found["thumbnail"][distinct])
-        kept = itertools.compress(pairs, on_all_cores(is_copy, pairs))
-        return {"pairs": np.array([pair[:2] for pair in kept], int).reshape(-1, 2)}
-
-    key = digest("copies", DECODER, hashes, SAME_LOOK, STANDS_OUT, SAME_DETAIL)
-    pairs = distinct[cached_arrays(key, compute)["pairs"]].tolist()
-    return links_of(found["hash"], UNREADABLE) + [(one, other) for one, other in pairs]
+    thresholds = (SAME_LOOK, OF_NEAR_DISTANCE, OF_MEDIAN_DISTANCE, SAME_DETAIL)
+    cached = cached_arrays(digest("copies", DECODER, hashes, thresholds), compute)
+    inexact = [(one, other) for one, other in distinct[cached["pairs"]].tolist()]
+    return links_of(found["hash"], UNREADABLE) + inexact
 
 
 def sketches_of(examples: Examples) -> np.ndarray:
@@ -123,7 +132,7 @@ def copies_among(examples: Examples, sketches: np.ndarray) -> np.ndarray:
 
     def is_copy(candidate: tuple[int, int, int]) -> bool:
         original, row, turn = candidate
-        image = Image.fromarray(_turned(np.asarray(grey(examples, row)), *TURNS[turn]))
+        image = _turned_image(grey(examples, row), turn)
         return _has_patch(image, sketches[original])
 
     copies = itertools.compress(candidates, on_all_cores(is_copy, candidates))
@@ -147,10 +156,17 @@ def _turned(pixels: np.ndarray, turns: int, mirrored: bool, axis: int = 0) -> np
     return np.flip(pixels, axis + 1) if mirrored else pixels
 
 
+def _turned_image(image: Image.Image, turn: int) -> Image.Image:
+    """Turns an image in the way that has this index in TURNS."""
+    return Image.fromarray(_turned(np.asarray(image), *TURNS[turn]))
+
+
 def looks(thumbnails: np.ndarray) -> np.ndarray:
-    """Gives thumbnails as vectors of unit length: their pattern, and a little of their colour."""
+    """Returns thumbnails as vectors of unit length: their pattern, and a little of their colour."""
     mean = thumbnails.mean(axis=(1, 2), keepdims=True, dtype=np.float32)
-    return unit(np.c_[(thumbnails - mean).reshape(len(mean), -1), (mean[:, 0, 0] - 128) / 16])
+    pattern = (thumbnails - mean).reshape(len(mean), -1)
+    colour = (mean[:, 0, 0] - 128) / 16
+    return unit(np.c_[pattern, colour])
 
 
 def _look_alike(thumbnails: np.ndarray, originals: int = 0) -> list[tuple[int, int, int]]:
@@ -158,57 +174,74 @@ def _look_alike(thumbnails: np.ndarray, originals: int = 0) -> list[tuple[int, i
 
     With `originals`, each pair joins one of so many first rows and one of the later rows.
     """
-    from scipy.fft import dctn
-
     if len(thumbnails) <= max(1, originals):
         return []
     pixels = thumbnails.astype(np.float32)
-
-    # The sizes of the lowest frequencies are the same however an image is turned or mirrored.
-    sizes = np.abs(dctn(pixels, axes=(1, 2), norm="ortho")[:, :6, :6])
-    sizes[:, 0, 0] /= 16
-    invariant = unit((sizes + sizes.swapaxes(1, 2))[:, *np.triu_indices(6)].reshape(len(sizes), -1))
+    spectra = _spectra(pixels)
     if originals:
-        cosines, nearest_rows = nearest(invariant[originals:], invariant[:originals], 3)
+        cosines, nearest_rows = nearest(spectra[originals:], spectra[:originals], CANDIDATES)
         is_near = cosines > 1 - SAME_LOOK
         rows = nearest_rows[is_near]
         others = originals + np.nonzero(is_near)[0]
     else:
-        rows, others = _nearest_few(invariant)
+        rows, others = _near_pairs(spectra)
     if not len(rows):
         return []
 
-    plain, sample = looks(pixels), slice(None, None, len(pixels) // 400 + 1)
-    usual = np.sort(1 - plain @ plain[sample].T, axis=1)
-    near, median = (
-        usual[:, min(usual.shape[1] - 1, max(5, usual.shape[1] // 20))],
-        usual[:, usual.shape[1] // 2],
-    )
-    allowed = np.clip(np.maximum(STANDS_OUT[0] * near, STANDS_OUT[1] * median), 1e-6, SAME_LOOK)
-    distances = np.stack(
-        [1 - (plain[rows] * looks(_turned(pixels[others], *turn, 1))).sum(1) for turn in TURNS]
-    )
+    vectors = looks(pixels)
+    distances = np.empty((len(TURNS), len(rows)), np.float32)
+    for index, turn in enumerate(TURNS):
+        turned = looks(_turned(pixels[others], *turn, axis=1))
+        distances[index] = 1 - (vectors[rows] * turned).sum(axis=1)
+    allowed = _allowed_distances(vectors)
     kept = distances.min(axis=0) <= np.minimum(allowed[rows], allowed[others])
-    return list(
-        zip(*(x[kept].tolist() for x in (rows, others, distances.argmin(axis=0))), strict=True)
-    )
+    best_turns = distances.argmin(axis=0)
+    return [
+        (row, other, turn) for row, other, turn in np.c_[rows, others, best_turns][kept].tolist()
+    ]
 
 
-def _nearest_few(vectors: np.ndarray) -> np.ndarray:
-    """Gives [2, pairs]: each row with its three nearest, where they are near enough to matter."""
-    pairs, step = [], max(1, BLOCK // len(vectors))
-    for start in range(0, len(vectors), step):
-        cosines = vectors[start : start + step] @ vectors.T
+def _spectra(pixels: np.ndarray) -> np.ndarray:
+    """Returns the sizes of each thumbnail's lowest frequencies, which no turn or mirror changes."""
+    from scipy.fft import dctn
+
+    lowest = 6
+    sizes = np.abs(dctn(pixels, axes=(1, 2), norm="ortho")[:, :lowest, :lowest])
+    sizes[:, 0, 0] /= 16  # The mean colour would outweigh the pattern.
+    symmetric = sizes + sizes.swapaxes(1, 2)  # A quarter turn swaps the two axes.
+    return unit(symmetric[:, *np.triu_indices(lowest)].reshape(len(sizes), -1))
+
+
+def _allowed_distances(vectors: np.ndarray) -> np.ndarray:
+    """Returns how far from each thumbnail its copy's may be, given how far the others are."""
+    sample = vectors[:: len(vectors) // 400 + 1]
+    distances = np.sort(1 - vectors @ sample.T, axis=1)
+    near_rank = min(len(sample) - 1, max(5, len(sample) // 20))
+    near = distances[:, near_rank]
+    median = distances[:, len(sample) // 2]
+    allowed = np.maximum(OF_NEAR_DISTANCE * near, OF_MEDIAN_DISTANCE * median)
+    return np.clip(allowed, 1e-6, SAME_LOOK)
+
+
+def _near_pairs(vectors: np.ndarray) -> np.ndarray:
+    """Returns [2, pairs]: each row with those of its nearest rows that are within SAME_LOOK."""
+    pairs = []
+    rows_at_once = max(1, BLOCK // len(vectors))
+    for start in range(0, len(vectors), rows_at_once):
+        cosines = vectors[start : start + rows_at_once] @ vectors.T
         rows = np.arange(len(cosines))
-        cosines[rows, start + rows] = -1
-        for _ in range(3):
+        cosines[rows, start + rows] = -1  # No row is its own neighbour.
+        for _ in range(CANDIDATES):
             best = cosines.argmax(axis=1)
-            pairs.append(np.c_[start + rows, best][cosines[rows, best] > 1 - SAME_LOOK])
+            is_near = cosines[rows, best] > 1 - SAME_LOOK
+            pairs.append(np.c_[start + rows, best][is_near])
             cosines[rows, best] = -1
-    return np.unique(np.sort(np.concatenate(pairs), axis=1), axis=0).T
+    smaller_row_first = np.sort(np.concatenate(pairs), axis=1)
+    return np.unique(smaller_row_first, axis=0).T
 
 
 def grey(examples: Examples, row: int) -> Image.Image:
+    """Reads one image in grey, at no more than the size that a comparison needs."""
     reduced = examples.to_compare(side=2 * COMPARED_SIDE)
     return reduced.read(examples.ids[row]).convert("L")
 
@@ -220,23 +253,27 @@ def same_detail(one: Image.Image, other: Image.Image) -> bool:
     count = side // square
 
     def squares(image: Image.Image) -> np.ndarray:
-        pixels = np.asarray(
-            image.resize((count * square,) * 2, Image.Resampling.BICUBIC), np.float32
-        )
-        cut = pixels.reshape(count, square, count, square).swapaxes(1, 2).reshape(count**2, -1)
+        """Returns [squares, pixels], each square less its mean."""
+        resized = image.resize((count * square, count * square), Image.Resampling.BICUBIC)
+        grid = np.asarray(resized, np.float32).reshape(count, square, count, square)
+        cut = grid.swapaxes(1, 2).reshape(count**2, -1)
         return cut - cut.mean(axis=1, keepdims=True)
 
-    first, second = squares(one), squares(other)
-    detailed = np.maximum(first.std(axis=1), second.std(axis=1)) > FLAT
-    correlations = (unit(first) * unit(second)).sum(axis=1)[detailed]
-    return bool(detailed.any() and np.median(correlations) > SAME_DETAIL)
+    first = squares(one)
+    second = squares(other)
+    has_detail = np.maximum(first.std(axis=1), second.std(axis=1)) > FLAT
+    if not has_detail.any():
+        return False
+    correlations = (unit(first) * unit(second)).sum(axis=1)
+    return bool(np.median(correlations[has_detail]) > SAME_DETAIL)
 
 
 def overlapping(examples: Examples, pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Keeps the pairs of rows whose pixels show that they are crops or frames of one view."""
 
     def middle(image: Image.Image) -> Image.Image:
-        left, top = image.width // 10, image.height // 10
+        left = image.width // 10
+        top = image.height // 10
         return image.crop((left, top, image.width - left, image.height - top))
 
     def overlap(pair: tuple[int, int]) -> bool:
@@ -259,22 +296,23 @@ def is_crop(part: Image.Image, whole: Image.Image) -> bool:
     """Says whether one image is most of the other, by searching for the box it was cut from."""
     from scipy.optimize import minimize
 
-    def cut(image: Image.Image, margins: np.ndarray, size: tuple[int, int]) -> Image.Image:
-        left, top, right, bottom = np.minimum(np.abs(margins), 0.45) * (*image.size, *image.size)
-        box = left, top, image.width - right, image.height - bottom
-        return image.resize(size, Image.Resampling.BILINEAR, box)
-
-    def error(margins: np.ndarray, small: Image.Image, wanted: np.ndarray) -> float:
-        found = np.asarray(cut(small, margins, wanted.shape), np.float32)
+    def error(margins: np.ndarray, image: Image.Image, wanted: np.ndarray) -> float:
+        found = np.asarray(_cut(image, margins, wanted.shape), np.float32)
         return float(np.mean((found - wanted) ** 2) / (wanted.var() + 1))
 
     margins = np.full(4, 0.05)
     for side, step in ((12, 0.1), (24, 0.03), (64, 0.01)):  # From coarse to fine.
-        images = (
-            whole.resize((3 * side,) * 2),
-            np.asarray(cut(part, np.zeros(4), (side, side)), np.float32),
-        )
-        options = {"initial_simplex": margins + step * np.eye(5, 4, -1), "xatol": step / 50}
-        best = minimize(error, margins, images, method="Nelder-Mead", options=options)
+        small_whole = whole.resize((3 * side, 3 * side))
+        wanted = np.asarray(part.resize((side, side), Image.Resampling.BILINEAR), np.float32)
+        simplex = margins + step * np.eye(5, 4, -1)  # The start, and a step along each margin.
+        options = {"initial_simplex": simplex, "xatol": step / 50}
+        best = minimize(error, margins, (small_whole, wanted), "Nelder-Mead", options=options)
         margins = np.abs(best.x)
-    return best.fun < SAME_LOOK and same_detail(part, cut(whole, margins, part.size))
+    return best.fun < SAME_LOOK and same_detail(part, _cut(whole, margins, part.size))
+
+
+def _cut(image: Image.Image, margins: np.ndarray, size: tuple[int, int]) -> Image.Image:
+    """Cuts fractions off an image's left, top, right and bottom, and resizes the rest."""
+    left, top, right, bottom = np.minimum(np.abs(margins), 0.45) * (*image.size, *image.size)
+    box = (left, top, image.width - right, image.height - bottom)
+    return image.resize(size, Image.Resampling.BILINEAR, box)

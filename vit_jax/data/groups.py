@@ -14,14 +14,16 @@ from vit_jax.data.subjects import subject_columns, subject_folders
 from vit_jax.data.summaries import UNREADABLE, content_hashes, summaries
 from vit_jax.messages import InputError, say
 
-Links = list[tuple[int, int]]
+Links = list[tuple[int, int]]  # Pairs of rows.
 
 # Two images are near-copies if their features are closer than NEAR times the distance from each to
-# its NEIGHBOUR-th nearest image. Being relative, it leaves alone a set whose images are all alike.
-NEAR, NEIGHBOUR = 0.4, 20
-VARIED = 0.1  # Thumbnails that are all nearer than this, as under a fixed camera, say nothing.
+# its NEIGHBOUR-th nearest image. A relative measure leaves alone a set whose images are all alike.
+NEAR = 0.4
+NEIGHBOUR = 20
+# Thumbnails whose neighbours are all nearer than this, as under a fixed camera, are never linked.
+VARIED = 0.1
 MIN_GROUPS = 10
-MAX_FOR_THUMBNAILS = 10_000  # The time goes with the square of the images.
+MAX_FOR_THUMBNAILS = 10_000  # The time grows with the square of the number of images.
 
 
 def group_numbers(
@@ -32,33 +34,42 @@ def group_numbers(
     *,
     by_pixels: bool = True,
 ) -> tuple[np.ndarray, list[str]]:
-    """Gives each image's group, and the reasons that joined any. `how` is `data.group`."""
-    found: dict[str, Links] = {}
+    """Returns each image's group, and the reasons that joined any images. `how` is `data.group`."""
+    by_reason: dict[str, Links] = {}
     if by_pixels:
-        found["exact copies"] = links_of(content_hashes(examples), UNREADABLE)
-    subjects = subject_columns(examples)
-    if how not in ("auto", "none", "folder") and not subjects:
-        raise InputError(f"data.group={how} needs a table. For a folder, use auto, folder or none.")
-    for header, cells in subjects.items():
-        found[header] = links_of(cells, "")
-    if how == "folder":
-        found["folder"] = links_of(np.array(list(map(os.path.dirname, examples.ids))))
-    if how == "auto" and examples.are_files:
-        found["folder"] = links_of(subject_folders(examples, categorical), "")
+        by_reason["exact copies"] = links_of(content_hashes(examples), UNREADABLE)
+    by_subject = _subject_links(examples, how, categorical)
+    by_reason |= by_subject
     if how == "auto" and by_pixels:
+        by_reason["copies"] = copy_links(examples)
         # Where most images' subjects are known, a guess could only join different subjects.
-        guesses = all(len(x) < len(examples) / 3 for n, x in found.items() if n != "exact copies")
-        found["copies"] = copy_links(examples)
-        if guesses:
-            found["near-copies"] = guessed_links(examples, features, categorical)
+        subjects_are_known = any(len(links) >= len(examples) / 3 for links in by_subject.values())
+        if not subjects_are_known:
+            by_reason["near-copies"] = guessed_links(examples, features, categorical)
 
-    links: Links = []
-    groups, reasons = np.arange(len(examples)), list[str]()
-    for reason, more in found.items():
-        if any(groups[one] != groups[other] for one, other in more):
-            links, reasons = links + more, [*reasons, reason]
-            groups = components(len(examples), links)
+    groups = np.arange(len(examples))
+    all_links: Links = []
+    reasons = []
+    for reason, links in by_reason.items():
+        joins_groups = any(groups[one] != groups[other] for one, other in links)
+        if joins_groups:
+            all_links += links
+            reasons.append(reason)
+            groups = components(len(examples), all_links)
     return groups, reasons
+
+
+def _subject_links(examples: Examples, how: str, categorical: bool) -> dict[str, Links]:
+    """Links the images of each subject, by each column of ids and by the folders."""
+    columns = subject_columns(examples)
+    if how not in ("auto", "none", "folder") and not columns:
+        raise InputError(f"data.group={how} needs a table. For a folder, use auto, folder or none.")
+    links = {header: links_of(ids, "") for header, ids in columns.items()}
+    if how == "folder":
+        links["folder"] = links_of(np.array([os.path.dirname(path) for path in examples.ids]))
+    if how == "auto" and examples.are_files:
+        links["folder"] = links_of(subject_folders(examples, categorical), "")
+    return links
 
 
 def grouped(
@@ -71,10 +82,8 @@ def grouped(
     summary = (
         f"{len(examples):,} images into {len(np.unique(groups)):,} groups, by {', '.join(reasons)}"
     )
-    if _are_too_few(groups, examples.labels * categorical) and set(reasons) - {
-        "exact copies",
-        "near-copies",
-    }:
+    may_refuse = bool(set(reasons) - {"exact copies", "near-copies"})
+    if may_refuse and _are_too_few(groups, examples.labels * categorical):
         raise InputError(
             f"Keeping related images together puts {summary}, which leaves too little to score on. "
             "Add images of other subjects, or say what relates these: --config.data.group=folder "
@@ -84,12 +93,19 @@ def grouped(
     return examples.with_columns({"group": groups})
 
 
+def groups_in_each_class(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Returns how many different groups have each label, indexed by the label."""
+    distinct_pairs = np.unique(np.c_[labels, groups], axis=0)
+    return np.bincount(distinct_pairs[:, 0])
+
+
 def _are_too_few(groups: np.ndarray, labels: np.ndarray) -> bool:
     """Says whether there are few groups, or half of the classes are each a single group."""
-    classes = np.unique(labels)
-    in_class = np.bincount(np.unique(np.c_[labels, groups], axis=0)[:, 0])[classes]
-    lone = (in_class == 1) & (np.bincount(labels)[classes] > 1)
-    return len(np.unique(groups)) < min(MIN_GROUPS, len(groups) / 2) or 2 * lone.sum() >= len(lone)
+    if len(np.unique(groups)) < min(MIN_GROUPS, len(groups) / 2):
+        return True
+    classes, sizes = np.unique(labels, return_counts=True)
+    is_one_group = (groups_in_each_class(labels, groups)[classes] == 1) & (sizes > 1)
+    return bool(is_one_group.mean() >= 0.5)
 
 
 def guessed_links(examples: Examples, features: np.ndarray | None, categorical: bool) -> Links:
@@ -98,7 +114,7 @@ def guessed_links(examples: Examples, features: np.ndarray | None, categorical: 
         return near_copy_links(features, examples.labels, categorical)
     if len(examples) > MAX_FOR_THUMBNAILS:
         return []
-    vectors = looks(summaries(examples)["thumbnail"])  # These show only the smaller shifts.
+    vectors = looks(summaries(examples)["thumbnail"])  # Thumbnails show only the smaller shifts.
     return near_copy_links(vectors, examples.labels, categorical, VARIED)
 
 
@@ -108,31 +124,41 @@ def near_copy_links(
     """Links crops, mirror images and video frames, by a pretrained model's features.
 
     The images of a small class are all near each other, so there a nearer neighbour is the measure.
-    A chain of links stops at a quarter of a large class, or at half of a small one.
+    A chain of links stops at a quarter of a large class, or at half of a small one. An image whose
+    usual distance to its neighbours is under `least` is not linked.
     """
     if len(features) < 3:
         return []
     _, label_of, counts = np.unique(labels, return_inverse=True, return_counts=True)
-    sizes = counts[label_of] if categorical else np.maximum(counts[label_of], len(labels) // 5)
-    cosines, others = nearest(None, unit(features), NEIGHBOUR)
-    ranks = np.clip(sizes // 2, 1, cosines.shape[1])
-    usual = 1 - cosines[np.arange(len(labels)), ranks - 1]
+    class_sizes = counts[label_of]
+    if not categorical:  # Such labels make no classes, so assume about five.
+        class_sizes = np.maximum(class_sizes, len(labels) // 5)
+
+    cosines, neighbours = nearest(None, unit(features), NEIGHBOUR)
+    distances = 1 - cosines  # [images, neighbours]
+    ranks = np.clip(class_sizes // 2, 1, distances.shape[1])
+    usual = distances[np.arange(len(labels)), ranks - 1]
     usual[usual < least] = 0
-    rows, columns = np.nonzero(
-        np.abs(1 - cosines) < NEAR * np.minimum(usual[:, None], usual[others])
-    )
+    is_near = np.abs(distances) < NEAR * np.minimum(usual[:, None], usual[neighbours])
+    rows, columns = np.nonzero(is_near)
 
     from scipy.cluster.hierarchy import DisjointSet
 
-    sets, largest, links = DisjointSet(range(len(labels))), np.maximum(ranks, sizes // 4), []
-    for index in np.argsort(-cosines[rows, columns], kind="stable"):
-        pair = int(rows[index]), int(others[rows[index], columns[index]])
-        if sum(map(sets.subset_size, pair)) <= largest[list(pair)].min() and sets.merge(*pair):
-            links.append(pair)
+    chains = DisjointSet(range(len(labels)))
+    largest_chain = np.maximum(ranks, class_sizes // 4)
+    links = []
+    for index in np.argsort(-cosines[rows, columns], kind="stable"):  # The nearest pairs first.
+        one = int(rows[index])
+        other = int(neighbours[one, columns[index]])
+        joined_size = chains.subset_size(one) + chains.subset_size(other)
+        has_room = joined_size <= min(largest_chain[one], largest_chain[other])
+        if has_room and not chains.connected(one, other):
+            chains.merge(one, other)
+            links.append((one, other))
     return links
 
 
 def effective_size(groups: np.ndarray) -> float:
     """Counts the groups, with unequal ones counting for less (Kish's effective sample size)."""
-    sizes = np.unique(groups, return_counts=True)[1]
+    _, sizes = np.unique(groups, return_counts=True)
     return float(sizes.sum() ** 2 / (sizes**2).sum())

@@ -1,8 +1,8 @@
 """A training split that is too large to read before the first step.
 
-Its images are checked as they stream by. In place of one that cannot be read, or that is a copy of
-a held-out image, the batch gets the next example. That keeps it a function of the seed and the
-step. Unlike a mask on the loss, it also keeps the image out of Mixup and of BatchNorm's statistics.
+The images are checked as they stream by. In place of one that cannot be read, or that is a copy of
+a held-out image, the batch gets the next example. So a batch is still a function of the seed and
+the step. A mask on the loss would instead let the image into Mixup and BatchNorm's statistics.
 """
 
 import dataclasses
@@ -19,45 +19,50 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.threads import in_parallel
 from vit_jax.messages import InputError, UnreadableImage, listed
 
-# What `hashes` has in place of a quick hash. Of two entries for one image, the larger one counts.
-NOT_READ, COPY, FAILED = 0, 2**64 - 2, 2**64 - 1
-MAX_IN_A_ROW = 10_000
+# Marks that `hashes` has in place of a quick hash. Where two hosts or threads disagree about an
+# image, the larger entry counts.
+NOT_READ = 0
+COPY = 2**64 - 2
+FAILED = 2**64 - 1
+MAX_IN_A_ROW = 10_000  # How many examples are tried in place of one.
 
 
 @dataclasses.dataclass(frozen=True)
 class LargeSplit(ImageSplit):
-    """Its `hashes` are filled in as its images are read."""
+    """A split whose `hashes` are filled in as its images are read."""
 
-    held_out: frozenset[int] = frozenset()  # Quick hashes.
-    problems: dict[int, str] = dataclasses.field(default_factory=dict)  # By row.
+    held_out: frozenset[int] = frozenset()  # The quick hashes of the held-out images.
+    problems: dict[int, str] = dataclasses.field(default_factory=dict)  # Each failure's cause.
 
     @classmethod
     def of(
         cls, examples: Examples, preprocessing: Preprocessing, held_out: list[ImageSplit]
     ) -> Self:
         examples = examples.read_with(**preprocessing.reading)
-        known = frozenset(
-            x
-            for each in held_out
-            if each.details is not None
-            for x in each.details["quick_hash"].tolist()
-        )
-        return cls(
-            examples, preprocessing, np.zeros(len(examples), np.uint64), None, 0.0, None, known
-        )
+        quick_hashes: set[int] = set()
+        for split in held_out:
+            if split.details is not None:
+                quick_hashes.update(split.details["quick_hash"].tolist())
+        hashes = np.full(len(examples), NOT_READ, np.uint64)
+        return cls(examples, preprocessing, hashes, None, 0.0, held_out=frozenset(quick_hashes))
 
     def open(self, row: int, reading: DecodeOptions) -> tuple[int, AnyImage]:
+        """Returns the first row from `row` on that may be trained on, and its image."""
         for step in range(min(MAX_IN_A_ROW, len(self))):
             other = (int(row) + step) % len(self)
             try:
                 image = self.examples.decode(self.examples.ids[other], reading)
             except UnreadableImage as error:
-                self.hashes[other], self.problems[other] = FAILED, str(error)
+                self.hashes[other] = FAILED
+                self.problems[other] = str(error)
                 continue
-            if (found := int(self.hashes[other])) in (NOT_READ, FAILED):
-                found = COPY if (found := quick_hash(image)) in self.held_out else found
-                self.hashes[other] = max(found, int(self.hashes[other]))
-            if found != COPY:
+            entry = int(self.hashes[other])
+            if entry in (NOT_READ, FAILED):
+                entry = quick_hash(image)
+                if entry in self.held_out:
+                    entry = COPY
+                self.hashes[other] = max(entry, int(self.hashes[other]))
+            if entry != COPY:
                 return other, image
         raise InputError(
             f"From {self.examples.ids[row]} on, no image can be trained on: they are all held out "
@@ -65,20 +70,21 @@ class LargeSplit(ImageSplit):
         )
 
     def take(self, rows: np.ndarray) -> ImageSplit:
-        """Reads these rows, and gives them or their stand-ins as an ordinary split."""
+        """Reads these rows, and returns them or their replacements as an ordinary split."""
         reading = self.examples.reading
         rows = np.array(in_parallel(lambda row: self.open(row, reading)[0], list(rows)), int)
         return super().take(rows)
 
     def even_sample(self, max_pixels: int = 2**20) -> np.ndarray:
         count = max(16, max_pixels // int(np.prod(self.preprocessing.size)))
-        starts = np.linspace(
-            0, len(self), 16, endpoint=False, dtype=int
-        )  # These lie in few blocks.
-        return self.pixels(np.unique((starts[:, None] + np.arange(count // 16)) % len(self)))
+        # The images come from a few stretches, and so from few blocks.
+        stretches = 16
+        starts = np.linspace(0, len(self), stretches, endpoint=False, dtype=int)
+        rows = (starts[:, None] + np.arange(count // stretches)) % len(self)
+        return self.pixels(np.unique(rows))
 
     def fingerprint(self) -> str:
-        """Covers the source's index and which rows are used, since the pixels are not known."""
+        """Hashes the source's index and which rows are used, since the pixels are not known."""
         names = "".join(id[id.rfind("/") :] for id in self.examples.ids)
         found = digest(sorted(self.examples.identities), names, self.labels)
         return f"{len(self)} images, index {found[:16]}"
@@ -96,14 +102,19 @@ class LargeSplit(ImageSplit):
         self.hashes[rows] = np.maximum(self.hashes[rows], hashes)
 
     def left_out(self) -> dict[str, int]:
-        counts = {"copies_left_out": COPY, "unreadable_left_out": FAILED}
-        return {name: n for name, mark in counts.items() if (n := int((self.hashes == mark).sum()))}
+        """Returns the counts for `results.json` that are not 0."""
+        counts = {
+            "copies_left_out": int((self.hashes == COPY).sum()),
+            "unreadable_left_out": int((self.hashes == FAILED).sum()),
+        }
+        return {name: count for name, count in counts.items() if count}
 
     def report(self) -> str:
-        return listed(
-            f"{self.examples.ids[row]}: {why}" for row, why in self.problems.copy().items()
-        )
+        """Lists the images that could not be read, each with the cause."""
+        problems = self.problems.copy()  # The readers' threads may still add to it.
+        return listed(f"{self.examples.ids[row]}: {why}" for row, why in problems.items())
 
 
 def read_so_far(hashes: np.ndarray) -> np.ndarray:
+    """Returns the hashes of the images that have been trained on, without the marks."""
     return hashes[(hashes != NOT_READ) & (hashes < COPY)]

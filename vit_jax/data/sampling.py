@@ -1,6 +1,7 @@
 """Seeded samples of rows that keep the classes in proportion.
 
-With `blocks`, which give each row a number, a sample comes from as few of those as it can.
+`blocks` gives the number of each row's block (see `blocks.py`). With it, a sample comes from as few
+blocks as it can.
 """
 
 import numpy as np
@@ -9,41 +10,51 @@ import numpy as np
 def hold_out(
     labels: np.ndarray, fraction: float, seed: int, blocks: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the rows to keep and to hold out, stratified by class. Every class keeps an example."""
-    order, rank, size = _shuffled_ranks(labels, seed, blocks)
-    spare = order[rank[order] < size[order] - 1]
-    held = np.sort(spare[: max(1, round(fraction * len(labels)))])
-    return np.delete(np.arange(len(labels)), held), held
+    """Returns the rows to keep and those to hold out, stratified. Every class keeps an example."""
+    order, rank, class_size = _shuffled_ranks(labels, seed, blocks)
+    is_last_of_class = rank == class_size - 1
+    candidates = order[~is_last_of_class[order]]
+    count = max(1, round(fraction * len(labels)))
+    held = np.sort(candidates[:count])
+    kept = np.delete(np.arange(len(labels)), held)
+    return kept, held
 
 
 def sample(
     labels: np.ndarray, limit: int, seed: int, blocks: np.ndarray | None = None
 ) -> np.ndarray:
-    """The rows of a sample that keeps the classes' proportions. A limit of 0 takes all."""
+    """Returns the rows of a sample that keeps the classes' proportions. A limit of 0 takes all."""
     if not 0 < limit < len(labels):
         return np.arange(len(labels))
-    return np.sort(_shuffled_ranks(labels, seed, blocks)[0][:limit])
+    order, _, _ = _shuffled_ranks(labels, seed, blocks)
+    return np.sort(order[:limit])
 
 
 def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Gives a random order, every stretch of which has the classes in about their proportions."""
-    _, rank, size = _shuffled_ranks(labels, seed, None)
-    return np.argsort((rank + np.random.RandomState([seed, 1]).random_sample(len(rank))) / size)
+    """Returns a random order of the rows. Every stretch of it keeps the classes' proportions."""
+    _, rank, class_size = _shuffled_ranks(labels, seed, None)
+    jitter = np.random.RandomState([seed, 1]).random_sample(len(rank))
+    return np.argsort((rank + jitter) / class_size)
 
 
 def _shuffled_ranks(
     labels: np.ndarray, seed: int, blocks: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Gives an order whose every prefix is stratified, each row's rank, and its class's size."""
+    """Returns an order of the rows, each row's random rank in its class, and its class's size.
+
+    The order takes the classes in step, so that every prefix of it is a stratified sample.
+    """
     random = np.random.RandomState(seed)
     shuffled = random.permutation(len(labels))
-    if blocks is not None:
-        _, firsts, numbers = np.unique(blocks, return_index=True, return_inverse=True)
-        turns = random.permutation(len(labels))[firsts][numbers]
-        shuffled = shuffled[np.argsort(turns[shuffled], kind="stable")]
-    grouped = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    if blocks is not None:  # Shuffle the blocks too, and keep each block's rows together.
+        _, first_rows, block_of = np.unique(blocks, return_index=True, return_inverse=True)
+        block_positions = random.permutation(len(labels))[first_rows]
+        shuffled = shuffled[np.argsort(block_positions[block_of[shuffled]], kind="stable")]
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     sizes = np.bincount(labels)
+    class_starts = np.cumsum(sizes) - sizes
     rank = np.empty(len(labels), int)
-    rank[grouped] = np.arange(len(labels)) - (np.cumsum(sizes) - sizes)[labels[grouped]]
+    rank[by_class] = np.arange(len(labels)) - class_starts[labels[by_class]]
     quantile = (rank + 0.5) / sizes[labels]
-    return shuffled[np.argsort(quantile[shuffled], kind="stable")], rank, sizes[labels]
+    order = shuffled[np.argsort(quantile[shuffled], kind="stable")]
+    return order, rank, sizes[labels]

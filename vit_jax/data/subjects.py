@@ -37,8 +37,10 @@ def is_plain(subject: str) -> bool:
 
 
 def subject_hash(header: str, subject: str) -> int:
-    kind = _OTHER_KINDS.search(header)
-    return hash_of(f"{kind[0].lower() if kind else 'person'} {subject}".encode(errors="replace"))
+    """Hashes an id with its kind, so that `patient_id` and `Subject` name the same people."""
+    other_kind = _OTHER_KINDS.search(header)
+    kind = other_kind[0].lower() if other_kind else "person"
+    return hash_of(f"{kind} {subject}".encode(errors="replace"))
 
 
 def subject_columns(examples: Examples) -> dict[str, np.ndarray]:
@@ -55,7 +57,7 @@ def subjects_of(examples: Examples, how: str, categorical: bool) -> dict[str, np
     if how == "none":
         return {}
     if how == "folder":
-        return {"folder": np.array(list(map(os.path.dirname, examples.ids)), str)}
+        return {"folder": _folders(examples)}
     columns = subject_columns(examples)
     if columns or not examples.are_files:
         return columns
@@ -82,20 +84,37 @@ def possible_subjects(
 def subject_folders(examples: Examples, categorical: bool) -> np.ndarray:
     """Returns each image's folder below its class, past any folders that hold the whole class."""
     below = folders_below_class(examples)
-    if not any(below):  # A table's paths may not name the class. Many folders are still subjects.
-        own = np.array(list(map(os.path.dirname, examples.ids)), str)
-        sizes = collections.Counter(
-            label for label, _ in set(zip(examples.labels, own, strict=True))
-        )
-        is_class = np.array([categorical and sizes[label] == 1 for label in examples.labels], bool)
-        own[is_class] = ""
-        return own if len(set(own)) >= MIN_FOLDERS else np.full(len(own), "")
+    if not any(below):
+        return _own_folders(examples, categorical)
     by_class = collections.defaultdict(list)
     for label, folders in zip(examples.labels, below, strict=True):
         by_class[label].append("/".join(folders))
-    skipped = {label: len(PurePath(os.path.commonpath(x)).parts) for label, x in by_class.items()}
-    pairs = zip(examples.labels, below, strict=True)
-    return np.array(["".join(folders[skipped[label] :][:1]) for label, folders in pairs])
+    shared_depths = {
+        label: len(PurePath(os.path.commonpath(paths)).parts) for label, paths in by_class.items()
+    }
+    subjects = []
+    for label, folders in zip(examples.labels, below, strict=True):
+        unshared = folders[shared_depths[label] :]
+        subjects.append(unshared[0] if unshared else "")
+    return np.array(subjects)
+
+
+def _own_folders(examples: Examples, categorical: bool) -> np.ndarray:
+    """Returns each image's own folder, for a table whose paths do not name the classes.
+
+    A folder that holds a whole class is no subject, and neither is one of only a few folders.
+    """
+    folders = _folders(examples)
+    if categorical:
+        distinct_pairs = set(zip(examples.labels, folders, strict=True))
+        folders_in_class = collections.Counter(label for label, _ in distinct_pairs)
+        holds_a_class = np.array([folders_in_class[label] == 1 for label in examples.labels], bool)
+        folders[holds_a_class] = ""
+    return folders if len(set(folders)) >= MIN_FOLDERS else np.full(len(folders), "")
+
+
+def _folders(examples: Examples) -> np.ndarray:
+    return np.array([os.path.dirname(path) for path in examples.ids], str)
 
 
 def require_subjects_apart(source: Source, how: str, categorical: bool) -> None:
@@ -106,7 +125,8 @@ def require_subjects_apart(source: Source, how: str, categorical: bool) -> None:
     for header, ids in subjects_of(joined(source.values()), how, categorical).items():
         trained = set(ids[split_of == "train"].tolist()) - {""}
         for name in sorted(source.keys() - {"train"}):
-            if both := sorted(trained.intersection(ids[split_of == name].tolist())):
+            both = sorted(trained.intersection(ids[split_of == name].tolist()))
+            if both:
                 what = "subjects' folders" if header == "folder" else f"values of {header}"
                 raise InputError(
                     f"These {what} are in both train and {name}, which would flatter the score:"

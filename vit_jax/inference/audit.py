@@ -11,7 +11,7 @@ import numpy as np
 from vit_jax.config import load_config
 from vit_jax.data.copies import components, copy_links, grey, is_crop, links_of
 from vit_jax.data.examples import UNSPLIT, Examples, joined
-from vit_jax.data.groups import group_numbers
+from vit_jax.data.groups import group_numbers, groups_in_each_class
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.neighbours import nearest, unit
 from vit_jax.data.sources import open_source
@@ -22,19 +22,28 @@ from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.inference.search import readable
 from vit_jax.messages import InputError, listed, say
 
+Finding = dict[str, Any]  # One line of `audit --json`.
+
+FOLDS = 5
+# A label is surely wrong if its probability is under this fraction of the best class's,
+DOUBT = 0.1
+SOME_DOUBT = 0.8  # and is listed as less sure if it is under this fraction.
+CROP_DISTANCE = 0.1  # Only images whose features are this near are searched for a crop.
+MIN_CROPPED_SIDE = 96
+MIN_FOR_OUTLIERS = 20
+FAR = 4.0  # An outlier is this many standard deviations further from its neighbours than is usual.
+
 
 @dataclasses.dataclass(frozen=True)
 class Audit:
     images: Examples
-    findings: list[dict[str, Any]]  # By kind, and within one the surest first.
-    not_checked: dict[str, str]  # By kind: why its check did not run.
-    unreadable: dict[str, str]  # By path: why.
+    findings: list[Finding]  # By kind, and within a kind the surest first.
+    not_checked: dict[str, str]  # For a kind of finding, why its check did not run.
+    unreadable: dict[str, str]  # For a path, why it cannot be read.
 
 
-def audit(
-    source: Any, model: Classifier | str | Path | None = None, **table: str
-) -> list[dict[str, Any]]:
-    """Audits a source, and gives the findings that `audit --json` prints."""
+def audit(source: Any, model: Classifier | str | Path | None = None, **table: str) -> list[Finding]:
+    """Audits a source, and returns the findings that `audit --json` prints."""
     found = audit_source(source, model, LoadOptions(), TableOptions(**table))
     for kind, why in found.not_checked.items():
         say(f"The {kind}s were not checked, since {why}.")
@@ -43,117 +52,167 @@ def audit(
     return found.findings
 
 
+@dataclasses.dataclass(frozen=True)
+class _Images:
+    """The readable images of all the splits, with a row for each in every field."""
+
+    examples: Examples
+    labels: list[str]  # Empty for an image that has none.
+    splits: list[str]
+    hashes: np.ndarray
+    features: np.ndarray
+
+    def finding(self, row: int, kind: str, score: float, **details: Any) -> Finding:
+        found = {"path": self.examples.ids[row], "kind": kind, "score": score, **details}
+        found["label"] = self.labels[row]
+        if self.splits[row] != UNSPLIT:
+            found["split"] = self.splits[row]
+        return found
+
+
 def audit_source(
     source: Any,
     model: Classifier | str | Path | None,
     load_options: LoadOptions,
     table: TableOptions,
 ) -> Audit:
-    found = open_source(source, labels="optional", table=table)
+    splits = open_source(source, labels="optional", table=table)
     model = judge_of(model, load_options)
-    is_curated = all(examples.curated for examples in found.values())
-    if not (is_curated or model.preprocessing.values) and (
-        depth := bit_depth_of(joined(found.values()))
-    ):
-        fit = dataclasses.replace(
-            model.preprocessing, bit_depth=max(depth, model.preprocessing.bit_depth)
-        )
-        model = dataclasses.replace(model)
-        model.preprocessing = fit
-    parts: list[ImageSplit] = []
-    names: list[str] = []
-    problems: dict[str, str] = {}
-    for name in sorted(found, key=lambda split: split != "train"):
-        part, bad = readable(model, found[name])
-        parts, names, problems = [*parts, part], names + [name] * len(part), problems | bad
-    if not names:
-        raise InputError(f"No image can be read:{listed(map(': '.join, problems.items()))}")
-    images = joined([part.examples for part in parts])
-    hashes = np.concatenate([part.hashes for part in parts])
-    features = model.runner.cached(
-        ImageSplit(images, model.preprocessing, hashes, None, 0.0), "Features"
-    )
-    texts = [images.label(row) for row in range(len(images))]
+    is_curated = all(examples.curated for examples in splits.values())
+    if not is_curated:
+        model = _with_bit_depth(model, joined(splits.values()))
+    images, unreadable = _read(model, splits)
+    examples = images.examples
 
-    def finding(row: int, kind: str, score: float, **more: Any) -> dict[str, Any]:
-        about = {"label": texts[row]} | ({"split": names[row]} if names[row] != UNSPLIT else {})
-        return {"path": images.ids[row], "kind": kind, "score": score} | more | about
+    copies = copy_groups(examples, images.features)
+    related = copies if is_curated else group_numbers(examples, table.group, images.features)[0]
+    groups = components(len(examples), links_of(copies) + links_of(related))
+    labelled = np.flatnonzero([bool(label) for label in images.labels])
 
-    copies = copy_groups(images, features)
-    related = copies if is_curated else group_numbers(images, table.group, features)[0]
-    groups = components(len(images), links_of(copies) + links_of(related))
-    known = np.flatnonzero([bool(text) for text in texts])
-    not_checked = _not_checked(model, texts, hashes[known], groups[known], len(np.unique(copies)))
-    far = {} if "outlier" in not_checked else dict(outliers(features, copies))
-    doubted = (
-        []
-        if "label" in not_checked
-        else wrong_labels(features[known], images.labels[known], groups[known])
-    )
+    not_checked = {}
+    outlier_scores = {}
+    if len(np.unique(copies)) < MIN_FOR_OUTLIERS:
+        not_checked["outlier"] = f"it needs {MIN_FOR_OUTLIERS} different images"
+    else:
+        outlier_scores = dict(outliers(images.features, copies))
+
+    doubted = []
+    obstacle = _why_labels_cannot_be_checked(model, images, labelled, groups)
+    if obstacle:
+        not_checked["label"] = obstacle
+    else:
+        found = wrong_labels(images.features[labelled], examples.labels[labelled], groups[labelled])
+        doubted = [(int(labelled[n]), better, score, sure) for n, better, score, sure in found]
+
     wrong = [
-        finding(known[row], "label", score, suggestion=images.class_names[better], sure=sure)
+        images.finding(row, "label", score, suggestion=examples.class_names[better], sure=sure)
         for row, better, score, sure in doubted
-        if known[row] not in far  # No other class would suit it either.
+        if row not in outlier_scores  # No other class would suit an outlier either.
     ]
+    duplicates = _duplicates(images, copies, {row for row, *_ in doubted})
+    unusual = [images.finding(row, "outlier", score) for row, score in outlier_scores.items()]
+    findings = _ranked(wrong) + _ranked(duplicates) + _ranked(unusual)
+    return Audit(examples, findings, not_checked, unreadable)
 
-    twins, suspect, meanings = [], {known[row] for row, *_ in doubted}, unit(features)
+
+def _with_bit_depth(model: Classifier, examples: Examples) -> Classifier:
+    """Returns a model that reads 16-bit files at the depth that these images use."""
+    if model.preprocessing.values:  # A model of other channels than RGB takes them unscaled.
+        return model
+    depth = bit_depth_of(examples)
+    if not depth:
+        return model
+    preprocessing = model.preprocessing
+    model = dataclasses.replace(model)
+    model.preprocessing = dataclasses.replace(
+        preprocessing, bit_depth=max(depth, preprocessing.bit_depth)
+    )
+    return model
+
+
+def _read(model: Classifier, splits: dict[str, Examples]) -> tuple[_Images, dict[str, str]]:
+    """Returns the readable images, with `train` first, and why each of the others is not."""
+    parts: list[ImageSplit] = []
+    split_names: list[str] = []
+    unreadable: dict[str, str] = {}
+    for name in sorted(splits, key=lambda split: split != "train"):
+        part, problems = readable(model, splits[name])
+        parts.append(part)
+        split_names += [name] * len(part)
+        unreadable |= problems
+    if not split_names:
+        raise InputError(f"No image can be read:{listed(map(': '.join, unreadable.items()))}")
+    examples = joined(part.examples for part in parts)
+    hashes = np.concatenate([part.hashes for part in parts])
+    whole = ImageSplit(examples, model.preprocessing, hashes, None, 0.0)
+    features = model.runner.cached(whole, "Features")
+    labels = [examples.label(row) for row in range(len(examples))]
+    return _Images(examples, labels, split_names, hashes, features), unreadable
+
+
+def _why_labels_cannot_be_checked(
+    model: Classifier, images: _Images, labelled: np.ndarray, groups: np.ndarray
+) -> str:
+    """Returns the reason, or "" if the labels of the `labelled` rows can be checked."""
+    labels = [images.labels[row] for row in labelled]
+    if not labels:
+        return "the images have no labels"
+    if any(";" in label or "|" in label for label in labels):
+        return "some images have several labels"
+    distinct_pairs = set(zip(labels, groups[labelled], strict=True))
+    groups_in_class = collections.Counter(label for label, _ in distinct_pairs)
+    if len(groups_in_class) < 2 or max(groups_in_class.values()) < FOLDS:
+        return f"it needs two classes, and {FOLDS} unrelated images in one"
+    if model.class_names and np.isin(images.hashes[labelled], model.seen.body.hashes).mean() > 0.5:
+        return "this model was trained on them, and would defend them. Leave out --model"
+    return ""
+
+
+def _duplicates(images: _Images, copies: np.ndarray, doubted: set[int]) -> list[Finding]:
+    """Returns a finding for each image in a group of copies, except the one to keep."""
+    features = unit(images.features)
+    whole_images = images.examples.read_with(side=0)
+    findings = []
     for group in np.flatnonzero(np.bincount(copies) > 1):
-        sizes = {row: _size(images, row) for row in np.flatnonzero(copies == group).tolist()}
-        disputed = suspect if len({texts[row] for row in sizes}) > 1 else set()
-        # The one to keep is rightly labelled, and of those the largest.
-        kept = max(
-            sizes,
-            key=lambda row: (row not in disputed, bool(texts[row]), np.prod(sizes[row]), -row),
-        )
-        other = {"same_as": images.ids[kept], "other_label": texts[kept], "other_size": sizes[kept]}
-        twins += [
-            finding(
+        rows = np.flatnonzero(copies == group).tolist()
+        sizes = {row: list(whole_images.read(whole_images.ids[row]).size) for row in rows}
+        kept = _best_copy(images.labels, sizes, doubted)
+        findings += [
+            images.finding(
                 row,
                 "duplicate",
-                float(meanings[row] @ meanings[kept]),
-                size=size,
-                **other,
-                across_splits=names[row] != names[kept],
+                float(features[row] @ features[kept]),
+                size=sizes[row],
+                same_as=images.examples.ids[kept],
+                other_label=images.labels[kept],
+                other_size=sizes[kept],
+                across_splits=images.splits[row] != images.splits[kept],
             )
-            for row, size in sizes.items()
+            for row in rows
             if row != kept
         ]
-    unusual = [finding(row, "outlier", score) for row, score in far.items()]
-    ranked = [
-        sorted(
-            kind,
-            key=lambda each: (not each.get("across_splits"), not each.get("sure"), -each["score"]),
-        )
-        for kind in (wrong, twins, unusual)
-    ]
-    return Audit(images, [each for kind in ranked for each in kind], not_checked, problems)
+    return findings
 
 
-def _size(images: Examples, row: int) -> list[int]:
-    """Gives an image's own width and height."""
-    return list(images.read_with(side=0).read(images.ids[row]).size)
+def _best_copy(labels: list[str], sizes: dict[int, list[int]], doubted: set[int]) -> int:
+    """Returns which of the rows in `sizes` to keep: a rightly labelled one, then the largest."""
+    labels_differ = len({labels[row] for row in sizes}) > 1
+
+    def merit(row: int) -> tuple[bool, bool, int, int]:
+        seems_wrong = labels_differ and row in doubted
+        width, height = sizes[row]
+        return not seems_wrong, bool(labels[row]), width * height, -row
+
+    return max(sizes, key=merit)
 
 
-def _not_checked(
-    model: Classifier, texts: list[str], hashes: np.ndarray, groups: np.ndarray, distinct: int
-) -> dict[str, str]:
-    """Says which checks cannot run, and why. `hashes` and `groups` are of the labelled images."""
-    found = (
-        {"outlier": f"it needs {MIN_FOR_OUTLIERS} different images"}
-        if distinct < MIN_FOR_OUTLIERS
-        else {}
-    )
-    labels = list(filter(None, texts))
-    sizes = collections.Counter(label for label, _ in set(zip(labels, groups, strict=True)))
-    if not labels:
-        found["label"] = "the images have no labels"
-    elif any(";" in label or "|" in label for label in labels):
-        found["label"] = "some images have several labels"
-    elif len(sizes) < 2 or max(sizes.values()) < FOLDS:
-        found["label"] = f"it needs two classes, and {FOLDS} unrelated images in one"
-    elif model.class_names and np.isin(hashes, model.seen.body.hashes).mean() > 0.5:
-        found["label"] = "this model was trained on them, and would defend them. Leave out --model"
-    return found
+def _ranked(findings: list[Finding]) -> list[Finding]:
+    """Sorts findings: copies across splits and sure labels first, and then by their scores."""
+
+    def position(finding: Finding) -> tuple[bool, bool, float]:
+        return not finding.get("across_splits"), not finding.get("sure"), -finding["score"]
+
+    return sorted(findings, key=position)
 
 
 def judge_of(
@@ -172,85 +231,88 @@ def judge_of(
 # What looks wrong in a data set, as plain functions of its features. Each finding names a row.
 
 
-FOLDS = 5
-# A label is doubted if its probability is under this fraction of the best class's.
-# The second gives the findings that are less sure.
-DOUBT, SOME_DOUBT = 0.1, 0.8
-CROP_DISTANCE = 0.1  # Only images whose features are this near are searched for a crop.
-MIN_FOR_OUTLIERS, MIN_CROPPED_SIDE = 20, 96
-FAR = 4.0  # An outlier is this many deviations further from its neighbours than is usual.
-
-
 def copy_groups(images: Examples, features: np.ndarray) -> np.ndarray:
     """Numbers the groups of copies. Features only propose crops, and the pixels decide."""
     links = copy_links(images)
+    groups = components(len(images), links)
     if len(images) < 2:
-        return components(len(images), links)
-    groups, (cosines, others) = components(len(images), links), nearest(None, unit(features), 10)
+        return groups
+    cosines, neighbours = nearest(None, unit(features), 10)
     distances = 1 - cosines
-    near = (distances[:, 0] < np.minimum(CROP_DISTANCE, distances[:, -1] / 3)) & (
-        groups != groups[others[:, 0]]
-    )
-
-    def is_cropped(pair: tuple[Any, Any]) -> bool:
-        one, other = (grey(images, row) for row in pair)
-        return min(*one.size, *other.size) >= MIN_CROPPED_SIDE and (
-            is_crop(one, other) or is_crop(other, one)
-        )
-
-    pairs = sorted(
-        {(min(row, others[row, 0]), max(row, others[row, 0])) for row in np.flatnonzero(near)}
-    )
-    return components(
-        len(images), links + [(int(a), int(b)) for a, b in pairs if is_cropped((a, b))]
-    )
+    closest = neighbours[:, 0]
+    stands_out = distances[:, 0] < np.minimum(CROP_DISTANCE, distances[:, -1] / 3)
+    rows = np.flatnonzero(stands_out & (groups != groups[closest]))
+    pairs = zip(rows.tolist(), closest[rows].tolist(), strict=True)
+    for row, other_row in sorted({(min(pair), max(pair)) for pair in pairs}):
+        one = grey(images, row)
+        other = grey(images, other_row)
+        is_large_enough = min(*one.size, *other.size) >= MIN_CROPPED_SIDE
+        if is_large_enough and (is_crop(one, other) or is_crop(other, one)):
+            links.append((row, other_row))
+    return components(len(images), links)
 
 
 def wrong_labels(
     features: np.ndarray, labels: np.ndarray, groups: np.ndarray
 ) -> list[tuple[int, int, float, bool]]:
-    """Gives (row, a better label, its probability less the given one's, whether that is sure).
+    """Returns (row, a better label, its probability less the given one's, whether that is sure).
 
     Each image is judged by a linear classifier that saw neither it nor a related image.
     A second round leaves out what the first doubted, and so learns from cleaner labels.
     """
-    from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import StratifiedGroupKFold
     from threadpoolctl import threadpool_limits
 
     classes, labels = np.unique(labels, return_inverse=True)
-    # A class needs a few different images before the others can say what one of it is like.
-    sizes = np.bincount(np.unique(np.c_[labels, groups], axis=0)[:, 0])
-
-    x, rows = unit(features - features.mean(axis=0)), np.arange(len(labels))
+    # A class needs a few unrelated images before any of them can be judged by the others.
+    can_be_judged = groups_in_each_class(labels, groups)[labels] >= FOLDS
+    inputs = unit(features - features.mean(axis=0))
     doubted = np.zeros(len(labels), bool)
     # The products are small, and on a busy machine BLAS threads spin as they wait for each other.
     with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
         splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
-        folds = list(splitter.split(x, labels, groups))
+        folds = list(splitter.split(inputs, labels, groups))
         for _ in range(2):
-            probabilities = np.zeros((len(labels), len(classes)))
-            for taught, judged in folds:
-                if len(set(labels[taught := taught[~doubted[taught]]])) > 1 and len(judged):
-                    judge = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
-                    judge.fit(x[taught], labels[taught])
-                    probabilities[np.ix_(judged, judge.classes_)] = judge.predict_proba(x[judged])
-            given, best = probabilities[rows, labels], probabilities.max(axis=1)
-            doubted = (given < 3 * DOUBT * best) & (sizes[labels] >= FOLDS)
+            probabilities = _out_of_fold(inputs, labels, folds, left_out=doubted)
+            given = probabilities[np.arange(len(labels)), labels]
+            best = probabilities.max(axis=1)
+            doubted = (given < 3 * DOUBT * best) & can_be_judged
     better = classes[probabilities.argmax(axis=1)]
-    listed_rows = rows[(given < SOME_DOUBT * best) & (sizes[labels] >= FOLDS)]
+    is_sure = given < DOUBT * best
     return [
-        (row, int(better[row]), float(best[row] - given[row]), bool(given[row] < DOUBT * best[row]))
-        for row in listed_rows
+        (row, int(better[row]), float(best[row] - given[row]), bool(is_sure[row]))
+        for row in np.flatnonzero((given < SOME_DOUBT * best) & can_be_judged).tolist()
     ]
 
 
-def outliers(features: np.ndarray, groups: np.ndarray) -> list[tuple[int, float]]:
-    """Gives (row, score) for images that are unusually far from their nearest neighbours."""
-    _, distinct, group_of = np.unique(groups, return_index=True, return_inverse=True)
+def _out_of_fold(
+    inputs: np.ndarray,
+    labels: np.ndarray,
+    folds: list[tuple[np.ndarray, np.ndarray]],
+    left_out: np.ndarray,
+) -> np.ndarray:
+    """Returns each row's probabilities, from a classifier that was trained on the other folds."""
+    from sklearn.linear_model import LogisticRegression
 
-    distances = 1 - nearest(None, unit(features[distinct]), 5)[0].mean(axis=1)
+    probabilities = np.zeros((len(labels), labels.max() + 1))
+    for train, held_out in folds:
+        train = train[~left_out[train]]
+        if len(set(labels[train])) < 2 or not len(held_out):
+            continue
+        classifier = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
+        classifier.fit(inputs[train], labels[train])
+        cells = np.ix_(held_out, classifier.classes_)
+        probabilities[cells] = classifier.predict_proba(inputs[held_out])
+    return probabilities
+
+
+def outliers(features: np.ndarray, groups: np.ndarray) -> list[tuple[int, float]]:
+    """Returns (row, score) for images that are unusually far from their nearest neighbours."""
+    _, first_rows, group_of = np.unique(groups, return_index=True, return_inverse=True)
+    cosines, _ = nearest(None, unit(features[first_rows]), 5)
+    distances = 1 - cosines.mean(axis=1)
     usual = np.median(distances)
+    # 1.4826 times the median absolute deviation estimates the standard deviation.
     deviation = max(1.4826 * np.median(np.abs(distances - usual)), 1e-3)
     scores = ((distances - usual) / deviation)[group_of]
     return [(row, float(scores[row])) for row in np.flatnonzero(scores > FAR).tolist()]
