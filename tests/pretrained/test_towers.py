@@ -96,6 +96,7 @@ def test_labels_that_cannot_work_are_refused(flags, message, clip, colours, cli)
 
 
 @pytest.mark.slow
+@pytest.mark.network
 def test_the_real_siglip_gives_a_name_with_an_underscore_the_same_probability():
     image = Image.new("RGB", (224, 224), "white")
     ImageDraw.Draw(image).ellipse((30, 30, 190, 190), "blue")
