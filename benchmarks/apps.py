@@ -34,7 +34,8 @@ def choosing() -> None:
     with vit_jax.Labelling(sys.argv[1], label_column="none") as session:
         list(session.compute_features())
         truth = np.array([Path(path).parent.name for path in session.paths])
-        features, everything = session._features, np.arange(len(truth))
+        features = session._features
+        everything = np.arange(len(truth))
         for name in np.unique(truth):
             session.add_class(name)
 
@@ -43,8 +44,10 @@ def choosing() -> None:
                 session.label(rows[truth[rows] == name].tolist(), name)
 
         def measure() -> list[float]:
-            blank, done = session.having(status=""), session.having(status="labelled")
-            started, summary = time.perf_counter(), session.summary()
+            blank = session.having(status="")
+            done = session.having(status="labelled")
+            started = time.perf_counter()
+            summary = session.summary()
             seconds = time.perf_counter() - started
             guesses = [x["suggestion"] for x in session.images(blank)]
             other = LogisticRegression(C=100, max_iter=1000).fit(features[done], truth[done])
@@ -113,7 +116,8 @@ def serving() -> None:
         return rate, [line["probabilities"] for _, line in lines]
 
     def client(numbers: range) -> list[tuple[int, float, list[float]]]:
-        connection, answers = http.client.HTTPConnection(address.hostname, address.port), []
+        connection = http.client.HTTPConnection(address.hostname, address.port)
+        answers = []
         for number in numbers:
             started = time.perf_counter()
             connection.request("POST", "/predict", bodies[number % len(bodies)])
@@ -124,11 +128,9 @@ def serving() -> None:
     command = [*harness.MAIN, "serve", args.model, "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            address, rows, each = (
-                urlsplit(server.stdout.readline()),
-                [],
-                args.requests // args.rounds,
-            )
+            address = urlsplit(server.stdout.readline())
+            rows = []
+            each = args.requests // args.rounds
             for number in range(1, args.rounds + 1):
                 alone, expected = predict()
                 started = time.perf_counter()

@@ -30,7 +30,8 @@ def sprint() -> None:
     args = parser.parse_args()
 
     time_peer = functools.partial(harness.peer_training_seconds, args.peer_python)
-    best, rows = args.peer_mode or min(harness.peer_modes(), key=time_peer), []
+    best = args.peer_mode or min(harness.peer_modes(), key=time_peer)
+    rows = []
     with tempfile.TemporaryDirectory() as cache:
         os.environ["ANNOTATED_VIT_CACHE"] = cache
         for seed in (args.seeds, *range(args.seeds)):
@@ -97,7 +98,8 @@ def streaming() -> None:
     )
 
 
-BEAMS, ROUNDS = (1, 5), 3
+BEAMS = (1, 5)
+ROUNDS = 3
 
 
 def decoding() -> None:
@@ -112,7 +114,8 @@ def decoding() -> None:
     args = parser.parse_args()
     model = vit_jax.load(args.model)
     lines = args.sentences.read_text(encoding="utf-8-sig").splitlines()[: args.limit]
-    encoded, rates = [model.tokenizer.encode(line) for line in lines], defaultdict(list)
+    encoded = [model.tokenizer.encode(line) for line in lines]
+    rates = defaultdict(list)
     for _, beam, cached in itertools.product(range(1 + ROUNDS), BEAMS, (True, False)):
         started = time.perf_counter()
         model.search(encoded, beam, use_cache=cached)

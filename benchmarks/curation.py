@@ -15,7 +15,8 @@ from vit_jax.data.sources import open_source
 
 
 def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
-    source, files = open_source("tfds:cifar10"), []
+    source = open_source("tfds:cifar10")
+    files = []
     examples = source[split]
     for row in sample(examples.labels, count, seed):
         files.append(folder / examples.class_names[examples.labels[row]] / f"{row}.png")
@@ -38,8 +39,10 @@ def audit() -> None:
     random = np.random.default_rng(args.seed)
     with tempfile.TemporaryDirectory() as scratch:
         files = write_sample(args.split, 2000, args.seed, Path(scratch))
-        files, classes = random.permutation(files), sorted(Path(scratch).iterdir())
-        changed, pairs = {}, set()
+        files = random.permutation(files)
+        classes = sorted(Path(scratch).iterdir())
+        changed = {}
+        pairs = set()
         for file in files[:160]:
             other = random.choice([x for x in classes if x != file.parent])
             changed[str(file.rename(other / file.name))] = file.parent.name

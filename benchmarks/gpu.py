@@ -57,7 +57,8 @@ def main() -> None:
                 *("--mode", "bf16" if args.rehearse else "compile-bf16"),
             ).output
             on_cpu = harness.run(*harness.MAIN, "evaluate", workdir, "--json", JAX_PLATFORMS="cpu")
-            rate, peer_rate = ours["images_per_second"], peer["images_per_second"]
+            rate = ours["images_per_second"]
+            peer_rate = peer["images_per_second"]
             losses = f"{ours['test_loss']:.4f}, {on_cpu.output['loss']:.4f}"
             rows.append(
                 [size, f"{rate:,.0f}", f"{peer_rate:,.0f}", f"{rate / peer_rate:.2f}", losses]
@@ -79,7 +80,7 @@ def main() -> None:
 
 
 def whole_pipeline(scratch: Path, platform: str, *, rehearse: bool) -> None:
-    """It uses the two photographs that come with scikit-learn, at ImageNet's usual size."""
+    """Uses the two photographs that come with scikit-learn, at ImageNet's usual size."""
     from sklearn.datasets import load_sample_images
 
     (scratch / "photos").mkdir()

@@ -29,7 +29,8 @@ def train(config: str, source: Path, workdir: Path, **keys: Any) -> dict[str, An
 
 def sample_into(folder: Path, files: list[Path], count: int, seed: int) -> list[Path]:
     """Copies equally many images of each class, and gives the copies."""
-    random, classes = np.random.default_rng(seed), sorted({file.parent for file in files})
+    random = np.random.default_rng(seed)
+    classes = sorted({file.parent for file in files})
     copies = []
     for home in classes:
         (folder / home.name).mkdir(parents=True)
@@ -44,15 +45,18 @@ def leaks() -> None:
 
     python -m benchmarks.honesty leaks PHOTOGRAPHS OTHER_FOLDER...
     """
-    folders, rows = folders_of(leaks.__doc__), []
+    folders = folders_of(leaks.__doc__)
+    rows = []
     random = np.random.default_rng(0)
     photographs = random.choice(sorted(folders[0].glob("*/*.jpg")), 40, replace=False)
     with tempfile.TemporaryDirectory() as temporary:
-        scratch, sources = Path(temporary), {}
+        scratch = Path(temporary)
+        sources = {}
         for name, sides in {"70% to 90%": (0.7, 0.9), "50% to 70%": (0.5, 0.7)}.items():
             table = ["path,label,patient_id"]
             for index in range(200):
-                image, side = Image.open(photographs[index // 5]), random.uniform(*sides)
+                image = Image.open(photographs[index // 5])
+                side = random.uniform(*sides)
                 corner = random.uniform(0, 1 - side, 2)
                 crop = image.crop((*corner * image.size, *(corner + side) * image.size))
                 (home := scratch / name / "ab"[index // 5 % 2]).mkdir(parents=True, exist_ok=True)
@@ -81,7 +85,8 @@ def small() -> None:
 
     python -m benchmarks.honesty small FOLDER
     """
-    (folder,), rows = folders_of(small.__doc__), []
+    (folder,) = folders_of(small.__doc__)
+    rows = []
     for seed in range(3):
         with tempfile.TemporaryDirectory() as temporary:
             data, probe = (Path(temporary, name) for name in ("data", "probe"))
@@ -105,7 +110,8 @@ def labels() -> None:
 
     python -m benchmarks.honesty labels FOLDER...
     """
-    rows, siglip = [], vit_jax.load("hf:google/siglip-base-patch16-224")
+    rows = []
+    siglip = vit_jax.load("hf:google/siglip-base-patch16-224")
 
     def row(name: str, wrong: int, counts: Any) -> list[object]:
         return [
@@ -117,11 +123,13 @@ def labels() -> None:
         ]
 
     for folder in folders_of(labels.__doc__):
-        files, counts = sorted(folder.glob("*/*")), []
+        files = sorted(folder.glob("*/*"))
+        counts = []
         names = sorted({file.parent.name for file in files})
         for seed in range(5):
             with tempfile.TemporaryDirectory() as data:
-                random, wrong = np.random.default_rng(seed), set()
+                random = np.random.default_rng(seed)
+                wrong = set()
                 for file in random.choice(sample_into(Path(data), files, 60, seed), 8, False):
                     other = random.choice([name for name in names if name != file.parent.name])
                     wrong.add(str(file.rename(Path(data, other, file.name))))

@@ -27,13 +27,16 @@ def distance() -> None:
     Draws docs/figures/attention_distance.png, from 100 test images.
     """
     model = vit_jax.load(sys.argv[1])
-    pixels, stride, found = harness.scored_pixels(model, 100), model.module.patch_stride, {}
+    pixels = harness.scored_pixels(model, 100)
+    stride = model.module.patch_stride
+    found = {}
     for name, weights in (("trained", model.weights), ("untrained", first_weights(model))):
         model.weights = weights
         maps = image_attention(model, pixels)
         found[name] = np.mean([mean_distance(each, stride) for each in maps], axis=0)
     even = dataclasses.replace(maps[0], weights=np.ones_like(maps[0].weights))
-    even, (depth, heads) = mean_distance(even, stride).mean(), found["trained"].shape
+    even = mean_distance(even, stride).mean()
+    (depth, heads) = found["trained"].shape
     places = (np.arange(depth)[:, None] + np.linspace(-0.24, 0.24, heads)).ravel()
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
@@ -58,11 +61,13 @@ def for_the_course() -> None:
 
     python -m benchmarks.inside for_the_course WORKDIR
     """
-    model, folder = vit_jax.load(sys.argv[1]), harness.ROOT / "docs/lessons/mini_vit"
+    model = vit_jax.load(sys.argv[1])
+    folder = harness.ROOT / "docs/lessons/mini_vit"
     folder.mkdir(exist_ok=True)
     shutil.copyfile(model.folder / "metrics.jsonl", folder / "metrics.jsonl")
     shutil.copyfile(model.folder / "curves.png", harness.FIGURES / "mini_vit_curves.png")
-    first, fit = first_weights(model), model.preprocessing
+    first = first_weights(model)
+    fit = model.preprocessing
     arrays = {f"first/{n}": first[f"params/{n}"] for n in ("positions", "patches/kernel")}
     arrays |= model.weights | {"mean": fit.mean, "std": fit.std}
     np.savez_compressed(folder / "weights.npz", **{n: np.float16(x) for n, x in arrays.items()})
@@ -113,10 +118,12 @@ def deletion() -> None:
     parser.add_argument("model")
     parser.add_argument("--images", type=int, default=100)
     args = parser.parse_args()
-    model, random = vit_jax.load(args.model), np.random.default_rng(0)
+    model = vit_jax.load(args.model)
+    random = np.random.default_rng(0)
     # The first 100 are left out, since the method was chosen on them.
     pixels = harness.scored_pixels(model, 100 + args.images)[100:]
-    labels, each = model.outputs(pixels).argmax(-1), np.arange(len(pixels))
+    labels = model.outputs(pixels).argmax(-1)
+    each = np.arange(len(pixels))
     ours = np.stack([evidence_in(model, x).maps[n] for x, n in zip(pixels, labels, strict=True)])
     maps = {"ours": ours, "integrated gradients": integrated_gradients(model, pixels, labels)}
     blank = np.uint8(np.round(255 * np.array(model.preprocessing.mean)))

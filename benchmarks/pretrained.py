@@ -17,7 +17,8 @@ from vit_jax.data.neighbours import unit
 from vit_jax.data.sources.folder import find_images
 from vit_jax.export import export
 
-VIT_B, DINO = "google/vit-base-patch16-224", "facebook/dinov2-small"
+VIT_B = "google/vit-base-patch16-224"
+DINO = "facebook/dinov2-small"
 TOWERS = (
     "google/siglip-base-patch16-224",
     "facebook/dinov2-with-registers-small",
@@ -69,7 +70,8 @@ def differences(name: str, expected: dict[str, np.ndarray]) -> list[list[str]]:
             logits, sown = apply(variables, images)
         return np.asarray(logits if model.class_names else sown["outputs"]["tokens"][0])
 
-    outputs, files = expected["outputs"], list(map(str, expected["files"]))
+    outputs = expected["outputs"]
+    files = list(map(str, expected["files"]))
     what = "logits" if model.class_names else "final hidden states"
     found = {f"{what}, from its tensors": forward(model.variables, expected["inputs"]) - outputs}
     with jax.enable_x64():
@@ -94,12 +96,14 @@ def towers() -> None:
     """
     parser = harness.parser_with_peer(towers.__doc__)
     parser.add_argument("images")
-    args, rows = parser.parse_args(), []
+    args = parser.parse_args()
+    rows = []
     for name in TOWERS:
         with tempfile.TemporaryDirectory() as scratch:
             harness.run(args.peer_python, PEER, "features", name, args.images, f"{scratch}/x.npz")
             expected = dict(np.load(f"{scratch}/x.npz"))
-        model, files = vit_jax.load(f"hf:{name}"), expected["files"].tolist()
+        model = vit_jax.load(f"hf:{name}")
+        files = expected["files"].tolist()
         ours = np.float64(model.embed(files)[:, : expected["features"].shape[1]])
         row = [
             f"`{name}`",
@@ -123,11 +127,13 @@ def prompts() -> None:
     for name in ("cifar10", "eurosat", "flowers"):
         parser.add_argument(name, type=Path, help="a folder with a folder for each class")
     parser.add_argument("--images", type=int, default=200, help="from each data set")
-    args, model = parser.parse_args(), vit_jax.load(f"hf:{TOWERS[0]}")
+    args = parser.parse_args()
+    model = vit_jax.load(f"hf:{TOWERS[0]}")
 
     def sample(root: Path) -> tuple[np.ndarray, list[str]]:
         """The features and class names of equally many images from each class."""
-        folders, random = sorted(root.glob("*/")), np.random.default_rng(0)
+        folders = sorted(root.glob("*/"))
+        random = np.random.default_rng(0)
         each = args.images // len(folders)
         drawn = (random.permutation(sorted(find_images(folder)))[:each] for folder in folders)
         files = np.concatenate(list(drawn)).tolist()

@@ -19,7 +19,8 @@ from vit_jax.config.combinations import scratch_image_size
 from vit_jax.training import flops
 from vit_jax.workdir.metadata import Metadata, read_json
 
-CLASSES, TRAIN_IMAGES = 10, 50_000  # CIFAR-10's.
+CLASSES = 10  # In CIFAR-10.
+TRAIN_IMAGES = 50_000
 
 
 @dataclasses.dataclass

@@ -112,7 +112,8 @@ def memory() -> None:
     harness.print_table(["side", "`embed`", "a step, for each image"], rows)
 
 
-SIDES, WINDOW = (224, 364, 518, 728, 1036), 13
+SIDES = (224, 364, 518, 728, 1036)
+WINDOW = 13
 
 
 def _compiled(side: int, window: int, is_whole: bool, depth: int) -> tuple[Callable[[], Any], int]:
@@ -182,7 +183,9 @@ def _draw(found: dict[str, list[list[float]]]) -> None:
     titles = "seconds an image", "MB an image, in 3 blocks", "val mIoU (%), frozen"
     for column, (axes, title) in enumerate(zip(figure.subplots(1, 3), titles, strict=True), 1):
         for (name, rows), mark in zip(found.items(), "os^", strict=True):
-            axes.plot(*np.array(rows)[:, [0, column]].T, f"{mark}-", label=name * (column == 1))
+            axes.plot(
+                *np.array(rows)[:, [0, column]].T, f"{mark}-", label=name if column == 1 else ""
+            )
         axes.set(xlabel="tokens", title=title, ylim=(0, None) if column < 3 else None)
         axes.grid(alpha=0.3)
     figure.legend(loc="outside lower center", ncols=3, frameon=False)

@@ -72,7 +72,8 @@ def million() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--steps", type=int, default=100, help="of 1,024 images")
-    args, writers = parser.parse_args(), {"parquet": write_parquet, "tar": write_tar}
+    args = parser.parse_args()
+    writers = {"parquet": write_parquet, "tar": write_tar}
     os.environ["ANNOTATED_VIT_CACHE"] = str(args.folder / "cache")
     if args.write:
         from vit_jax.data.sources import open_source
@@ -106,14 +107,18 @@ def _watch(keys: dict[str, object], steps: int) -> tuple[float, list[float]]:
     """
     with tempfile.TemporaryDirectory() as workdir:
         command = [*harness.MAIN, "--config=mini_vit", f"--workdir={workdir}", *harness.flags(keys)]
-        log, started, seconds, memory = Path(workdir, "metrics.jsonl"), time.time(), 0.0, [0.0]
+        log = Path(workdir, "metrics.jsonl")
+        started = time.time()
+        seconds = 0.0
+        memory = [0.0]
         with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
             while not log.exists() or log.read_bytes().count(b"\n") < steps:
                 if process.poll() is not None:
                     sys.exit(f"{' '.join(command)} failed")
                 memory.append(process.memory_info().rss / 1e9)
                 if not log.exists():
-                    seconds, memory = time.time() - started, [max(memory)]
+                    seconds = time.time() - started
+                    memory = [max(memory)]
                 time.sleep(0.1)
             process.kill()
     return seconds, memory
@@ -140,7 +145,9 @@ def loading() -> None:
     parser = harness.parser_with_peer(loading.__doc__)
     parser.add_argument("images", type=Path)
     parser.add_argument("--rounds", type=int, default=7)
-    args, steps, size = parser.parse_args(), 16, 128
+    args = parser.parse_args()
+    steps = 16
+    size = 128
     keys = SMALL_VIT | {"train.batch_size": size, "data.scan": "never", "data.hold_out": False}
     keys |= {"data.val_fraction": 0, "augment.crop_uniform": "area", "augment.crop_area": 0.08}
     with tempfile.TemporaryDirectory() as scratch:
@@ -178,7 +185,8 @@ def collectives() -> None:
     rows = []
     for size in (8, 64):
         experiment = prepare(load_config("mini_vit", keys | {"train.batch_size": size}))
-        batch, step = next(experiment.batches(range(1))), experiment.step
+        batch = next(experiment.batches(range(1)))
+        step = experiment.step
         results = re.findall(operation, step.compiled(step.initial_state(), batch).as_text())
         shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
         count = sum(math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes)
@@ -223,7 +231,8 @@ def flowers() -> None:
     folders = sorted(Path(sys.argv[1]).glob("*/"))
     items = [(x.read_bytes(), n) for n, f in enumerate(folders) for x in sorted(f.glob("*.jpg"))]
     with tempfile.TemporaryDirectory() as scratch:
-        data, names = Path(scratch, "data"), [folder.name for folder in folders]
+        data = Path(scratch, "data")
+        names = [folder.name for folder in folders]
         write_parquet(data / "train-0.parquet", (x for n, x in enumerate(items) if n % 5), names)
         write_parquet(data / "validation-0.parquet", items[::5], names)
         keys = QUIET | {"data.source": data, "data.scan": "never", "data.val_fraction": 0.05}

@@ -23,7 +23,8 @@ import numpy as np
 
 from benchmarks import harness, steps
 
-OURS, ALL_TOKENS = "ours", "ours, every token in the last block"
+OURS = "ours"
+ALL_TOKENS = "ours, every token in the last block"
 
 
 def main() -> None:
@@ -49,7 +50,9 @@ def main() -> None:
         }
         decode = [*harness.MAIN, "--config=mini_vit", *harness.flags(short), "--dry-run"]
         subprocess.run(decode, check=True, capture_output=True)  # A real run decodes only once.
-        training, inference, matmul = defaultdict(list), defaultdict(list), []
+        training = defaultdict(list)
+        inference = defaultdict(list)
+        matmul = []
         for index in range(args.rounds):
             ours = {OURS: scratch / f"ours_{index}", ALL_TOKENS: scratch / f"all_{index}"}
             for name, mode in itertools.zip_longest(ours, args.peer_modes.split(",")):

@@ -42,7 +42,8 @@ class Run:
     """A compiled step, with its state and one resident batch."""
 
     def __init__(self, experiment: Experiment) -> None:
-        self.experiment, self.state = experiment, experiment.step.initial_state()
+        self.experiment = experiment
+        self.state = experiment.step.initial_state()
         self.batch = next(experiment.batches(range(1)))
         self.step()
 
@@ -61,7 +62,9 @@ def race(runs: list[Run], rounds: int) -> list[float]:
 def compare(rounds: int = 9) -> list[float]:
     """Prints the table, and returns each row's FLOPs for one image."""
     startup.start(load_config("mini_vit").runtime)
-    overrides, runs, flops = dict(PLAIN), [], []
+    overrides = dict(PLAIN)
+    runs = []
+    flops = []
     for _, changes, allowed in ROWS:
         overrides |= changes
         fast = [f for f in KERNELS["cpu"] if f"{f.layer.__name__}.{f.method}" in allowed]
@@ -84,7 +87,8 @@ def compare(rounds: int = 9) -> list[float]:
 
 def flops_per_image(experiment: Experiment) -> float:
     """A backward pass costs twice a forward pass."""
-    step, batch = experiment.step, experiment.loader.sample(np.arange(2))
+    step = experiment.step
+    batch = experiment.loader.sample(np.arange(2))
     batch["images"] = experiment.data.preprocessing.normalize(batch["pixels"])
 
     def forward(state: Any) -> Any:

@@ -24,8 +24,10 @@ def no_attention(method: Callable[..., Any], args: Any, kwargs: Any, context: An
 
 def stem_alone(config: Any) -> None:
     unset = default_config()
-    unset.model.name, unset.init.convolutions = "resnet", config.init.convolutions
-    config.model, config.init = unset.model, unset.init
+    unset.model.name = "resnet"
+    unset.init.convolutions = config.init.convolutions
+    config.model = unset.model
+    config.init = unset.init
 
 
 def ablation() -> None:
@@ -93,12 +95,16 @@ def data_hunger() -> None:
     Draws docs/figures/data_hunger.png. Every size gets at least its config's epochs. The points for
     all 50,000 images are those of the table of recipes in docs/results.md.
     """
-    curves, rows, published = {}, [], {name: float(x) for name, _, x in recipes.published()}
+    curves = {}
+    rows = []
+    published = {name: float(x) for name, _, x in recipes.published()}
     for name, label in MODELS.items():
-        scores, cells = [], []
+        scores = []
+        cells = []
         for size in SIZES:
             config = load_config(name, harness.TUNING | {"data.score_test": True})
-            config.data.train_limit, repeats = size, max(1, LEAST_IMAGES // size)
+            config.data.train_limit = size
+            repeats = max(1, LEAST_IMAGES // size)
             config.train.epochs *= repeats
             config.optimizer.warmup_epochs *= repeats
             results = harness.train_here(config)
@@ -109,7 +115,8 @@ def data_hunger() -> None:
         curves[label] = [*scores, published[name]]
         rows.append([f"`{name}`", *cells])
     harness.print_table(["config", *(f"{size:,} images" for size in SIZES)], rows)
-    title, counts = "CIFAR-10, 20 epochs or more at each size", (*SIZES, 50_000)
+    title = "CIFAR-10, 20 epochs or more at each size"
+    counts = (*SIZES, 50_000)
     draw_curves(curves, counts, "training images", title, "data_hunger.png", "test")
 
 

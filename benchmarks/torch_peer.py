@@ -49,7 +49,8 @@ class ViT(nn.Module):
 
 def median_seconds(work: Callable[[], object], repeats: int, device: str = "cpu") -> float:
     # A GPU is timed over runs of steps, so that waiting for it does not stall the next launch.
-    together, seconds = 1 if device == "cpu" else 10, []
+    together = 1 if device == "cpu" else 10
+    seconds = []
     for _ in range(5 + repeats):
         start = time.perf_counter()
         for _ in range(together):
@@ -85,7 +86,8 @@ def images_per_second(args: argparse.Namespace, batch: int) -> float:
 def logits(file: str) -> list[list[float]]:
     """Of the file's "images", under the rest of its arrays as the state dict."""
     arrays = {name: torch.tensor(array) for name, array in np.load(file).items()}
-    images, model = arrays.pop("images"), ViT(*SIZES["mini"])
+    images = arrays.pop("images")
+    model = ViT(*SIZES["mini"])
     model.load_state_dict(arrays)
     return model(images).tolist()
 
@@ -94,7 +96,8 @@ class RandomCrops(torch.utils.data.Dataset):
     """JPEG files, cropped to 224 pixels in the steps of torchvision's `RandomResizedCrop`."""
 
     def __init__(self, folder: str, count: int) -> None:
-        self.files, self.count = sorted(Path(folder).rglob("*.jpg")), count
+        self.files = sorted(Path(folder).rglob("*.jpg"))
+        self.count = count
 
     def __len__(self) -> int:
         return self.count
@@ -104,7 +107,8 @@ class RandomCrops(torch.utils.data.Dataset):
         for _ in range(10):
             area = image.width * image.height * random.uniform(0.08, 1)
             aspect = (4 / 3) ** random.uniform(-1, 1)
-            width, height = round((area * aspect) ** 0.5), round((area / aspect) ** 0.5)
+            width = round((area * aspect) ** 0.5)
+            height = round((area / aspect) ** 0.5)
             if width <= image.width and height <= image.height:
                 left = random.randint(0, image.width - width)
                 top = random.randint(0, image.height - height)

@@ -19,7 +19,8 @@ from PIL import Image, ImageCms
 
 
 def images_per_second(model: torch.nn.Module, batch: int) -> float:
-    pixels, started = torch.randn(batch, 3, 224, 224), time.perf_counter()
+    pixels = torch.randn(batch, 3, 224, 224)
+    started = time.perf_counter()
     for _ in range(8 // batch):
         model(pixels)
     return 8 / (time.perf_counter() - started)
@@ -42,7 +43,8 @@ def time_long_on_request(model: torch.nn.Module) -> None:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
     for line in sys.stdin:
         job, side, mode, batch = line.split()
-        pixels, started = torch.randn(int(batch), 3, int(side), int(side)), time.perf_counter()
+        pixels = torch.randn(int(batch), 3, int(side), int(side))
+        started = time.perf_counter()
         with torch.set_grad_enabled(job == "step"):
             features = modes[mode][job == "step"](pixels).pooler_output
             if job == "step":

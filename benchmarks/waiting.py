@@ -101,7 +101,8 @@ def photographs() -> None:
     Each is a mosaic of the folder's images at their own size, so it has a photograph's detail.
     """
     images = [read_image(file) for file in find_images(Path(sys.argv[1]))]
-    mosaic, file = Image.new("RGB", (4000, 3000)), io.BytesIO()
+    mosaic = Image.new("RGB", (4000, 3000))
+    file = io.BytesIO()
     for index, place in enumerate(np.ndindex(12, 10)):
         mosaic.paste(images[index % len(images)], (place[0] * 334, place[1] * 300))
     mosaic.save(file, "JPEG", quality=90)
@@ -125,7 +126,8 @@ def seconds_to_first_step(workdir: Path, cache: Path) -> float:
         f"--workdir={workdir}",
         "--config.train.log_every=1",
     ]
-    environment, started = os.environ | {"ANNOTATED_VIT_CACHE": str(cache)}, time.perf_counter()
+    environment = os.environ | {"ANNOTATED_VIT_CACHE": str(cache)}
+    started = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.DEVNULL, env=environment) as process:
         while not (workdir / "metrics.jsonl").exists():
             if process.poll() is not None:
@@ -146,10 +148,8 @@ def start_up() -> None:
         cold = [
             seconds_to_first_step(scratch / f"run {n}", scratch / f"cache {n}") for n in range(3)
         ]
-        command, cache = (
-            (*harness.MAIN, "predict", scratch / "run 0", image, "--json"),
-            str(scratch),
-        )
+        command = (*harness.MAIN, "predict", scratch / "run 0", image, "--json")
+        cache = str(scratch)
         warm = [harness.run(*command, ANNOTATED_VIT_CACHE=cache).seconds for _ in range(10)][1:]
     print(harness.machine(), end="\n\n")
     medians = [f"{statistics.median(each):.2f}" for each in (cold, warm)]

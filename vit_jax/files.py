@@ -19,7 +19,7 @@ from vit_jax.messages import InputError, say
 
 
 def local_path(name: str | Path, what: str) -> Path:
-    """Gives an absolute path, and refuses a URL, which `Path` would take for a folder "gs:"."""
+    """Returns an absolute path, and refuses a URL, which `Path` would take for a folder "gs:"."""
     if scheme := re.match(r"([A-Za-z][\w+.-]+):/", os.fspath(name)):
         raise InputError(
             f"{what} must be on this machine's file system, and {scheme[1]}:// is not supported. "
@@ -161,7 +161,8 @@ MAX_CORPUS_BYTES = 2**30  # About seven million sentences.
 def read_text(file: Path, limit: int, newline: str | None = None) -> str:
     """Reads UTF-8 text, with or without a byte-order mark, and refuses more than `limit` bytes."""
     try:
-        if (size := file.stat().st_size) > limit:
+        size = file.stat().st_size
+        if size > limit:
             raise InputError(
                 f"{file} has {size >> 20:,} MiB, and the limit is {limit >> 20:,}. Use part of it."
             )
@@ -175,7 +176,7 @@ def read_text(file: Path, limit: int, newline: str | None = None) -> str:
 
 
 def read_lines(file: Path) -> list[str]:
-    """Only a line feed ends a line, as for `wc -l`, unless the file has none.
+    """Returns a file's lines. Only a line feed ends one, unless the file has no line feed.
 
     `str.splitlines` also splits at characters that occur inside sentences.
     """

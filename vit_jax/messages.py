@@ -34,9 +34,9 @@ class Diverged(RunError):
 
 
 def cause_of(error: BaseException) -> str:
-    """Gives an error's cause in one line. Libraries wrap the system's error in pages of text."""
+    """Returns an error's cause in one line. Libraries wrap the system's error in pages of text."""
     text = str(error)
-    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore's, after long paths.
+    if code := re.search(r"os_error_code='(\d+)'", text):  # TensorStore puts the code last.
         text = os.strerror(int(code[1]))
     return DISK_FULL if "No space left" in text else text.partition("\n")[0][:300]
 
@@ -74,18 +74,18 @@ def say(message: str) -> None:
 
 @functools.cache
 def say_once(message: str) -> None:
-    """Like `say`, but only the first time. It is for code that is traced or run several times."""
+    """Says a message only the first time, for code that is traced or run several times."""
     say(message)
 
 
 def progress_bar(iterable: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    """A bar with the time left. It is redrawn rarely when standard error is a log file."""
+    """Returns a progress bar, which is redrawn rarely when standard error is a log file."""
     interval = 0.2 if sys.stderr.isatty() else 30.0
     return tqdm(iterable, mininterval=interval, maxinterval=60, smoothing=0.05, **options)
 
 
 def listed(items: Iterable[object], most: int = 20) -> str:
-    """The items on indented lines of their own, cut short with a count when there are many."""
+    """Puts each item on an indented line, and cuts a long list short with a count."""
     lines = [f"\n  {printable(str(item))}" for item in items]
     rest = f"\n  ... and {len(lines) - most:,} more" if len(lines) > most else ""
     return "".join(lines[:most]) + rest
@@ -97,7 +97,7 @@ def printable(text: str) -> str:
 
 
 def as_cell(value: object) -> str:
-    """A CSV cell. A leading apostrophe keeps a spreadsheet from running it as a formula."""
+    """Returns a CSV cell, with an apostrophe before text that a spreadsheet would run."""
     if isinstance(value, int | float):  # A negative number is no formula.
         return str(value)
     # Spreadsheets in many countries also start a new cell at a semicolon.
@@ -105,7 +105,7 @@ def as_cell(value: object) -> str:
 
 
 def from_cell(cell: str) -> str:
-    """The reverse of `as_cell`."""
+    """Undoes `as_cell`."""
     return re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell)
 
 
@@ -132,4 +132,5 @@ def is_fraction(score: str) -> bool:
 
 
 def as_text(score: str, value: float) -> str:
+    """Formats a score's value for people to read."""
     return f"{value:.2%}" if is_fraction(score) else f"{value:.4g}"

@@ -32,33 +32,60 @@ def runs(folder, scores, changes=None, **fields):
     return made
 
 
-def test_groups_intervals_and_verdicts(cli, tmp_path):
-    scores = {
-        0.1: [0.50, 0.52, 0.51],
-        0.2: [0.50, 0.53],
-        0.4: [0.70, 0.74, 0.71],
-        0.05: [0.3, 0.31],
-    }
-    for rate, each in scores.items():
-        runs(tmp_path, each, {"optimizer.learning_rate": rate, "runtime.devices": int(rate * 20)})
-    status, out, err = cli("compare", tmp_path, "--json")
-    rows = sorted(map(json.loads, out.splitlines()), key=lambda row: row["workdirs"])
-    assert (status, [row["verdict"] for row in rows]) == (
-        0,
-        ["baseline", "unclear", "better", "worse"],
-    )
-    assert [row["settings"] for row in rows] == [
-        {"optimizer.learning_rate": rate} for rate in scores
-    ]
-    expected = stats.ttest_ind(scores[0.4], scores[0.1], equal_var=False).confidence_interval()
-    assert rows[2]["interval"] == pytest.approx(list(expected))
-    assert [rows[0][key] for key in ("runs", "mean", "std", "tflop")] == pytest.approx(
-        [3, 0.51, 0.01, 2]
-    )
+SCORES_BY_RATE = {
+    0.1: [0.50, 0.52, 0.51],
+    0.2: [0.50, 0.53],
+    0.4: [0.70, 0.74, 0.71],
+    0.05: [0.3, 0.31],
+}
+
+
+@pytest.fixture(scope="module")
+def four_rates(tmp_path_factory):
+    """The folders of four groups of runs, the baseline first."""
+    folder = tmp_path_factory.mktemp("rates")
+    for rate, scores in SCORES_BY_RATE.items():
+        runs(folder, scores, {"optimizer.learning_rate": rate, "runtime.devices": int(rate * 20)})
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="module")
+def rows(four_rates):
+    return vit_jax.compare(*four_rates)
+
+
+def test_groups_are_told_apart_by_the_keys_that_change_a_result(rows):
+    expected = [{"optimizer.learning_rate": rate} for rate in SCORES_BY_RATE]
+    assert [row["settings"] for row in rows] == expected
+
+
+def test_each_group_gets_a_verdict_against_the_first(rows):
+    assert [row["verdict"] for row in rows] == ["baseline", "unclear", "better", "worse"]
+
+
+def test_a_rows_interval_is_welchs(rows):
+    welch = stats.ttest_ind(SCORES_BY_RATE[0.4], SCORES_BY_RATE[0.1], equal_var=False)
+    assert rows[2]["interval"] == pytest.approx(list(welch.confidence_interval()))
+
+
+def test_a_row_sums_up_its_runs(rows):
+    summary = [rows[0][key] for key in ("runs", "mean", "std", "tflop")]
+    assert summary == pytest.approx([3, 0.51, 0.01, 2])
+
+
+def test_json_has_the_rows_on_stdout_and_the_notes_on_stderr(cli, four_rates, rows):
+    status, out, err = cli("compare", *four_rates, "--json")
+    assert (status, [json.loads(line) for line in out.splitlines()]) == (0, rows)
     assert "many comparisons" in err
     assert "0.4, is at the edge" in err
-    assert "71.67% ± 2.08% 2 +20.67" in " ".join(cli("compare", tmp_path)[1].split())
-    assert [row["verdict"] for row in vit_jax.compare(tmp_path, metric="loss")][2] == "worse"
+
+
+def test_the_table_shows_accuracies_as_percentages(cli, four_rates):
+    assert "71.67% ± 2.08% 2 +20.67" in " ".join(cli("compare", *four_rates)[1].split())
+
+
+def test_a_higher_loss_is_worse(four_rates):
+    assert vit_jax.compare(*four_rates, metric="loss")[2]["verdict"] == "worse"
 
 
 @pytest.mark.parametrize(

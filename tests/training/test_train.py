@@ -25,7 +25,7 @@ from vit_jax.training.compiled import CompiledStep
 from vit_jax.workdir.checkpoints import Checkpoints
 
 
-def test_a_run_learns_and_writes_its_files(trained):
+def test_the_results_describe_the_finished_run(trained):
     results = json.loads((trained / "results.json").read_text())
     assert results["step"] == 12
     assert results["test_accuracy"] == 1
@@ -34,11 +34,24 @@ def test_a_run_learns_and_writes_its_files(trained):
         x.size for name, x in vit_jax.load(trained).weights.items() if name.startswith("params/")
     )
     assert results["seconds"] > 120 / results["images_per_second"] > 0
+
+
+def test_a_run_logs_and_evaluates_when_each_is_due(trained):
     lines = logged(trained)
     assert [line["step"] for line in lines] == [2, 4, 6, 8, 10, 12]
     assert [line["step"] for line in lines if "test_accuracy" in line] == [6, 12]
+
+
+def test_the_loss_falls(trained):
+    lines = logged(trained)
     assert lines[-1]["train_loss"] < lines[0]["train_loss"] / 2
+
+
+def test_a_run_draws_its_curves(trained):
     assert Image.open(trained / "curves.png").width > 500
+
+
+def test_a_run_keeps_its_last_two_checkpoints(trained):
     assert Checkpoints(trained).steps() == [10, 12]
 
 

@@ -99,11 +99,18 @@ def test_a_model_without_attention_says_so():
         attention.image_attention(random_model(ResNet(2, ConvStem((4,), (0,)))), PIXELS[None])
 
 
-def test_the_command_draws_and_refuses(cli, trained, colours, tmp_path):
-    command = ("explain", trained, colours / "test/red/0.png", f"--out={tmp_path}/a.png")
-    assert "Choose from 0 to 0" in cli(*command, "--layer=1")[2]
-    assert "Choose from:\n  blue" in cli(*command, "--label=pink")[2]
-    assert cli(*command, "--label=RED")[0] == 0
+@pytest.mark.parametrize(
+    ("flag", "choices"),
+    [("--layer=1", "Choose from 0 to 0"), ("--label=pink", "Choose from:\n  blue")],
+)
+def test_a_wrong_choice_gets_the_right_ones(cli, trained, colours, tmp_path, flag, choices):
+    image = colours / "test/red/0.png"
+    assert choices in cli("explain", trained, image, f"--out={tmp_path}/a.png", flag)[2]
+
+
+def test_the_command_draws_a_figure(cli, trained, colours, tmp_path):
+    image = colours / "test/red/0.png"
+    assert cli("explain", trained, image, f"--out={tmp_path}/a.png", "--label=RED")[0] == 0
     assert np.asarray(Image.open(tmp_path / "a.png")).std() > 20
 
 

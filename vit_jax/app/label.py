@@ -10,8 +10,8 @@ from pydantic import BaseModel
 import vit_jax
 from vit_jax.app.server import new_app
 
-MAX_BYTES = 4 * 2**20  # The numbers of all the images fit.
-BATCH = 24  # Images to label next. It fills rows of 2, 3, 4, 6, 8 or 12.
+MAX_BYTES = 4 * 2**20  # Room for a request that lists every image's id.
+BATCH = 24  # How many images to offer next. The number fills rows of 2, 3, 4, 6, 8 or 12.
 
 
 class Action(BaseModel):
@@ -26,12 +26,15 @@ class Background:
     """Computes the features, and then audits, while the page is in use."""
 
     def __init__(self, session: Any) -> None:
-        self.session, self.doing, self.problem = session, "", ""
+        self.session = session
+        self.doing = ""
+        self.problem = ""
         self._lock = threading.Lock()
 
     def start(self, *, audit: bool) -> None:
         if self._lock.acquire(blocking=False):
-            self.doing, self.problem = "features", ""
+            self.doing = "features"
+            self.problem = ""
             threading.Thread(target=self._work, args=(audit,), daemon=True).start()
 
     def _work(self, audit: bool) -> None:
@@ -41,7 +44,7 @@ class Background:
             if audit:
                 self.doing = "audit"
                 self.session.audit()
-        except Exception as error:  # The page shows it, and labelling by hand goes on.
+        except Exception as error:  # The page shows the error, and labelling by hand goes on.
             self.problem = str(error).encode(errors="replace").decode()
         finally:
             self.doing = ""
@@ -52,7 +55,8 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
     app = new_app("label.html", host, MAX_BYTES, openapi_url=None)
     background = Background(session)
     background.start(audit=bool(session.having(status="labelled")))
-    # Numbers stand for other images after a restart, so a page must say which start it knows.
+    # After a restart, an id may mean another image. So each start of the server has a token, and a
+    # page must send the token that it was loaded with.
     start = secrets.token_hex(8)
 
     def require_current(known: str) -> None:
@@ -94,8 +98,8 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
         known: str, number: int, side: Annotated[int, Query(ge=16, le=2048)] = 256
     ) -> Response:
         require_current(known)
-        kept = {"Cache-Control": "private, max-age=3600"}
-        return Response(session.thumbnail(number, side), media_type="image/jpeg", headers=kept)
+        cached = {"Cache-Control": "private, max-age=3600"}
+        return Response(session.thumbnail(number, side), media_type="image/jpeg", headers=cached)
 
     @app.post("/api/do")
     def do(action: Action, x_start: Annotated[str, Header()]) -> dict[str, str]:
@@ -121,7 +125,7 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
 
     @app.get("/api/findings")
     def findings() -> list[dict[str, Any]]:
-        paths = ("path", "same_as")  # The page needs none, and a name may not be valid text.
+        paths = ("path", "same_as")  # The page needs no paths, and a path may not be valid text.
         return [
             {n: x for n, x in each.items() if n not in paths} for each in session.findings()[:50]
         ]

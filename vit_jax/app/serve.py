@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import contextlib
+import dataclasses
 import io
 import os
 from collections.abc import AsyncIterator
@@ -21,51 +22,68 @@ from vit_jax.app.server import new_app
 MAX_BYTES = 32 * 2**20
 MAX_WAITING = 64  # Requests at once, from their first byte to their answer.
 UPLOAD_SECONDS = 30
-BATCH, MASKS_BATCH = 16, 4  # The most images in one pass, unless the model has a `batch_size`.
+BATCH = 16  # The most images in one pass, unless the model has a `batch_size`.
+MASKS_BATCH = 4  # The same for a segmenter.
+
+
+@dataclasses.dataclass(eq=False)
+class Waiting:
+    """A request whose image is decoded, and waits for the model."""
+
+    image: Any
+    top_k: int
+    answer: asyncio.Future[dict[str, Any]]
 
 
 class Batcher:
     """Runs the model on one thread. What arrives during one batch goes into the next.
 
-    So a lone request never waits for company. A batch's size is a power of two, and each such size
-    is compiled before the first request.
+    A lone request therefore runs at once. A batch's size is a power of two, and each such size is
+    compiled before the first request.
     """
 
     def __init__(self, model: Any) -> None:
-        self.model, self.thread = model, ThreadPoolExecutor(1)
+        self.model = model
+        self.thread = ThreadPoolExecutor(1)
         most = model.batch_size or (MASKS_BATCH if model.is_segmenter else BATCH)
         self.sizes = [2**n for n in range(most.bit_length())]
-        self.waiting: list[tuple[Any, int, asyncio.Future[dict[str, Any]]]] = []
+        self.waiting: list[Waiting] = []
         self.worker: asyncio.Task[None] | None = None
         blank = model.prepare(np.zeros(model.preprocessing.shape, np.uint8))
         for size in self.sizes:
             model.predict_prepared([blank] * size)
 
     async def predict(self, prepared: Any, top_k: int) -> dict[str, Any]:
-        self.waiting.append((prepared, top_k, answer := asyncio.get_running_loop().create_future()))
+        answer = asyncio.get_running_loop().create_future()
+        self.waiting.append(Waiting(prepared, top_k, answer))
         if not self.worker or self.worker.done():
             self.worker = asyncio.create_task(self._work())
         return await answer
 
     async def _work(self) -> None:
         while self.waiting:
-            top_k = self.waiting[0][1]
-            alike = [x for x in self.waiting if x[1] == top_k]
-            batch = alike[: max(size for size in self.sizes if size <= len(alike))]
-            self.waiting = [x for x in self.waiting if all(x is not taken for taken in batch)]
-            job = self.thread.submit(self.model.predict_prepared, [x[0] for x in batch], top_k)
-            await asyncio.wait([done := asyncio.wrap_future(job)])
-            for n, (*_, answer) in enumerate(batch):
-                if answer.cancelled():
+            top_k = self.waiting[0].top_k
+            alike = [request for request in self.waiting if request.top_k == top_k]
+            size = max(size for size in self.sizes if size <= len(alike))
+            batch = alike[:size]
+            self.waiting = [request for request in self.waiting if request not in batch]
+            images = [request.image for request in batch]
+            job = asyncio.wrap_future(
+                self.thread.submit(self.model.predict_prepared, images, top_k)
+            )
+            await asyncio.wait([job])
+            for row, request in enumerate(batch):
+                if request.answer.cancelled():
                     continue
-                if error := done.exception():
-                    answer.set_exception(error)
+                if error := job.exception():
+                    request.answer.set_exception(error)
                 else:
-                    answer.set_result(done.result()[n])
+                    request.answer.set_result(job.result()[row])
 
     def outputs(self, images: Any) -> np.ndarray:
         """Runs many images from another thread, a few at a time, between the requests' batches."""
-        rows, size = np.arange(len(images)), min(self.sizes[-1], 4)
+        rows = np.arange(len(images))
+        size = min(self.sizes[-1], 4)
         parts = (images[rows[start : start + size]] for start in rows[::size])
         return np.concatenate([self.thread.submit(self.model.outputs, x).result() for x in parts])
 
@@ -102,11 +120,13 @@ _REFUSALS: dict[int | str, Any] = {
 
 
 def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
-    """Warms the model up, and gives the app that serves it."""
+    """Warms the model up, and returns the app that serves it."""
     app = new_app("serve.html", host, MAX_BYTES, title=name, version=vit_jax.__version__)
-    batcher, decoders = Batcher(model), ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-    # A segmenter's images are decoded whole, so only a few may wait in that form.
-    room_to_decode, admitted = asyncio.Semaphore(2 * batcher.sizes[-1]), list[Request]()
+    batcher = Batcher(model)
+    decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+    # A segmenter's images are decoded whole, so only a few decoded images may wait at once.
+    room_to_decode = asyncio.Semaphore(2 * batcher.sizes[-1])
+    admitted = list[Request]()
     explaining = asyncio.Lock()
 
     @contextlib.asynccontextmanager
@@ -140,7 +160,7 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
     async def evidence(request: Request, label: Annotated[list[str], Query()]) -> dict[str, Any]:
         """Gives each patch's part in each label's score, and the `image` that the model saw.
 
-        That takes some hundred forward passes, and so is done for one request at a time.
+        Measuring takes some hundred forward passes, so it is done for one request at a time.
         """
         if unknown := [name for name in label if name not in model.class_names]:
             raise vit_jax.InputError(f"The model has no class {unknown[0]!r}.")
@@ -169,5 +189,6 @@ def _busy(cause: str) -> HTTPException:
 
 
 def _png(array: np.ndarray) -> str:
-    Image.fromarray(array).save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    Image.fromarray(array).save(file, "PNG")
     return base64.b64encode(file.getvalue()).decode()

@@ -33,10 +33,10 @@ HEADERS = {
 
 
 def new_app(page: str, host: str, max_bytes: int, **about: Any) -> FastAPI:
-    """An app that shows `page` at /, and gives every refusal as {"error": ...}."""
+    """Returns an app that shows `page` at /, and sends every refusal as {"error": ...}."""
     for suffix, media_type in MEDIA_TYPES.items():
         mimetypes.add_type(media_type, suffix)
-    app = FastAPI(docs_url=None, redoc_url=None, **about)  # Those two pages load from the network.
+    app = FastAPI(docs_url=None, redoc_url=None, **about)  # Both would load from the network.
     app.add_middleware(_Guard, host=host, max_bytes=max_bytes)
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_api_route("/", lambda: FileResponse(STATIC / page), include_in_schema=False)
@@ -62,21 +62,24 @@ class _Guard:
     """
 
     def __init__(self, app: Any, host: str, max_bytes: int) -> None:
-        self.app, self.max_bytes = app, max_bytes
-        self.is_local = host == "localhost" or (
-            _is_address(host) and ipaddress.ip_address(host).is_loopback
-        )
+        self.app = app
+        self.max_bytes = max_bytes
+        is_loopback = _is_address(host) and ipaddress.ip_address(host).is_loopback
+        self.is_local = host == "localhost" or is_loopback
         self.names = {host.lower(), "localhost", "127.0.0.1", "::1"}
-        self.names |= set() if self.is_local else {socket.gethostname().lower()}
+        if not self.is_local:
+            self.names.add(socket.gethostname().lower())
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        received, too_large = 0, f"The body is over the limit of {self.max_bytes >> 20} MiB."
+        received = 0
+        too_large = f"The body is over the limit of {self.max_bytes >> 20} MiB."
 
         async def counted() -> Any:
             nonlocal received
-            received += len((message := await receive()).get("body", b""))
+            message = await receive()
+            received += len(message.get("body", b""))
             if received > self.max_bytes:
                 raise HTTPException(413, too_large)
             return message
@@ -87,22 +90,28 @@ class _Guard:
                 MutableHeaders(scope=message).setdefault("Cache-Control", "no-store")
             await send(message)
 
-        app, headers = self.app, Headers(scope=scope)
-        if problem := self._problem(headers, scope["method"] == "GET" and scope["path"] == "/"):
+        app = self.app
+        headers = Headers(scope=scope)
+        is_page = scope["method"] == "GET" and scope["path"] == "/"
+        if problem := self._problem(headers, is_page):
             app = JSONResponse({"error": problem}, 403)
         elif int(headers.get("content-length", 0)) > self.max_bytes:
             app = JSONResponse({"error": too_large}, 413)
         await app(scope, counted, with_headers)
 
     def _problem(self, headers: Headers, is_page: bool) -> str:
-        host, name = headers.get("host", ""), ""
+        """Returns why a request is refused, or "" if it is not."""
+        host = headers.get("host", "")
+        name = ""
         with contextlib.suppress(ValueError):
             name = "" if "@" in host else urlsplit(f"//{host}").hostname or ""
         if name not in self.names and (self.is_local or not _is_address(name)):
             return "This server answers to its address, localhost, or the name given as --host."
-        is_own = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
-        is_own &= headers.get("origin", f"//{host}").partition("//")[2] == host
-        return "" if is_own or is_page else "Requests from another site's page are refused."
+        same_site = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        same_origin = headers.get("origin", f"//{host}").partition("//")[2] == host
+        if is_page or (same_site and same_origin):  # Any site may link to the page itself.
+            return ""
+        return "Requests from another site's page are refused."
 
 
 def _is_address(name: str) -> bool:
@@ -116,7 +125,7 @@ def listening(host: str, port: int) -> Iterator[socket.socket]:
     """Takes the port at once, so that a refusal comes before any slow start-up."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        if not host:  # The system would take that for every interface.
+        if not host:  # The system would take an empty host for every interface.
             raise OSError("the host is empty")
         found = socket.create_server((host, port), family=family, backlog=1024)
     except (OSError, OverflowError) as error:
@@ -137,7 +146,9 @@ def run(app: FastAPI, listener: socket.socket) -> None:
             "Warning: anyone who can reach this port can use it. It has no login.", file=sys.stderr
         )
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    print(f"http://{f'[{host}]' if ':' in host else host}:{port}/", flush=True)
+    if ":" in host:  # An IPv6 address.
+        host = f"[{host}]"
+    print(f"http://{host}:{port}/", flush=True)
     print("Open that address in a browser. Ctrl-C stops the server.", file=sys.stderr)
     options: Any = {"log_level": "warning", "timeout_graceful_shutdown": 5, "ws": "none"}
     uvicorn.Server(uvicorn.Config(app, **options)).run([listener])

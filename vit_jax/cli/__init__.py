@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Importing and tracing make millions of objects that last. At its default rate, the garbage
     # collector spends much of the start-up looking them over.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)  # Nor need it look them over before the process ends.
+    atexit.register(gc.freeze)  # The collector need not run once more at exit, either.
     if isinstance(sys.stdout, io.TextIOWrapper):  # The locale's encoding may lack a name's letters.
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
@@ -42,7 +42,7 @@ def _run(argv: list[str]) -> int:
         say(f"Error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        if not isinstance(error, BrokenPipeError):  # As after `| head`, which is no news.
+        if not isinstance(error, BrokenPipeError):  # A closed pipe, as after `| head`, is normal.
             say(f"Error: {cause_of(error)}.")
         try:
             sys.stdout.flush()
@@ -51,21 +51,22 @@ def _run(argv: list[str]) -> int:
         return 1
 
 
-# A Ctrl-C that cannot get lost.
-#
-# Python raises it wherever the program happens to be. While libraries are imported, that is often a
-# callback of the garbage collector, which drops it, or an extension's start-up, which crashes.
-
-
 @contextlib.contextmanager
 def insistent() -> Iterator[None]:
+    """Repeats a Ctrl-C until the program has stopped.
+
+    Python raises KeyboardInterrupt wherever the program happens to be. That is often a callback of
+    the garbage collector, which drops the exception, or an extension's start-up, which crashes.
+    """
     in_main = threading.current_thread() is threading.main_thread()
     if not in_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
-    pressed, done, hook = threading.Event(), threading.Event(), sys.unraisablehook
+    pressed = threading.Event()
+    done = threading.Event()
+    hook = sys.unraisablehook
 
-    # A real signal also ends a wait. Windows has only the imitation.
+    # A real signal also ends a blocking call. Windows can only imitate one.
     send: Any = getattr(signal, "pthread_kill", lambda *_: _thread.interrupt_main())
 
     def repeat() -> None:
@@ -79,7 +80,7 @@ def insistent() -> Iterator[None]:
         if not pressed.is_set():
             pressed.set()
             repeater.start()
-        if _is_importing(frame):  # It cannot be unwound safely, and a kill loses nothing.
+        if _is_importing(frame):  # An import cannot be unwound safely, and no work is lost yet.
             os.write(2, b"Stopped.\n")
             os._exit(130)
         if not done.is_set() and not isinstance(sys.exception(), KeyboardInterrupt):
@@ -94,14 +95,14 @@ def insistent() -> Iterator[None]:
     try:
         yield
     except Exception:
-        if not pressed.is_set():  # Otherwise a library turned it into an error of its own.
+        if not pressed.is_set():  # A library may turn a Ctrl-C into an error of its own.
             raise
     finally:
         done.set()
         if repeater.is_alive():
             repeater.join()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        if sys.unraisablehook is quiet:  # After a failed save, another must stay.
+        if sys.unraisablehook is quiet:  # A failed save installs a hook that must stay.
             sys.unraisablehook = hook
     if pressed.is_set():
         raise KeyboardInterrupt

@@ -14,7 +14,8 @@ from vit_jax.workdir.metadata import WEIGHTS_FILE
 
 def run_export(arguments: argparse.Namespace) -> None:
     out = local_path(arguments.out, "--out")
-    model, workdir = exact_model(arguments), Path(arguments.model).expanduser()
+    model = exact_model(arguments)
+    workdir = Path(arguments.model).expanduser()
     checked = export(
         model,
         arguments.format,

@@ -52,7 +52,7 @@ def run_explain(arguments: argparse.Namespace) -> None:
 
 
 def _page(model: Any, arguments: argparse.Namespace) -> str:
-    """Makes the HTML page. It may be given to others, so it names files without their paths."""
+    """Makes the HTML page, which names files without their paths, since it may be shared."""
     title = _last_part(arguments.model)
     if isinstance(model, Classifier):
         images = [(_last_part(x), fitted(x, model.preprocessing)) for x in arguments.inputs]

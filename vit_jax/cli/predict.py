@@ -35,25 +35,17 @@ def run_predict(arguments: argparse.Namespace) -> int:
         return predict_masks(model, arguments)
     if arguments.out or arguments.overlay:
         raise InputError("--out and --overlay are for a segmenter's masks. For a table, use --csv.")
-    top_k, tagged = arguments.top_k, model.metadata.task == "multi_label"
     images = [x for x in named_images(arguments.paths) if not (sorter and sorter.holds(x[0]))]
-    table, columns = csv.writer(sys.stdout, lineterminator="\n"), []
-    if arguments.csv:  # The header must not wait for an image that can be read.
-        blank = np.zeros((1, len(model.class_names)), np.float32)
-        columns = [
-            "path",
-            *(["labels"] if tagged else []),
-            *_columns(model.predictions_from(blank, top_k)[0]),
-        ]
-        columns += ["error", *(["familiarity", "familiar"] if model.familiarity else [])]
-        if not all(text.isascii() for text in (*model.class_names, *(path for path, _ in images))):
-            sys.stdout.write("\ufeff")  # Without this mark, Excel does not read the file as UTF-8.
-        table.writerow(map(as_cell, columns))
+    table = _Table(model, arguments.top_k) if arguments.csv else None
+    if table:
+        table.print_header([path for path, _ in images])
 
+    # Sorting needs every class's probability, and so does a table's column of tags.
+    classes = len(model.class_names)
+    shown = classes if table and table.has_tags else arguments.top_k
+    computed = classes if sorter else shown
     status = 0
-    shown = len(model.class_names) if tagged and arguments.csv else top_k
-    ranks = len(model.class_names) if sorter else shown
-    for path, error, found in _results(model, images, ranks, max(CHUNK, arguments.batch_size)):
+    for path, error, found in _results(model, images, computed, max(CHUNK, arguments.batch_size)):
         if error:
             status = 2
             say(printable(f"Error: {path}: {error}."))
@@ -62,49 +54,81 @@ def run_predict(arguments: argparse.Namespace) -> int:
             found |= {name: found[name][:shown] for name in ("labels", "probabilities")}
         if arguments.json:
             print(json.dumps({"path": path} | (found or {"error": error})))
-        elif arguments.csv:
-            cells = found | _columns(found) | {"path": path, "error": error}
-            if tagged and found:
-                pairs = zip(found["labels"], found["probabilities"], strict=True)
-                cells["labels"] = ";".join(tag for tag, p in pairs if p >= THRESHOLD)
-            table.writerow(as_cell(cells.get(name, "")) for name in columns)
-        elif names_classes(found):
-            note = "" if found.get("familiar", True) else "  (unfamiliar: perhaps none of these)"
-            print(printable(path) + note)
-            for label, p in zip(found["labels"], found["probabilities"], strict=True):
-                print(f"  {p:6.1%}  {printable(label)}")
+        elif table:
+            table.print_row(path, error, found)
         elif found:
-            print(printable(path))
-            for name, value in found.items():
-                print(
-                    printable(f"  {name}: {f'{value:.6g}' if isinstance(value, float) else value}")
-                )
+            _print_prediction(path, found)
     if sorter:
         say(sorter.summary())
     return status
 
 
+def _print_prediction(path: str, found: dict[str, Any]) -> None:
+    if names_classes(found):
+        note = "" if found.get("familiar", True) else "  (unfamiliar: perhaps none of these)"
+        print(printable(path) + note)
+        for label, probability in zip(found["labels"], found["probabilities"], strict=True):
+            print(f"  {probability:6.1%}  {printable(label)}")
+        return
+    print(printable(path))
+    for name, value in found.items():
+        text = f"{value:.6g}" if isinstance(value, float) else value
+        print(printable(f"  {name}: {text}"))
+
+
+class _Table:
+    """The output of --csv."""
+
+    def __init__(self, model: Classifier, top_k: int) -> None:
+        self.class_names = model.class_names
+        self.has_tags = model.metadata.task == "multi_label"
+        self.writer = csv.writer(sys.stdout, lineterminator="\n")
+        # A blank prediction names the columns, since there may be no image that can be read.
+        blank = np.zeros((1, len(model.class_names)), np.float32)
+        self.columns = ["path", "labels"] if self.has_tags else ["path"]
+        self.columns += [*_columns(model.predictions_from(blank, top_k)[0]), "error"]
+        if model.familiarity:
+            self.columns += ["familiarity", "familiar"]
+
+    def print_header(self, paths: list[str]) -> None:
+        if not all(text.isascii() for text in (*self.class_names, *paths)):
+            sys.stdout.write("\ufeff")  # Without this mark, Excel does not read the file as UTF-8.
+        self.writer.writerow(map(as_cell, self.columns))
+
+    def print_row(self, path: str, error: str, found: dict[str, Any]) -> None:
+        cells = found | _columns(found) | {"path": path, "error": error}
+        if self.has_tags and found:
+            pairs = zip(found["labels"], found["probabilities"], strict=True)
+            cells["labels"] = ";".join(
+                tag for tag, probability in pairs if probability >= THRESHOLD
+            )
+        self.writer.writerow(as_cell(cells.get(name, "")) for name in self.columns)
+
+
 def _columns(prediction: dict[str, Any]) -> dict[str, Any]:
+    """Flattens a prediction into columns: label_1, probability_1, label_2 and so on."""
     if not names_classes(prediction):
         return prediction
-    ranked = enumerate(zip(prediction["labels"], prediction["probabilities"], strict=True), 1)
-    return {
-        name: value
-        for rank, (label, p) in ranked
-        for name, value in ((f"label_{rank}", label), (f"probability_{rank}", f"{p:.6g}"))
-    }
+    columns = {}
+    pairs = zip(prediction["labels"], prediction["probabilities"], strict=True)
+    for rank, (label, probability) in enumerate(pairs, start=1):
+        columns[f"label_{rank}"] = label
+        columns[f"probability_{rank}"] = f"{probability:.6g}"
+    return columns
 
 
 def _results(
     model: Classifier, images: list[tuple[str, str]], top_k: int, chunk_size: int
 ) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Each path, with why it could not be read or else its prediction."""
+    """Yields each image's path, error and prediction. One of the last two is empty."""
 
     def read(named: tuple[str, str]) -> tuple[str, np.ndarray | str]:
+        """Returns the path with its pixels, or with the reason why there are none."""
+        path, known_problem = named
         try:
-            return named[0], named[1] or fitted_file(named[0], model.preprocessing)
+            return path, known_problem or fitted_file(path, model.preprocessing)
         except UnreadableImage as error:
-            return named[0], str(error)
+            return path, str(error)
 
     found = on_all_cores(read, images, ahead=chunk_size)
     while chunk := list(itertools.islice(found, chunk_size)):
@@ -133,7 +157,9 @@ def run_embed(arguments: argparse.Namespace) -> int:
 
 def run_search(arguments: argparse.Namespace) -> None:
     model = named_classifier(arguments, "search")
-    like, text, top_k = arguments.like, arguments.text, arguments.top_k
+    like = arguments.like
+    text = arguments.text
+    top_k = arguments.top_k
     for found in search(model, arguments.folder, like=like, text=text, top_k=top_k):
         line = f"{found['score']:6.3f}  {printable(found['path'])}"
         print(json.dumps(found) if arguments.json else line)

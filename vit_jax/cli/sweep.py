@@ -23,7 +23,8 @@ def run_sweep(arguments: argparse.Namespace) -> None:
     if not (shard := re.fullmatch(r"(\d+)/(\d+)", arguments.shard)):
         raise InputError(f"--shard={arguments.shard} must be I/N, as in 1/4.")
     slurm = None if arguments.slurm is None else _slurm_options(arguments.slurm)
-    folder, part = runs.as_workdir(arguments.workdir), (int(shard[1]), int(shard[2]))
+    folder = runs.as_workdir(arguments.workdir)
+    part = (int(shard[1]), int(shard[2]))
     trials = plan_trials(arguments.config, arguments.overrides, vary, arguments.seeds, folder)
     if comparison := run_trials(
         trials, folder, list(vary), part, slurm, load_options_of(arguments)
@@ -37,7 +38,7 @@ def _split(text: str) -> list[str]:
 
 
 def _slurm_options(text: str) -> dict[str, Any]:
-    """A comma starts a new pair only before a name, since Slurm's own lists have commas too."""
+    """Parses NAME=VALUE pairs. A value may hold commas, as Slurm's own lists do."""
     options: dict[str, Any] = {}
     for pair in filter(None, re.split(r",\s*(?=\w+=|$)", text)):
         name, equals, value = pair.partition("=")
@@ -45,10 +46,16 @@ def _slurm_options(text: str) -> dict[str, Any]:
             raise InputError(
                 f"--slurm takes NAME=VALUE pairs, as in timeout_min=600, and not {pair}."
             )
-        number = float(value) if re.fullmatch(r"\d+\.\d+", value) and name == "mem_gb" else value
-        truth = {"true": True, "false": False}.get(value.lower(), number)
-        options[name] = int(value) if value.isdecimal() else truth
+        options[name] = _slurm_value(name, value)
     return options
+
+
+def _slurm_value(name: str, text: str) -> Any:
+    if text.isdecimal():
+        return int(text)
+    if name == "mem_gb" and re.fullmatch(r"\d+\.\d+", text):
+        return float(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
 
 
 # The `compare` command.
@@ -60,7 +67,7 @@ def run_compare(arguments: argparse.Namespace) -> None:
 
 
 def show(comparison: Comparison, form: str | None) -> None:
-    """Beside anything but the plain table, the notes go to stderr."""
+    """Prints a comparison. With --json, --csv or --latex, its notes go to standard error."""
     if form == "json":
         print("\n".join(map(json.dumps, comparison.rows)), flush=True)
     else:

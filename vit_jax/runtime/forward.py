@@ -22,7 +22,7 @@ from vit_jax.runtime.placement import (
 
 Read = Callable[[np.ndarray], Any]  # From rows to their inputs.
 
-ACCELERATOR_BATCH = 64  # The most for each device, unless the placement has a micro-batch.
+ACCELERATOR_BATCH = 64  # The most examples for each device, unless the placement has a micro-batch.
 ACTIVATION_BYTES = 2**31  # What a batch's activations may take on each device.
 LIVE_ARRAYS = 3  # About so many arrays of the largest size are alive at once.
 MAX_MICRO_BATCHES = 8
@@ -34,7 +34,8 @@ OUT_OF_MEMORY = (
 
 class Forward:
     def __init__(self, function: Callable[[Any, Any], jax.Array], placement: Placement) -> None:
-        self.function, self.placement = function, placement
+        self.function = function
+        self.placement = placement
         self._sizes: dict[Any, int] = {}
 
         def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
@@ -52,15 +53,15 @@ class Forward:
         self._run = jax.jit(in_micro_batches, static_argnums=2, out_shardings=placement.replicated)
 
     def batch_size(self, weights: Any, read: Read) -> int:
-        """The user's choice, or as many as a CPU's caches or an accelerator's memory take well."""
+        """Returns the user's choice, or what suits a CPU's caches or an accelerator's memory."""
         placement = self.placement
-        if placement.batch_size or placement.micro_batch:
-            return (
-                placement.batch_size
-                or placement.mesh.size * placement.micro_batch * MAX_MICRO_BATCHES
-            )
+        if placement.batch_size:
+            return placement.batch_size
+        if placement.micro_batch:
+            return placement.mesh.size * placement.micro_batch * MAX_MICRO_BATCHES
         example = read(np.zeros(1, int))
-        if (shapes := tuple(x.shape for x in jax.tree.leaves(example))) not in self._sizes:
+        shapes = tuple(x.shape for x in jax.tree.leaves(example))
+        if shapes not in self._sizes:
             pair = jax.tree.map(lambda x: x[[0, 0]], example)
             with placement.layers.applied():
                 traces = [jax.make_jaxpr(self.function)(weights, x) for x in (example, pair)]
@@ -71,7 +72,7 @@ class Forward:
         return placement.mesh.size * self._sizes[shapes]
 
     def __call__(self, weights: Any, read: Read, count: int, **options: Any) -> np.ndarray:
-        """The outputs for `read(rows)`, over rows 0 to `count`. Each is there exactly once."""
+        """Returns the function's output for each of the rows 0 to `count`, which `read` gives."""
         return np.concatenate(list(self.batches(weights, read, count, **options)))
 
     def batches(
@@ -83,8 +84,9 @@ class Forward:
         streamed: bool = False,
         title: str | None = None,
     ) -> Iterator[np.ndarray]:
-        """The same outputs a batch at a time, so that they need not fit in memory together."""
-        size = min(self.batch_size(weights, read), 1 << (count - 1).bit_length())
+        """Yields the outputs a batch at a time, so that they need not fit in memory together."""
+        next_power_of_two = 1 << (count - 1).bit_length()  # Few sizes mean few compilations.
+        size = min(self.batch_size(weights, read), next_power_of_two)
         micro_batches = self.placement.micro_batches_for(size)
         indices = self.placement.local_indices(size, micro_batches)
         starts = range(0, count, size)
@@ -100,7 +102,7 @@ class Forward:
         options = {"desc": title, "disable": not title, "leave": False, "delay": 3}
         launched = progress_bar(launch(), total=len(starts), unit=" batches", **options)
         with explain_out_of_memory(OUT_OF_MEMORY):
-            # Each is fetched one batch late, so that the devices work while the next is read.
+            # An output is fetched one batch late, so the devices work while the next is read.
             late = itertools.pairwise(itertools.chain(launched, [None]))
             for start, (output, _) in zip(starts, late, strict=True):
                 yield np.asarray(output)[: min(size, count - start)]

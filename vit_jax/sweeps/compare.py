@@ -1,6 +1,6 @@
 """Compares groups of runs, with confidence intervals.
 
-It reads their records, and loads no model.
+Only the runs' records are read, and no model is loaded.
 """
 
 import dataclasses
@@ -27,21 +27,24 @@ Row = dict[str, Any]  # What `compare --json` prints for a group.
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
+    """The records of one run."""
+
     folder: Path
     metadata: Metadata
     config: dict[str, Any]  # By dotted key.
-    results: dict[str, Any] | None  # None until it has finished.
+    results: dict[str, Any] | None  # None until the run has finished.
     diverged: bool
-    varied: tuple[str, ...] = ()  # By its sweep.
+    varied: tuple[str, ...] = ()  # The keys that the run's sweep varies.
 
     @property
     def first_config(self) -> dict[str, Any]:
-        """Gives the config that the run began with, before any --extend."""
+        """Returns the config that the run began with, before any --extend."""
         return self.config | self.metadata.first_length
 
     @classmethod
     def read(cls, folder: Path, varied: Iterable[str] = ()) -> "Trial":
-        metadata, file = Metadata.read(folder), folder / runs.RESULTS_FILE
+        metadata = Metadata.read(folder)
+        file = folder / runs.RESULTS_FILE
         if not metadata.config:
             raise InputError(f"{folder} holds a model that was not trained here, and no run.")
         config = flatten(metadata.as_config())
@@ -55,7 +58,7 @@ def is_run(folder: Path) -> bool:
 
 
 def varied_in(sweep: Path) -> dict[str, list[Any]]:
-    """Each key's values, in the order in which they were first asked for."""
+    """Returns each varied key's values, in the order in which they were first asked for."""
     file = sweep / SWEEP_FILE
     stored = read_json(file).get("vary", {}) if file.is_file() else {}
     return {key: [tuple(x) if isinstance(x, list) else x for x in stored[key]] for key in stored}
@@ -86,8 +89,10 @@ def find_trials(names: Iterable[str | Path]) -> list[Trial]:
 # Runs that differ only in their seed are a group. Each group is compared with the first.
 
 
-MANY = 3
+MANY = 3  # From so many comparisons on, a note warns that some verdicts are chance.
+_COSTS = ("images_per_second", "parameters", "seconds", "step", "step_seconds", "tflop")
 _BOOKKEEPING = ("seed", "train.log_every", "train.checkpoint_every")
+# The keys that name files, each with the name of its content's fingerprint in the metadata.
 _FILES = {
     "data.source": "train data",
     "init_from": "init_from's weights",
@@ -111,7 +116,7 @@ class Comparison:
 def compare(
     *folders: str | Path, metric: str | None = None, best_of: str | Sequence[str] = ()
 ) -> list[Row]:
-    """A row for each group of runs in these workdirs and sweeps. The first is the baseline.
+    """Returns a row for each group of runs in these workdirs and sweeps, the baseline first.
 
     Groups that differ only in the keys `best_of` are an arm, whose row is that of its best group.
     """
@@ -137,7 +142,8 @@ def compare_trials(
     by_seed: dict[str, dict[int, Trial]] = {}
     for trial in ended:
         seeds = by_seed.setdefault(_identity(trial, varied), {})
-        if (twin := seeds.setdefault(trial.config["seed"], trial)) is not trial:
+        twin = seeds.setdefault(trial.config["seed"], trial)
+        if twin is not trial:
             notes.append(f"{trial.folder} repeats {twin.folder}, seed and all, and is left out.")
     groups = [list(seeds.values()) for seeds in by_seed.values()]
     keys = _differing([group[0] for group in groups], varied)
@@ -170,6 +176,7 @@ def _tuned_keys(best_of: str | Sequence[str], differing: list[str], metric: str)
 
 
 def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
+    """Returns the result to compare by, and whether more of it is better."""
     if not finished:
         raise InputError("None of these runs has finished, so there is nothing to compare.")
     main, maximize = finished[0].metadata.main_score
@@ -178,9 +185,8 @@ def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
     shared = [n for n in results[0] if all(type(each.get(n)) in (int, float) for each in results)]
     # Wall time includes compiling, which the first trial of a sweep does for all the others.
     name = "step_seconds" if asked == "seconds" and "step_seconds" in shared else asked or main
-    if not (
-        metric := next((n for n in (name, f"val_{name}", f"test_{name}") if n in shared), None)
-    ):
+    metric = next((n for n in (name, f"val_{name}", f"test_{name}") if n in shared), None)
+    if not metric:
         raise InputError(
             f"Not every run has a {name} on one split. Choose a --metric from:{listed(shared, 50)}"
         )
@@ -190,8 +196,8 @@ def _metric(finished: list[Trial], asked: str | None) -> tuple[str, bool]:
 
 
 def _require_alike(finished: list[Trial], metric: str) -> None:
-    """Costs can always be compared. Two tasks' losses cannot, even if their scores can."""
-    if re.search("seconds?$|^tflop$|^parameters$|^step$", metric):
+    """Refuses runs whose tasks mean different things by the metric. Costs always compare."""
+    if metric in _COSTS:
         return
     is_loss = metric.rpartition("_")[2] == "loss"
     kinds = {t.metadata.task if is_loss else t.metadata.main_score: t for t in finished}
@@ -207,16 +213,16 @@ def _require_alike(finished: list[Trial], metric: str) -> None:
 
 
 def _settings(trial: Trial, varied: set[str]) -> dict[str, Any]:
-    """Gives the config keys that decide a run's result, without its seed and its files' paths."""
+    """Returns the config keys that decide a run's result, without its seed and its files' paths."""
     settings = {
         key: value if key in varied else runs.setting(key, value)
         for key, value in trial.config.items()
         if key in varied or key not in _BOOKKEEPING
     }
-    if not any(key.startswith("model.") for key in trial.metadata.config):  # It had a `module=`.
-        settings["module"] = trial.metadata.model.get("description") or _described(
-            trial.metadata.model
-        )
+    module_was_given = not any(key.startswith("model.") for key in trial.metadata.config)
+    if module_was_given:
+        spec = trial.metadata.model
+        settings["module"] = spec.get("description") or _described(spec)
     settings["extended at"] = [each["at_step"] for each in trial.metadata.extensions] or None
     return {key: value for key, value in settings.items() if value is not None}
 
@@ -246,6 +252,8 @@ def _identity(trial: Trial, varied: set[str], apart_from: Sequence[str] = ()) ->
 
 
 def _differing(firsts: list[Trial], varied: set[str]) -> list[str]:
+    """Lists the keys in which the groups differ, given one run of each."""
+
     def differ(values: Iterable[Any]) -> bool:
         return len(set(map(repr, values))) > 1
 
@@ -266,7 +274,7 @@ def _row(
     metric: str,
     maximize: bool,
 ) -> Row:
-    """Sets an arm's best group against the first arm's. Unless keys are `tuned`, each has one."""
+    """Compares an arm's best group with the first arm's. Without `tuned`, an arm is one group."""
 
     def scores(group: list[Trial]) -> list[float]:
         return [trial.results[metric] for trial in group if trial.results]
@@ -277,10 +285,15 @@ def _row(
 
     def shown(trial: Trial) -> dict[str, Any]:
         settings = _settings(trial, set()) | trial.config
-        return {key: list(x) if isinstance(x := settings.get(key), tuple) else x for key in keys}
+        values = {key: settings.get(key) for key in keys}
+        return {key: list(x) if isinstance(x, tuple) else x for key, x in values.items()}
 
-    group, baseline = max(arm, key=merit), max(first_arm, key=merit)
-    values, base, first, is_baseline = scores(group), scores(baseline), group[0], arm is first_arm
+    group = max(arm, key=merit)
+    baseline = max(first_arm, key=merit)
+    values = scores(group)
+    base = scores(baseline)
+    first = group[0]
+    is_baseline = arm is first_arm
     costs = [t.results["tflop"] for t in group if t.results and "tflop" in t.results]
     ours, theirs = ([x for x in map(scores, each) if x] for each in (arm, first_arm))
     is_compared = ours and theirs and not is_baseline
@@ -300,8 +313,10 @@ def _row(
             "edges": _edges(cells[arm.index(group)], cells, tuned, is_range=True),
         }
     # The runs that survived flatter a group in which others diverged.
-    if any(trial.diverged for trial in {"better": group, "worse": baseline}.get(found, [])):
+    winners = {"better": group, "worse": baseline}.get(found, [])
+    if any(trial.diverged for trial in winners):
         found = "unclear"
+    difference = statistics.fmean(values) - statistics.fmean(base) if values and base else None
     return {
         "settings": shown(first),
         "code": _changed_files(first, baseline[0]),
@@ -311,9 +326,7 @@ def _row(
         "mean": statistics.fmean(values) if values else None,
         "std": statistics.stdev(values) if len(values) > 1 else None,
         "tflop": statistics.fmean(costs) if costs else None,
-        "difference": statistics.fmean(values) - statistics.fmean(base)
-        if values and base
-        else None,
+        "difference": difference,
         "interval": interval,
         "verdict": "baseline" if is_baseline else found,
         "same_data": same_data,
@@ -344,7 +357,8 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
         yield "For a verdict, every setting of an arm needs two finished seeds, and some spread."
     if diverged := sum(row["diverged"] for row in rows):
         yield f"{diverged} run(s) diverged. They are not in the means."
-    if (count := sum(row["interval"] is not None for row in rows)) >= MANY:
+    count = sum(row["interval"] is not None for row in rows)
+    if count >= MANY:
         yield (
             f"That is many comparisons: of {count}, chance alone gives a verdict to about "
             f"{0.05 * count:.2g}. Confirm a winner with new seeds."
@@ -366,7 +380,7 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
 def _edges(
     best: Row, rows: list[Row], keys: Iterable[str], *, is_range: bool = False
 ) -> dict[str, str]:
-    """Gives the keys whose best value may lie beyond those of these rows, and in which way."""
+    """Returns the keys whose best value may lie beyond those of these rows, and in which way."""
     found: dict[str, str] = {}
     for key in keys:
         value, limits = best["settings"][key], (COMMON | CLASSIFICATION).get(key, Key(0))

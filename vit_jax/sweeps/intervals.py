@@ -14,9 +14,9 @@ MAX_SEEDS = 1000
 
 
 def welch_interval(values: Seeds, baseline: Seeds, alpha: float = ALPHA) -> list[float] | None:
-    """Gives Welch's interval for mean(values) - mean(baseline).
+    """Returns Welch's interval for mean(values) - mean(baseline).
 
-    There is none for one seed, or for seeds that all agree, since those show no variance.
+    Returns None for one seed, or for seeds that all agree, since they show no variance.
     """
     if min(len(values), len(baseline)) < 2 or not (np.ptp(values) or np.ptp(baseline)):
         return None
@@ -28,11 +28,11 @@ def welch_interval(values: Seeds, baseline: Seeds, alpha: float = ALPHA) -> list
 def best_of_interval(
     arm: Sequence[Seeds], baseline: Sequence[Seeds], maximize: bool
 ) -> list[float] | None:
-    """Gives an interval for the true score of an arm's best setting, less the baseline's best.
+    """Returns an interval for the true score of an arm's best setting, less the baseline's best.
 
-    The best of many means is partly the luckiest. So an arm leads by only as much as one of its
-    settings surely leads every one of the other's, and each setting that gets this chance has its
-    share of ALPHA (Bonferroni). With one setting in each arm, this is Welch's interval.
+    The best of many means is partly the luckiest. So an arm's lead is the margin by which one of
+    its settings surely beats all of the other arm's. ALPHA is divided among the arm's settings
+    (Bonferroni). With one setting in each arm, the result is Welch's interval.
     """
     best = max if maximize else min
     if not welch_interval(best(arm, key=np.mean), best(baseline, key=np.mean)):
@@ -48,7 +48,8 @@ def best_of_interval(
 
         return max(min(over(ours, theirs) for theirs in other) for ours in leader)
 
-    least, most = sure_lead(arm, baseline), -sure_lead(baseline, arm)
+    least = sure_lead(arm, baseline)
+    most = -sure_lead(baseline, arm)
     return [least, most] if maximize else [-most, -least]
 
 
@@ -59,9 +60,9 @@ def verdict(interval: list[float] | None, maximize: bool) -> str:
 
 
 def seeds_needed(values: Seeds, baseline: Seeds, alpha: float = ALPHA) -> int | None:
-    """The seeds for each side that would show this difference, if it is real, at that POWER.
+    """Returns how many seeds a side would show this difference, if it is real, with POWER.
 
-    It is None if over MAX_SEEDS.
+    Returns None if more than MAX_SEEDS would be needed.
     """
     variances = np.array([np.var(values, ddof=1), np.var(baseline, ddof=1)])
     seeds = np.arange(2, MAX_SEEDS + 1)

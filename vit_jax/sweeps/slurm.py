@@ -33,18 +33,18 @@ class _Job(submitit.helpers.Checkpointable):
         while True:
             try:
                 return run_trial(trial, experiment)
-            except Interrupted:  # Slurm's SIGTERM has it save. To exit now would forgo the requeue.
+            except Interrupted:  # The run has saved. A job that exits now is not queued again.
                 continue
 
 
 def _cluster() -> dict[str, Any]:
-    """Gives the keys by which the tasks of one job find each other, if it has several."""
+    """Returns the keys by which the tasks of one job find each other, if it has several."""
     job = submitit.JobEnvironment()
     if job.num_tasks == 1:
         return {}
     if job.cluster == "slurm":
         return {"runtime.coordinator": "auto"}
-    port = 61_440 + zlib.crc32(job.job_id.encode()) % 4096  # Above those that systems hand out.
+    port = 61_440 + zlib.crc32(job.job_id.encode()) % 4096  # Above the usual ephemeral ports.
     place = {"runtime.num_processes": job.num_tasks, "runtime.process_id": job.global_rank}
     return place | {"runtime.coordinator": f"127.0.0.1:{port}"}
 
@@ -70,8 +70,11 @@ def _minutes(time: object) -> int:
         raise InputError(f"--slurm: slurm_time={time} must be minutes, or as 02:00:00 or 1-12.")
     parts = [int(part) for part in found[2].split(":")]
     has_hours = found[1] or len(parts) == 3
-    hours, minutes, seconds = [*([] if has_hours else [0]), *parts, 0, 0][:3]
-    return (int(found[1] or 0) * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
+    if not has_hours:
+        parts.insert(0, 0)
+    hours, minutes, seconds = [*parts, 0, 0][:3]
+    days = int(found[1] or 0)
+    return (days * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
 
 
 def submit(

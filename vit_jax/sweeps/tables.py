@@ -17,8 +17,9 @@ _LATEX = str.maketrans(
 
 
 def cells(comparison: Comparison) -> list[list[str]]:
-    """The header, and then a row for each group."""
-    metric, rows = comparison.metric, comparison.rows
+    """Returns the header, and then a row for each group."""
+    metric = comparison.metric
+    rows = comparison.rows
     optional = ("changed code", "range", "more seeds")
 
     def signed(value: float) -> str:
@@ -26,13 +27,17 @@ def cells(comparison: Comparison) -> list[list[str]]:
 
     def line(row: dict[str, Any]) -> dict[str, str]:
         score = "" if row["mean"] is None else as_text(metric, row["mean"])
-        score += "" if row["std"] is None else f" ± {as_text(metric, row['std'])}"
+        if row["std"] is not None:
+            score += f" ± {as_text(metric, row['std'])}"
+        runs = str(row["runs"])
+        if row["diverged"]:
+            runs += f" ({row['diverged']} diverged)"
         compared = row["verdict"] != "baseline" and row["difference"] is not None
         difference = "difference" + (" (points)" if is_fraction(metric) else "")
         return {key: "-" if x is None else str(x) for key, x in row["settings"].items()} | {
             "changed code": _code(row),
             "range": _range(row),
-            "runs": f"{row['runs']}" + (f" ({n} diverged)" if (n := row["diverged"]) else ""),
+            "runs": runs,
             f"{metric.replace('_', ' ')} ± std": score,
             "TFLOP": "" if row["tflop"] is None else f"{row['tflop']:.3g}",
             difference: signed(row["difference"]) if compared else "",
@@ -71,7 +76,7 @@ def as_table(comparison: Comparison) -> str:
 
 
 def as_latex(comparison: Comparison) -> str:
-    """A `tabular` that needs no package."""
+    """Returns a `tabular` that needs no package."""
     table = cells(comparison)
     header, *lines = (" & ".join(x.translate(_LATEX) for x in row) + r" \\" for row in table)
     begin = rf"\begin{{tabular}}{{{'l' * len(table[0])}}}"
@@ -79,7 +84,7 @@ def as_latex(comparison: Comparison) -> str:
 
 
 def as_csv(comparison: Comparison) -> str:
-    """Each number has a column of its own, and is not rounded."""
+    """Returns a CSV table in which each number has a column of its own, and is not rounded."""
 
     def line(row: dict[str, Any]) -> dict[str, Any]:
         low, high = row["interval"] or (None, None)
@@ -89,10 +94,11 @@ def as_csv(comparison: Comparison) -> str:
         edges = {"at_edge": bool(row["edges"])} if "edges" in row else {}
         return found | {"more_seeds": row.get("more_seeds")} | edges
 
-    lines, text = [line(row) for row in comparison.rows], io.StringIO()
+    lines = [line(row) for row in comparison.rows]
+    text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(
         ["" if x is None else as_cell(x) for x in row]
         for row in (lines[0], *(each.values() for each in lines))
     )
-    # Without that mark, Excel does not read the file as UTF-8.
+    # Without a byte-order mark, Excel does not read the file as UTF-8.
     return ("" if text.getvalue().isascii() else "\ufeff") + text.getvalue().rstrip("\n")

@@ -57,7 +57,7 @@ def show(axes: Axes, image: np.ndarray, title: str = "", **options: Any) -> None
 
 
 def mosaic(tiles: np.ndarray, columns: int, gap: float) -> np.ndarray:
-    """[tiles, rows, columns, ...] as one image, with lines of the value `gap` between them."""
+    """Joins [tiles, rows, columns, ...] into one image, with lines of value `gap` between."""
     border = [(0, -len(tiles) % columns), (0, 1), (0, 1), *[(0, 0)] * (tiles.ndim - 3)]
     tiles = np.pad(tiles, border, constant_values=gap)
     lines = [np.concatenate(line, axis=1) for line in np.split(tiles, len(tiles) // columns)]
@@ -68,6 +68,7 @@ def mosaic(tiles: np.ndarray, columns: int, gap: float) -> np.ndarray:
 
 
 MAX_NAMED_CLASSES = 30
+MAX_CLASSES_WITH_COUNTS = 12  # With more, a cell is too small for its number.
 
 
 def _figure(width: float = 4.5, height: float = 4.5) -> tuple[Figure, Any]:
@@ -76,10 +77,12 @@ def _figure(width: float = 4.5, height: float = 4.5) -> tuple[Figure, Any]:
 
 
 def confusion_matrix(scores: dict[str, Any]) -> Figure:
-    counts, all_names = np.array(scores["confusion"]), list(scores["per_class"])
+    counts = np.array(scores["confusion"])
+    all_names = list(scores["per_class"])
     fractions = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     shown = _most_confused(counts)
-    counts, fractions = counts[np.ix_(shown, shown)], fractions[np.ix_(shown, shown)]
+    counts = counts[np.ix_(shown, shown)]
+    fractions = fractions[np.ix_(shown, shown)]
     names = [caption(all_names[number], 18) for number in shown]
 
     figure, axes = _figure(6, 5.5)
@@ -89,7 +92,9 @@ def confusion_matrix(scores: dict[str, Any]) -> Figure:
         axes.set_title(f"The {len(names)} most confused of {len(all_names):,} classes")
     axes.set_xticks(range(len(names)), names, rotation=90)
     axes.set_yticks(range(len(names)), names)
-    for (row, column), count in np.ndenumerate(counts if len(names) <= 12 else counts[:0]):
+    if len(names) > MAX_CLASSES_WITH_COUNTS:
+        return figure
+    for (row, column), count in np.ndenumerate(counts):
         colour = "white" if fractions[row, column] > 0.5 else "black"
         axes.text(column, row, count or "", ha="center", va="center", color=colour, size=8)
     return figure
@@ -104,7 +109,7 @@ def _most_confused(counts: np.ndarray) -> np.ndarray:
 
 
 def patch_filters(model: Classifier) -> Figure:
-    """The first principal components of the projection, as patches (ViT paper, figure 7)."""
+    """Draws the projection's first principal components, as patches (ViT paper, figure 7)."""
     kernel = model.weights["params/patches/kernel"]
     flat = kernel.reshape(-1, kernel.shape[-1])
     if (whitening := model.weights.get("constants/whiten/matrix")) is not None:
@@ -118,8 +123,9 @@ def patch_filters(model: Classifier) -> Figure:
 
 
 def position_similarity(model: Classifier) -> Figure:
-    """A tile for each patch: the cosine between its position and every other patch's."""
-    table, patches = model.weights["params/positions"][0], attention.patch_tokens(model)
+    """Draws a tile for each patch: the cosine between its position and every other patch's."""
+    table = model.weights["params/positions"][0]
+    patches = attention.patch_tokens(model)
     rows, columns = patches.shape
     # Tokens that joined after the positions were added have no row in the table.
     positions = table[patches.ravel()] if patches.max() < len(table) else table[-patches.size :]
@@ -132,7 +138,8 @@ def position_similarity(model: Classifier) -> Figure:
 
 
 def attention_distance(model: Classifier, pixels: np.ndarray) -> Figure:
-    maps, rows = attention.image_attention(model, pixels), model.preprocessing.size[0]
+    maps = attention.image_attention(model, pixels)
+    rows = model.preprocessing.size[0]
     each = [attention.mean_distance(seen, rows // len(seen.patches)) for seen in maps]
     distances = np.mean(each, axis=0)
     figure, axes = _figure(4.5, 3.4)
@@ -145,11 +152,13 @@ def attention_distance(model: Classifier, pixels: np.ndarray) -> Figure:
 
 def reliability(scores: dict[str, Any]) -> Figure:
     rows = scores["reliability"]
-    said, right, counts = (np.array([row[key] for row in rows]) for key in rows[0])
+    confidence, accuracy, counts = (np.array([row[key] for row in rows]) for key in rows[0])
     figure, axes = _figure(4.2, 4)
     axes.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
-    axes.plot(said, right, color="C0")
-    axes.scatter(said, right, s=10 + 200 * counts / counts.max(), color="C0", clip_on=False)
+    axes.plot(confidence, accuracy, color="C0")
+    axes.scatter(
+        confidence, accuracy, s=10 + 200 * counts / counts.max(), color="C0", clip_on=False
+    )
     axes.set(
         xlabel="the model's probability", ylabel="fraction that is right", xlim=(0, 1), ylim=(0, 1)
     )
@@ -164,10 +173,9 @@ MAX_LINES_NAMED = 8
 
 
 def against(comparison: Comparison, key: str) -> Figure:
-    """A dot for each run, and a line of means for each setting of the other keys."""
-    values = list(
-        {repr(row["settings"][key]): row["settings"][key] for row in comparison.rows}.values()
-    )
+    """Draws a dot for each run, and a line of means for each setting of the other keys."""
+    distinct = {repr(row["settings"][key]): row["settings"][key] for row in comparison.rows}
+    values = list(distinct.values())
     numeric = all(type(value) in (int, float) for value in values)
     values = sorted(values) if numeric else values
     lines: dict[str, list[dict[str, Any]]] = {}
@@ -178,7 +186,8 @@ def against(comparison: Comparison, key: str) -> Figure:
     figure = Figure(figsize=(5, 3.4), dpi=110, layout="constrained")
     axes = figure.subplots()
     for number, (name, rows) in enumerate(lines.items()):
-        shift, colour = 0.3 * (number - (len(lines) - 1) / 2) / len(lines), f"C{number}"
+        shift = 0.3 * (number - (len(lines) - 1) / 2) / len(lines)
+        colour = f"C{number}"
         placed = sorted(
             (values.index(r["settings"][key]) + shift, r["mean"], r["values"]) for r in rows
         )
@@ -210,7 +219,7 @@ def against(comparison: Comparison, key: str) -> Figure:
 
 
 def against_compute(comparison: Comparison) -> Figure:
-    """Each group's score against its TFLOP, and the frontier: those that no cheaper one beats."""
+    """Draws each group's score against its TFLOP, with a line along the `frontier`."""
     rows = {n: row for n, row in enumerate(comparison.rows, 1) if row["values"] and row["tflop"]}
     figure = Figure(figsize=(5, 3.4), dpi=110, layout="constrained")
     axes = figure.subplots()
@@ -232,7 +241,9 @@ def against_compute(comparison: Comparison) -> Figure:
 
 
 def frontier(rows: list[dict[str, Any]], maximize: bool) -> list[tuple[float, float]]:
-    sign, found = 1 if maximize else -1, list[tuple[float, float]]()
+    """Returns the TFLOP and the score of each group that no cheaper group beats."""
+    sign = 1 if maximize else -1
+    found: list[tuple[float, float]] = []
     for row in sorted(rows, key=lambda row: (row["tflop"], -sign * row["mean"])):
         if not found or sign * row["mean"] > sign * found[-1][1]:
             found.append((row["tflop"], row["mean"]))

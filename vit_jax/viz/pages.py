@@ -38,7 +38,7 @@ def small(original: AnyImage, side: int = 160) -> str:
 # An audit's findings, in words and as a page.
 
 
-MAX_SHOWN = 300  # Of each kind.
+MAX_SHOWN = 300  # The most findings of each kind on a page.
 KINDS = {
     "label": (
         "Likely wrong labels",
@@ -65,7 +65,7 @@ SCORES = {
 
 
 def sections(audit: Audit) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
-    """Gives each kind's name, its heading with the count, and its findings."""
+    """Returns each kind's name, its heading with the count, and its findings."""
     for kind, (title, _) in KINDS.items():
         found = [
             x for x in audit.findings if kind == (x["kind"] if x.get("sure", True) else "less sure")
@@ -77,7 +77,7 @@ def sections(audit: Audit) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
 
 
 def describe(finding: dict[str, Any]) -> str:
-
+    """Says in a few words what a finding is."""
     if finding["kind"] == "label":
         return f"{finding['label']}, but looks like {finding['suggestion']}"
     if finding["kind"] == "outlier":

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 
 from vit_jax.messages import is_fraction
 
-_LONE: dict[str, Any] = {"marker": "."}
+_LONE: dict[str, Any] = {"marker": "."}  # A single point has no line to show it.
 _STYLES: dict[str, dict[str, Any]] = {
     "train": {"linewidth": 1, "alpha": 0.7},
     "val": {"marker": "s", "markersize": 3, "linestyle": "--"},
@@ -27,7 +27,7 @@ def metric_names(lines: Iterable[dict[str, Any]]) -> list[str]:
 
 
 def draw_curves(runs: dict[str, list[dict[str, Any]]], by: str = "epoch") -> Figure:
-    """`runs` has the lines of each `metrics.jsonl` by name. `by` is the key for the x axis."""
+    """Draws each metric against `by`. `runs` has each run's lines of `metrics.jsonl` by name."""
     scores = metric_names(line for lines in runs.values() for line in lines)
     columns = 2 if len(scores) in (2, 4) else min(len(scores), 3)
     rows = math.ceil(len(scores) / columns)

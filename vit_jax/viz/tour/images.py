@@ -29,7 +29,7 @@ from vit_jax.viz.tour.page import (
 from vit_jax.workdir.modules import classes_in
 
 TOP_CLASSES = 5
-CHANNELS = 32  # Of each token, the page shows the first so many.
+CHANNELS = 32  # How many of a token's channels the page shows.
 
 
 def image_page(
@@ -40,7 +40,7 @@ def image_page(
     head: int | None = None,
     label: str | None = None,
 ) -> str:
-    """`images` are names and fitted pixels. The page opens at `layer`, `head` and `label`."""
+    """Returns the page for these names and fitted pixels, open at `layer`, `head` and `label`."""
     wanted = None if label is None else class_number(model, label)
     about: dict[str, Any] = {"grid": cell_grid(model), "size": model.preprocessing.size}
     about |= {"outputs": len(model.class_names), "finished": model.task.finished}
@@ -51,12 +51,14 @@ def image_page(
     except attention.NoAttention as error:
         if not model.class_names or (layer, head) != (None, None):
             raise
-        inside, about["notes"] = None, [f"{error} So this page has only its answer."]
+        inside = None
+        about["notes"] = [f"{error} So this page has only its answer."]
 
     cases = []
     names = [name for name, _ in images]
     for number, (name, pixels) in enumerate(images, start=1):
-        name += f" ({number})" if names.count(name) > 1 else ""
+        if names.count(name) > 1:
+            name += f" ({number})"
         case, by_layer = inside.of(pixels) if inside else ({}, None)
         if model.class_names:
             case |= _answer(model, pixels, by_layer, wanted)
@@ -67,17 +69,23 @@ def image_page(
 
 
 class _Inside:
+    """Records what happens inside a model with attention, for one image at a time."""
+
     def __init__(self, model: Classifier, count: int, layer: int | None, head: int | None) -> None:
-        self.model, self.variables = model, jax.device_put(model.variables)
-        self.look, noise = jax.jit(self._look), model.preprocessing.noise(1)[0]
+        self.model = model
+        self.variables = jax.device_put(model.variables)
+        self.look = jax.jit(self._look)
+        noise = model.preprocessing.noise(1)[0]
         shapes = self.look.eval_shape(self.variables, noise)
         depth, heads, tokens, _ = shapes["weights"].shape
-        chosen("head", head, heads), chosen("layer", layer, depth)
+        chosen("head", head, heads)  # Each raises if the number is out of range.
+        chosen("layer", layer, depth)
         numbers = sum(x.size for x in jax.tree.leaves(shapes["heads"])) // depth
         numbers += (heads + 1 + 2 / depth) * tokens**2 + 3 * tokens * CHANNELS
         self.budget = budget_that_fits(int(count * numbers), depth, layer)
         (seen,) = attention.image_attention(model, noise[None])
-        self.seen, module = seen, model.module
+        self.seen = seen
+        module = model.module
         own_files = own_code.files_behind(classes_in(module))
         others = iter(getattr(module, "learned", ()))
         named = {"cls_token": "class token", "distill_token": "distillation token"}
@@ -109,7 +117,8 @@ class _Inside:
         }
 
     def _look(self, variables: Any, pixels: jax.Array) -> dict[str, Any]:
-        model, images = self.model, self.model.preprocessing.normalize(pixels[None])
+        model = self.model
+        images = self.model.preprocessing.normalize(pixels[None])
         with recording_heads() as recorded:
             found = attention.traced(model, variables, images)
         weights = attention.attention_in(model, found)
@@ -132,7 +141,7 @@ class _Inside:
         before, after = found.get("placing", (stream[0],) * 2)
         widest = max(x.shape[-1] for x in stream)
         stream = [jnp.pad(x, ((0, 0), (0, 0), (0, widest - x.shape[-1]))) for x in stream]
-        # The head can read only those that have the last one's shape.
+        # The head can read only the states that have the last state's shape.
         readable = list(itertools.takewhile(lambda x: x.shape == states[-1].shape, states[::-1]))
         return {
             "weights": weights,
@@ -144,12 +153,11 @@ class _Inside:
         }
 
     def of(self, pixels: np.ndarray) -> tuple[dict[str, Any], np.ndarray]:
-        found, patches = (
-            jax.device_get(self.look(self.variables, pixels)),
-            self.seen.patches.ravel(),
-        )
+        found = jax.device_get(self.look(self.variables, pixels))
+        patches = self.seen.patches.ravel()
         rows = patches if len(found["embedded"]) > patches.max() else slice(-len(patches), None)
-        positions, stream = found["positions"][rows], found["stream"]
+        positions = found["positions"][rows]
+        stream = found["stream"]
         layers = [
             layer_of(found["weights"][n], found["heads"][n])
             | {"likeness": _likeness(stream[n + 1, patches] - stream[n + 1, patches].mean(axis=0))}
@@ -173,6 +181,8 @@ _STAGES = ("embed_patches", "add_positions", "pooled", "readout")
 
 def _file_of(method: Any) -> str:
     file = Path(inspect.unwrap(method).__code__.co_filename)
+    if file == PACKAGE / "models" / "options.py":  # Its methods only add options to the paper's.
+        file = file.with_name("vit.py")
     return file.relative_to(PACKAGE.parent).as_posix() if PACKAGE in file.parents else file.name
 
 
@@ -186,7 +196,8 @@ def _answer(
     outputs = model.outputs(pixels[None]) if by_layer is None else by_layer
     values = in_users_units(model.task, outputs)
     top = np.argsort(-values[-1], kind="stable")[:TOP_CLASSES].tolist()
-    top += [wanted] if wanted is not None and wanted not in top else []
+    if wanted is not None and wanted not in top:
+        top.append(wanted)
     found = evidence_in(model, pixels)
     numbers = {"values": values[:, top], "evidence": found.maps[top]}
     numbers |= {"whole": found.whole[top], "blank": found.blank[top]}

@@ -17,13 +17,13 @@ from scipy import special
 from vit_jax.messages import InputError, printable, say
 from vit_jax.viz.pages import render
 
-# Both are told apart by lightness and by blue against yellow, which most colour-blind eyes keep.
+# Both scales vary in lightness and from blue to yellow, which most colour-blind readers can see.
 _COLOURS = {"amount": "viridis", "signed": "PuOr_r"}
 _SCRIPTS = ("arrays", "widgets", "attention")
 
 
 def page_of(kind: str, title: str, model: Any, about: dict[str, Any], cases: list[Any]) -> str:
-    """Each case's `layers` are those of `about["budget"]`. If they are too large, one more goes."""
+    """Renders a page, and drops layers from `about["budget"]` and the cases until it fits."""
     while True:
         budget = about.get("budget")
         kept = {"layers": budget.layers, "notes": budget.notes} if budget else {}
@@ -32,7 +32,8 @@ def page_of(kind: str, title: str, model: Any, about: dict[str, Any], cases: lis
             break
         if not budget or len(budget.layers) == 1:
             raise InputError(TOO_LARGE)
-        spare = int(budget.layers[0] == about["start"]["layer"])
+        # The first layer goes, unless the page opens at it.
+        spare = 1 if budget.layers[0] == about["start"]["layer"] else 0
         for layers in (budget.layers, *(case["layers"] for case in cases)):
             del layers[spare]
     for note in (about | kept)["notes"]:
@@ -79,7 +80,8 @@ class Budget:
 
     @property
     def notes(self) -> list[str]:
-        limit, notes = f"To stay under {MEGABYTES} MB, this page", []
+        limit = f"To stay under {MEGABYTES} MB, this page"
+        notes = []
         if self.bits < EXACT:
             notes += [f"{limit} rounds its vectors and attention weights by up to {self.error}."]
         if len(self.layers) < self.depth:
@@ -93,7 +95,7 @@ class Budget:
 
 
 def budget_that_fits(numbers_in_a_layer: int, depth: int, wanted: int | None = None) -> Budget:
-    """Estimates what fits in a page. It drops digits first, and then layers but for `wanted`."""
+    """Estimates what fits in a page. Digits go first, and then layers other than `wanted`."""
 
     def room(bits: int) -> int:
         # Sign and exponent compress to about 4 bits, and base64 spends a letter on 6.
@@ -109,8 +111,11 @@ def budget_that_fits(numbers_in_a_layer: int, depth: int, wanted: int | None = N
 
 
 def rounded(array: np.ndarray, bits: int) -> np.ndarray:
-    words, spare = np.ascontiguousarray(array, "<f4").view("<u4"), EXACT - bits
-    return ((words + (1 << spare >> 1)) >> spare << spare).astype("<u4").view("<f4")
+    """Rounds float32 numbers to so many bits of mantissa."""
+    words = np.ascontiguousarray(array, "<f4").view("<u4")
+    spare = EXACT - bits
+    half = (1 << spare) // 2
+    return ((words + half) >> spare << spare).astype("<u4").view("<f4")
 
 
 def packed(array: np.ndarray, bits: int = EXACT) -> dict[str, Any]:
@@ -130,7 +135,8 @@ def packed_layer(layer: dict[str, Any], bits: int) -> dict[str, Any]:
     """
     if bits == EXACT or not layer.get("plain"):
         return all_packed(layer, bits)
-    names, true = [name for name in ("query", "key", "bias") if name in layer], layer["weights"]
+    names = [name for name in ("query", "key", "bias") if name in layer]
+    true = layer["weights"]
 
     def is_enough(more: int) -> bool:
         weights = _weights(true, {name: np.float64(rounded(layer[name], more)) for name in names})
@@ -138,7 +144,8 @@ def packed_layer(layer: dict[str, Any], bits: int) -> dict[str, Any]:
 
     enough = next(filter(is_enough, range(bits + 2, EXACT, 2)), EXACT)
     others = {name: x for name, x in layer.items() if name not in (*names, "weights")}
-    others |= {} if true.all() else {"mask": np.float32(true > 0)}
+    if not true.all():
+        others["mask"] = np.float32(true > 0)
     return all_packed(others, bits) | {name: packed(layer[name], enough) for name in names}
 
 
@@ -154,12 +161,15 @@ Recorded = dict[tuple[str, ...], dict[str, Any]]
 
 @contextlib.contextmanager
 def recording_heads() -> Iterator[Recorded]:
-    """Yields each layer's query, key and bias by its path. A subclass that changes them and then
-    calls its parent is recorded after the change."""
+    """Yields each layer's query, key and bias by its path.
+
+    A subclass that changes them and then calls its parent is recorded after the change.
+    """
     found: Recorded = {}
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        path, is_attend = context.module.path, context.method_name == "attend" and len(args) >= 3
+        path = context.module.path
+        is_attend = context.method_name == "attend" and len(args) >= 3
         if is_attend and all(getattr(x, "ndim", 0) == 4 for x in args[:2]):
             found[path] = {"query": args[0][0].swapaxes(0, 1), "key": args[1][0].swapaxes(0, 1)}
         output = method(*args, **kwargs)
@@ -172,8 +182,12 @@ def recording_heads() -> Iterator[Recorded]:
 
 
 def layer_of(weights: np.ndarray, recorded: dict[str, np.ndarray]) -> dict[str, Any]:
-    """`plain` says whether the weights, [heads, queries, keys], follow from the equation alone."""
-    query, key = recorded.get("query"), recorded.get("key")
+    """Returns what a page shows of a layer, whose weights are [heads, queries, keys].
+
+    The field `plain` says whether the weights follow from the attention equation alone.
+    """
+    query = recorded.get("query")
+    key = recorded.get("key")
     if query is None or key is None or (*query.shape[:2], key.shape[1]) != weights.shape:
         return {"weights": weights}
     is_plain = np.allclose(_weights(weights, recorded), weights, atol=1e-3)
@@ -182,6 +196,7 @@ def layer_of(weights: np.ndarray, recorded: dict[str, np.ndarray]) -> dict[str, 
 
 def _weights(like: np.ndarray, vectors: dict[str, Any]) -> np.ndarray:
     """Follows the equation, and masks the pairs that have no weight in `like`."""
-    query, key = vectors["query"], vectors["key"]
+    query = vectors["query"]
+    key = vectors["key"]
     scores = query @ key.mT * query.shape[-1] ** -0.5 + vectors.get("bias", 0)
     return special.softmax(np.where(like > 0, scores, -1e30), axis=-1)
