@@ -69,6 +69,6 @@ def identity_convolutions(params: Params) -> Params:
     for name in _named(params, "conv/kernel"):
         kernel = params[name]  # [3, 3, inputs, outputs]
         copied = min(kernel.shape[2:])
-        identity = jnp.zeros_like(kernel).at[1, 1].set(jnp.eye(*kernel.shape[2:]))
+        identity = jnp.zeros_like(kernel).at[1, 1].set(jnp.eye(kernel.shape[2], kernel.shape[3]))
         changed[name] = kernel.at[..., :copied].set(identity[..., :copied])
     return changed
