@@ -17,6 +17,10 @@ from vit_jax import load_config
 from vit_jax.tasks import Pretraining
 
 
+def unit_length(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-12)
+
+
 class Prototypes(nn.Module):
     """Gives the cosine between a projection of the features and each of `count` learned vectors."""
 
@@ -28,14 +32,13 @@ class Prototypes(nn.Module):
         x = nn.BatchNorm(use_running_average=False)(nn.Dense(128, name="hidden")(features))
         x = nn.BatchNorm(use_running_average=False)(nn.Dense(32, name="project")(nn.gelu(x)))
         table = self.param("table", nn.initializers.normal(1.0), (self.count, 32))
-        x, table = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-12) for y in (x, table))
-        return x @ table.T
+        return unit_length(x) @ unit_length(table).T
 
 
 class Dino(Pretraining):
     prototypes: int = 128
     local_crops: int = 2
-    teacher_temperature: float = 0.07  # At the end. It starts at 0.04.
+    teacher_temperature: float = 0.07  # At the end of training, rising from 0.04.
 
     def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module:
         return Prototypes(self.prototypes)

@@ -21,6 +21,5 @@ class DynamicTanh(nn.Module):
         alpha = self.param("alpha", nn.initializers.constant(self.alpha), ())
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        return jnp.broadcast_to(scale, x.shape) * jnp.tanh(alpha * x) + jnp.broadcast_to(
-            bias, x.shape
-        )
+        rows = jnp.tanh(alpha * x).reshape(-1, x.shape[-1])  # One row for each token.
+        return (scale[None] * rows + bias[None]).reshape(x.shape)

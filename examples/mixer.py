@@ -11,7 +11,7 @@ from vit_jax.models import Mlp
 
 
 class Mixer(nn.Module):
-    """It is given `num_classes`. The other fields are config keys: --config.model.depth=8."""
+    """The run sets `num_classes`. The other fields are config keys: --config.model.depth=8."""
 
     num_classes: int
     patch_size: int = 4
@@ -26,7 +26,7 @@ class Mixer(nn.Module):
         x = nn.Conv(self.width, patch, strides=patch, name="patches")(images)
         x = x.reshape(x.shape[0], -1, self.width)  # [batch, patches, width]
         for index in range(self.depth):
-            # Turned on its side, the same kind of MLP works across the patches.
+            # With the axes swapped, the same kind of MLP works across the patches.
             y = nn.LayerNorm(name=f"token_norm_{index}")(x).swapaxes(1, 2)
             y = Mlp(self.token_hidden, name=f"token_mlp_{index}")(y, train=train)
             x = x + y.swapaxes(1, 2)

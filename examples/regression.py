@@ -17,15 +17,17 @@ class Regression(Task):
     delta: float = 1.0  # A config key, loss.delta: errors past this many deviations count less.
 
     def study(self, labels: list[str]) -> None:
-        """The model learns values of about unit size. What is set here is stored with it."""
+        """Measures the labels, to scale them to unit size. These attributes are stored."""
         values = np.array([float(label) for label in labels])
-        self.names, self.mean, self.std = ["value"], values.mean(), values.std()
+        self.names = ["value"]
+        self.mean = values.mean()
+        self.std = values.std()
 
     def targets(self, labels: list[str]) -> np.ndarray:
         return np.array([[(float(label) - self.mean) / self.std] for label in labels], np.float32)
 
     def loss(self, outputs: Array, targets: Array) -> dict[str, Array]:
-        """One value for each image. Every entry is logged, and drawn in the curves."""
+        """Returns a value for each image. Every entry is logged, and drawn in the curves."""
         return {
             "loss": optax.huber_loss(outputs, targets, delta=self.delta)[:, 0],
             "mean_error": abs(outputs - targets)[:, 0] * self.std,
@@ -36,5 +38,5 @@ class Regression(Task):
         return super().scores(outputs, targets) | {"r2": explained}
 
     def finish(self, outputs: Array) -> Array:
-        """Back in the labels' own units, for `predict` and for exports."""
+        """Converts the outputs back to the labels' units, for `predict` and for exports."""
         return outputs * self.std + self.mean

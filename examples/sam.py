@@ -15,8 +15,8 @@ import optax
 def sam(
     learning_rate: optax.Schedule, weight_decay: float, mask: Any, rho: float = 0.05
 ) -> optax.GradientTransformation:
-    """`rho` is how far it climbs. Like any further argument, it is a key: optimizer.rho."""
+    """`rho` is how far a step climbs. Like any further argument, it is a key: optimizer.rho."""
     descend = optax.adamw(learning_rate, weight_decay=weight_decay, mask=mask)
     climb = optax.chain(optax.contrib.normalize(), optax.sgd(rho))
-    # In this mode it calls the step's `grad_fn`, so both gradients are of the same batch.
+    # In this mode optax calls the step's `grad_fn`, so both gradients are of the same batch.
     return optax.contrib.sam(descend, climb, opaque_mode=True)

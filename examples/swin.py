@@ -13,7 +13,7 @@ from vit_jax.models import Attention, EncoderBlock, Windows
 
 
 class WindowBlock(nn.Module):
-    """It takes and gives a map, [batch, rows, columns, width], and so the tools know its grid."""
+    """A block on maps, [batch, rows, columns, width], whose shape tells the tools its grid."""
 
     num_heads: int
     window: int
@@ -36,13 +36,14 @@ class Swin(nn.Module):
     num_classes: int
     first_patch: int = 2
     first_width: int = 32
-    stages: tuple[int, ...] = (2, 2)  # The blocks in each.
+    stages: tuple[int, ...] = (2, 2)  # The number of blocks in each stage.
     heads: int = 2
     window_side: int = 2
 
     @nn.compact
     def __call__(self, images: Array, *, train: bool) -> Array:
-        x, count = images, 0
+        x = images
+        count = 0  # Of the blocks so far.
         for stage, blocks in enumerate(self.stages):
             # Cutting pixels into patches and merging 2x2 tokens are the same operation.
             size = (2, 2) if stage else (self.first_patch, self.first_patch)
@@ -51,6 +52,7 @@ class Swin(nn.Module):
                 # Every other block's windows straddle the borders of the last one's.
                 shift = index % 2 * (self.window_side // 2)
                 block = WindowBlock(self.heads, self.window_side, shift, name=f"block_{count}")
-                x, count = block(x, train=train), count + 1
+                x = block(x, train=train)
+                count += 1
         features = nn.LayerNorm(name="norm")(x).mean(axis=(1, 2))
         return nn.Dense(self.num_classes, name="head")(features)

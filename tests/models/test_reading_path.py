@@ -78,5 +78,5 @@ print(*sys.modules)
     names = [name.rpartition(".") for name in run.stdout.decode().split()]
     files = {last for package, _, last in names if package == "vit_jax.models"}
     kernels = {last for package, _, last in names if package == "vit_jax.runtime.kernels"}
-    assert files == {"attention", "blocks", "vit", "options", "conventions", "places", "positions"}
+    assert files == {"attention", "blocks", "vit", "options", "conventions", "positions"}
     assert kernels == {"table", "cpu", "formulas", "guard", "unread"}

@@ -7,7 +7,7 @@ the same angles at a finer grain, and none that training never saw.
 import jax.numpy as jnp
 
 from vit_jax.models.options import ViT
-from vit_jax.models.places import Coords
+from vit_jax.models.positions import Coords
 
 
 class Dinov3ViT(ViT):

@@ -18,8 +18,7 @@ from jaxtyping import Array, Float
 from vit_jax import models
 from vit_jax.models.attention import Bias, Keys, Mask, MultiHeadAttention, Queries
 from vit_jax.models.blocks import Block, Tokens
-from vit_jax.models.places import Coords, grid_places
-from vit_jax.models.positions import grid_sinusoids
+from vit_jax.models.positions import Coords, grid_sinusoids
 from vit_jax.models.vit import Images, VisionTransformer, require_whole_patches
 
 if TYPE_CHECKING:
@@ -194,20 +193,9 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
         if not (self.patch_dropout or self.positions_in_attention or self.window):
             return _body_of(VisionTransformer.__call__)(self, images, train=train)
-        # With these options, `encode` must also be told where each token is.
-        x = self.embed(images, train=train)
-        grid = self.patch_grid(images.shape[1:3])
-        coords = self.token_coords(*grid)
-        if train and self.patch_dropout:
-            from vit_jax.models.patch_dropout import kept_tokens
+        from vit_jax.models.places import forward_with_coords
 
-            counts = (len(x), len(self.learned), grid[0] * grid[1], self.registers)
-            kept = kept_tokens(self.make_rng("dropout"), *counts, self.patch_dropout)
-            x = jnp.take_along_axis(x, kept[..., None], axis=1)
-            coords = coords[0, kept]
-        where: dict[str, Any] = {"coords": coords} if self.positions_in_attention else {}
-        where |= {"grid": grid} if self.window else {}
-        return self.readout(self.encode(x, train=train, **where), train=train)
+        return forward_with_coords(self, images, train=train)
 
     @nn.compact
     def embed(self, images: Images, *, train: bool) -> Tokens:
@@ -222,24 +210,15 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
     def embed_patches(self, images: Images, *, train: bool) -> Tokens:
         x = self.stem(images, train=train) if self.stem else images
         require_whole_patches(x, self.patch_size)
-        side = self.patch_size // self.patch_pool
-        if self.patch_overlap:
-            from vit_jax.models.overlap import with_margins
+        if self.patch_overlap or self.patch_pool > 1:
+            from vit_jax.models.patch_pool import embed_in_parts
 
-            x = with_margins(x, side, self.patch_overlap)
-            side += 2 * self.patch_overlap
+            return embed_in_parts(self, x)
         if self.whiten:
             from vit_jax.models.stems import WhitenPatches
 
-            x = WhitenPatches(side, name="whiten")(x)
-        if not self.patch_overlap and self.patch_pool == 1:
-            return super().embed_patches(x, train=train)
-        from vit_jax.models.patch_pool import largest_of_parts
-
-        part = (side, side)
-        x = nn.Conv(self.width, part, strides=part, padding="VALID", name="patches")(x)
-        x = largest_of_parts(x, self.patch_pool) if self.patch_pool > 1 else x
-        return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)
+            x = WhitenPatches(self.patch_size, name="whiten")(x)
+        return super().embed_patches(x, train=train)
 
     def add_class_token(self, x: Tokens) -> Float[Array, "batch more width"]:
         if self.learned == ["cls_token"]:
@@ -297,34 +276,16 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
     ) -> nn.Module:
         if self.norm_cls is not nn.LayerNorm:
             fields["norm_cls"] = self.norm_cls
-        if options := self._attention_options(index, coords, grid):
+        options = {"use_qk_norm": True, "qk_norm_cls": self.norm_cls} if self.qk_norm else {}
+        if self.window or self.positions_in_attention:
+            from vit_jax.models.places import attention_fields
+
+            options |= attention_fields(self, index, coords, grid)
+        if options:
             block: Any = self.block_cls(self.num_heads, parent=None, **fields)
             fields["attention_cls"] = functools.partial(block.attention_cls, **options)
         rate = self.drop_path * index / max(self.depth - 1, 1)
         return super().make_block(index, drop_path=rate, layer_scale=self.layer_scale, **fields)
-
-    @nn.nowrap
-    def _attention_options(
-        self, index: int, coords: Coords | None, grid: tuple[int, int] | None
-    ) -> dict[str, Any]:
-        """Returns the fields of `Attention` that this block's attention needs set."""
-        options: dict[str, Any] = {}
-        if self.qk_norm:
-            options |= {"use_qk_norm": True, "qk_norm_cls": self.norm_cls}
-        if self.window and (self.depth - 1 - index) % self.global_every:
-            if grid is None or self.patch_dropout:
-                raise ValueError(
-                    "With windows, encode needs every patch, and grid=(rows, columns)."
-                )
-            options["windows"] = models.Windows(self.window, grid, len(self.learned))
-        if self.positions_in_attention:
-            if coords is None:  # The caller may have left out any of the patches.
-                raise ValueError(
-                    f"With positions={self.positions!r}, encode needs to know where its tokens "
-                    "are. Give it coords=vit.token_coords(rows, columns)[:, kept_tokens]."
-                )
-            options["rope_coords" if self.positions == "rope" else "relative_coords"] = coords
-        return options
 
     @nn.nowrap
     def make_norm(self, name: str) -> nn.Module:
@@ -355,6 +316,8 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
 
     def token_coords(self, rows: int, columns: int) -> Coords:
         """Returns the row and column of each token that `embed` gives for this grid of patches."""
+        from vit_jax.models.places import grid_places
+
         return grid_places(rows, columns, len(self.learned), self.registers)
 
 

@@ -1,7 +1,10 @@
 """Sinusoidal positions (Vaswani et al. 2017, section 3.5), along a line and over a grid."""
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float, Real
+
+# Each token's row and column, counted in patches. A token that is no patch is at (-1, -1).
+Coords = Real[Array, "#batch tokens 2"]
 
 
 def sinusoids(length: int, width: int, base: float = 10_000.0) -> Float[np.ndarray, "length width"]:

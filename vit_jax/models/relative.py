@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vit_jax.models.places import Coords
+from vit_jax.models.positions import Coords
 
 REACH = 7  # Offsets past this many patches share an entry, so the table fits any image size.
 SIDE = 2 * REACH + 1

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from vit_jax.models.places import Coords
+from vit_jax.models.positions import Coords
 
 Heads = Float[Array, "batch tokens heads head_dim"]
 BASE = 100.0  # The slowest pair turns about this many times more slowly than the fastest.
