@@ -275,3 +275,11 @@ def test_labels_follow_the_models_class_names(cli, trained, tmp_path):
     status, _, err = cli("evaluate", trained, f"--data={tmp_path}")
     assert status == 2
     assert "not trained on:\n  pink" in err
+
+
+def test_search_passes_over_an_unreadable_image_when_asked(cli, trained, tmp_path):
+    folder = write_colours(tmp_path / "data", 1)
+    (folder / "red/broken.png").write_text("no image")
+    command = ("search", trained, folder, f"--like={folder}/red/0.png")
+    assert cli(*command)[0] == 2
+    assert cli(*command, "--skip-unreadable")[0] == 0

@@ -157,9 +157,14 @@ def run_embed(arguments: argparse.Namespace) -> int:
 
 def run_search(arguments: argparse.Namespace) -> None:
     model = named_classifier(arguments, "search")
-    like = arguments.like
-    text = arguments.text
-    top_k = arguments.top_k
-    for found in search(model, arguments.folder, like=like, text=text, top_k=top_k):
+    matches = search(
+        model,
+        arguments.folder,
+        like=arguments.like,
+        text=arguments.text,
+        top_k=arguments.top_k,
+        skip_unreadable=arguments.skip_unreadable,
+    )
+    for found in matches:
         line = f"{found['score']:6.3f}  {printable(found['path'])}"
         print(json.dumps(found) if arguments.json else line)
