@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 
 import vit_jax
 from benchmarks import harness
-from vit_jax.data.sources.folder import find_images
+from vit_jax.datasets.sources.folder import find_images
 
 BUDGETS = (100, 200, 400)
 

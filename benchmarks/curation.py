@@ -11,7 +11,7 @@ from sklearn.metrics import roc_auc_score
 import vit_jax
 from benchmarks import harness
 from vit_jax.data.sampling import sample
-from vit_jax.data.sources import open_source
+from vit_jax.datasets.sources import open_source
 
 
 def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:

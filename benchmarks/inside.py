@@ -14,7 +14,7 @@ from scipy.special import softmax
 import vit_jax
 from benchmarks import harness
 from vit_jax.inference.evidence import evidence_in
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 from vit_jax.viz.attention import image_attention, mean_distance, patch_tokens, traced
 from vit_jax.viz.figures import show
 

@@ -26,7 +26,7 @@ def take_turns(config: str) -> None:
     from benchmarks.steps import Run
     from vit_jax import load_config
     from vit_jax.runtime.startup import keep_freed_memory
-    from vit_jax.training.train import prepare
+    from vit_jax.training.build import prepare
 
     experiment = prepare(load_config(config, {"data.source": "digits", "data.train_limit": 1280}))
     keep_freed_memory()

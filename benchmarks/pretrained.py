@@ -14,7 +14,7 @@ import vit_jax
 from benchmarks import harness
 from vit_jax.data.decoding import read_image
 from vit_jax.data.neighbours import unit
-from vit_jax.data.sources.folder import find_images
+from vit_jax.datasets.sources.folder import find_images
 from vit_jax.export import export
 
 VIT_B = "google/vit-base-patch16-224"

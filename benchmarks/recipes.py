@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 from benchmarks import harness
 from vit_jax import load_config
 from vit_jax.config import resolve
-from vit_jax.config.builders import build_image_model
+from vit_jax.config.architecture import build_image_model
 from vit_jax.config.combinations import scratch_image_size
-from vit_jax.training import flops
+from vit_jax.runtime import flops
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES = 10  # In CIFAR-10.

@@ -27,7 +27,7 @@ from vit_jax.inference.image_runner import forward_of
 from vit_jax.runtime.kernels import blockwise
 from vit_jax.runtime.placement import Placement, Runtime
 from vit_jax.runtime.startup import keep_freed_memory
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 DINO = f"hf:{pretrained.DINO}"
 

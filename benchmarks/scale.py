@@ -1,6 +1,7 @@
 """Training at ImageNet's size: the start, loading, collectives and checkpoints."""
 
 import argparse
+import contextlib
 import io
 import itertools
 import json
@@ -76,7 +77,7 @@ def million() -> None:
     writers = {"parquet": write_parquet, "tar": write_tar}
     os.environ["ANNOTATED_VIT_CACHE"] = str(args.folder / "cache")
     if args.write:
-        from vit_jax.data.sources import open_source
+        from vit_jax.datasets.sources import open_source
 
         names = [f"class {n}" for n in range(1000)]
         for split, count, seed in (("train", 1_280_000, 0), ("validation", 50_000, 1)):
@@ -140,7 +141,7 @@ def loading() -> None:
     """
     from benchmarks.waiting import print_ratios
     from vit_jax.data.threads import cores
-    from vit_jax.training.train import prepare
+    from vit_jax.training.build import prepare
 
     parser = harness.parser_with_peer(loading.__doc__)
     parser.add_argument("images", type=Path)
@@ -155,7 +156,7 @@ def loading() -> None:
         experiment = prepare(load_config("imagenet_vit_s16", keys | {"data.source": source}))
 
         def ours() -> float:
-            from vit_jax.data.blocks import CACHE
+            from vit_jax.datasets.blocks import CACHE
 
             CACHE.__init__()  # Each round reads the row groups again.
             started = time.perf_counter()
@@ -177,7 +178,7 @@ def collectives() -> None:
 
     python -m benchmarks.scale collectives
     """
-    from vit_jax.training.train import prepare
+    from vit_jax.training.build import prepare
 
     keys = {"data.source": "digits", "model.size": "B", "model.depth": 4, "data.image_size": 224}
     keys |= {"runtime.devices": 8, "runtime.shard_parameters": True, "runtime.micro_batch": 4096}
@@ -201,22 +202,24 @@ def checkpoint() -> None:
     """
     from benchmarks.waiting import print_ratios, seconds
     from vit_jax.runtime.startup import keep_freed_memory
-    from vit_jax.training.run import Run
-    from vit_jax.training.train import prepare
+    from vit_jax.training import run
+    from vit_jax.training.build import prepare
+    from vit_jax.training.saving import saving
 
     keys = {"data.source": "digits", "data.train_limit": 64, "data.eval_limit": 8}
     keys |= QUIET | {"model.size": "S", "data.image_size": 224}
     experiment = prepare(load_config("mini_vit", keys))
     keep_freed_memory()
-    with tempfile.TemporaryDirectory() as folder, (run := Run(Path(folder))).claimed(experiment):
-        run.restore()
-        run.begin()
-        state = experiment.initial_state(None)
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        request = run.Request(Path(folder))
+        stack.enter_context(run.claimed(experiment, request))
+        saver = stack.enter_context(saving(experiment, run.begin(experiment, request, {})))
+        state = experiment.first_state()
+        steps = itertools.count(1)
 
         def wait(for_all: bool) -> float:
-            run.saver.poll(wait=True)
-            run.progress.step += 1
-            return seconds(lambda: run.save(state, wait=for_all))
+            saver.poll(wait=True)
+            return seconds(lambda: saver.save(state, {"step": next(steps)}, [], wait=for_all))
 
         rounds = [{"in the background": wait(False), "whole": wait(True)} for _ in range(6)][1:]
     print(f"{harness.machine()}: {statistics.median(x['whole'] for x in rounds):.2f} s whole\n")

@@ -11,11 +11,11 @@ import numpy as np
 from benchmarks import harness
 from vit_jax import load_config
 from vit_jax.runtime import startup
+from vit_jax.runtime.flops import product_flops
 from vit_jax.runtime.kernels.table import KERNELS
-from vit_jax.training.experiment import Experiment
-from vit_jax.training.flops import product_flops
-from vit_jax.training.step import Loss
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
+from vit_jax.training.objective import MicroBatch, Objective, StepOptions
+from vit_jax.training.prepared import PreparedExperiment
 
 PLAIN = {
     "data.source": "digits",
@@ -41,7 +41,7 @@ ROWS: list[tuple[str, dict[str, Any], tuple[str, ...]]] = [
 class Run:
     """A compiled step, with its state and one resident batch."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: PreparedExperiment) -> None:
         self.experiment = experiment
         self.state = experiment.step.initial_state()
         self.batch = next(experiment.batches(range(1)))
@@ -85,20 +85,16 @@ def compare(rounds: int = 9) -> list[float]:
     return flops
 
 
-def flops_per_image(experiment: Experiment) -> float:
+def flops_per_image(experiment: PreparedExperiment) -> float:
     """A backward pass costs twice a forward pass."""
     step = experiment.step
     batch = experiment.loader.sample(np.arange(2))
     batch["images"] = experiment.data.preprocessing.normalize(batch["pixels"])
 
     def forward(state: Any) -> Any:
-        loss = Loss(
-            experiment.model.module,
-            experiment.task,
-            state,
-            skip_unread=step.placement.layers.skip_unread,
-        )
-        return loss.forward(state.params, {}, batch, jax.random.key(0))
+        options = StepOptions(skip_unread=step.placement.layers.skip_unread)
+        objective = Objective(experiment.model.module, experiment.task, state, options)
+        return objective.forward(state.params, MicroBatch(batch, jax.random.key(0), {})).values
 
     with step.placement.layers.applied():
         return 3 * product_flops(jax.make_jaxpr(forward)(step.shapes)) / 2

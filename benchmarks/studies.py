@@ -13,7 +13,7 @@ from benchmarks import harness, recipes
 from vit_jax import load_config
 from vit_jax.config import default_config
 from vit_jax.models import Attention
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 
 def no_attention(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:

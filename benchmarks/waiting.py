@@ -20,7 +20,7 @@ from benchmarks import harness, pretrained
 from vit_jax.config.keys import PRECISIONS
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.sources.folder import find_images
+from vit_jax.datasets.sources.folder import find_images
 from vit_jax.export import export
 
 

@@ -14,8 +14,8 @@ def get_config() -> ConfigDict:
     config.transfer.freeze_blocks = 9  # Of 12. Frozen blocks need no backward pass.
     config.transfer.layer_decay = 0.2  # The last block gets 0.2 of the head's learning rate.
     config.data.source = "tfds:cifar10"
-    config.data.image_size = 196
-    config.data.resize = "crop"
+    config.transfer.image_size = 196
+    config.transfer.resize = "crop"
 
     config.augment.crop_padding = 12
     config.train.epochs = 3

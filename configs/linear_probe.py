@@ -13,8 +13,8 @@ def get_config() -> ConfigDict:
     config.init_from = "hf:facebook/dinov2-small"
     config.transfer.method = "linear_probe"
     config.data.source = "tfds:cifar10"
-    config.data.image_size = 196  # The time goes with its square. Any multiple of 14 works.
-    config.data.resize = "crop"
+    config.transfer.image_size = 196  # The time goes with its square. Any multiple of 14 works.
+    config.transfer.resize = "crop"
 
     config.augment.crop_padding = 0
     config.augment.flip = "none"

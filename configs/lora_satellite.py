@@ -15,7 +15,7 @@ def get_config() -> ConfigDict:
     config.model.depth = 6
     config.transfer.drop = "block_[6-9],block_1[01]"
     config.model.drop_path = 0.1
-    config.data.image_size = 112
+    config.transfer.image_size = 112
 
     config.augment.flip = "dihedral"
     config.augment.fill = "mirror_grey"

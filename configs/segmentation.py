@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = default_config("segmentation")
     config.init_from = "hf:facebook/dinov2-small"
     config.transfer.method = "linear_probe"  # Each image's patch features are computed once.
-    config.data.image_size = 518  # The area. The shape follows that of the training images.
+    config.transfer.image_size = 518  # The area. The shape follows that of the training images.
 
     config.augment.crop_padding = 0
     config.augment.flip = "none"

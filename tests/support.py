@@ -121,7 +121,7 @@ def ctrl_c_at(step):
 def splits_of(config, *needs, **more):
     """Which examples a config trains on, and which it holds out."""
     from vit_jax.config import typed
-    from vit_jax.data.splitting import DataOptions, Needs, split_images
+    from vit_jax.datasets.splitting import DataOptions, Needs, split_images
 
     return split_images(typed(DataOptions, config.data), Needs(*needs, **more))
 
@@ -135,3 +135,27 @@ def scene(seed, side=64):
 def save(image, file, **options):
     file.parent.mkdir(parents=True, exist_ok=True)
     image.save(file, **options)
+
+
+def name_a_source(monkeypatch, splits):
+    """Registers these splits as the source `mine`."""
+    from vit_jax import registry
+    from vit_jax.data.sources import digits
+
+    monkeypatch.setattr(digits, "open_mine", lambda *_: splits, raising=False)
+    monkeypatch.setitem(registry.PACKAGED_SOURCES, "mine", "data.sources.digits:open_mine")
+
+
+def loss_of(module, task, state, batch, key):
+    """The summed loss of one micro-batch, with its count."""
+    from vit_jax.training.objective import MicroBatch, Objective, StepOptions
+    from vit_jax.training.step import total_loss
+
+    objective = Objective(module, task, state, StepOptions())
+    return total_loss(objective, state.params, MicroBatch(batch, key, {}))[1].metrics["loss"]
+
+
+def flops_of(experiment, steps, planned):
+    from vit_jax.training.flops import flop_counter
+
+    return flop_counter(experiment, experiment.step.initial_state)(steps, planned)

@@ -11,8 +11,8 @@ from vit_jax.data import image_split as splits
 from vit_jax.data import scan
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.sources.folder import open_folder
-from vit_jax.data.splitting import content_hashes
+from vit_jax.data.summaries import content_hashes
+from vit_jax.datasets.sources.folder import open_folder
 
 
 @pytest.fixture(autouse=True)

@@ -49,7 +49,7 @@ def test_the_functions():
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == (
-        "model module code allow_changed_code precision batch_size image_size"
+        "model module code allow_changed_code precision batch_size image_size bit_depth"
     )
     assert arguments(vit_jax.load_config) == "name overrides"
     assert arguments(vit_jax.train) == "config workdir data module code allow_changed_code extend"
@@ -80,7 +80,7 @@ def test_the_functions():
             {
                 "translate": "text beam",
                 "search": "encoded beam use_cache",
-                "evaluate": "source split beam",
+                "evaluate": "source split beam same_subjects",
             },
         ),
     ],

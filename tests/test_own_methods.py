@@ -27,9 +27,9 @@ from tests.test_own_parts import SGD, own
 from vit_jax.config import resolve
 from vit_jax.messages import InputError
 from vit_jax.tasks import Classification
+from vit_jax.training.build import prepare
 from vit_jax.training.optimizer import schedule
 from vit_jax.training.step import TrainState, train_step
-from vit_jax.training.train import prepare
 
 SAM, DINO = (ROOT / "examples" / f"{name}.py" for name in ("sam", "dino"))
 LAYOUT = {"runtime.devices": 4, "runtime.micro_batch": 2}  # Neither divides the batches of 10.
@@ -60,7 +60,7 @@ def test_an_augmentation_changes_each_training_image(colours, tmp_path):
         tiny_config(colours, SGD | {"augment.function": f"{file}:dim", "augment.most": 0.1})
     )
     batch = run.loader.sample(np.arange(6))
-    ratios = jax.jit(run.model.views)(jax.random.key(0), batch)["pixels"] / batch["pixels"]
+    ratios = jax.jit(run.augment)(jax.random.key(0), batch)["pixels"] / batch["pixels"]
     assert_close(ratios.min((1, 2, 3)), ratios.max((1, 2, 3)))
     assert len(set(np.round(ratios[:, 0, 0, 0].tolist(), 5))) == 6
     assert 0.9 <= ratios.min() < ratios.max() <= 1
@@ -213,7 +213,7 @@ def test_dino_gives_one_result_in_any_layout_and_has_a_report(cli, colours, tmp_
     assert cli("report", tmp_path / "one", f"--code={DINO}", f"--out={tmp_path}/a.html")[0] == 0
     assert "Crop 4" in (tmp_path / "a.html").read_text()
     run = prepare(tiny_config(colours, keys))
-    views = jax.eval_shape(run.model.views, jax.random.key(0), run.loader.sample(np.arange(2)))
+    views = jax.eval_shape(run.augment, jax.random.key(0), run.loader.sample(np.arange(2)))
     assert [views[f"{n}_images"].shape[1] for n in range(4)] == [8, 8, 6, 6]
     with pytest.raises(InputError, match="positions that fit any size"):
         prepare(tiny_config(colours, keys | {"model.positions": "learned"}))

@@ -8,7 +8,7 @@ from flax.traverse_util import flatten_dict
 import vit_jax
 from examples.dynamic_tanh import DynamicTanh
 from tests.support import ROOT, assert_close, assert_equal, ctrl_c_at, random_variables, tiny_config
-from vit_jax.config.builders import build_image_model
+from vit_jax.config.architecture import build_image_model
 from vit_jax.models import ViT
 from vit_jax.workdir.module_checks import variable_shapes
 

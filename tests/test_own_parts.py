@@ -16,7 +16,7 @@ from tests.support import ROOT, TINY, assert_close, ctrl_c_at, logged, tiny_conf
 from vit_jax.config.keys import flatten
 from vit_jax.messages import InputError
 from vit_jax.tasks import Classification
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 from vit_jax.workdir.metadata import Metadata
 from vit_jax.workdir.modules import attributes_of, stored_task
 

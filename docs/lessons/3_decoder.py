@@ -244,7 +244,7 @@ plt.show()
 # %% [markdown]
 # ## It is the library's model
 #
-# Our layers have the names of those in [`transformer.py`](../../vit_jax/models/transformer.py), so our
+# Our layers have the names of those in [`transformer.py`](../../vit_jax/translation/transformer.py), so our
 # parameters fit it, and give the same logits.
 
 # %%
@@ -254,7 +254,7 @@ same(jax.jit(lambda: theirs.apply(params, *inputs, train=False))(), logits, tole
 
 # %% [markdown]
 # Our loop computed every earlier token again at each step. Under a causal mask they cannot change,
-# so [`decoding.py`](../../vit_jax/models/decoding.py) keeps their keys and values, and computes
+# so [`decoding.py`](../../vit_jax/translation/decoding.py) keeps their keys and values, and computes
 # only the newest. It also follows several candidates at once, which is **beam search**.
 # [Translation](../translation.md) trains this model on real sentences.
 #

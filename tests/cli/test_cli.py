@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from tests.support import ROOT, tiny_config, tiny_flags, write_colours
 from vit_jax.config import packaged_configs
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 
 @pytest.fixture
@@ -180,7 +180,7 @@ def test_a_table_with_an_impossible_file_name_is_refused(cli, trained, tmp_path)
 def test_a_tuning_run_scores_the_test_split_only_when_asked(cli, colours, workdir):
     tuning = tiny_config(colours, {"data.score_test": False, "data.eval_limit": 9})
     prepare(tuning).metadata.write(workdir)
-    prepare(tuning).seen.write(workdir)
+    prepare(tuning).data.seen().write(workdir)
     (workdir / "splits.json.gz").unlink()
     assert json.loads(cli("evaluate", workdir, "--json")[1])["split"] == "val"
     scores = json.loads(cli("evaluate", workdir, "--split=test", "--json")[1])

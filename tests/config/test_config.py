@@ -9,7 +9,7 @@ from vit_jax.config import default_config, load_config, packaged_configs, resolv
 from vit_jax.config.combinations import check_combinations
 from vit_jax.config.keys import flatten, keys_of
 from vit_jax.messages import InputError
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 KEYS = keys_of("classification")
 

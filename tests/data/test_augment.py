@@ -85,14 +85,13 @@ def test_crop_and_flip_give_every_window_and_nothing_else():
 
 
 @pytest.mark.parametrize(("columns", "turns"), [(8, (0, 1, 2, 3)), (5, (0, 2))])
-def test_dihedral_flips_give_every_symmetry_and_move_the_mask_too(columns, turns):
+def test_dihedral_flips_give_every_symmetry(columns, turns):
     pixels = photo(8)[:, :columns]
     expected = {np.rot90(x, n).tobytes() for x in (pixels, pixels[:, ::-1]) for n in turns}
-    augment = jax.jit(dataclasses.replace(OFF, flip="dihedral", moves_targets=True).__call__)
+    augment = jax.jit(dataclasses.replace(OFF, flip="dihedral").__call__)
     batch, keys = np.stack([pixels] * 200), jax.random.split(jax.random.key(0), 200)
-    images, masks = jax.device_get(augment(keys, batch, np.int32(batch[..., 0]), np.zeros(200)))
+    images, _ = jax.device_get(augment(keys, batch, np.zeros(200), np.zeros(200)))
     assert {image.astype(np.uint8).tobytes() for image in images} == expected
-    assert (masks == images[..., 0]).all()
 
 
 def test_flips_alternate_by_visit():

@@ -11,7 +11,7 @@ import vit_jax
 from tests.support import assert_close, assert_equal, last_state, save, tiny_config
 from vit_jax import InputError
 from vit_jax.pretrained.checkpoint import with_channels
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 NO_NOISE = {"augment.crop_padding": 0, "train.epochs": 8}
 

@@ -10,10 +10,11 @@ from scipy import stats
 
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, last_state, save, scene, tiny_config
+from vit_jax.data.cropping_loader import CroppingLoader
 from vit_jax.data.crops import RandomCrop
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 CROPS = {"augment.crop_area": 0.05, "augment.crop_padding": 0}
 
@@ -32,7 +33,7 @@ def wide(tmp_path_factory):
 
 def views_of(experiment, steps):
     loader, indices = experiment.loader, experiment.step.indices
-    views = jax.jit(experiment.model.views)
+    views = jax.jit(experiment.augment)
     return [views(jax.random.key(n), loader.batch(n, indices)) for n in steps]
 
 
@@ -65,7 +66,7 @@ def test_a_run_resumes_with_the_kind_of_crops_that_it_began_with(wide, tmp_path)
     vit_jax.train(config, tmp_path / "straight")
     with ctrl_c_at(3):
         vit_jax.train(config, tmp_path / "run")
-    assert prepare(config, workdir=tmp_path / "run").loader.cropping
+    assert isinstance(prepare(config, workdir=tmp_path / "run").loader, CroppingLoader)
     vit_jax.train(config, tmp_path / "run")
     assert_equal(last_state(tmp_path / "run"), last_state(tmp_path / "straight"))
 

@@ -12,8 +12,8 @@ from PIL import Image, ImageCms, PngImagePlugin
 from vit_jax.data.decoding import DecodeOptions, decoded, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.sources.folder import find_images
 from vit_jax.data.summaries import bit_depth_of
+from vit_jax.datasets.sources.folder import find_images
 from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError, UnreadableImage
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import vit_jax
 from tests.support import splits_of, tiny_config, write_colours
-from vit_jax.data.sources import open_source
+from vit_jax.datasets.sources import open_source
 from vit_jax.messages import InputError
 
 

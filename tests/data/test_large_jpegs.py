@@ -7,10 +7,11 @@ from PIL import Image
 
 import vit_jax
 from tests.support import ctrl_c_at, tiny_config
-from vit_jax.data.decoding import DecodeOptions, UnreadableImage, image_hash, read_image
+from vit_jax.data.decoding import DecodeOptions, image_hash, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.threads import on_all_cores
+from vit_jax.messages import UnreadableImage
 
 FIT = Preprocessing((64, 64), crop_fraction=0.875)
 WANTED = DecodeOptions(**FIT.reading)

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.augment import enlarged, random_part
+from vit_jax.data.strong_augment import enlarged, random_part
 
 
 def test_a_part_is_enlarged_as_pillow_does_it():

@@ -15,7 +15,7 @@ from tests.support import assert_equal, tiny_config
 from vit_jax.data.sources import tfds_download
 from vit_jax.data.sources.tfds import open_tfds
 from vit_jax.messages import InputError
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 PIXELS = np.random.default_rng(0).integers(256, size=(60, 32, 32, 3), dtype=np.uint8)
 LABELS = np.arange(60, dtype=np.uint8) % 10

@@ -7,13 +7,13 @@ import pytest
 import tifffile
 from PIL import Image
 
-from vit_jax.data.channels import channels_of
-from vit_jax.data.copies import copy_links
 from vit_jax.data.decoding import DecodeOptions, image_hash, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import read_splits
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.tiff import missing_pixels
+from vit_jax.datasets.channels import channels_of
+from vit_jax.datasets.copies import copy_links
 from vit_jax.messages import UnreadableImage
 
 STRIP = 14  # So many columns are missing.

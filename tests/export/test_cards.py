@@ -20,6 +20,7 @@ from PIL import Image
 
 import vit_jax
 from tests.support import ROOT, assert_close, random_variables, tiny_config
+from vit_jax import registry
 from vit_jax.config.keys import default_config, flatten
 from vit_jax.data.neighbours import unit
 from vit_jax.export import export
@@ -27,7 +28,6 @@ from vit_jax.inference import Classifier
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.messages import InputError
 from vit_jax.models import ConvStem, Mlp, ModernViT, ResNet, ViT, blocks
-from vit_jax.tasks import IMAGE_TASKS
 from vit_jax.tasks.regression import Values
 from vit_jax.workdir import code
 from vit_jax.workdir import modules as specs
@@ -45,7 +45,7 @@ EXPRESSIBLE = {
 def classifier(module, task="classification", **preprocessing):
     preprocessing = {"size": [16, 16], "mean": [0.4, 0.5, 0.6], "std": [0.2] * 3} | preprocessing
     variables = random_variables(module, np.zeros((1, *preprocessing["size"], 3), "f"), train=False)
-    kind = IMAGE_TASKS.get(task, Values)
+    kind = registry.find(registry.TASKS[task]) if task in registry.TASKS else Values
     metadata = Metadata(task, specs.to_spec(module), preprocessing, NAMES)
     return Classifier(module, flatten_dict(variables, sep="/"), metadata, kind(names=NAMES))
 

@@ -11,7 +11,7 @@ from sklearn.calibration import calibration_curve
 import vit_jax
 from tests.support import assert_close
 from vit_jax.inference.familiarity import Familiarity
-from vit_jax.tasks.classification import accuracy_interval, calibration
+from vit_jax.tasks.mistakes import accuracy_interval, calibration
 
 
 def test_the_interval_is_wilsons():

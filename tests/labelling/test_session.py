@@ -12,13 +12,13 @@ import pytest
 
 import vit_jax
 from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
-from tests.tasks.test_transfer import config
-from vit_jax.data.sources import open_source
-from vit_jax.data.sources.options import TableOptions
+from tests.transfer.test_transfer import config
+from vit_jax.datasets.sources import open_source
+from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.labelling.sheet import Row, Sheet
 from vit_jax.messages import InputError, RunError
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 
 @pytest.fixture(scope="module")

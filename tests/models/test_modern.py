@@ -10,15 +10,14 @@ import pytest
 from flax.traverse_util import flatten_dict
 from scipy import special
 
-from tests.support import assert_close, random_variables, tiny_config
+from tests.support import assert_close, flops_of, random_variables, tiny_config
 from vit_jax.inference import Classifier, loader
 from vit_jax.messages import InputError
 from vit_jax.models import Attention, EncoderBlock, ModernViT, ViT
 from vit_jax.models import attention as attention_file
 from vit_jax.models.patch_dropout import kept_tokens
 from vit_jax.models.swiglu import SwiGlu
-from vit_jax.training.flops import training_flops
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 from vit_jax.viz import attention
 from vit_jax.workdir.metadata import Metadata
 from vit_jax.workdir.modules import spec_of
@@ -236,11 +235,11 @@ def test_a_growing_resolution_trains_on_small_images_first_and_costs_less(colour
         return prepare(tiny_config(colours, keys))
 
     def flops(run, steps):
-        return training_flops(run, run.step.shapes, steps, run.total_steps)
+        return flops_of(run, steps, run.total_steps)
 
     def size_at(step):
         batch = next(growing.batches(range(step, step + 1)))
-        return jax.eval_shape(growing.model.views, jax.random.key(0), batch)["pixels"].shape[1:3]
+        return jax.eval_shape(growing.augment, jax.random.key(0), batch)["pixels"].shape[1:3]
 
     growing, small, full = run(4, 8), run(4), run()
     half = growing.loader.sampler.steps_per_epoch

@@ -11,7 +11,7 @@ from scipy import special
 
 import vit_jax
 from vit_jax.data.image_split import read_splits
-from vit_jax.data.sources import open_source
+from vit_jax.datasets.sources import open_source
 from vit_jax.messages import InputError
 
 PIXELS = np.zeros((8, 8, 3), np.uint8)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.data.test_shards import items_of, write_parquet
+from tests.datasets.test_shards import items_of, write_parquet
 from tests.support import MAIN, assert_close, ctrl_c_at, last_state, logged, tiny_config, tiny_flags
 from vit_jax.runtime import collectives
 from vit_jax.workdir.checkpoints import Checkpoints

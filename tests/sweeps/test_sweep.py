@@ -13,7 +13,7 @@ from tests.support import assert_equal, ctrl_c_at, last_state, tiny_config, tiny
 from vit_jax.inference.loader import LoadOptions
 from vit_jax.sweeps.sweep import plan_trials, record_values
 from vit_jax.training.compiled import CompiledStep
-from vit_jax.training.experiment import Experiment
+from vit_jax.training.prepared import PreparedExperiment
 from vit_jax.workdir.runs import read_metrics
 
 SHORT = {"train.epochs": 2, "train.checkpoint_every": 500}
@@ -205,8 +205,8 @@ def test_a_sigterm_in_a_trials_last_evaluation_stops_the_sweep(cli, colours, tmp
             signal.raise_signal(signal.SIGTERM)
         return real(experiment, state, last=last)
 
-    real = Experiment.evaluate_state
-    with mock.patch.object(Experiment, "evaluate_state", evaluate):
+    real = PreparedExperiment.evaluate
+    with mock.patch.object(PreparedExperiment, "evaluate", evaluate):
         assert cli(*command(colours, tmp_path, "--seeds=2"))[0] == 128 + signal.SIGTERM
     assert [folder.name for folder in tmp_path.glob("*/")] == ["seed=0"]
     status, out, _ = cli(*command(colours, tmp_path, "--seeds=2", "--json"))

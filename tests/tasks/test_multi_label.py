@@ -9,7 +9,7 @@ from sklearn import metrics
 import vit_jax
 from tests.support import assert_close, splits_of, tiny_config
 from vit_jax.data.examples import Examples
-from vit_jax.data.sources import open_source
+from vit_jax.datasets.sources import open_source
 from vit_jax.messages import InputError
 from vit_jax.tasks.multi_label import MultiLabel
 

@@ -5,7 +5,7 @@ import pytest
 
 import vit_jax
 from vit_jax.config import default_config
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 RECIPES = ["mini_vit", "mini_vit_tuned", "sprint", "hybrid", "resnet", "distill", "deit"]
 RECIPES += ["modern_vit", "modern_hybrid", "speedrun"]

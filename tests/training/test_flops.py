@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.support import tiny_config
-from vit_jax.training import flops
-from vit_jax.training.train import prepare
+from tests.support import flops_of, tiny_config
+from vit_jax.runtime import flops
+from vit_jax.runtime.measured_flops import measured_flops
+from vit_jax.training.build import prepare
 
 X, W = np.ones((4, 8), "f"), np.ones((8, 8), "f")
 ONE = 2 * 4 * 8 * 8
@@ -41,7 +42,7 @@ def every_other(x, w):
 def test_a_gradient_costs_what_it_needs(function, products):
     traced = flops.needed(jax.make_jaxpr(jax.value_and_grad(lambda w: function(w).sum()))(W))
     dynamic = flops.depends_on_values(traced)
-    count = flops.measured_flops(traced, [W])[1] if dynamic else flops.product_flops(traced)
+    count = measured_flops(traced, [W])[1] if dynamic else flops.product_flops(traced)
     assert count == products * ONE
 
 
@@ -57,7 +58,7 @@ def test_the_gradients_of_a_strided_convolution_cost_a_forward_pass_each():
 def per_image(config):
     run = prepare(config)
     steps = run.loader.sampler.steps_per_epoch
-    return flops.training_flops(run, run.step.initial_state(), steps, steps) / 30 / 2
+    return flops_of(run, steps, steps) / 30 / 2
 
 
 PATCHES, BLOCK, HEAD = 4 * 48 * 16, 5 * 12 * 16 * 16 + 2 * 5 * 5 * 16, 16 * 3

@@ -8,10 +8,10 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import vit_jax
 from tests.support import assert_close, scene
-from vit_jax.config.builders import build_image_model
+from vit_jax.config.architecture import build_image_model
 from vit_jax.data.randaugment import original_operations
+from vit_jax.training.build import prepare
 from vit_jax.training.optimizer import build_optimizer
-from vit_jax.training.train import prepare
 
 STEPS_PER_EPOCH = 1239  # Of 99% of 1,281,167 images, in batches of 1,024.
 

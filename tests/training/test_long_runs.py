@@ -8,7 +8,7 @@ import pytest
 import vit_jax
 from tests.support import assert_equal, ctrl_c_at, logged, tiny_config, tiny_flags
 from vit_jax.messages import InputError
-from vit_jax.training.experiment import Experiment
+from vit_jax.training.experiment import Model
 
 
 def test_a_run_is_extended_only_on_request_and_says_so(cli, workdir, colours):
@@ -31,13 +31,13 @@ def test_the_best_weights_are_the_model_and_patience_ends_the_run(colours, tmp_p
     with pytest.raises(InputError, match="never by test"):
         vit_jax.train(tiny_config(colours, keys), tmp_path)
     config = tiny_config(colours, keys | {"data.val_fraction": 0.1, "train.epochs": 9})
-    real, script, seen = Experiment.evaluate, iter([0.5, 0.9, 0.8, 0.7, 0.9]), []
+    real, script, seen = Model.scores, iter([0.5, 0.9, 0.8, 0.7, 0.9]), []
 
-    def evaluate(experiment, variables, *, last=False):
+    def evaluate(model, experiment, variables, *, last):
         seen.append(variables["params"]["head"]["kernel"].tolist())
-        return real(experiment, variables, last=last) | {"val_accuracy": next(script)}
+        return real(model, experiment, variables, last=last) | {"val_accuracy": next(script)}
 
-    with mock.patch.object(Experiment, "evaluate", evaluate):
+    with mock.patch.object(Model, "scores", evaluate):
         with ctrl_c_at(10):
             vit_jax.train(config, tmp_path)
         results = vit_jax.train(config, tmp_path)

@@ -9,10 +9,10 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import vit_jax
-from tests.tasks.test_segmentation import write_paintings
+from tests.segmentation.test_segmentation import write_paintings
 from vit_jax.config import packaged_configs
 from vit_jax.runtime.kernels import LayerOptions
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 
 CASES = [
     pytest.param(

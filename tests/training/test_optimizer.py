@@ -8,12 +8,9 @@ import pytest
 from tests.support import assert_close
 from vit_jax import load_config
 from vit_jax.messages import InputError
-from vit_jax.training.muon import muon
+from vit_jax.training.muon import is_hidden, muon
 from vit_jax.training.optimizer import (
-    Settings,
-    applied_learning_rate,
     build_optimizer,
-    from_function,
     schedule,
 )
 
@@ -87,7 +84,7 @@ def test_muon_takes_every_inner_matrix_and_leaves_heads_and_tables():
     left = {"head/kernel": (4, 3), "distill_head/kernel": (4, 3), "tokens/embedding": (9, 4)}
     left |= {"positions": (1, 5, 4), "cls_token": (1, 1, 4), "attn/gain": (4,), "a/table": (9, 2)}
     params = {name: np.zeros(shape) for name, shape in (taken | left).items()}
-    hidden = build_optimizer(load_config("mini_vit"), 1).settings.hidden(params)
+    hidden = is_hidden(params)
     assert [name for name in hidden if hidden[name]] == list(taken)
 
 
@@ -106,19 +103,14 @@ def test_an_unknown_optimiser_is_refused(name, message):
         first_update({"optimizer.name": name}, {}, {})
 
 
-@pytest.mark.parametrize(
-    ("function", "expected"),
-    [
-        (optax.lion, 0.05),
-        (optax.adafactor, 0.05),
-        (lambda learning_rate: optax.sgd(0.7), 0.7),
-        (lambda learning_rate: optax.adam(optax.linear_schedule(1.0, 0.0, 10)), 0.6),
-        (lambda learning_rate: optax.chain(optax.sgd(learning_rate), optax.scale(0.1)), 0.005),
-        (lambda learning_rate: optax.MultiSteps(optax.sgd(learning_rate), 2), None),
-        (lambda learning_rate: optax.partition({"a": optax.sgd(3.0)}, lambda _: "a"), None),
-    ],
-)
-def test_the_logged_learning_rate_is_the_one_that_is_applied_or_none(function, expected):
-    settings = Settings(0.1, 0.02, 0.0, 0.9, 0.999, 0.0)
-    rate = applied_learning_rate(from_function(function, {}), settings, lambda step: 0.5, step=4)
-    assert rate == (expected and pytest.approx(expected))
+@pytest.mark.parametrize("name", ["adamw", "muon", "optax:lion"])
+def test_the_logged_learning_rate_is_the_schedules(name):
+    optimizer = build_optimizer(load_config("mini_vit", {"optimizer.name": name}), 100)
+    assert optimizer.learning_rate(100) == pytest.approx(3e-4)
+    assert optimizer.learning_rate(1050) == pytest.approx(1.5e-4)
+
+
+def test_no_learning_rate_is_logged_for_a_function_that_may_ignore_it(tmp_path):
+    (tmp_path / "own.py").write_text("import optax\ndef own(learning_rate): return optax.sgd(0.7)")
+    config = load_config("mini_vit", {"optimizer.name": f"{tmp_path / 'own.py'}:own"})
+    assert build_optimizer(config, 100).learning_rate(100) is None

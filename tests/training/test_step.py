@@ -20,8 +20,8 @@ from tests.support import (
     tiny_config,
 )
 from vit_jax.tasks import Classification
+from vit_jax.training.build import prepare
 from vit_jax.training.step import TrainState, train_step
-from vit_jax.training.train import prepare
 
 SGD = {"optimizer.name": "sgd", "optimizer.learning_rate": 0.1, "train.batch_size": 16}
 MIXED = {"augment.mixup_alpha": 0.8}
@@ -82,7 +82,7 @@ def run_key(experiment):
 def pmapped(experiment, state_axis):
     optimizer = experiment.step.optimizer.transformation()
     parts = {"model": experiment.model.module, "task": experiment.task, "optimizer": optimizer}
-    step = functools.partial(train_step, **parts, augment=experiment.model.views, axis_name="d")
+    step = functools.partial(train_step, **parts, augment=experiment.augment, axis_name="d")
     return jax.pmap(step, "d", in_axes=(state_axis, 0, None))
 
 
@@ -155,7 +155,7 @@ def test_batch_norm_counts_no_padding_and_is_shared_under_pmap(colours):
     @jax.jit
     def by_flax(batch):
         key = jax.random.split(jax.random.fold_in(run_key(experiment), 0))[0]
-        images = model.views(key, batch)["images"][:10]
+        images = experiment.augment(key, batch)["images"][:10]
         return model.module.apply(state.variables(), images, train=True, mutable="batch_stats")[1]
 
     parts = jax.tree.map(lambda x: x.reshape(4, -1, *x.shape[1:]), batch)

@@ -197,7 +197,7 @@ def test_a_nan_stops_the_run_and_spares_the_checkpoints(colours, tmp_path):
 
 
 def test_out_of_memory_names_the_keys_to_change(colours, tmp_path, cli):
-    def allocate(*_):  # A real request, for more than any machine can address.
+    def allocate(*_, **__):  # A real request, for more than any machine can address.
         import jax
 
         jax.jit(lambda x: jax.numpy.full(2**50, x))(np.float32(1)).block_until_ready()

@@ -16,7 +16,7 @@ from tests.support import ctrl_c_at, tiny_config, tiny_flags
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.models import blocks
 from vit_jax.tasks import Classification
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 from vit_jax.workdir import code
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import Metadata

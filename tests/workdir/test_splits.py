@@ -8,10 +8,18 @@ import pytest
 
 import vit_jax
 from tests.fixtures import make
-from tests.support import assert_equal, ctrl_c_at, last_state, tiny_config, write_colours
-from vit_jax.data import sources, splitting
+from tests.support import (
+    assert_equal,
+    ctrl_c_at,
+    last_state,
+    name_a_source,
+    tiny_config,
+    write_colours,
+)
+from vit_jax.data import splitting
+from vit_jax.datasets.sources import open_source
 from vit_jax.messages import InputError
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
 from vit_jax.workdir.splits import SPLITS_FILE
 
 
@@ -43,8 +51,8 @@ def test_a_damaged_file_is_named_and_may_be_deleted(workdir):
 
 @pytest.mark.slow
 def test_a_change_to_any_named_source_is_seen(tmp_path, monkeypatch):
-    found = sources.open_source(str(write_colours(tmp_path / "data", 4)))["all"]
-    monkeypatch.setitem(sources.NAMED, "mine", lambda *_: {"all": found})
+    found = open_source(str(write_colours(tmp_path / "data", 4)))["all"]
+    name_a_source(monkeypatch, {"all": found})
     vit_jax.train(tiny_config("mine", {"train.epochs": 1}), tmp_path / "run")
     found.labels[:] = (found.labels + 1) % 3
     with pytest.raises(InputError, match="has changed since training"):
@@ -59,7 +67,7 @@ def test_a_translation_run_with_another_language_is_another_run(tmp_path):
     experiment = prepare(config)
     workdir.mkdir()
     experiment.metadata.write(workdir)
-    experiment.data.stored_splits().write(workdir)
+    experiment.data.write_records(workdir)
     (workdir / "metrics.jsonl").touch()
     config.data.source_language = "fr"
     with pytest.raises(InputError, match=r"data\.source_language: 'de' -> 'fr'"):

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from typing import Any
 
-from vit_jax.data.sources.table import TableOptions
+from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.evaluation import require_data_for
 from vit_jax.inference.loader import LoadOptions, load_classifier, open_model

@@ -7,20 +7,20 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
+from vit_jax import registry
 from vit_jax.cli.arguments import exact_model, load_options_of, table_options_of
 from vit_jax.cli.outputs import FIGURE, PAGE, Output
-from vit_jax.data.sources.folder import named_images
-from vit_jax.data.sources.table import TableOptions
+from vit_jax.datasets.sources.folder import named_images
+from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference import Classifier
 from vit_jax.inference.audit import audit_source
 from vit_jax.inference.inputs import fitted
 from vit_jax.messages import InputError, listed, printable, say
-from vit_jax.viz.explain import explain_image, explain_sentence
+from vit_jax.viz.explain import explain_image
 from vit_jax.viz.figures import plain_text
 from vit_jax.viz.pages import describe, render_audit, sections
 from vit_jax.viz.report import render_report
 from vit_jax.viz.tour.images import image_page
-from vit_jax.viz.tour.sentences import sentence_page
 
 MAX_INPUTS = 24
 
@@ -57,6 +57,7 @@ def _page(model: Any, arguments: argparse.Namespace) -> str:
     if isinstance(model, Classifier):
         images = [(_last_part(x), fitted(x, model.preprocessing)) for x in arguments.inputs]
         return image_page(model, title, images, arguments.layer, arguments.head, arguments.label)
+    sentence_page = registry.find(registry.EXPLAIN_PAGES[model.task.labels])
     return sentence_page(model, title, arguments.inputs, arguments.layer, arguments.head)
 
 
@@ -69,6 +70,7 @@ def _figure(model: Any, arguments: argparse.Namespace) -> Figure:
     if isinstance(model, Classifier):
         image = fitted(given, model.preprocessing)
         return explain_image(model, image, arguments.layer, arguments.head, arguments.label)
+    explain_sentence = registry.find(registry.EXPLAIN_FIGURES[model.task.labels])
     return explain_sentence(model, given, arguments.layer, arguments.head)
 
 

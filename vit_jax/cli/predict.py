@@ -13,13 +13,12 @@ import numpy as np
 from vit_jax.cli.arguments import named_classifier, with_labels
 from vit_jax.cli.outputs import Output
 from vit_jax.cli.sorting import Sorter
-from vit_jax.data.decoding import UnreadableImage
-from vit_jax.data.sources.folder import named_images
 from vit_jax.data.threads import on_all_cores
+from vit_jax.datasets.sources.folder import named_images
 from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
 from vit_jax.inference.search import embed_paths, search
-from vit_jax.messages import InputError, as_cell, printable, say
+from vit_jax.messages import InputError, UnreadableImage, as_cell, printable, say
 from vit_jax.tasks.multi_label import THRESHOLD
 
 CHUNK = 64  # Images that the model takes at once. The next ones are read meanwhile.

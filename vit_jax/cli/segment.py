@@ -13,14 +13,14 @@ from PIL import Image
 
 from vit_jax.cli.outputs import write_file
 from vit_jax.data.bands import AnyImage
-from vit_jax.data.decoding import UnreadableImage, read_image
-from vit_jax.data.sources.folder import named_images
+from vit_jax.data.decoding import read_image
+from vit_jax.datasets.sources.folder import named_images
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.inputs import at_own_size
-from vit_jax.inference.segmenting import MaskPrediction, segment
-from vit_jax.messages import InputError, listed, printable, say
-from vit_jax.viz.masks import class_colours, mask_image, overlay
+from vit_jax.messages import InputError, UnreadableImage, listed, printable, say
+from vit_jax.segmentation.drawing import class_colours, mask_image, overlay
+from vit_jax.segmentation.masks_of_images import MaskPrediction, segment
 
 
 def predict_masks(model: Classifier, arguments: argparse.Namespace) -> int:

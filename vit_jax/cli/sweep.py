@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any
 
-from vit_jax.cli.arguments import load_options_of
 from vit_jax.messages import InputError, say
 from vit_jax.sweeps.compare import Comparison, compare_trials, find_trials
 from vit_jax.sweeps.sweep import plan_trials, run_trials
 from vit_jax.sweeps.tables import as_csv, as_latex, as_table
+from vit_jax.training.experiment import Permissions
 from vit_jax.workdir import runs
 
 
@@ -27,7 +27,12 @@ def run_sweep(arguments: argparse.Namespace) -> None:
     part = (int(shard[1]), int(shard[2]))
     trials = plan_trials(arguments.config, arguments.overrides, vary, arguments.seeds, folder)
     if comparison := run_trials(
-        trials, folder, list(vary), part, slurm, load_options_of(arguments)
+        trials,
+        folder,
+        list(vary),
+        part,
+        slurm,
+        Permissions.of(arguments.code, arguments.allow_changed_code),
     ):
         show(comparison, arguments.form)
 

@@ -13,26 +13,28 @@ def run_train(arguments: argparse.Namespace) -> None:
     if not arguments.workdir and not arguments.dry_run:
         raise InputError("Say where the run should go, with --workdir=DIR.")
 
-    from vit_jax.cli.arguments import load_options_of
+    # These import JAX, so a mistake in the config is reported before that wait.
     from vit_jax.runtime import hosts
     from vit_jax.runtime.startup import keep_freed_memory
-    from vit_jax.training.run import Run
-    from vit_jax.training.train import fit, prepare
-    from vit_jax.workdir import runs
+    from vit_jax.training import run
+    from vit_jax.training.build import prepare
+    from vit_jax.training.experiment import Permissions
+    from vit_jax.training.train import fit
+    from vit_jax.workdir.runs import as_workdir
 
-    workdir = runs.as_workdir(arguments.workdir) if arguments.workdir else None
-    run = Run(workdir, extend=arguments.extend, started=arguments.started) if workdir else None
-    experiment = prepare(
-        config, None, load_options_of(arguments), workdir, dry_run=arguments.dry_run
-    )
-    if run and not arguments.dry_run:
+    workdir = as_workdir(arguments.workdir) if arguments.workdir else None
+    request = workdir and run.Request(workdir, arguments.extend, started=arguments.started)
+    permissions = Permissions.of(arguments.code, arguments.allow_changed_code)
+    experiment = prepare(config, None, permissions, workdir, dry_run=arguments.dry_run)
+    if request and not arguments.dry_run:
         keep_freed_memory()
-        results = fit(experiment, run)
+        results = fit(experiment, request)
         if hosts.is_primary():
             print(json.dumps(results, indent=2))
         return
-    if run:
-        run.check(experiment)
+
+    if request:
+        run.check(experiment, request)
     for name, value in flatten(experiment.config).items():
         print(f"{name} = {value!r}")
     print(f"\n{experiment.describe()}")

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 
 from vit_jax.cli.arguments import named_model
-from vit_jax.data.tokenizer import MAX_LINE_CHARACTERS
-from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, say
+from vit_jax.translation.tokenizer import MAX_LINE_CHARACTERS
+from vit_jax.translation.translator import Translator, too_long
 
 CHUNK = 2048  # Lines that are sorted by length and translated together.
 

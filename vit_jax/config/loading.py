@@ -1,31 +1,30 @@
 """Reads a config file, applies the overrides, and checks each key's type and range."""
 
 import ast
-import difflib
 import itertools
 import numbers
 import os
 import re
 import runpy
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.keys import TASKS, Key, flatten, keys_of, nest
-from vit_jax.config.own_keys import ARCHITECTURE, FUNCTIONS, REQUIRED, keys_for
-from vit_jax.messages import InputError, say
+from vit_jax.config.keys import Key, flatten, nest
+from vit_jax.config.own_keys import FUNCTIONS, REQUIRED, keys_for
+from vit_jax.messages import InputError
+from vit_jax.own_code import is_reference
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def packaged_configs() -> dict[str, Path]:
     # A wheel has them inside the package, and a checkout has them beside it.
-    folder = (
-        _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    )
+    folder = _PACKAGE / "configs"
+    if not folder.is_dir():
+        folder = _PACKAGE.parent / "configs"
     return {file.stem: file for file in sorted(folder.glob("*.py"))}
 
 
@@ -47,14 +46,9 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
     except InputError:
         raise
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        place = f"{path}{lines[-1] if lines else ''}"
-        cause = f"{type(error).__name__}: {error}"
-        if unknown := re.search(r'Key "(.*?)" does not exist', cause):  # It goes on for lines.
-            hint = "".join(f" Did you mean {k}?" for k in re.findall(r'you mean "(.*?)"', cause))
-            cause = f"there is no key {unknown[1]}.{hint}"
-        raise InputError(f"Fix the config {place}: {cause}") from error
+        from vit_jax.config.mistakes import broken_file
+
+        raise broken_file(path, error) from error
     if not isinstance(config, ConfigDict | dict):
         raise InputError(f"{path} must define get_config(), which returns a ConfigDict.")
     return resolve(config, overrides)
@@ -64,7 +58,6 @@ def load_config(name: str | Path, overrides: Mapping[str, Any] | None = None) ->
 
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "beta1": "momentum"}
 _RIVALS = (
     ("train.epochs", "train.steps", "train.tflop"),
     ("optimizer.warmup_epochs", "optimizer.warmup_steps"),
@@ -83,81 +76,42 @@ _TYPES = {
 def resolve(
     config: ConfigDict | dict[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
-    """Gives a checked copy with every key. Overrides have dotted names, and may be text."""
-    written, overrides = flatten(config), dict(overrides or {})
+    """Returns a checked copy with every key. Overrides have dotted names, and may be text."""
+    written = flatten(config)
+    overrides = dict(overrides or {})
     keys = keys_for({"task": "classification"} | written | overrides)
-    written = _without_replaced(written, keys, overrides)
-    given = _still_meant(written, keys, overrides) | _without_rivals(written, keys, overrides)
+    if any(overrides.get(key, written.get(key)) != written.get(key) for key in FUNCTIONS):
+        from vit_jax.config.replaced import without_old_arguments
+
+        written = without_old_arguments(written, keys, overrides)
+    if "model.size" in written and is_reference((written | overrides).get("model.name")):
+        from vit_jax.config.replaced import without_vit_keys
+
+        written = without_vit_keys(written, keys, overrides)
+    given = written | _without_rivals(written, keys, overrides)
     given.setdefault("task", "classification")
-    for name in sorted(given.keys() - keys.keys()):
-        if name.startswith(ARCHITECTURE) and "model.name" in keys and "model.size" not in keys:
-            fields = [key for key in keys if key.startswith("model.") and key != "model.name"]
-            raise InputError(
-                f"{name} is not a field of {given['model.name']}. Its keys are: "
-                f"{', '.join(fields) or 'none'}."
-            )
-        if other := [task for task in TASKS if name in keys_of(task)]:
-            raise InputError(f"{name} is a key for {other[0]}, and the task is {given['task']}.")
-        last = name.rpartition(".")[2]
-        close = [key for key in keys if key.endswith(f".{_SHORT_NAMES.get(last, last)}")]
-        close = close or difflib.get_close_matches(name, keys)
-        hint = f" Did you mean {' or '.join(close)}?" if close else ""
-        raise InputError(f"Unknown config key {name}.{hint} --dry-run prints every key.")
+    if unknown := sorted(given.keys() - keys.keys()):
+        from vit_jax.config.mistakes import unknown_key
+
+        raise unknown_key(unknown[0], keys, given)
     values = {name: key.default for name, key in keys.items()}
     if missing := [name for name in values if values[name] is REQUIRED and name not in given]:
         raise InputError(f"{missing[0]} has no default. Give it, with --config.{missing[0]}=VALUE.")
     return nest(values | {name: checked(name, keys[name], given[name]) for name in given})
 
 
-def _without_replaced(
-    written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
-) -> dict[str, Any]:
-    """Drops the arguments of a function, such as an optimiser, that an override replaces."""
-    if all(overrides.get(key, written.get(key)) == written.get(key) for key in FUNCTIONS):
-        return written
-    task = written.get("task", "classification")
-    before = keys_for({"task": task} | {key: written[key] for key in FUNCTIONS if key in written})
-    own = before.keys() - keys_for({"task": task}).keys()
-    if lost := [n for n in own - keys.keys() if n in written and written[n] != before[n].default]:
-        say(f"Note: the config's {', '.join(sorted(lost))} went with the function that took it.")
-    return {
-        name: value
-        for name, value in written.items()
-        if name not in own or (name in keys and value != before[name].default)
-    }
-
-
-def _still_meant(
-    written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
-) -> dict[str, Any]:
-    """Drops our ViT's keys where the config names a model of the user's own that lacks them."""
-    ours = keys_of("classification")
-    replaced = [n for n in written if n in ours and keys.get(n) is not ours[n] and n != "task"]
-    if "model.size" not in written or "model.name" not in keys or not replaced:
-        return written
-    unset = [name for name in replaced if written[name] == ours[name].default]
-    lost = [name for name in replaced if name not in keys and name not in unset]
-    if unused := [f"{name}={written[name]}" for name in lost if name not in overrides]:
-        say(f"Note: your model has no use for the config's {', '.join(unused)}.")
-    differing = [n for n in unset if n in keys and keys[n].default != ours[n].default]
-    if own := [
-        f"{n}={keys[n].default}"
-        for n in differing
-        if keys[n].default is not REQUIRED and n not in overrides
-    ]:
-        say(f"Note: your model keeps its own {', '.join(own)}.")
-    return {name: value for name, value in written.items() if name not in (*unset, *lost)}
-
-
 def _without_rivals(
     written: dict[str, Any], keys: dict[str, Key], overrides: dict[str, Any]
 ) -> dict[str, Any]:
-    """Of keys that set the same thing, a later one wins. So an earlier one's override unsets it."""
+    """Returns the overrides, with 0 for each key that would otherwise win over one of them.
+
+    Of the `_RIVALS`, which set the same thing, a later one wins if it is not 0.
+    """
     unset = {}
     for rivals in _RIVALS:
         for weak, strong in itertools.combinations(rivals, 2):
             value = checked(weak, keys[weak], overrides[weak]) if weak in overrides else None
-            if value is None or (weak == "train.steps" and not value):  # That 0 means "unset".
+            if value is None or (weak == "train.steps" and not value):  # 0 steps means "unset".
                 continue
             if not checked(strong, keys[strong], overrides.get(strong, 0)):
                 unset[strong] = 0
@@ -173,7 +127,7 @@ def checked(name: str, key: Key, given: Any) -> Any:
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         expected = _TYPES[kind] + (f" ({key.expected})" if key.expected else "")
         raise InputError(f"{name}={given!r} is not valid. It must be {expected}.") from None
-    if name in ("image_size", "data.image_size") and len(value) == 1:
+    if name in ("image_size", "data.image_size", "transfer.image_size") and len(value) == 1:
         value *= 2
     if not key.accepts(value):
         raise InputError(f"{name}={given!r} is not valid. It must be {key.expected}.")

@@ -8,10 +8,9 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
-from vit_jax.config.keys import Key, keys_of
+from vit_jax.config.keys import ARCHITECTURE, Key, keys_of
 
 PARTS = ("model.block", "model.attention", "model.mlp", "model.norm")
-ARCHITECTURE = ("model.", "stem.", "init.")
 FUNCTIONS = ("optimizer.name", "optimizer.schedule", "augment.function")
 REQUIRED = dataclasses.MISSING  # The default of a key that has none.
 

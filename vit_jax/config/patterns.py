@@ -31,10 +31,6 @@ def require_used(key: str, text: str, names: Collection[str]) -> None:
         _matching(key, word.rpartition("=")[0], names)
 
 
-def are_factors(text: str) -> bool:
-    return all(re.fullmatch(r".+=(\d+\.?\d*|\.\d+)(e-?\d)?", word) for word in _words(text))
-
-
 def summary(names: Collection[str]) -> list[str]:
     """Shortens a list of names, with one line for the same layer of several blocks."""
     blocks: dict[str, set[int]] = {}

@@ -59,21 +59,6 @@ def with_task_keys(keys: Keys, task: str) -> Keys:
     return keys | {f"loss.{name}": _key(x, hints.get(name)) for name, x in cls.settings().items()}
 
 
-def require_task_methods(cls: Any, task: str) -> None:
-    """Checks that a user's task has every method of `Task`, with the same arguments."""
-    from vit_jax.tasks import Task
-
-    if inspect.isabstract(cls):
-        raise InputError(f"task={task} must define {', '.join(sorted(cls.__abstractmethods__))}.")
-    for name, method in vars(Task).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
-            wanted = list(inspect.signature(method).parameters)
-            try:
-                inspect.signature(getattr(cls(), name)).bind(*wanted[1:])
-            except TypeError as error:
-                raise InputError(f"{task} needs {name}({', '.join(wanted)}): {error}.") from None
-
-
 def with_argument_keys(keys: Keys, key: str, name: str) -> Keys:
     added = argument_keys(key, name)
     if clash := sorted(added.keys() & keys.keys()):

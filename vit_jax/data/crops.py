@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from vit_jax.data.augment import MAX_STRETCH
 from vit_jax.data.bands import AnyImage
 from vit_jax.data.colour_profiles import in_srgb
 from vit_jax.data.decoding import Needed
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.resizing import resized
+from vit_jax.data.strong_augment import MAX_STRETCH
 
 if TYPE_CHECKING:
     from vit_jax.data.image_split import ImageSplit

@@ -1,16 +1,16 @@
 """Examples that a source has found, but whose images have not been read yet."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from vit_jax.cache import file_stamp
-from vit_jax.data.blocks import BLOCK, BLOCK_BYTES, fit_in_memory
-from vit_jax.data.decoding import AS_DECLARED, DecodeOptions, UnreadableImage, read_image
+from vit_jax.data.decoding import AS_DECLARED, DecodeOptions, read_image
 from vit_jax.data.threads import on_all_cores
-from vit_jax.messages import InputError, listed
+from vit_jax.messages import InputError, UnreadableImage, listed
 
 T = TypeVar("T")
 
@@ -18,24 +18,29 @@ THREADED_PIXELS = 100 * 100
 MAX_SCANNED = 100_000  # A larger split is not read before the first step.
 NO_LABEL = -1
 UNSPLIT = "all"  # The name of the only split of a source that has none.
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """One split of a source. It has a length, and `examples[row]` gives a dict."""
+    """One split of a source, with a length. `examples[row]` returns a dict."""
 
     ids: Sequence[str]  # A path, or a dataset and a row in it. No two sources share one.
     labels: np.ndarray  # Indices into `class_names`, or NO_LABEL.
     class_names: Sequence[str] = ()  # Each different label as text. A source's splits share them.
     decode: Callable[[str, DecodeOptions], Any] = read_image  # A Pillow image, or `Bands`.
-    # It tells an example from every other, and changes whenever what `decode` gives may have.
+    # A stamp tells an example from every other, and changes whenever its image may have.
     stamp: Callable[[str], object] = file_stamp
     reading: DecodeOptions = AS_DECLARED
-    # Anything else that is known of each example, such as its subject, its "group" or its "fold".
+    # Anything else that is known of each example, such as its subject or its "group".
     columns: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     # A hash of each source that has an index, and is not loose files. It does not depend on a path.
     identities: frozenset[str] = frozenset()
-    curated: bool = False  # Whether it is a packaged dataset, whose makers chose its examples.
+    curated: bool = False  # Whether this is a packaged dataset, whose makers chose its examples.
     dense: bool = False  # Whether each label is the path of a mask.
     label_column: str = ""  # The header of the column that held the labels, if one did.
 
@@ -55,20 +60,15 @@ class Examples:
     def are_files(self) -> bool:
         return self.decode is read_image
 
-    @property
-    def blocks(self) -> np.ndarray | None:
-        """Each example's block, where it matters how many of those are read. See `blocks.py`."""
-        return None if fit_in_memory(self.columns) else self.columns[BLOCK]
-
     def label(self, row: int) -> str:
-        """The label as text, which is empty if there is none."""
+        """Returns the label as text, which is empty if there is none."""
         return "" if self.labels[row] == NO_LABEL else self.class_names[self.labels[row]]
 
     def read(self, id: str) -> Any:
         return self.decode(id, self.reading)
 
     def read_each(self, use: Callable[[Any], T]) -> Iterator[T | UnreadableImage]:
-        """What `use` makes of each image, or why the image cannot be read.
+        """Yields what `use` makes of each image, or why the image cannot be read.
 
         Decoding a small image is nearly all Python, so threads are used only for larger ones.
         """
@@ -93,7 +93,7 @@ class Examples:
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, **changes))
 
     def to_compare(self, side: int) -> Self:
-        """Reads them small, and takes an RGB TIFF's first page even where training would not."""
+        """Reads the images small, and takes an RGB TIFF's first page even if training would not."""
         first_page = self.reading.first_page or not self.reading.channels
         return self.read_with(side=side, first_page=first_page)
 
@@ -103,9 +103,9 @@ class Examples:
         return dataclasses.replace(self, ids=ids, labels=self.labels[rows], columns=columns)
 
     def spread(self, count: int, stretches: int = 16) -> Self:
-        """Takes examples from all over. They lie in a few stretches, and so in few blocks."""
+        """Takes examples from all over the split, in a few stretches, which are quick to read."""
         starts = np.linspace(0, len(self), stretches, endpoint=False, dtype=int)
-        rows = np.unique(starts[:, None] + np.arange(-(-count // stretches)))
+        rows = np.unique(starts[:, None] + np.arange(math.ceil(count / stretches)))
         return self.take(rows[rows < len(self)])
 
     def with_columns(self, columns: dict[str, np.ndarray]) -> Self:
@@ -137,45 +137,3 @@ Source = dict[str, Examples]  # By split: "train", "val" and "test", or UNSPLIT.
 
 def class_names_of(source: Source) -> list[str]:
     return list(next(iter(source.values())).class_names)
-
-
-def source_of_files(splits: dict[str, list[tuple[str, str]]], dense: bool = False) -> Source:
-    """Makes a source from each split's (path, label) pairs."""
-    class_names = sorted({label for pairs in splits.values() for _, label in pairs})
-    index = {name: number for number, name in enumerate(class_names)}
-    return {
-        split: Examples(
-            [path for path, _ in pairs],
-            np.array([index[label] for _, label in pairs], np.int32),
-            class_names,
-            dense=dense,
-        )
-        for split, pairs in splits.items()
-        if pairs
-    }
-
-
-def joined(parts: Iterable[Examples]) -> Examples:
-    """All the parts, with the first one's class names. Each image is read by its own source."""
-    parts = list(parts)
-    first, shared = parts[0], set.intersection(*(set(part.columns) for part in parts))
-    shared |= {BLOCK, BLOCK_BYTES} if any(BLOCK in part.columns for part in parts) else set()
-    whole = dataclasses.replace(
-        first,
-        ids=[id for part in parts for id in part.ids],
-        labels=np.concatenate([part.labels for part in parts]),
-        columns={
-            name: np.concatenate([x.columns.get(name, np.zeros(len(x), int)) for x in parts])
-            for name in sorted(shared)
-        },
-        identities=frozenset().union(*(part.identities for part in parts)),
-        curated=all(part.curated for part in parts),
-    )
-    if all(part.decode == first.decode and part.stamp == first.stamp for part in parts):
-        return whole
-    owners = {id: part for part in parts for id in part.ids}
-    return dataclasses.replace(
-        whole,
-        decode=lambda id, reading: owners[id].decode(id, reading),
-        stamp=lambda id: owners[id].stamp(id),
-    )

@@ -10,18 +10,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from vit_jax.data.blocks import Window
-from vit_jax.data.crops import RandomCrop
 from vit_jax.data.threads import in_parallel
 
 Batch = dict[str, Any]  # Arrays with a row for each example.
+Example = dict[str, Any]
 
 
 def epoch_random(seed: int, epoch: int) -> np.random.RandomState:
-    """Gives an epoch's random numbers. Only `RandomState` is stable across NumPy's versions."""
+    """Returns an epoch's random numbers. Only `RandomState` is stable across NumPy's versions."""
     return np.random.RandomState([seed, epoch])
 
 
@@ -35,14 +33,13 @@ class Sampler:
     repeats: int = 1
     balance: bool = False  # Draw each label equally often.
     group: bool = False  # Put examples of one label in one batch.
-    window: Window | None = None  # For examples that are read in blocks.
+    window: Any = None  # Where examples are read in blocks, this cuts an epoch into batches.
 
     def __post_init__(self) -> None:
         self.steps_per_epoch = math.ceil(len(self.labels) / self.batch_size)
         self.largest_batch = math.ceil(len(self.labels) / self.steps_per_epoch)
         self.smallest_batch = len(self.labels) // self.steps_per_epoch
-        # The step's own epoch and its candidates', each with the next, which is read ahead.
-        self._epoch = functools.lru_cache(maxsize=4)(self._shuffle)
+        self._epoch = functools.lru_cache(maxsize=4)(self._shuffle)  # Batches are read ahead.
 
     def rows(self, step: int) -> np.ndarray:
         epoch, index = divmod(step, self.steps_per_epoch)
@@ -55,7 +52,8 @@ class Sampler:
         return epochs * len(self.labels) + sum(map(len, self._epoch(epochs)[:rest]))
 
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
-        random, count = epoch_random(self.seed, epoch), len(self.labels)
+        random = epoch_random(self.seed, epoch)
+        count = len(self.labels)
         if self.balance:
             weights = 1 / np.bincount(self.labels)[self.labels]
             order = random.choice(count, count, p=weights / weights.sum())
@@ -70,111 +68,85 @@ class Sampler:
         return [batches[index] for index in random.permutation(len(batches))]
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class ImageSize:
-    """The resolution to train a batch at. It is static, so each size gets a compiled step."""
-
-    rows: int
-    columns: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Cropping:
-    """The crops that a task's views ask for, by the name of the pixels, such as "pixels"."""
-
-    crop: RandomCrop
-    views: dict[str, list[int]]
-    also_fitted: frozenset[str]  # These pixels are also used as evaluation would see them.
-
-
 @dataclasses.dataclass(frozen=True)
 class Loader:
     """Makes each step's batch from the training split, whose examples are dicts."""
 
     split: Any
-    collate: Callable[[list[dict[str, Any]]], Batch]  # The task's.
+    collate: Callable[[list[Example]], Batch]  # The task's.
     sampler: Sampler
-    # With these rows given, each example is one of them, and has the sampled image beside it.
+    # Where only these rows have labels, each example is one of them, and has the sampled image
+    # beside it as `unlabelled_pixels`.
     labelled_rows: np.ndarray | None = None
-    sizes: Sequence[ImageSize] = ()  # A growing resolution: one for each equal part of
-    planned_steps: int = 1  # so many steps.
-    cropping: Cropping | None = None
-    candidates: int = 1  # For each place in a batch. See `tasks/hard_examples.py`.
+    sizes: Sequence[Any] = ()  # The resolutions to train at, each for an equal part of the run.
+    planned_steps: int = 1  # The length of that run.
+    # A function of the loader, the step and the indices, to take the place of `draw`.
+    draw_with: Callable[["Loader", int, np.ndarray], Batch] | None = None
 
     @property
     def streamed(self) -> bool:
-        return self.split.streamed or bool(self.cropping)
+        """Whether making a batch means decoding files."""
+        return self.split.streamed
 
     def batch(self, step: int, indices: np.ndarray) -> Batch:
-        """These rows of the step's batch. Those past its end are copies, which are masked out."""
-        draws = range(step * self.candidates, (step + 1) * self.candidates)
-        batch, *rivals = (self._drawn(draw, indices) for draw in draws)
-        batch |= {"example_index": indices, "example_mask": indices < len(self.sampler.rows(step))}
-        if rivals:
-            batch["rivals"] = rivals
+        """Returns these rows of the step's batch. Rows past its end are padding, and masked out."""
+        batch = (self.draw_with or Loader.draw)(self, step, indices)
+        batch["example_index"] = indices
+        batch["example_mask"] = indices < len(self.sampler.rows(step))
         if self.sizes:
             batch["size"] = self.sizes[bisect.bisect(self.first_steps(), step) - 1]
         return batch
 
-    def _drawn(self, draw: int, indices: np.ndarray) -> Batch:
-        rows = self.sampler.rows(draw)
+    def draw(self, step: int, indices: np.ndarray) -> Batch:
+        rows = self.sampler.rows(step)
         wanted = indices % len(rows)
         if self.streamed:  # Decoding is slow, so each host reads only its own rows.
-            return self.read(rows, draw, wanted)
-        # The whole batch decides how far sentences are padded.
-        return {name: x[wanted] for name, x in self.read(rows, draw).items()}
+            return self.read(rows, step, wanted)
+        # The whole batch is collated, since its longest example may decide the padding.
+        return {name: x[wanted] for name, x in self.read(rows, step).items()}
 
     def read(self, rows: np.ndarray, step: int = 0, wanted: Any = slice(None)) -> Batch:
-        epoch, sides = step // self.sampler.steps_per_epoch, {"pixels": rows}
+        """Returns the `wanted` ones among these rows of the split, as a batch."""
+        epoch = step // self.sampler.steps_per_epoch
+        sources = {"pixels": rows}
         if self.labelled_rows is not None:
             order = _partner_order(len(self.split), self.sampler.seed, epoch)
             partners = self.labelled_rows[order[rows] % len(self.labelled_rows)]
-            sides = {"pixels": partners, "unlabelled_pixels": rows}
-        random = np.random.RandomState([self.sampler.seed, step, 2]) if self.cropping else None
-        found = {name: self._examples(name, x, wanted, random) for name, x in sides.items()}
-        examples = found["pixels"]
-        for example, other in zip(examples, found.get("unlabelled_pixels", ()), strict=False):
-            example["unlabelled_pixels"] = other["pixels"]
-
-        crops: Batch = {}
-        for name, views in self.cropping.views.items() if self.cropping else ():
-            for number, view in enumerate(views):
-                cuts = [x["crops"][number] for x in found[name]]
-                crops[f"{name} {view}"] = None  # The batch may have it under that name already.
-                if cuts[0] is not examples[0][name]:
-                    cropped = [x | {name: cut} for x, cut in zip(examples, cuts, strict=True)]
-                    crops[f"{name} {view}"] = self.collate(cropped)[name]
+            sources = {"pixels": partners, "unlabelled_pixels": rows}
         row = rows[wanted].astype(np.int32)
         # `visits` goes up by one each time that an example comes round again.
-        batch = self.collate(examples) | {"row": row, "visits": row + epoch}
-        return batch | {"crops": crops} if self.cropping else batch
-
-    def _examples(
-        self, name: str, rows: np.ndarray, wanted: Any, random: Any
-    ) -> list[dict[str, Any]]:
-        if not (self.cropping and (views := self.cropping.views.get(name))):
-            each: Any = in_parallel if self.split.streamed else map
-            return list(each(self.split.__getitem__, rows[wanted].tolist()))
-        # They are drawn for the whole batch, so that a crop does not depend on which host cuts it.
-        draws = random.random_sample((len(rows), len(views), 4))[wanted].tolist()
-        crop, fitted = self.cropping.crop, name in self.cropping.also_fitted
-        pairs = list(zip(rows[wanted].tolist(), draws, strict=True))
-        return in_parallel(lambda pair: self.split.cropped(*pair, crop, fitted), pairs)
+        return self._collated(sources, step, wanted) | {"row": row, "visits": row + epoch}
 
     def sample(self, rows: np.ndarray) -> Batch:
-        """A batch of these rows, for checks and counts. It reads no other example."""
-        alone = None if self.labelled_rows is None else np.arange(len(rows))
+        """Returns a batch of these rows, for checks and counts. It reads no other example."""
+        indices = np.arange(len(rows), dtype=np.int32)
+        labelled_rows = None
         if self.labelled_rows is not None:
             rows = np.resize(self.labelled_rows, len(rows))
-        few = dataclasses.replace(self, split=self.split.take(rows), labelled_rows=alone)
-        indices = np.arange(len(rows), dtype=np.int32)
+            labelled_rows = indices
+        few = dataclasses.replace(self, split=self.split.take(rows), labelled_rows=labelled_rows)
         return few.read(indices) | {"example_index": indices, "example_mask": indices >= 0}
 
     def first_steps(self) -> list[int]:
-        """The step at which each of the `sizes` begins."""
+        """Returns the step at which each of the `sizes` begins."""
         parts = max(len(self.sizes), 1)
-        return [-(-part * self.planned_steps // parts) for part in range(parts)]
+        return [math.ceil(part * self.planned_steps / parts) for part in range(parts)]
+
+    def _collated(self, sources: dict[str, np.ndarray], step: int, wanted: Any) -> Batch:
+        found = {name: self._examples(rows[wanted]) for name, rows in sources.items()}
+        return self.collate(paired(found))
+
+    def _examples(self, rows: np.ndarray) -> list[Example]:
+        each: Any = in_parallel if self.split.streamed else map
+        return list(each(self.split.__getitem__, rows.tolist()))
+
+
+def paired(found: dict[str, list[Example]]) -> list[Example]:
+    """Returns the examples under "pixels", each with its unlabelled partner's pixels, if any."""
+    if "unlabelled_pixels" not in found:
+        return found["pixels"]
+    pairs = zip(found["pixels"], found["unlabelled_pixels"], strict=True)
+    return [example | {"unlabelled_pixels": other["pixels"]} for example, other in pairs]
 
 
 @functools.lru_cache(maxsize=2)

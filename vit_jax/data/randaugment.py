@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from vit_jax.data.masks import IGNORED
+from vit_jax.data.examples import NO_LABEL
 
 Pixels = Float[Array, "rows columns channels"]
 Operation = Callable[[Pixels, Array], Pixels]
@@ -97,7 +97,7 @@ def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
     from_y = jnp.sin(angle) * x + jnp.cos(angle) * y + shear_y * x + down * rows + middle_y
 
     def channel(values: Array) -> Array:
-        order, fill = (0, IGNORED) if jnp.issubdtype(image.dtype, jnp.integer) else (1, FILL)
+        order, fill = (0, NO_LABEL) if jnp.issubdtype(image.dtype, jnp.integer) else (1, FILL)
         return jax.scipy.ndimage.map_coordinates(values, [from_y, from_x], order, cval=fill)
 
     return jax.vmap(channel, in_axes=2, out_axes=2)(image)

@@ -1,5 +1,6 @@
-"""The first four tokens of every vocabulary: padding, <unk>, and a sentence's start and end."""
+"""The first four tokens of every vocabulary of text."""
 
-from vit_jax.models.transformer import PAD
-
-UNKNOWN, SOS, EOS = range(PAD + 1, 4)
+PAD = 0  # Padding fills a short sentence up to the length of its batch.
+UNKNOWN = 1
+SOS = 2  # The start of a sentence.
+EOS = 3  # The end of a sentence.

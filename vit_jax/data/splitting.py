@@ -1,58 +1,25 @@
-"""Which of a source's examples a run trains on, which it holds out, and which labels it sees.
-
-The rule is that nothing is scored on what it, or a model that it builds on, has been trained on.
-"""
+"""Which of a packaged dataset's examples a run trains on, and which it holds out for its scores."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import numpy as np
 
-from vit_jax.data.blocks import BLOCK
-from vit_jax.data.channels import channels_of
-from vit_jax.data.copies import components, copy_links, links_of, overlapping
-from vit_jax.data.decoding import hash_of
-from vit_jax.data.examples import (
-    MAX_SCANNED,
-    NO_LABEL,
-    UNSPLIT,
-    Examples,
-    Source,
-    class_names_of,
-    joined,
-)
-from vit_jax.data.groups import Links, effective_size, grouped, guessed_links
+from vit_jax.data.examples import UNSPLIT, Source
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.large_split import LargeSplit
-from vit_jax.data.memory import Matching, Memory
-from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.sampling import hold_out, sample
-from vit_jax.data.sources import open_source
-from vit_jax.data.sources.names import check_classes, check_spelling
-from vit_jax.data.sources.parallel_text import Pairs, open_parallel
-from vit_jax.data.sources.table import ACCEPTED, NONE, TableOptions
-from vit_jax.data.subjects import require_subjects_apart, subjects_of
-from vit_jax.data.summaries import UNREADABLE, bit_depth_of, content_hashes, summaries
 from vit_jax.messages import InputError, listed, say, say_once
 
 T = TypeVar("T")
 
 DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be scored on.
-MIN_VAL_GROUPS = 50  # With fewer, fine-tuning cannot be told from the probe that it began with.
-MIN_GROUPS_TO_TUNE = 500
-FOLDS, MAX_FOLDS = 5, 10
-NO_FOLD = -1  # Of an image that only the final head is trained on.
-MAX_DEFAULT_VAL = 10_000  # Of a large source.
-NO_NEAR_COPIES = "Note: near-copies were not checked, since the source is large (data.scan)."
-_SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
-_KEEP_TAGS = " To score them as never found, add --config.data.check_labels=false."
+SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DataOptions(TableOptions):
-    """The config's `data` keys of the same names. The later ones are for images or for text."""
+class SplitOptions:
+    """The config's `data` keys of the same names."""
 
     source: str
     val_fraction: float
@@ -60,38 +27,8 @@ class DataOptions(TableOptions):
     eval_limit: int
     split_seed: int
     score_test: bool
-    hold_out: bool = True
-    labelled: int = 0
-    unlabelled: str = ""
-    archive: str = ""
-    bit_depth: int = 0
-    channels: int = 0
-    first_page: bool = False
-    scan: str = "auto"
-    given: Any = None  # The objects that `vit_jax.train` got as `data=`, in place of the source.
-    check_labels: bool = True
     score_seen: bool = False
-    same_subjects: str = ""
-    source_language: str = ""
-    target_language: str = ""
-
-    @property
-    def languages(self) -> tuple[str, str]:
-        return self.source_language, self.target_language
-
-    def open(self, labels: str) -> Source:
-        return open_source(
-            self.source if self.given is None else self.given, self.archive, labels, self
-        )
-
-    def matching(self, categorical: bool) -> Matching:
-        return Matching(self.group, self.same_subjects, categorical)
-
-    def is_large(self, examples: Sized) -> bool:
-        """Says whether these are too many to read before the first step."""
-        if getattr(examples, "dense", False):  # Every mask is read in any case.
-            return False
-        return self.scan == "never" or (self.scan == "auto" and len(examples) > MAX_SCANNED)
+    hold_out: bool = True
 
     def with_room_for_val(self, splits: dict[str, T]) -> dict[str, T]:
         """Where `val` is to be held out of `train`, the source's own `val` serves as `test`."""
@@ -106,525 +43,62 @@ class DataOptions(TableOptions):
         return {name: splits[name] for name in names if name in splits}
 
     def fraction_to_hold_out(self, splits: Collection[str]) -> float:
-        is_needed = len(splits) == 1 and self.hold_out
-        return self.val_fraction or (DEFAULT_VAL_FRACTION if is_needed else 0.0)
+        has_nothing_to_score = len(splits) == 1 and self.hold_out
+        return self.val_fraction or (DEFAULT_VAL_FRACTION if has_nothing_to_score else 0.0)
 
     def sample_of(self, split: str, strata: np.ndarray, blocks: Any = None) -> np.ndarray:
+        """Returns the rows of a split that its limit leaves, with the strata in proportion."""
         limit = self.train_limit if split == "train" else self.eval_limit
         return sample(strata, limit, self.split_seed, blocks)
 
 
-@dataclasses.dataclass(frozen=True)
-class Needs:
-    """What a run's task and its starting weights ask of the splits."""
-
-    categorical: bool = True  # Other labels, such as numbers, are not kept in proportion.
-    labels: str = "required"  # Where they are "optional", training images may have `NO_LABEL`.
-    cross_validation: bool = False  # A probe can train once for each fold, in place of a `val`.
-    # It chooses its weights by a `val`, and so wants one even beside a `test`, if it can spare one.
-    val: bool = False
-    # What the run's starting weights and its teacher were trained on.
-    seen: Memory = dataclasses.field(default_factory=Memory)
-    features: Callable[[Examples], np.ndarray] | None = None  # They show near-copies.
-    start: Preprocessing | None = None  # How its starting weights read images.
-
-
-def split_images(data: DataOptions, needs: Needs) -> Source:
-    """Gives `train`, and whichever of `val` and `test` exist or are held out.
-
-    Under cross-validation `val` is part of `train`, and both have the column "fold".
-    """
-    found = data.with_room_for_val(_with_train(data.open(needs.labels), data.source))
-    is_curated = found["train"].curated
-    if data.check_labels and not is_curated and needs.categorical:
-        check_classes(joined(found.values()))
-    elif data.check_labels and needs.labels == "tags":
-        check_spelling(sorted({tag for x in class_names_of(found) for tag in x.split(";") if tag}))
-    if not data.hold_out:
-        found = {"train": joined(found.values())}
-    if data.check_labels and needs.labels == "tags":
-        for name in found.keys() - {"train"}:
-            require_known_tags(
-                found[name], tags_in(found["train"]), f"The {name} split", _KEEP_TAGS
-            )
-    if not (data.score_seen or is_curated or data.same_subjects == "no"):
-        require_subjects_apart(found, data.group, needs.categorical)
-    reading = _how_to_read(found["train"], data, needs.start)
-    found = {name: x.read_with(**reading) for name, x in found.items()}
-    if not is_curated and not data.is_large(max(found.values(), key=len)):
-        found = {
-            name: _by_content(x) if name in data.wanted(found) else x for name, x in found.items()
-        }
-    split = _with_suggestions if ACCEPTED in found["train"].columns else divide
-    return {name: _by_block(x) for name, x in split(found, data, needs).items()}
-
-
-def tags_in(examples: Examples) -> set[str]:
-    labels = (examples.class_names[number] for number in np.unique(examples.labelled().labels))
-    return {tag.strip() for label in labels for tag in label.split(";")} - {""}
-
-
-def require_known_tags(examples: Examples, known: set[str], what: str, advice: str = "") -> None:
-    """Refuses tags that a model has no output for, which are most often misspelt."""
-    if unknown := sorted(tags_in(examples) - known):
-        raise InputError(
-            f"{what} has tags that the model is not trained on:{listed(unknown, 10)}\nRename or "
-            f"remove them.{advice} The model's tags are:{listed(sorted(known), 10)}"
-        )
-
-
-def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None) -> dict[str, Any]:
-    """Gives the `DecodeOptions` that the images and the starting weights call for."""
-    given = data.channels or (start.reading["channels"] if start else 0)
-    channels, values = (
-        (0, "") if train.curated and not given else channels_of(train, given, data.first_page)
-    )
-    if channels:
-        return {
-            "channels": channels,
-            "values": values,
-            "first_page": data.first_page,
-            "bit_depth": data.bit_depth,
-        }
-    if data.bit_depth or train.curated:
-        return {"bit_depth": data.bit_depth or (start.bit_depth if start else 0)}
-    found = bit_depth_of(train.spread(1000) if data.is_large(train) else train)
-    return {"bit_depth": max(found, start.bit_depth if start else 0)}
-
-
-def _by_content(examples: Examples) -> Examples:
-    """Sorts images by their pixels, to give one result however they are named or stored."""
-    if examples.blocks is not None:
-        return examples
-    return examples.take(np.argsort(content_hashes(examples), kind="stable"))
-
-
-def _by_block(examples: Examples) -> Examples:
-    """Keeps each block's examples together, so that going through them reads it only once."""
-    blocks = examples.blocks
-    if blocks is None or np.count_nonzero(np.diff(blocks)) < len(np.unique(blocks)):
-        return examples
-    return examples.take(np.argsort(blocks, kind="stable"))
-
-
-def independent_count(examples: Examples) -> float:
-    return effective_size(_groups(examples))
-
-
-def can_spare_val(train: Examples) -> bool:
-    return independent_count(train) >= MIN_GROUPS_TO_TUNE
-
-
-def without_suggestions(examples: Examples) -> Examples:
-    """Leaves out the rows whose labels are suggestions that the user accepted in bulk."""
-    accepted = examples.columns.get(ACCEPTED)
-    return examples if accepted is None else examples.take(np.flatnonzero(~accepted))
-
-
-def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
-    """Splits the user's own labels, and adds the accepted suggestions where they flatter no score.
-
-    A head that had seen all of the user's training labels made them. So a model that learns from
-    them has, in effect, seen those labels too, and cannot be scored on any of them.
-    """
-    extra = found["train"].take(np.flatnonzero(found["train"].columns[ACCEPTED]))
-    own = {name: kept for name, x in found.items() if len(kept := without_suggestions(x))}
-    if "train" not in own:
-        raise InputError(f"{data.source} has only suggestions. Label some images yourself.")
-    splits = divide(own, data, needs)
-    train, in_folds = splits["train"], "fold" in splits["train"].columns
-    is_held_out = "val" in splits and "val" not in own and not in_folds
-    if is_held_out or data.train_limit or data.labelled:
-        why = "they were made from the labels that val is held out of" if is_held_out else ""
-        say(
-            f"Leaving out the {len(extra):,} accepted suggestion(s), since "
-            f"{why or 'the labels are limited'}. A probe uses them, as does data.hold_out=false."
-        )
-        return splits
-    is_known = np.isin(np.array(extra.class_names)[extra.labels], train.class_names)
-    is_new = ~np.isin(content_hashes(extra), content_hashes(train))
-    extra = extra.take(np.flatnonzero(is_known & is_new)).relabelled(train.class_names)
-    more = {"group": _groups(train).max() + 1 + np.arange(len(extra))}
-    more["fold"] = np.full(len(extra), NO_FOLD)
-    say(f"The model also learns from {len(extra):,} accepted suggestion(s). No score counts them.")
-    return splits | {"train": joined([train, extra.with_columns(more)])}
-
-
-def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
-    if needs.labels == "optional":
-        return _partly_labelled(found, data, needs)
-    if needs.val and "val" not in found:  # With too little data to choose by, it keeps its probe.
-        train = found["train"]
-        if not data.train_limit and data.hold_out:
-            found = found | {"train": (train := _grouped(train, data, needs, by_features=True))}
-        enough = can_spare_val(train) and (data.train_limit or math.inf) >= MIN_GROUPS_TO_TUNE
-        needs = dataclasses.replace(needs, val=enough, cross_validation=not enough)
-    in_folds = needs.cross_validation and len(found) == 1 and not data.val_fraction
-    if (
-        in_folds
-        and data.hold_out
-        and not data.is_large(found["train"].ids[: data.train_limit or None])
-    ):
-        whole = _labels_kept_only(
-            _limited(_of_trained_classes(found, data, needs), data, needs.categorical), data, needs
-        )
-        return _in_folds(whole["train"], data, needs)
-    splits = _limited(_with_val(found, data, needs), data, needs.categorical)
-    return _labels_kept_only(splits, data, needs)
-
-
-def split_sentences(data: DataOptions) -> dict[str, Pairs]:
-    """The same for parallel text. All the pairs that have one source sentence stay together."""
-    splits = data.wanted(data.with_room_for_val(open_parallel(data.source, data.languages)))
-    if not splits.get("train"):
-        raise InputError(f"{data.source} has no sentence pairs in train.{data.source_language}.")
-    if fraction := data.fraction_to_hold_out(splits):
-        train, numbers = splits["train"], dict[str, int]()
-        groups = [numbers.setdefault(sentence, len(numbers)) for sentence in train.sources]
-        is_held = np.isin(
-            groups, hold_out(np.zeros(len(numbers), int), fraction, data.split_seed)[1]
-        )
-        splits |= {"val": train.take(np.flatnonzero(is_held))}
-        splits |= {"train": train.take(np.flatnonzero(~is_held))}
-    return {
-        name: pairs.take(data.sample_of(name, np.zeros(len(pairs), int)))
-        for name, pairs in splits.items()
-        if pairs
-    }
-
-
-def _with_train(source: Source, name: str) -> Source:
-    found = {"train" if split == UNSPLIT else split: x for split, x in source.items()}
-    if "train" not in found:
-        raise InputError(f"{name} has no train split, only {', '.join(found)}. Add one.")
-    return found
-
-
-def _of_trained_classes(splits: Source, data: DataOptions, needs: Needs) -> Source:
-    train = splits["train"]
-    names = train.class_names
-    trained = [names[n] for n in np.unique(train.labels)] if needs.categorical else names
-    if needs.categorical and len(trained) < 2:
-        have = f"are all of one class, {trained[0]!r}" if trained else "have no labels"
-        raise InputError(
-            f"The training images of {data.source} {have}. A classifier needs two or more: add a "
-            "class or, if the class folders are further down, name the folder that holds them."
-        )
-    return {name: x.relabelled(trained, f"The {name} split") for name, x in splits.items()}
-
-
-def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
-    splits = _of_trained_classes(data.wanted(found), data, needs)
-    required = data.fraction_to_hold_out(splits)
-    is_wanted = needs.val and data.hold_out and "val" not in splits
-    if is_wanted and not data.val_fraction:
-        required = 0.0
-    if not (fraction := required or (DEFAULT_VAL_FRACTION if is_wanted else 0)):
-        return splits
-    if not required:  # Enough to choose by, and no more than a tenth of what is trained on.
-        count = independent_count(splits["train"])
-        fraction = (
-            max(1.5 * MIN_VAL_GROUPS, fraction * min(count, data.train_limit or count)) / count
-        )
-    if (is_large := data.is_large(splits["train"])) and not data.val_fraction:
-        fraction = min(fraction, MAX_DEFAULT_VAL / len(splits["train"]))
-    # With a limit, features are computed only for the sample. `without_leaks` then uses them.
-    train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
-    # Of a large source, the seen images leave `val` once it has been read.
-    unseen = np.ones(len(train), bool) if is_large else _unseen(train, data, needs)
-    labels = train.labels * needs.categorical
-    if not unseen.any():
-        if required or len(splits) == 1:
-            raise all_seen("val")
-        return splits
-    if not unseen.all():  # A start that held out a tenth leaves just enough, so all of it is taken.
-        fraction = 1.0 if unseen.mean() < 1.5 * fraction else fraction / unseen.mean()
-
-    if (folds := _given_folds(train)) is not None:
-        count = folds.max() + 1
-        taken = np.clip(round(data.val_fraction * count), 1, count - 1)
-        is_held = ((folds - data.split_seed) % count < taken) & unseen
-    elif is_large:
-        _, firsts, groups = np.unique(_groups(train), return_index=True, return_inverse=True)
-        blocks = train.columns[BLOCK][firsts] if BLOCK in train.columns else None
-        is_held = np.isin(groups, hold_out(labels[firsts], fraction, data.split_seed, blocks)[1])
-    elif not train.curated:  # A folder may grow, and a packaged dataset does not.
-        is_held = hold_out_by_content(_group_draws(train, data), labels, fraction, unseen)
-    else:
-        rows = np.flatnonzero(unseen)
-        held = rows if fraction == 1 else rows[hold_out(labels[rows], fraction, data.split_seed)[1]]
-        is_held = np.isin(np.arange(len(train)), held)
-    splits |= {
-        "val": train.take(np.flatnonzero(is_held)),
-        "train": train.take(np.flatnonzero(~is_held)),
-    }
-    return {name: split for name, split in splits.items() if len(split)}
-
-
-def _in_folds(train: Examples, data: DataOptions, needs: Needs) -> Source:
-    train = with_folds(_grouped(train, data, needs, by_features=True), data, needs.categorical)
-    if not (unseen := _unseen(train, data, needs)).any():
-        raise all_seen("val")
-    val = _limited({"val": train.take(np.flatnonzero(unseen))}, data, needs.categorical)
-    return {"train": train} | val
-
-
-def with_folds(examples: Examples, data: DataOptions, categorical: bool) -> Examples:
-    """Adds the column "fold". Each group goes to the fold that has the fewest of its class."""
-    if (folds := _given_folds(examples)) is None:
-        groups, labels = _groups(examples), examples.labels * categorical
-        _, firsts, group_of, sizes = np.unique(groups, True, True, True)
-        filled, fold_of = np.zeros((labels.max() + 1, FOLDS)), np.zeros(len(firsts), int)
-        for group in np.lexsort((_group_draws(examples, data)[firsts], -sizes)):
-            own = filled[labels[firsts[group]]]
-            fold_of[group] = np.lexsort((filled.sum(axis=0), own))[0]
-            own[fold_of[group]] += sizes[group]
-        folds = fold_of[group_of]
-    return examples.with_columns({"fold": folds})
-
-
-def _given_folds(examples: Examples) -> np.ndarray | None:
-    """Reads a table's `fold` column. A group that it divides goes to one of its folds."""
-    names, folds = np.unique(examples.columns.get("given fold", ()), return_inverse=True)
-    if len(names) < 2:
-        return None
-    _, firsts, group_of = np.unique(_groups(examples), return_index=True, return_inverse=True)
-    folds = np.unique(folds[firsts][group_of] % MAX_FOLDS, return_inverse=True)[1]
-    return folds if folds.any() else None
-
-
-def _grouped(examples: Examples, data: DataOptions, needs: Needs, *, by_features: bool) -> Examples:
-    if examples.curated or "group" in examples.columns:
-        return examples
-    if data.is_large(examples):
-        say_once(NO_NEAR_COPIES)
-        return grouped(examples, data.group, None, needs.categorical, by_pixels=False)
-    features = (
-        needs.features(examples)
-        if needs.features and by_features and data.group == "auto"
-        else None
-    )
-    return grouped(examples, data.group, features, needs.categorical, by_pixels=True)
-
-
-def _groups(examples: Examples) -> np.ndarray:
-    return examples.columns.get("group", np.arange(len(examples)))
-
-
-def _unseen(examples: Examples, data: DataOptions, needs: Needs) -> np.ndarray:
-    """Says which examples are in a group of which no earlier model has seen any image."""
-    if not needs.seen:
-        return np.ones(len(examples), bool)
-    found = summaries(examples)
-    is_exact = np.isin(found["hash"], needs.seen.hashes)
-    is_exact |= np.isin(found["quick_hash"], needs.seen.hashes)
-    is_seen = needs.seen.recognises(examples, is_exact, data.matching(needs.categorical))
-    groups = _groups(examples)
-    return ~np.isin(groups, groups[is_seen])
-
-
-def all_seen(split: str) -> InputError:
-    return InputError(
-        f"init_from or the teacher has been trained on every image that could be in {split}, or "
-        "on its subject, so a score on them would flatter. Add new images, or train that model "
-        f"again with some held out. {_SCORE_SEEN}"
-    )
-
-
-def without_leaks(
-    splits: dict[str, ImageSplit], data: DataOptions, needs: Needs
-) -> tuple[dict[str, ImageSplit], dict[str, int]]:
-    """Takes copies of held-out images out of `train`, and seen images out of the other splits.
-
-    It also gives the counts, for `results.json`.
-    """
-    train, held = splits["train"], {name: x for name, x in splits.items() if name != "train"}
-    if held and data.is_large(train) and not train.examples.curated:
-        say_once(NO_NEAR_COPIES)
-    if not held or data.score_seen or "fold" in train.examples.columns:
-        return splits, {}
-    counts = {}
-    # A large split leaves its copies out as it is read.
-    if not isinstance(train, LargeSplit) and (leaks := _leaks(train, held, data, needs)).any():
-        if leaks.all():
-            raise InputError(f"Every training image is also a held-out one. {_SCORE_SEEN}")
-        names = listed(train.examples.take(np.flatnonzero(leaks)).ids, 5)
-        say(
-            f"Leaving {leaks.sum():,} image(s) out of train, whose copies or near-copies are "
-            f"held out:{names}"
-        )
-        counts["copies_left_out"], train = int(leaks.sum()), train.take(np.flatnonzero(~leaks))
-    for name, split in held.items():
-        is_exact = split.is_among(needs.seen.hashes)
-        seen = needs.seen.recognises(split.examples, is_exact, data.matching(needs.categorical))
-        if seen.all():
-            raise all_seen(name)
-        if seen.any():
-            say(
-                f"Leaving {seen.sum():,} image(s) out of {name}, since an earlier model saw them "
-                "or their subjects."
-            )
-            counts["seen_left_out"] = counts.get("seen_left_out", 0) + int(seen.sum())
-            held[name] = split.take(np.flatnonzero(~seen))
-    return {"train": train} | held, counts
-
-
-def _leaks(
-    train: ImageSplit, held: dict[str, ImageSplit], data: DataOptions, needs: Needs
-) -> np.ndarray:
-    """Says which training images have a copy or a near-copy among the held-out ones."""
-    parts = [train, *held.values()]
-    if train.examples.curated or data.group == "none" or data.is_large(train):
-        links = links_of(np.concatenate([part.hashes for part in parts]))
-    else:
-        whole = joined(part.examples for part in parts)
-        links = copy_links(whole)
-        # A `val` that was held out here has groups already, though with a limit not by features.
-        is_grouped = "group" in whole.columns and not (data.train_limit and needs.features)
-        if data.group == "auto" and not is_grouped and not _has_subjects(whole, needs):
-            features = needs.features(whole) if needs.features else None
-            guesses = guessed_links(whole, features, needs.categorical)
-            # A wrong guess would cost a training image, so the pixels must bear it out.
-            links += overlapping(whole, _across(guesses, len(train), len(whole)))
-    groups = components(sum(map(len, parts)), links)
-    return np.isin(groups[: len(train)], groups[len(train) :])
-
-
-def _across(links: Links, trained: int, count: int) -> Links:
-    """Keeps the links of the groups that lie both in and after the `trained` first rows."""
-    groups = components(count, links)
-    is_divided = np.isin(groups, np.intersect1d(groups[:trained], groups[trained:]))
-    return [link for link in links if is_divided[link[0]]]
-
-
-def _has_subjects(examples: Examples, needs: Needs) -> bool:
-    """Says whether subjects relate so many images that a guess could only join different ones."""
-    subjects = subjects_of(examples, "auto", needs.categorical).values()
-    return any(len(links_of(ids, "")) >= len(examples) / 3 for ids in subjects)
-
-
-def without_repeats(splits: dict[str, Pairs]) -> tuple[dict[str, Pairs], dict[str, int]]:
-    """Takes the sentences that are held out, too, out of `train`."""
-    held = {x for name, pairs in splits.items() if name != "train" for x in pairs.sources}
-    train = splits["train"]
-    if not (kept := [row for row, sentence in enumerate(train.sources) if sentence not in held]):
-        raise InputError(f"Every training sentence is also a held-out one. {_SCORE_SEEN}")
-    if not (count := len(train) - len(kept)):
-        return splits, {}
-    say(f"Leaving {count:,} sentence(s) out of train, since they are also held out.")
-    return splits | {"train": train.take(kept)}, {"copies_left_out": count}
-
-
-def _labels_kept_only(splits: Source, data: DataOptions, needs: Needs) -> Source:
-    if not data.labelled:
-        return splits
-    return splits | {
-        "train": splits["train"].take(_labels_kept(splits["train"], data, needs.categorical))
-    }
-
-
-def _limited(splits: Source, data: DataOptions, categorical: bool) -> Source:
-    return {
-        name: x.take(data.sample_of(name, x.labels * categorical, x.blocks))
-        for name, x in splits.items()
-    }
-
-
-def _labels_kept(train: Examples, data: DataOptions, categorical: bool) -> np.ndarray:
-    groups = train.labels * categorical
-    if data.labelled < (classes := len(np.unique(groups))):
-        raise InputError(f"data.labelled={data.labelled} must be at least the {classes} classes.")
-    if data.labelled > len(train):
-        say(f"Note: data.labelled={data.labelled}, and there are only {len(train):,} labels.")
-    hashes = np.arange(len(train)) if data.is_large(train) else content_hashes(train)
-    return balanced_sample(hashes, groups, data.labelled, data.split_seed)
-
-
-def _partly_labelled(found: Source, data: DataOptions, needs: Needs) -> Source:
-    """Splits data in which labels are optional. No copy of a held-out image is trained on."""
-    classes = [name for name in class_names_of(found) if name]
-    found = {split: examples.relabelled(classes) for split, examples in found.items()}
-    labelled = {split: x.labelled() for split, x in found.items() if len(x.labelled())}
-    held, pool = [x for split, x in found.items() if split != "train"], [found["train"]]
-    splits: Source = {}
-    if needs.categorical or len(np.unique(pool[0].labelled().labels)) > 1:
-        labelled.setdefault("train", pool[0].labelled())
-        splits = _with_val(labelled, data, dataclasses.replace(needs, categorical=True))
-        held += [splits["val"]] if "val" in splits else []
-        splits = _limited(splits, data, True)
-        pool = [pool[0].take(np.flatnonzero(pool[0].labels == NO_LABEL))]
-    if data.unlabelled:
-        further = open_source(
-            data.unlabelled, labels="optional", table=TableOptions(label_column=NONE)
-        )
-        others = {
-            n: dataclasses.replace(x, reading=found["train"].reading)
-            for n, x in _with_train(further, data.unlabelled).items()
-        }
-        pool, held = [*pool, others.pop("train")], [*held, *others.values()]
-
-    parts = [_limited({"train": x.without_labels()}, data, False)["train"] for x in pool if len(x)]
-    if "train" in splits:
+def split_packaged(source: Source, options: SplitOptions, categorical: bool) -> Source:
+    """Returns `train`, and whichever of `val` and `test` exist or are held out."""
+    splits = options.wanted(options.with_room_for_val(with_train(source, options.source)))
+    splits = of_trained_classes(splits, options.source, categorical)
+    if fraction := options.fraction_to_hold_out(splits):
         train = splits["train"]
-        if data.labelled:
-            kept = np.isin(np.arange(len(train)), _labels_kept(train, data, True))
-            train = dataclasses.replace(train, labels=np.where(kept, train.labels, NO_LABEL))
-        parts.insert(0, train)
-    train = joined(parts)
-    return splits | {"train": train if data.is_large(train) else _each_once(train, held)}
+        kept, held = hold_out(train.labels * categorical, fraction, options.split_seed)
+        splits |= {"val": train.take(held), "train": train.take(kept)}
+    return {
+        name: examples.take(options.sample_of(name, examples.labels * categorical))
+        for name, examples in splits.items()
+        if len(examples)
+    }
 
 
-def _each_once(train: Examples, held: list[Examples]) -> Examples:
-    """Drops copies, and sorts by content. The order of the folders would leak hidden labels."""
-    hashes = content_hashes(train)
-    by_label = np.argsort(train.labels == NO_LABEL, kind="stable")
-    rows = by_label[np.unique(hashes[by_label], return_index=True)[1]]
-    forbidden = np.concatenate([hashes[:0], *map(content_hashes, held)])
-    rows = rows[(hashes[rows] != UNREADABLE) & ~np.isin(hashes[rows], forbidden)]
-    rows = np.concatenate([rows, np.flatnonzero(hashes == UNREADABLE)])  # They are reported later.
-    if not len(rows):
-        raise InputError("Every training image is also a held-out one. Add others.")
-    if left_out := len(train) - len(rows):
-        say(f"Leaving out {left_out:,} copies of other training images, or of held-out ones.")
-    return train.take(rows)
+def with_train(source: Source, name: str) -> Source:
+    """Returns the splits by name. A source that has no splits is all `train`."""
+    splits = {"train" if split == UNSPLIT else split: x for split, x in source.items()}
+    if "train" not in splits:
+        raise InputError(f"{name} has no train split, only {', '.join(splits)}. Add one.")
+    return splits
 
 
-# These choices follow from what an image shows, and not from its name or from the other images.
-# So they stay as they are when a data set grows or is sorted anew, and copies are treated alike.
+def of_trained_classes(splits: Source, name: str, categorical: bool) -> Source:
+    """Numbers the labels by the classes that `train` has, and refuses any other class."""
+    train = splits["train"]
+    classes = train.class_names
+    if categorical:
+        classes = [classes[label] for label in np.unique(train.labels)]
+    if categorical and len(classes) < 2:
+        have = f"are all of one class, {classes[0]!r}" if classes else "have no labels"
+        raise InputError(
+            f"The training images of {name} {have}. A classifier needs two or more: add a class "
+            "or, if the class folders are further down, name the folder that holds them."
+        )
+    return {split: x.relabelled(classes, f"The {split} split") for split, x in splits.items()}
 
 
-def draws(hashes: np.ndarray, seed: int, purpose: str) -> np.ndarray:
-    """Gives each image a pseudo-random number from 0 to 1 that depends only on its pixels."""
-    return np.array([hash_of(f"{purpose} {seed} {each}".encode()) / 2**64 for each in hashes])
-
-
-def _group_draws(examples: Examples, data: DataOptions) -> np.ndarray:
-    """Gives each image its group's number from 0 to 1. An image that cannot be read has none."""
-    hashes, groups = content_hashes(examples), _groups(examples)
-    least = np.full(groups.max() + 1, np.iinfo(np.uint64).max)
-    np.minimum.at(least, groups[hashes != UNREADABLE], hashes[hashes != UNREADABLE])
-    return np.where(hashes == UNREADABLE, np.inf, draws(least[groups], data.split_seed, "val"))
-
-
-def hold_out_by_content(
-    drawn: np.ndarray, labels: np.ndarray, fraction: float, allowed: np.ndarray
-) -> np.ndarray:
-    """Says which rows to hold out. A class of two or more groups is on both sides."""
-    drawn = np.where(allowed, drawn, np.inf)
-    held, kept = [drawn[drawn < fraction]], [drawn[:0]]
-    for label in np.unique(labels):
-        own = np.unique(drawn[(labels == label) & np.isfinite(drawn)])
-        if allowed[labels == label].all():  # Otherwise the others are there to train on.
-            kept.append(own[-1:])
-            own = own[:-1]
-        held.append(own[:1])
-    return np.isin(drawn, np.setdiff1d(np.concatenate(held), np.concatenate(kept)))
-
-
-def balanced_sample(hashes: np.ndarray, labels: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Samples the classes in turn. A larger sample holds all the rows of a smaller one."""
-    drawn = draws(hashes, seed, "labelled")
-    grouped = np.lexsort((drawn, labels))
-    turn = np.empty(len(labels), int)
-    turn[grouped] = np.arange(len(labels)) - np.searchsorted(labels[grouped], labels[grouped])
-    return np.sort(np.lexsort((drawn, turn))[:count])
+def without_copies(train: ImageSplit, is_copy: np.ndarray) -> tuple[ImageSplit, dict[str, int]]:
+    """Takes the copies of held-out images out of `train`, and counts them for `results.json`."""
+    if not is_copy.any():
+        return train, {}
+    if is_copy.all():
+        raise InputError(f"Every training image is also a held-out one. {SCORE_SEEN}")
+    count = int(is_copy.sum())
+    names = listed(train.examples.take(np.flatnonzero(is_copy)).ids, 5)
+    say(
+        f"Leaving {count:,} image(s) out of train, whose copies or near-copies are held out:{names}"
+    )
+    return train.take(np.flatnonzero(~is_copy)), {"copies_left_out": count}

@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-import re
 from pathlib import Path
 from typing import Any
 
 from vit_jax.cache import checksum
 from vit_jax.config import typed
-from vit_jax.data.sources import NAMED, TOY_CORPUS, is_at_hand
-from vit_jax.data.splitting import DataOptions
+from vit_jax.data.sources import FROM_PYTHON, is_files
+from vit_jax.datasets import stored_splits
+from vit_jax.datasets.sources import is_at_hand
+from vit_jax.datasets.splitting import DataOptions
 from vit_jax.inference.loader import read_stored
 from vit_jax.messages import InputError, RunError
 from vit_jax.own_code import is_reference
@@ -22,7 +23,6 @@ from vit_jax.workdir.metadata import (
     write_arrays,
     write_exported,
 )
-from vit_jax.workdir.splits import StoredSplits
 
 
 def write_folder(model: Any, folder: Path) -> str:
@@ -46,8 +46,8 @@ def write_folder(model: Any, folder: Path) -> str:
     if is_at_hand(model.metadata.config.get("data.source", "")):
         data = typed(DataOptions, model.metadata.as_config().data)
         with contextlib.suppress(InputError, OSError):  # An export does not need the data.
-            if splits := StoredSplits.read(model.folder, model.metadata, data):
-                splits.remember(model.metadata)
+            if splits := stored_splits.read(model.folder, model.metadata, data):
+                stored_splits.keep_in_cache(splits, model.metadata)
     return "it reads back bit for bit"
 
 
@@ -57,6 +57,8 @@ def _without_path(key: str, value: Any) -> Any:
         return Path(value).name
     if key in LOCATIONS:
         return (
-            value if re.fullmatch(r"(hf|tfds):.*", value) or value in (*NAMED, TOY_CORPUS) else ""
+            value
+            if value.startswith("hf:") or not (is_files(value) or value == FROM_PYTHON)
+            else ""
         )
     return "" if key in ("runtime.coordinator", "runtime.listen_on") else value

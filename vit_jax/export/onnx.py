@@ -13,8 +13,8 @@ from vit_jax.data.bands import KINDS
 from vit_jax.data.neighbours import unit
 from vit_jax.data.rgb import BACKGROUND
 from vit_jax.data.sampling import sample
-from vit_jax.data.sources import open_source
-from vit_jax.data.sources.table import NONE, TableOptions
+from vit_jax.datasets.sources import open_source
+from vit_jax.datasets.sources.options import NONE, TableOptions
 from vit_jax.export.card import onnx_snippet
 from vit_jax.inference import evaluation, int8
 from vit_jax.inference.classifier import Classifier

@@ -16,7 +16,7 @@ from vit_jax.files import write_whole
 from vit_jax.inference.classifier import Classifier
 from vit_jax.messages import InputError
 from vit_jax.models import ViT
-from vit_jax.models.backbone import fields_of
+from vit_jax.models.conventions import fields_of
 from vit_jax.pretrained import import_checkpoint
 from vit_jax.workdir.metadata import Weights, write_json
 

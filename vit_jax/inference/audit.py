@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from vit_jax.config import load_config
-from vit_jax.data.copies import components, copy_links, grey, is_crop, links_of
-from vit_jax.data.examples import UNSPLIT, Examples, joined
-from vit_jax.data.groups import group_numbers, groups_in_each_class
+from vit_jax.data.examples import UNSPLIT, Examples
 from vit_jax.data.image_split import ImageSplit
+from vit_jax.data.joining import joined
 from vit_jax.data.neighbours import nearest, unit
-from vit_jax.data.sources import open_source
-from vit_jax.data.sources.table import TableOptions
 from vit_jax.data.summaries import bit_depth_of
+from vit_jax.datasets.copies import components, copy_links, grey, is_crop, links_of
+from vit_jax.datasets.groups import group_numbers, groups_in_each_class
+from vit_jax.datasets.sources import open_source
+from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.inference.search import readable

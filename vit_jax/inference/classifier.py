@@ -14,8 +14,10 @@ import numpy as np
 
 from vit_jax import own_code
 from vit_jax.config.builders import inference_runtime
+from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.inference import activations, evaluation, segmenting, zero_shot
+from vit_jax.datasets.seen import Seen
+from vit_jax.inference import activations, evaluation, zero_shot
 from vit_jax.inference.activations import Replacement
 from vit_jax.inference.evidence import evidence_in
 from vit_jax.inference.familiarity import Familiarity
@@ -26,16 +28,16 @@ from vit_jax.inference.image_runner import (
     pick_outputs,
     pick_outputs_and_head_inputs,
 )
-from vit_jax.inference.inputs import FittedImages, as_batch, fitted, whole
+from vit_jax.inference.inputs import FittedImages, as_batch, fitted
 from vit_jax.inference.weights import HasWeights, are_same
 from vit_jax.messages import InputError
-from vit_jax.models import Segmenter, lora
+from vit_jax.models import lora
 from vit_jax.models.backbone import Backbone
+from vit_jax.models.wrapped import backbone_of
 from vit_jax.tasks import Task
 from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import Metadata, Weights
 from vit_jax.workdir.modules import spec_of
-from vit_jax.workdir.seen import Seen
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,14 +133,10 @@ class Classifier(HasWeights):
         """The `top_k` most probable classes, for one image or as a list for several.
 
         A model with a text tower chooses among any `labels`. With a task of the user's own, the
-        attributes are what its `predictions` gives. A segmenter gives a `mask`.
+        attributes are what its `predictions` gives.
         """
         model = self if labels is None else self.with_labels(labels, prompt)
         batch, single = as_batch(images)
-        if self.is_segmenter:
-            masks = segmenting.segment(self, (whole(x, self.preprocessing) for x in batch))
-            found = [segmenting.MaskPrediction.of(mask, self.class_names) for mask in masks]
-            return found[0] if single else found
         kind = FamiliarPrediction if model.familiarity else Prediction
         predictions = [
             kind(**each) if names_classes(each) else types.SimpleNamespace(**each)
@@ -240,7 +238,7 @@ class Classifier(HasWeights):
     def merged(self) -> "Classifier":
         """Gives the same model, with any LoRA updates added to the matrices that they adapt."""
         module: Any = self.module
-        vit = module.backbone if isinstance(module, Segmenter) else module
+        vit = backbone_of(module)
         if not getattr(vit, "lora_rank", 0):
             return self
         plain = vit.clone(lora_rank=0)
@@ -258,14 +256,11 @@ class Classifier(HasWeights):
 
         It uses no device, so any thread may call it.
         """
-        return (whole if self.is_segmenter else fitted)(image, self.preprocessing)
+        return fitted(image, self.preprocessing)
 
     def predict_prepared(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
-        """Gives what `predict --json` prints for each image. A segmenter's `mask` is an array."""
-        if not self.is_segmenter:
-            return self.predict_pixels(np.array(images), top_k)
-        masks = segmenting.segment(self, images)
-        return [vars(segmenting.MaskPrediction.of(x, self.class_names)) for x in masks]
+        """Gives what `predict --json` prints for each image."""
+        return self.predict_pixels(np.array(images), top_k)
 
     def evidence(self, prepared: np.ndarray, outputs: Any = None) -> np.ndarray:
         """Gives each patch's part in each class's score, as [classes, rows, columns].
@@ -273,9 +268,11 @@ class Classifier(HasWeights):
         `outputs` is a function that takes the place of the method `outputs`.
         """
         self.require_head()
-        if self.is_segmenter:
-            raise InputError("A segmenter has no evidence beyond its mask.")
         return evidence_in(self, prepared, outputs).maps
+
+    def assess(self, split: ImageSplit, top_k: int) -> tuple[dict[str, Any], Any, Any]:
+        """Returns a split's scores and details, then its outputs and targets, or two Nones."""
+        return evaluation.scores_and_details(self, split, top_k)
 
     def predict_pixels(self, pixels: Pixels, top_k: int) -> list[dict[str, Any]]:
         self.require_head()

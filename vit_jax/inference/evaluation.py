@@ -9,30 +9,30 @@ import numpy as np
 
 from vit_jax import own_code
 from vit_jax.config import typed
-from vit_jax.config.keys import CLASSIFICATION
 from vit_jax.config.loading import checked
 from vit_jax.data.examples import MAX_SCANNED, UNSPLIT, Examples, Source
-from vit_jax.data.groups import effective_size, group_numbers
 from vit_jax.data.image_split import ImageSplit, read_splits
-from vit_jax.data.memory import Matching
-from vit_jax.data.sources import absolute_source, name_of_source, open_source
-from vit_jax.data.sources.table import NONE, TableOptions
-from vit_jax.data.splitting import (
+from vit_jax.data.sources import absolute_source, name_of_source
+from vit_jax.datasets.groups import effective_size, group_numbers
+from vit_jax.datasets.keys import KEYS
+from vit_jax.datasets.memory import Matching
+from vit_jax.datasets.sources import open_source, usable_options
+from vit_jax.datasets.sources.options import NONE, TableOptions
+from vit_jax.datasets.splitting import (
     DataOptions,
     Needs,
     require_known_tags,
     split_images,
     without_suggestions,
 )
-from vit_jax.inference import segmenting
+from vit_jax.datasets.stored_splits import restored_splits
+from vit_jax.inference import neighbours
 from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
-from vit_jax.tasks import Task, neighbours
-from vit_jax.tasks.classification import accuracy_interval, where_it_fails
+from vit_jax.tasks.mistakes import accuracy_interval, where_it_fails
 from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import OUT_OF_FOLD_FILE
-from vit_jax.workdir.splits import restored_splits
 
 if TYPE_CHECKING:
     from vit_jax.inference.classifier import Classifier
@@ -136,8 +136,10 @@ def find(
     matching = Matching()
     if source:
         same_subjects = table.pop("same_subjects", "")
-        checked("same_subjects", CLASSIFICATION["data.same_subjects"], same_subjects)
-        options = typed(TableOptions, model.metadata.as_config().data)  # As the run read its own.
+        checked("same_subjects", KEYS["data.same_subjects"], same_subjects)
+        options = usable_options(
+            given, typed(TableOptions, model.metadata.as_config().data)
+        )  # As the run read its own.
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
         options = dataclasses.replace(options, **table)
@@ -192,7 +194,7 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
         raise InputError(f"{cause}, so name the data with --data=SOURCE.")
     task, keys = model.task, metadata.as_config().data
     sources = {name: if_allowed(keys[name], model) for name in ("source", "unlabelled")}
-    data = typed(DataOptions, keys, **sources)
+    data = usable_options(sources["source"], typed(DataOptions, keys, **sources))
     if stored := restored_splits(model.folder, metadata, data, task.labels, split):
         return stored, False
     data = dataclasses.replace(data, score_test=data.score_test or split == "test")
@@ -221,21 +223,23 @@ def read(model: "Classifier", name: str, examples: Examples, skip_unreadable: bo
 
 
 def assess(model: "Classifier", data: ImageSplit, top_k: int) -> tuple[dict[str, Any], Any, Any]:
-    """The scores and details, then the outputs and targets if the details needed them whole."""
-    if data.examples.dense:
-        return _with_groups(segmenting.assess(model, data), data), None, None
-    task, batches = model.task, _outputs(model, data)
-    if type(task).details is Task.details:
-        return _with_groups(task.score_split(batches, data), data), None, None
+    """Returns what `Classifier.assess` does, with related images counted as groups."""
+    scores, outputs, targets = model.assess(data, top_k)
+    return _with_groups(scores, data), outputs, targets
+
+
+def scores_and_details(
+    model: "Classifier", data: ImageSplit, top_k: int
+) -> tuple[dict[str, Any], Any, Any]:
+    task = model.task
+    batches = _outputs(model, data)
+    if task.score_in_batches:
+        return task.score_split(batches, data), None, None
     outputs = np.concatenate(list(batches))
     with own_code.blamed():
         targets = np.asarray(task.targets([data.label(row) for row in range(len(data))]))
         details = task.details(outputs, targets, data.examples.ids, top_k)
-    return (
-        _with_groups(task.score_split([outputs], data) | as_plain(details), data),
-        outputs,
-        targets,
-    )
+    return task.score_split([outputs], data) | as_plain(details), outputs, targets
 
 
 def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:

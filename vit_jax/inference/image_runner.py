@@ -24,7 +24,6 @@ from vit_jax.messages import InputError, cannot_write
 from vit_jax.models.backbone import recording_head
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.forward import Forward
-from vit_jax.runtime.kernels.unread import without_unread
 from vit_jax.runtime.placement import Placement, Runtime, cpu_micro_batch
 from vit_jax.workdir.metadata import Weights
 
@@ -70,10 +69,7 @@ def pick_from(module: nn.Module, pick: Pick, variables: Any, images: jax.Array) 
 def forward_of(
     module: nn.Module, preprocessing: Preprocessing, placement: Placement, pick: Pick = pick_outputs
 ) -> Forward:
-    plain = picked(module, preprocessing, pick)
-    if placement.layers.skip_unread:
-        return Forward(lambda *inputs: without_unread(lambda: plain(*inputs)), placement)
-    return Forward(plain, placement)
+    return Forward(picked(module, preprocessing, pick), placement)
 
 
 def batches_of(

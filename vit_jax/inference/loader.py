@@ -7,9 +7,10 @@ from typing import Any
 
 import flax.linen as nn
 
-from vit_jax.config import default_config
-from vit_jax.config.keys import CLASSIFICATION
+from vit_jax import registry
+from vit_jax.config import default_config, keys
 from vit_jax.config.loading import checked
+from vit_jax.datasets.keys import KEYS
 from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.evaluation import OutOfFold
@@ -17,7 +18,7 @@ from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.onnx_graph import require_extra
 from vit_jax.inference.precision import require_known
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
-from vit_jax.models import Segmenter
+from vit_jax.models.wrapped import backbone_of, wraps_backbone
 from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
@@ -32,7 +33,7 @@ from vit_jax.workdir.metadata import (
     read_arrays,
     with_data,
 )
-from vit_jax.workdir.module_checks import warn_of_extra_positions, weight_differences
+from vit_jax.workdir.module_checks import require_patches_last, weight_differences
 from vit_jax.workdir.modules import is_stored, spec_of, stored_module, stored_task
 
 Size = tuple[int, int]
@@ -66,8 +67,8 @@ class LoadOptions:
         if precision == "int8":
             require_extra("int8")
         files = (code,) if isinstance(code, str | Path) else tuple(code or ())
-        size = checked("image_size", CLASSIFICATION["data.image_size"], image_size or ())
-        bit_depth = checked("bit_depth", CLASSIFICATION["data.bit_depth"], bit_depth)
+        size = checked("image_size", keys.image_size(), image_size or ())
+        bit_depth = checked("bit_depth", KEYS["data.bit_depth"], bit_depth)
         return cls(files, allow_changed_code, precision, batch_size, size, bit_depth=bit_depth)
 
 
@@ -138,15 +139,16 @@ def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -
         )
 
     if metadata.reads_text:
-        from vit_jax.inference.translator import Translator
-
-        translator = Translator(weights, metadata, folder, options.batch_size)
-        require_same_code(translator.module, None)
-        return translator
+        text_model = registry.find(registry.LOADED_MODELS["sentences"])
+        loaded = text_model(weights, metadata, folder, options.batch_size)
+        require_same_code(loaded.module, None)
+        return loaded
 
     task, given = stored_task(metadata, options.files, model), module is not None
     module = stored_module(metadata, options.files, model) if module is None else module
-    loaded = Classifier(module, weights, metadata, task, folder, code=options.files)
+    cls = registry.LOADED_MODELS.get(task.labels)
+    image_model = registry.find(cls) if cls else Classifier
+    loaded = image_model(module, weights, metadata, task, folder, code=options.files)
     # A caller who passes another module than the one that was trained means it to differ.
     is_meant = not given or is_stored(_with_module(loaded, module).module, metadata)
     if is_meant and require_same_code(module, task) and (folder / OUT_OF_FOLD_FILE).is_file():
@@ -195,8 +197,8 @@ def _at_size(
 
     `grid` is what they were learned for, if not the model's size.
     """
-    is_inside = isinstance(model.module, Segmenter)
-    module: Any = model.module.backbone if is_inside else model.module
+    is_inside = wraps_backbone(model.module)
+    module = backbone_of(model.module)
     weights, table = model.weights, f"params/{'backbone/' if is_inside else ''}positions"
     size, stride = (
         options.image_size or model.preprocessing.size,
@@ -214,7 +216,9 @@ def _at_size(
         old, new = grid or module.patch_grid(model.preprocessing.size), module.patch_grid(size)
         if old != new and table in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
-            warn_of_extra_positions(module, weights[table].shape[1], old)
+            require_patches_last(
+                module, model.preprocessing.shape, "Keep the model's own image size"
+            )
             weights = weights | {table: resize_positions(weights[table], old, new, antialias)}
     preprocessing = model.metadata.preprocessing | {"size": size}
     if tuple(size) != model.preprocessing.size:

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from vit_jax.data.decoding import UnreadableImage
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.neighbours import nearest, unit
-from vit_jax.data.sources.folder import named_images
 from vit_jax.data.summaries import UNREADABLE, content_hashes
+from vit_jax.datasets.sources.folder import named_images
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
-from vit_jax.messages import InputError, listed, say
+from vit_jax.messages import InputError, UnreadableImage, listed, say
 
 
 def search(

@@ -9,11 +9,12 @@ import flax.linen as nn
 import numpy as np
 
 from vit_jax.data.neighbours import unit
-from vit_jax.data.sources.names import tidy_label
+from vit_jax.datasets.sources.names import tidy_label
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.messages import InputError
 from vit_jax.models.text_tower import ZeroShot
-from vit_jax.tasks import IMAGE_TASKS, Task
+from vit_jax.tasks import Classification, Task
+from vit_jax.tasks.multi_label import MultiLabel
 from vit_jax.workdir.metadata import Weights
 
 PROMPT = "an image of a {}."  # The best on average in `python -m benchmarks.pretrained prompts`.
@@ -47,5 +48,5 @@ def build(
     weights = {name.replace("/", "/tower/", 1): x for name, x in images.weights.items()}
     weights["params/head/kernel"] = np.ascontiguousarray(scale * vectors.T)
     weights["params/head/bias"] = np.full(len(names), bias, np.float32)
-    task = IMAGE_TASKS["classification" if sentences.is_clip else "multi_label"](names=list(names))
+    task = (Classification if sentences.is_clip else MultiLabel)(names=list(names))
     return ZeroShot(images.module, len(names)), weights, task

@@ -25,10 +25,10 @@ from threadpoolctl import threadpool_limits
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.neighbours import unit
-from vit_jax.data.sources.columns import ACCEPTED, LABELLED, NO_CLASS, REMOVED
-from vit_jax.data.sources.label_checks import check_spelling
-from vit_jax.data.sources.names import tidy_label
-from vit_jax.data.sources.options import TableOptions
+from vit_jax.datasets.sources.columns import ACCEPTED, LABELLED, NO_CLASS, REMOVED
+from vit_jax.datasets.sources.label_checks import check_spelling
+from vit_jax.datasets.sources.names import tidy_label
+from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.files import acquire_lock, local_path, relative_path
 from vit_jax.inference.audit import audit_source, judge_of
 from vit_jax.inference.classifier import Classifier

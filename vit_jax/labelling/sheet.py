@@ -21,10 +21,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vit_jax.cache import file_stamp
-from vit_jax.data.examples import UNSPLIT, class_names_of, joined
-from vit_jax.data.groups import subject_folders
-from vit_jax.data.sources import is_loose, open_source
-from vit_jax.data.sources.columns import (
+from vit_jax.data.examples import UNSPLIT, class_names_of
+from vit_jax.data.joining import joined
+from vit_jax.datasets.sources import is_loose, open_source
+from vit_jax.datasets.sources.columns import (
     LABELLED,
     NO_CLASS,
     STATUS,
@@ -32,10 +32,11 @@ from vit_jax.data.sources.columns import (
     read_splits,
     statuses,
 )
-from vit_jax.data.sources.folder import find_images
-from vit_jax.data.sources.names import folders_below_class, plain, tidy_label
-from vit_jax.data.sources.options import NONE, TableOptions
-from vit_jax.data.sources.table import as_written, read_table
+from vit_jax.datasets.sources.folder import find_images
+from vit_jax.datasets.sources.names import folders_below_class, plain, tidy_label
+from vit_jax.datasets.sources.options import NONE, TableOptions
+from vit_jax.datasets.sources.table import as_written, read_table
+from vit_jax.datasets.subjects import subject_folders
 from vit_jax.files import MAX_TABLE_BYTES, local_path, read_text, relative_path, write_whole
 from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, listed, say
 

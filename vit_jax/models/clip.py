@@ -28,6 +28,10 @@ class ClipViT(ViT):
 
     @nn.compact
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
-        pooled = super().pooled(x, train=train)  # The class token, and perhaps the patches' mean.
-        projected = nn.Dense(self.projection, use_bias=False, name="project")(x[:, 0])
+        pooled = super().pooled(
+            x, train=train
+        )  # With "cls+mean", only the first half is projected.
+        projected = nn.Dense(self.projection, use_bias=False, name="project")(
+            pooled[:, : self.width]
+        )
         return jnp.concatenate([projected, pooled[:, self.width :]], axis=-1)

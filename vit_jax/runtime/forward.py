@@ -1,5 +1,6 @@
 """Runs a function of (weights, inputs) over any number of examples, in a few fixed shapes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec
 from vit_jax.data.threads import read_batches
 from vit_jax.messages import progress_bar
 from vit_jax.runtime import jaxprs
+from vit_jax.runtime.kernels.unread import without_unread
 from vit_jax.runtime.placement import (
     AXIS,
     Placement,
@@ -38,17 +40,22 @@ class Forward:
         self.placement = placement
         self._sizes: dict[Any, int] = {}
 
+        def run(weights: Any, inputs: Any) -> jax.Array:
+            if placement.layers.skip_unread:
+                return without_unread(lambda: function(weights, inputs))
+            return function(weights, inputs)
+
         def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
             def on_one_device(weights: Any, inputs: Any) -> jax.Array:
                 with placement.layers.applied():
                     parts = split_micro_batches(inputs, micro_batches)
-                    return join_micro_batches(jax.lax.map(lambda x: function(weights, x), parts))
+                    return join_micro_batches(jax.lax.map(functools.partial(run, weights), parts))
 
             # Left to the compiler, every device might repeat a loop over all the examples.
             split = PartitionSpec(AXIS)
             specs: Any = {"in_specs": (PartitionSpec(), split), "out_specs": split}
-            run = jax.shard_map(on_one_device, mesh=placement.mesh, check_vma=False, **specs)
-            return run(weights, inputs)
+            on_all = jax.shard_map(on_one_device, mesh=placement.mesh, check_vma=False, **specs)
+            return on_all(weights, inputs)
 
         self._run = jax.jit(in_micro_batches, static_argnums=2, out_shardings=placement.replicated)
 

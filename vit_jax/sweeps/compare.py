@@ -13,12 +13,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from vit_jax.config.keys import CLASSIFICATION, COMMON, Key, flatten
+from vit_jax.config.keys import Key, flatten, keys_of
 from vit_jax.messages import InputError, listed, say
 from vit_jax.sweeps.intervals import ALPHA, best_of_interval, seeds_needed, verdict
 from vit_jax.workdir import runs
 from vit_jax.workdir.code import Hashes
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata, read_json
+from vit_jax.workdir.same_run import setting
 from vit_jax.workdir.training_code import training_changes, training_files
 
 SWEEP_FILE = "sweep.json"
@@ -215,7 +216,7 @@ def _require_alike(finished: list[Trial], metric: str) -> None:
 def _settings(trial: Trial, varied: set[str]) -> dict[str, Any]:
     """Returns the config keys that decide a run's result, without its seed and its files' paths."""
     settings = {
-        key: value if key in varied else runs.setting(key, value)
+        key: value if key in varied else setting(key, value)
         for key, value in trial.config.items()
         if key in varied or key not in _BOOKKEEPING
     }
@@ -383,7 +384,7 @@ def _edges(
     """Returns the keys whose best value may lie beyond those of these rows, and in which way."""
     found: dict[str, str] = {}
     for key in keys:
-        value, limits = best["settings"][key], (COMMON | CLASSIFICATION).get(key, Key(0))
+        value, limits = best["settings"][key], keys_of("classification").get(key, Key(0))
         tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
         # Two whole numbers are more often a choice than a range.
         enough = is_range or len(tried) >= (2 if isinstance(value, float) else 3)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.config.keys import flatten, nest
-from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import InputError, RunError, cause_of, listed, progress_bar, say
 from vit_jax.runtime.signals import Interrupted
 from vit_jax.sweeps.sweep import Planned, run_trial
-from vit_jax.training.train import prepare
+from vit_jax.training.build import prepare
+from vit_jax.training.experiment import Permissions
 
 try:
     import submitit
@@ -27,9 +27,9 @@ DEFAULT_CPUS = 4  # Slurm's own default is one, which would starve an accelerato
 class _Job(submitit.helpers.Checkpointable):
     """One trial as a job. After pre-emption or a time limit, submitit queues it again to resume."""
 
-    def __call__(self, values: dict[str, Any], folder: Path, load_options: LoadOptions) -> str:
+    def __call__(self, values: dict[str, Any], folder: Path, permissions: Permissions) -> str:
         trial = Planned(nest(values | _cluster()), folder)
-        experiment = prepare(trial.config, None, load_options, folder)
+        experiment = prepare(trial.config, None, permissions, folder)
         while True:
             try:
                 return run_trial(trial, experiment)
@@ -78,7 +78,7 @@ def _minutes(time: object) -> int:
 
 
 def submit(
-    trials: list[Planned], folder: Path, options: Mapping[str, Any], load_options: LoadOptions
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], permissions: Permissions
 ) -> list[Any]:
     """`options` are submitit's parameters. With `cluster=local`, the jobs are processes here."""
     parameters = _parameters(options)
@@ -93,18 +93,18 @@ def submit(
     try:
         with executor.batch():
             return [
-                executor.submit(_Job(), flatten(t.config), t.folder, load_options) for t in trials
+                executor.submit(_Job(), flatten(t.config), t.folder, permissions) for t in trials
             ]
     except submitit.core.utils.FailedJobError as error:
         raise RunError(f"Slurm refused the jobs: {cause_of(error)}") from error
 
 
 def run_on_slurm(
-    trials: list[Planned], folder: Path, options: Mapping[str, Any], load_options: LoadOptions
+    trials: list[Planned], folder: Path, options: Mapping[str, Any], permissions: Permissions
 ) -> None:
     if not trials:
         return
-    jobs = submit(trials, folder, options, load_options)
+    jobs = submit(trials, folder, options, permissions)
     say(f"Submitted {len(jobs)} job(s). They go on if you stop waiting: then use compare later.")
     finishing = submitit.helpers.as_completed(jobs, poll_frequency=2)
     failed = [

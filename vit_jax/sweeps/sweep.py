@@ -14,12 +14,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from vit_jax import registry
 from vit_jax.cache import digest
 from vit_jax.config import load_config, resolve
 from vit_jax.config.builders import resolved_for_run
 from vit_jax.config.combinations import check_combinations
 from vit_jax.config.keys import flatten
-from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import Diverged, InputError, RunError, as_text, cannot_write, say
 from vit_jax.runtime import hosts, startup
 from vit_jax.sweeps.compare import (
@@ -30,12 +30,15 @@ from vit_jax.sweeps.compare import (
     trials_in,
     varied_in,
 )
-from vit_jax.training.experiment import Experiment
-from vit_jax.training.optimizer import OPTIMIZERS, TRACED
-from vit_jax.training.run import Run
-from vit_jax.training.train import fit, prepare
+from vit_jax.training import resuming, run
+from vit_jax.training.build import prepare
+from vit_jax.training.experiment import Permissions
+from vit_jax.training.optimizer import TRACED
+from vit_jax.training.prepared import PreparedExperiment
+from vit_jax.training.train import fit
 from vit_jax.workdir import runs
 from vit_jax.workdir.metadata import read_json, write_json
+from vit_jax.workdir.same_run import setting
 
 MAX_TRIALS = 10_000
 
@@ -49,7 +52,9 @@ class Planned:
     @property
     def program(self) -> str:
         """A key for the compiled step. Trials with the same key share their data and their code."""
-        ours = self.config.optimizer.name in OPTIMIZERS  # Others get their decay as a constant.
+        ours = (
+            self.config.optimizer.name in registry.OPTIMIZERS
+        )  # Others get their decay as a constant.
         free = {"seed", *(f"optimizer.{name}" for name in (TRACED if ours else ["learning_rate"]))}
         fixed = sorted((k, v) for k, v in flatten(self.config).items() if k not in free)
         return repr(fixed)
@@ -127,7 +132,7 @@ def _check_request(
 
 
 def _identity(config: dict[str, Any], varied: Mapping[str, Any]) -> str:
-    settings = {k: v if k in varied else runs.setting(k, v) for k, v in config.items()}
+    settings = {k: v if k in varied else setting(k, v) for k, v in config.items()}
     return repr(sorted(settings.items()))
 
 
@@ -169,10 +174,10 @@ def sweep(
 
     The test split stays unseen, unless `overrides` has {"data.score_test": True}.
     """
-    load_options = LoadOptions.of(code, allow_changed_code)
+    permissions = Permissions.of(code, allow_changed_code)
     folder = runs.as_workdir(workdir)
     trials = plan_trials(config, overrides or {}, vary or {}, seeds, folder)
-    comparison = run_trials(trials, folder, list(vary or {}), shard, slurm, load_options)
+    comparison = run_trials(trials, folder, list(vary or {}), shard, slurm, permissions)
     for note in comparison.notes if comparison else ():
         say(f"Note: {note}")
     return comparison.rows if comparison else []
@@ -184,7 +189,7 @@ def run_trials(
     keys: list[str],
     shard: tuple[int, int],
     slurm: Mapping[str, Any] | None,
-    load_options: LoadOptions,
+    permissions: Permissions,
 ) -> Comparison | None:
     """Runs the trials that have not ended, and compares all that have, if there are any."""
     if is_run(folder):
@@ -199,8 +204,9 @@ def run_trials(
                 "Leave out runtime.coordinator. With --slurm, give nodes or tasks_per_node."
             )
         trials = _as_on_primary(trials)
-    last, retried = None, []
-    for trial, last in _experiments(trials, load_options):
+    last = None
+    retried = []
+    for trial, last in _experiments(trials, permissions):
         if hosts.on_primary(functools.partial(_is_to_be_retried, trial, last)):
             retried.append(trial)
     mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
@@ -219,9 +225,9 @@ def run_trials(
     if slurm is not None:
         from vit_jax.sweeps.slurm import run_on_slurm
 
-        run_on_slurm(waiting, folder, slurm, load_options)
+        run_on_slurm(waiting, folder, slurm, permissions)
     else:
-        _run_here(waiting, load_options, last if trials[0].program == trials[-1].program else None)
+        _run_here(waiting, permissions, last if trials[0].program == trials[-1].program else None)
     if not hosts.is_primary():
         return None
     found = trials_in(folder)
@@ -239,11 +245,12 @@ def _as_on_primary(trials: list[Planned]) -> list[Planned]:
     return trials if hosts.is_primary() else others
 
 
-def _is_to_be_retried(trial: Planned, experiment: Experiment) -> bool:
-    """Says whether it diverged with other code. Otherwise its folder must hold this very run."""
-    if not (retried := Run(trial.folder).may_have_been_fixed(experiment)):
-        Run(trial.folder).check(experiment)
-    return retried
+def _is_to_be_retried(trial: Planned, experiment: PreparedExperiment) -> bool:
+    """Says whether a trial diverged with other code. If not, its folder must hold this very run."""
+    if resuming.may_have_been_fixed(experiment, trial.folder):
+        return True
+    run.check(experiment, run.Request(trial.folder))
+    return False
 
 
 def _set_aside(workdir: Path) -> None:
@@ -254,29 +261,32 @@ def _set_aside(workdir: Path) -> None:
 
 
 def _experiments(
-    trials: list[Planned], load_options: LoadOptions, ready: Experiment | None = None
-) -> Iterator[tuple[Planned, Experiment]]:
+    trials: list[Planned], permissions: Permissions, ready: PreparedExperiment | None = None
+) -> Iterator[tuple[Planned, PreparedExperiment]]:
     """Prepares the trials' experiments one at a time, since each holds its data in memory."""
     for _, group in itertools.groupby(trials, lambda trial: trial.program):
-        experiment, ready = ready, None
+        experiment = ready
+        ready = None
         for trial in group:
-            experiment = experiment or prepare(trial.config, None, load_options, trial.folder)
+            experiment = experiment or prepare(trial.config, None, permissions, trial.folder)
             yield trial, experiment.with_config(trial.config)
 
 
-def _run_here(trials: list[Planned], load_options: LoadOptions, ready: Experiment | None) -> None:
+def _run_here(
+    trials: list[Planned], permissions: Permissions, ready: PreparedExperiment | None
+) -> None:
     started = time.perf_counter()
-    for done, (trial, experiment) in enumerate(_experiments(trials, load_options, ready), start=1):
+    for done, (trial, experiment) in enumerate(_experiments(trials, permissions, ready), start=1):
         say(f"Trial {done}/{len(trials)}: {trial.folder.name}")
         outcome = run_trial(trial, experiment)
         left = round((time.perf_counter() - started) / done * (len(trials) - done))
         say(f"  {outcome}." + (f" About {datetime.timedelta(seconds=left)} left." if left else ""))
 
 
-def run_trial(trial: Planned, experiment: Experiment) -> str:
+def run_trial(trial: Planned, experiment: PreparedExperiment) -> str:
     """Trains one trial, and gives a line that says how it ended."""
     try:
-        results = fit(experiment, Run(trial.folder, brief=True))
+        results = fit(experiment, run.Request(trial.folder, brief=True))
     except Diverged as error:
         return str(error).partition(". ")[0]
     score = experiment.metadata.main_score[0]

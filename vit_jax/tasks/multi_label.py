@@ -7,7 +7,8 @@ import jax
 import numpy as np
 
 from vit_jax.messages import InputError, listed, say_once
-from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
+from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.mistakes import MISTAKES_KEPT
 
 THRESHOLD = 0.5  # The probability from which an image is said to have a tag.
 

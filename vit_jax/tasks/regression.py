@@ -39,7 +39,8 @@ class Regression(Values):
         super().study(labels)
         values = super().targets(labels)
         self.names = ["value"] if len(self.names) == 1 else self.names
-        self.mean, self.std = values.mean(axis=0)[None], values.std(axis=0)[None]
+        self.mean = values.mean(axis=0)[None]
+        self.std = values.std(axis=0)[None]
         if not self.std.all():
             raise InputError(
                 "Every training image has the same value, so there is nothing to learn."

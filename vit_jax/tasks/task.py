@@ -10,15 +10,17 @@ import inspect
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from clu.metrics import Average
+from ml_collections import ConfigDict
 
 from vit_jax import own_code
+from vit_jax.data.augment import Augmentation
 from vit_jax.messages import InputError
 
 Metrics = dict[str, Average]  # Totals and counts, which add up over batches and devices.
@@ -26,7 +28,7 @@ Predict = Callable[[Any, str], Iterable[Any]]  # From a split and a title to bat
 
 
 class Augment(Protocol):
-    """The config's augmentation. Each `view` draws other changes. `gently`, it shifts and flips.
+    """The config's augmentation. Each `view` draws other changes. `gently` only shifts and flips.
 
     `area` is the least and the most of the image that its crop shows, and `scale` the view's side
     as a fraction of the model's, in whole patches.
@@ -48,38 +50,56 @@ class Task(abc.ABC):
     """Write `study`, `targets` and `loss`. The rest has defaults.
 
     An annotated attribute with a default, such as `margin: float = 1.0`, becomes the config key
-    `loss.margin`. Those, and whatever `study` sets, are stored with the model.
+    `loss.margin`. Those attributes, and whatever `study` sets, are stored with the model.
     """
 
     names: list[str]  # What each of the model's outputs stands for. `study` sets it.
-    main_score: str = "loss"  # The one of `scores` by which runs are compared,
-    maximize: bool = False  # and whether more of it is better.
+    main_score: str = "loss"  # The one of `scores` by which runs are compared.
+    maximize: bool = False  # Whether more of the main score is better.
     categorical: bool = False  # Whether the labels are classes, which splits keep in proportion.
-    # "required"; "optional", where images without one are trained on too; "tags", as `a;b`; or
-    # "masks", for a subclass of `Segmentation`.
+    # "required"; "optional", where images without one are trained on too; or "tags", as in `a;b`.
     labels: str = "required"
     whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare images.
     slow_to_score: bool = False  # If so, the test split is scored only at the end of a run.
+    score_in_batches: bool = False  # If so, `metrics` are summed, and `scores` is not called.
+    fits_on_features: bool = False  # Whether fine-tuning may first fit the head alone, by `loss`.
+    finished: str = "outputs"  # What `finish` returns. It names the output of an ONNX file.
     limits: ClassVar[dict[str, tuple[float, float]]] = {}  # Of the settings of a built-in task.
-    finished: str = "outputs"  # What `finish` gives. It names the output of an ONNX file.
+    augmentation: ClassVar[type[Augmentation]] = Augmentation
+    resize: ClassVar[str] = ""  # The only `data.resize` that the targets allow, if there is one.
+    # Two methods that a task may add. `thresholds(outputs, targets)` returns a number to take off
+    # each output, from held-out outputs. `wrap_backbone(module)` returns the task's own model
+    # around a module that has no head.
+    thresholds: Any = None
+    wrap_backbone: Any = None
 
     def __init__(self, **attributes: Any) -> None:
         vars(self).update(attributes)
 
     @classmethod
     def settings(cls) -> dict[str, Any]:
-        """The attributes that are `loss` keys, with their defaults."""
+        """Returns the attributes that are `loss` keys, with their defaults."""
         names = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
-        new = [n for n in names if n not in (*inspect.get_annotations(Task), "label_smoothing")]
-        return {n: x for n in new if isinstance(x := getattr(cls, n, None), int | float | str)}
+        reserved = (*inspect.get_annotations(Task), "label_smoothing")
+        defaults = {name: getattr(cls, name, None) for name in names if name not in reserved}
+        return {name: x for name, x in defaults.items() if isinstance(x, int | float | str)}
+
+    @classmethod
+    def from_config(cls, config: ConfigDict, **attributes: Any) -> Self:
+        """Makes the task. A built-in task may refuse keys here, or add attributes from them."""
+        return cls(**attributes)
 
     @abc.abstractmethod
     def study(self, labels: list[str]) -> None:
-        """Sees each training image's label, as text, before anything else. It sets `names`."""
+        """Is given each training image's label, as text, before anything else, and sets `names`."""
 
     @abc.abstractmethod
     def targets(self, labels: list[str]) -> np.ndarray:
         """Turns labels into numbers, with a row for each."""
+
+    @abc.abstractmethod
+    def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
+        """Returns values by name, each for every image. All are logged, and "loss" is minimised."""
 
     def collate(self, examples: list[dict[str, Any]]) -> dict[str, Any]:
         """Makes a batch on the host: each of the examples' arrays is stacked, beside `targets`."""
@@ -87,12 +107,30 @@ class Task(abc.ABC):
         batch = {name: np.stack([example[name] for example in examples]) for name in arrays}
         return batch | {"targets": np.asarray(self.targets([x["label"] for x in examples]))}
 
+    def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
+        """Returns what `forward` gets of a batch, which has `pixels`, `targets` and random `keys`.
+
+        Pixels go from 0 to 255. For each view called `pixels` or `NAME_pixels`, `forward` also
+        gets the normalised `images` or `NAME_images`.
+        """
+        pixels, targets = augment(batch["pixels"], batch["targets"], 0)
+        return {"pixels": pixels, "targets": targets}
+
+    def forward(self, model: Any, batch: dict[str, Any]) -> Any:
+        """Returns the training pass's outputs, with a row for each image. `model` has its weights.
+
+        Beside the views, `batch` has the `helper` with its weights. Its `average` is the model with
+        the moving average of its weights, or without `train.ema_decay` the model itself. Its
+        `average_helper` is the same for the helper.
+        """
+        return model(batch["images"], train=True)
+
     def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module | None:
-        """Layers that only training needs, such as a decoder. They are no part of the MODEL."""
+        """Returns layers that only training needs, such as a decoder. The MODEL lacks them."""
         return None
 
     def initial_state(self) -> dict[str, Any]:
-        """Arrays that change during training, and not by gradients. Each checkpoint saves them.
+        """Returns arrays that change during training, and not by gradients. Checkpoints save them.
 
         `views`, `forward` and `metrics` find them as `batch["state"]`, beside `batch["step"]` and
         `batch["progress"]`, which goes from 0 to 1 over the run.
@@ -100,146 +138,110 @@ class Task(abc.ABC):
         return {}
 
     def next_state(self, state: dict[str, Any], means: dict[str, jax.Array]) -> dict[str, Any]:
-        """Gives the state after a step, from the means of `loss` over the batch on all devices.
+        """Returns the state after a step, from the means of `loss` over the batch on all devices.
 
         A value of `loss` that is named like a part of the state may have any shape for each image,
         and is not logged.
         """
         return state
 
-    def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
-        """What `forward` gets of a batch, which has `pixels`, `targets` and a random key each."""
-        pixels, targets = augment(batch["pixels"], batch["targets"], 0)
-        return {"pixels": pixels, "targets": targets}
-
-    def forward(self, model: Any, batch: dict[str, Any]) -> Any:
-        """The training pass, as arrays with a row for each image. `model` has its weights.
-
-        `batch` has the `views`, and the `helper` with its weights. Beside any `...pixels`, which
-        go from 0 to 255, it has the normalised `...images`. Its `average` is the model with the
-        moving average of its weights, or without `train.ema_decay` the model itself. Its
-        `average_helper` is the same for the helper.
-        """
-        return model(batch["images"], train=True)
-
-    @abc.abstractmethod
-    def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        """Gives a value for each image, by name.
-
-        All are logged. The mean of "loss" is minimised.
-        """
-
     def metrics(self, outputs: Any, batch: dict[str, Any]) -> Metrics:
-        """A batch's totals and counts. By default each example counts once, and padding not at all.
+        """Returns a batch's totals and counts. Each example counts once, and padding not at all.
 
-        Override it to count tokens or pixels instead. A total may be an array, for `summarize`.
+        Override this to count tokens or pixels instead. A total may be an array, for `summarize`.
         In evaluation, `batch` has only `targets` and `example_mask`.
         """
-        mask, name = batch["example_mask"], type(self).__name__
+        mask = batch["example_mask"]
+        task_name = type(self).__name__
         values = self.loss(outputs, batch["targets"])
         if not isinstance(values, dict) or "loss" not in values:
-            raise InputError(f'{name}.loss must return a dict of values, with one called "loss".')
-        wide = {key: x for key, x in values.items() if key in self.initial_state()}
-        values = {key: x for key, x in values.items() if key not in wide}
-        for key, value in values.items():
-            if jnp.shape(value) != mask.shape and not (self.whole_batch and jnp.ndim(value) == 0):
+            raise InputError(f'{task_name}.loss must return a dict, with a value called "loss".')
+        metrics = {}
+        for name, value in values.items():
+            if name in self.initial_state():
+                masked = jax.vmap(jnp.where, (0, 0, None))(mask, value, 0.0)
+                metrics[name] = Average(masked.sum(axis=0), mask.sum())
+            elif jnp.shape(value) == mask.shape or (self.whole_batch and jnp.ndim(value) == 0):
+                each = jnp.broadcast_to(value, mask.shape).astype("float32")
+                metrics[name] = Average.from_model_output(each, mask)
+            else:
                 raise InputError(
-                    f"{name}.loss gave {key!r} the shape {jnp.shape(value)}. For {len(mask)} "
+                    f"{task_name}.loss gave {name!r} the shape {jnp.shape(value)}. For {len(mask)} "
                     f"images it must be {mask.shape}: a value for each, and not their mean. "
                     "A loss that compares images with each other needs whole_batch = True."
                 )
-        each = {key: jnp.broadcast_to(x, mask.shape).astype("float32") for key, x in values.items()}
-        return {key: Average.from_model_output(value, mask) for key, value in each.items()} | {
-            key: Average(jax.vmap(jnp.where, (0, 0, None))(mask, x, 0.0).sum(axis=0), mask.sum())
-            for key, x in wide.items()
-        }
+        return metrics
 
     def summarize(self, totals: Metrics) -> dict[str, float]:
         """Turns `metrics` that have been added up into the numbers to report: by default, means."""
-        state = self.initial_state()
-        return {
-            name: float(x.total / x.count)
-            for name, x in totals.items()
-            if x.count and name not in state
-        }
+        reported = {name: x for name, x in totals.items() if name not in self.initial_state()}
+        return {name: float(x.total / x.count) for name, x in reported.items() if x.count}
 
     def evaluate(self, predict: Predict, splits: dict[str, Any]) -> dict[str, float]:
         """Scores each held-out split during training. The names are SPLIT_SCORE."""
-        return {
-            f"{name}_{key}": value
-            for name, split in splits.items()
-            if name != "train"
-            for key, value in self.score_split(predict(split, f"Evaluating {name}"), split).items()
-        }
+        scores = {}
+        for name in (name for name in splits if name != "train"):
+            outputs = predict(splits[name], f"Evaluating {name}")
+            for key, value in self.score_split(outputs, splits[name]).items():
+                scores[f"{name}_{key}"] = value
+        return scores
 
     def score_split(self, outputs: Iterable[np.ndarray], split: Any) -> dict[str, float]:
-        """Scores one split.
-
-        `scores` gets all of it, if overridden. Otherwise `metrics` are summed.
-        """
+        """Scores one split, from the model's outputs in batches."""
         labels = [split.label(row) for row in range(len(split))]
         with own_code.blamed():
-            if type(self).scores is Task.scores and not self.whole_batch:
-                found = self.summarize(self._totals(outputs, labels))
+            if self.score_in_batches:
+                found = self.summarize(self._summed_metrics(outputs, labels))
             else:
                 found = self.scores(np.concatenate(list(outputs)), np.asarray(self.targets(labels)))
         try:
             scores = {str(name): float(value) for name, value in found.items()}
         except (TypeError, AttributeError, ValueError):
-            raise InputError(
-                f"{type(self).__name__}.scores must return a dict of numbers."
-            ) from None
+            name = type(self).__name__
+            raise InputError(f"{name}.scores must return a dict of numbers.") from None
         # A score that is not defined on this split is left out. The loss stays, to show divergence.
         kept = {name: x for name, x in scores.items() if math.isfinite(x) or name == "loss"}
         return kept | {"examples": len(split)}
 
-    def _totals(self, outputs: Iterable[np.ndarray], labels: list[str]) -> Metrics:
-        totals: Metrics = {}
-        for part in outputs:
-            some, labels = labels[: len(part)], labels[len(part) :]
-            batch = {
-                "targets": jnp.asarray(self.targets(some)),
-                "example_mask": np.ones(len(some), bool),
-            }
-            found = jax.tree.map(np.float64, self.metrics(jnp.asarray(part), batch))
-            totals = jax.tree.map(np.add, totals, found) if totals else found
-        return totals
-
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """Scores a whole held-out split from its outputs: by default, the means of `loss`."""
-        values = self.loss(jax.numpy.asarray(outputs), jax.numpy.asarray(targets))
-        return {
-            name: float(np.mean(value))
-            for name, value in values.items()
-            if name not in self.initial_state()
-        }
+        """Scores a whole held-out split from its outputs: by default, the means of `metrics`."""
+        return self.summarize(self._held_out_metrics(outputs, targets))
 
     def details(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str], top_k: int
     ) -> dict[str, Any]:
-        """What the `evaluate` command gives beside the scores."""
+        """Returns what the `evaluate` command gives beside the scores."""
         return {}
 
-    def thresholds(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray | None:
-        """Gives a number to take off each output, from a probe's out-of-fold outputs, or None."""
-        return None
-
     def pictures(self, outputs: Any, batch: dict[str, Any]) -> dict[str, jax.Array]:
-        """Gives the report normalised images by title. `outputs` are given if there is a helper."""
+        """Returns the report's normalised images by title. With a helper, `outputs` are given."""
         return {"Training images, as augmented": batch["images"]}
 
     def finish(self, outputs: Any) -> Any:
-        """From the model's outputs to what a user wants. Exports trace it, so use `jax.numpy`."""
+        """Turns the model's outputs into what a user wants. Exports trace this: use `jax.numpy`."""
         return outputs
 
     def predictions(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
-        """What `predict` gives for each image."""
+        """Returns what `predict` gives for each image."""
         rows = np.asarray(self.finish(outputs)).tolist()
         return [dict(zip(self.names, row, strict=True)) for row in rows]
 
+    def _held_out_metrics(self, outputs: np.ndarray, targets: np.ndarray) -> Metrics:
+        batch = {"targets": jnp.asarray(targets), "example_mask": np.ones(len(outputs), bool)}
+        return jax.tree.map(np.float64, self.metrics(jnp.asarray(outputs), batch))
+
+    def _summed_metrics(self, outputs: Iterable[np.ndarray], labels: list[str]) -> Metrics:
+        totals: Metrics = {}
+        start = 0
+        for batch in outputs:
+            found = self._held_out_metrics(batch, self.targets(labels[start : start + len(batch)]))
+            totals = jax.tree.map(np.add, totals, found) if totals else found
+            start += len(batch)
+        return totals
+
 
 def first_context(task: Task) -> dict[str, Any]:
-    """What a batch has beside its examples at the first step, for a check or a drawing."""
+    """Returns what a batch has beside its examples at the first step, for a check or a drawing."""
     context = {"step": 0, "progress": 0.0, "state": task.initial_state()}
     return jax.tree.map(jnp.asarray, context)
 

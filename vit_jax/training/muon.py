@@ -7,6 +7,8 @@ rare directions learn as fast as the common ones.
 small model's step. Here the devices divide the matrices among them.
 """
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +18,35 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from vit_jax.training.optimizer import Schedule, Settings, adamw, is_plain_matrix
+from vit_jax.training.state import Flat
+
 NEWTON_SCHULZ_STEPS = 5
+
+
+def muon_with_adamw(settings: Settings, fraction: Schedule) -> optax.GradientTransformation:
+    """Returns Muon for the matrices inside a model, and AdamW for every other parameter."""
+
+    def labels(params: Any) -> dict[str, str]:
+        return {name: "muon" if hidden else "adamw" for name, hidden in is_hidden(params).items()}
+
+    for_matrices = muon(
+        lambda step: settings.muon_learning_rate * fraction(step),
+        settings.momentum,
+        settings.weight_decay,
+        settings.momentum_dtype,
+        settings.devices,
+    )
+    return optax.partition({"muon": for_matrices, "adamw": adamw(settings, fraction)}, labels)
+
+
+def is_hidden(params: Flat) -> dict[str, bool]:
+    """Says which parameters are inner matrices or convolutions, and so neither heads nor tables."""
+    return {
+        name: (name.endswith("/kernel") or is_plain_matrix(name, x))
+        and not re.search(r"head/\w+$", name)
+        for name, x in params.items()
+    }
 
 
 def muon(
@@ -27,7 +57,8 @@ def muon(
     devices: Mesh | str | None = None,
 ) -> optax.GradientTransformation:
     """`devices` is the mesh that the state is sharded over, or the axis that the step runs on."""
-    mesh, axis_name = (devices, None) if isinstance(devices, Mesh) else (None, devices)
+    mesh = devices if isinstance(devices, Mesh) else None
+    axis_name = devices if isinstance(devices, str) else None
 
     def orthogonalize(updates: Any, _: Any) -> Any:
         if mesh:  # Products of sharded matrices would each need an exchange.
@@ -55,21 +86,22 @@ def orthogonalize_kernels(kernels: list[jax.Array], axis_name: str | None) -> li
         groups[matrix.shape].append(index)
     for indices in groups.values():
         stack = _shared_out(jnp.stack([wide[index] for index in indices]), axis_name)
-        for place, index in enumerate(indices):
-            wide[index] = stack[place]
-    # The gain gives every output the same size of update, whatever the layer's shape.
-    return [
-        (matrix.T if flip else matrix * (matrix.shape[1] / len(matrix)) ** 0.5).reshape(
-            kernel.shape
-        )
-        for matrix, flip, kernel in zip(wide, tall, kernels, strict=True)
-    ]
+        for position, index in enumerate(indices):
+            wide[index] = stack[position]
+    updates = []
+    for matrix, was_tall, kernel in zip(wide, tall, kernels, strict=True):
+        # The gain gives every output the same size of update, whatever the layer's shape.
+        gain = (matrix.shape[1] / len(matrix)) ** 0.5
+        update = matrix.T if was_tall else matrix * gain
+        updates.append(update.reshape(kernel.shape))
+    return updates
 
 
 def _shared_out(stack: jax.Array, axis_name: str | None) -> jax.Array:
+    """Has each device orthogonalise some of the matrices, and gives every device all of them."""
     if not axis_name or len(stack) == 1:
         return newton_schulz(stack)
-    each = -(-len(stack) // jax.lax.axis_size(axis_name))
+    each = math.ceil(len(stack) / jax.lax.axis_size(axis_name))
     mine = jnp.take(stack, jax.lax.axis_index(axis_name) * each + jnp.arange(each), 0, mode="clip")
     return jax.lax.all_gather(newton_schulz(mine), axis_name, tiled=True)
 

@@ -1,12 +1,11 @@
 """Checkpoints in the background. The loop waits only until the arrays are off the devices.
 
 Checking them, their checksums and the writing are a thread's work. The hosts tell each other how
-that went when the loop calls `poll`, since only the main thread may run collectives.
+that went when the loop calls `poll`, since only the main thread may exchange data between hosts.
 """
 
-import functools
-import secrets
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,75 +13,86 @@ import jax
 import numpy as np
 
 from vit_jax.runtime import hosts
-from vit_jax.runtime.placement import AXIS
+from vit_jax.training.callbacks import Callback, Checkpoint, Run
 from vit_jax.training.monitor import diverged
+from vit_jax.training.prepared import PreparedExperiment
+from vit_jax.training.state import TrainState
 from vit_jax.workdir.checkpoints import Checkpoints, Record
 from vit_jax.workdir.metadata import Weights
 
-# It gets the model, the state's whole arrays, and a record of each host's part.
-Write = Callable[[Weights, Weights, list[Record]], None]
-
 
 class Saver:
-    """It writes one checkpoint at a time. Every host makes every call."""
+    """Writes one checkpoint at a time. Every host makes every call."""
 
-    def __init__(self, checkpoints: Checkpoints) -> None:
-        self.checkpoints, self._thread = checkpoints, ThreadPoolExecutor(max_workers=1)
+    def __init__(
+        self, experiment: PreparedExperiment, run: Run, thread: ThreadPoolExecutor
+    ) -> None:
+        self._experiment = experiment
+        self._checkpoints = Checkpoints(run.workdir)
+        self._thread = thread
         self._running: Future[Any] | None = None
-        self._then: Callable[[list[Record]], None] | None = (
-            None  # Once every host's part is written.
-        )
+        # What to write once every host has written its own part of the state.
+        self._after_parts: Callable[[list[Record]], None] | None = None
 
-    def start(self, step: int, model: dict[str, Any], state: dict[str, Any], write: Write) -> None:
+    def save(
+        self, state: TrainState, record: dict[str, Any], callbacks: list[Callback], *, wait: bool
+    ) -> None:
+        """Begins a checkpoint. Unless it is to `wait`, the loop goes on while that is written."""
         self.poll(wait=True)
-        spread = {name: x for name, x in state.items() if hosts.is_spread(x)}
-        spread = spread if spread and self._is_folder_shared else {}
-        axes = {name: list(x.sharding.spec).index(AXIS) for name, x in spread.items()}
-        slices = {name: _own_slice(x, axes[name]) for name, x in spread.items()}
-        model, whole = _copies(model, {n: x for n, x in state.items() if n not in spread})
+        step = record["step"]
+        checkpoint = Checkpoint(step, state, self._experiment.weights_of(state), record)
+        for callback in callbacks:
+            checkpoint = callback.on_checkpoint(checkpoint)
 
-        def write_part() -> Record:
-            _require_finite(slices, step)
-            return self.checkpoints.save_part(step, jax.process_index(), slices, axes)
+        arrays = state.named_arrays()
+        write_part = None
+        if any(map(hosts.is_spread, arrays.values())):
+            from vit_jax.training.saving_parts import split_off_part
 
-        def write_rest(parts: list[Record]) -> None:
-            if hosts.is_primary():
-                _require_finite(whole, step)
-                write(model, whole, parts)
+            arrays, write_part = split_off_part(self._checkpoints, step, arrays, require_finite)
+        model, whole = host_copies(checkpoint.model, arrays)
+        record = checkpoint.record
+        write_first = checkpoint.write_first
 
-        if spread:
-            self._running, self._then = self._thread.submit(write_part), write_rest
+        def write(parts: list[Record]) -> None:
+            if not hosts.is_primary():
+                return
+            require_finite(whole, step)
+            for write_file in write_first:
+                write_file()
+            reference = self._experiment.reference.of(model)
+            self._checkpoints.save(step, model, whole, record, reference, parts)
+
+        if write_part:
+            self._running = self._thread.submit(write_part)
+            self._after_parts = write
         else:
-            self._running = self._thread.submit(write_rest, [])
+            self._running = self._thread.submit(write, [])
+        if wait:
+            self.poll(wait=True)
 
     def poll(self, *, wait: bool = False) -> None:
         """Moves a checkpoint on if it can, and raises on every host what went wrong on any."""
         while running := self._running:
             if not wait and not all(hosts.on_all(running.done)):
                 return
-            then, self._running, self._then = self._then, None, None
+            after_parts = self._after_parts
+            self._running = None
+            self._after_parts = None
             results = hosts.on_all(running.result)
-            if then:
-                self._running = self._thread.submit(then, results)
-
-    def close(self) -> None:
-        """Lets the thread finish, so that nothing is written once the workdir's lock is free."""
-        self._thread.shutdown()
-
-    @functools.cached_property
-    def _is_folder_shared(self) -> bool:
-        """Says whether all hosts see one workdir. If not, the first gathers the state for them."""
-
-        def mark() -> str:
-            name = f"draft-{secrets.token_hex(8)}"
-            (self.checkpoints.folder / name).mkdir(parents=True)
-            return name
-
-        return all(hosts.on_all((self.checkpoints.folder / hosts.on_primary(mark)).is_dir))
+            if after_parts:
+                self._running = self._thread.submit(after_parts, results)
 
 
-def _copies(*groups: dict[str, Any]) -> list[Weights]:
-    """Copies each array once, since the next step takes over the state's memory."""
+@contextlib.contextmanager
+def saving(experiment: PreparedExperiment, run: Run) -> Iterator[Saver]:
+    """Waits for the thread at the end, so that nothing is written once the workdir is unlocked."""
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        yield Saver(experiment, run, thread)
+
+
+def host_copies(*groups: dict[str, Any]) -> list[Weights]:
+    """Copies arrays off the devices, each once, since the next step takes over their memory."""
     arrays = {id(x): x for group in groups for x in group.values()}
     for array in arrays.values():
         if isinstance(array, jax.Array) and not hosts.is_spread(array):
@@ -91,12 +101,6 @@ def _copies(*groups: dict[str, Any]) -> list[Weights]:
     return [{name: copies[id(x)] for name, x in group.items()} for group in groups]
 
 
-def _own_slice(array: jax.Array, axis: int) -> np.ndarray:
-    """A host's devices are neighbours in the mesh, so their shards make up one slice."""
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[axis].start)
-    return np.concatenate([np.asarray(shard.data) for shard in shards], axis)
-
-
-def _require_finite(arrays: Weights, step: int) -> None:
+def require_finite(arrays: Weights, step: int) -> None:
     if not all(np.isfinite(array).all() for array in arrays.values()):
         raise diverged(f"The weights are not finite at step {step}")

@@ -1,91 +1,87 @@
-"""Sends the logged lines to clu's metric writers: TensorBoard's, and one of the user's own."""
+"""Callbacks that send the logged lines to clu's metric writers, such as TensorBoard's."""
 
-import inspect
 import shutil
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
-from ml_collections import ConfigDict
-
-from vit_jax import own_code
-from vit_jax.config.keys import flatten
 from vit_jax.messages import RunError, cause_of
+from vit_jax.runtime import hosts
 from vit_jax.tensorflow import import_tensorflow
+from vit_jax.training.callbacks import Callback, Outcome, Run
+from vit_jax.training.experiment import Experiment
+from vit_jax.training.state import TrainState
 from vit_jax.workdir import runs
 
 
-class Writer:
-    """A writer on a thread of its own, since importing TensorFlow takes as long as compiling."""
+class Writer(Callback):
+    """Runs a clu writer on a thread, since importing TensorFlow takes as long as compiling."""
 
-    def __init__(self, open_writer: Callable[[], Any], what: str, to_go_without: str) -> None:
-        self._what, self._to_go_without = what, to_go_without
+    def __init__(self, experiment: Any, run: Run) -> None:
+        super().__init__(experiment, run)
         self._thread = ThreadPoolExecutor(max_workers=1)
-        self._writer = self._thread.submit(open_writer)
-        self._writes: list[Future[None]] = []
+        self._writer = self._thread.submit(self.open) if hosts.is_primary() else None
+        self._jobs: list[Future[Any]] = [self._writer] if self._writer else []
 
-    def write(self, line: dict[str, Any]) -> None:
-        def write() -> None:
-            scalars = {name: value for name, value in line.items() if name != "step"}
-            self._writer.result().write_scalars(line["step"], scalars)
-            self._writer.result().flush()
+    def open(self) -> Any:
+        """Returns the clu `MetricWriter`."""
+        raise NotImplementedError
 
-        self._writes.append(self._thread.submit(write))
+    def explain(self, cause: str) -> str:
+        """Returns the message for a write that has failed."""
+        raise NotImplementedError
+
+    def on_start(self, state: TrainState) -> None:
+        self._wait()
+
+    def on_log(self, line: dict[str, Any]) -> None:
+        if self._writer:
+            self._jobs.append(self._thread.submit(_write, self._writer, line))
+
+    def on_end(self, outcome: Outcome) -> Outcome:
+        self.close()  # A run whose logs could not be written has no results yet.
+        return outcome
 
     def close(self) -> None:
-        self._writes.append(self._thread.submit(lambda: self._writer.result().close()))
+        if writer := self._writer:
+            self._writer = None
+            self._jobs.append(self._thread.submit(lambda: writer.result().close()))
         self._thread.shutdown()
-        self.wait()
+        self._wait()
 
-    def wait(self) -> None:
-        errors = (future.exception() for future in (self._writer, *self._writes))
-        if error := next(filter(None, errors), None):
-            raise RunError(
-                f"Could not write {self._what}: {cause_of(error)}. Fix that, or go on without: "
-                f"run again with --config.{self._to_go_without}."
-            ) from error
+    def _wait(self) -> None:
+        while self._jobs:
+            if error := self._jobs.pop(0).exception():
+                self._jobs.clear()
+                raise RunError(self.explain(cause_of(error))) from error
 
 
-def open_writers(config: ConfigDict, workdir: Path) -> list[Writer]:
-    writers = [_tensorboard(workdir)] if config.runtime.tensorboard else []
-    return [*writers, _own(config, workdir)] if config.runtime.writer else writers
+def _write(writer: Future[Any], line: dict[str, Any]) -> None:
+    scalars = {name: value for name, value in line.items() if name != "step"}
+    writer.result().write_scalars(line["step"], scalars)
+    writer.result().flush()
 
 
-def _tensorboard(workdir: Path) -> Writer:
-    folder = workdir / runs.TENSORBOARD_FOLDER
+class TensorBoard(Writer):
+    def __init__(self, experiment: Any, run: Run) -> None:
+        self._folder = run.workdir / runs.TENSORBOARD_FOLDER
+        super().__init__(experiment, run)
+        # Events can't be cut back to a step, so they are all written anew, and a run has one curve.
+        for line in runs.read_metrics(run.workdir):
+            self.on_log(line)
 
-    def open_writer() -> Any:
+    def open(self) -> Any:
         import_tensorflow()
         from clu import metric_writers
 
-        shutil.rmtree(folder, ignore_errors=True)
-        return metric_writers.SummaryWriter(str(folder))
+        shutil.rmtree(self._folder, ignore_errors=True)
+        return metric_writers.SummaryWriter(str(self._folder))
 
-    writer = Writer(open_writer, f"the TensorBoard files in {folder}", "runtime.tensorboard=false")
-    # Events can't be cut back to a step, so they are written anew, and a run has one curve.
-    for line in runs.read_metrics(workdir):
-        writer.write(line)
-    return writer
-
-
-def _own(config: ConfigDict, workdir: Path) -> Writer:
-    make = find_writer(config.runtime.writer)
-
-    def open_writer() -> Any:
-        takes_workdir = bool(inspect.signature(make).parameters)
-        writer = make(str(workdir.absolute())) if takes_workdir else make()
-        writer.write_hparams(
-            {
-                n: x if isinstance(x, int | float | str) else str(x)
-                for n, x in flatten(config).items()
-            }
+    def explain(self, cause: str) -> str:
+        return (
+            f"Could not write the TensorBoard files in {self._folder}: {cause}. Fix that, or go on "
+            "without: run again with --config.runtime.tensorboard=false."
         )
-        return writer
-
-    return Writer(open_writer, f"to {config.runtime.writer}", "runtime.writer=")
 
 
-def find_writer(reference: str) -> Any:
-    import_tensorflow()  # clu's writers would import it, and leave it on the accelerator.
-    return own_code.find(reference)
+def with_tensorboard(experiment: Experiment) -> Experiment:
+    return experiment.with_callback(TensorBoard)

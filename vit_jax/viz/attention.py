@@ -9,9 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
-from vit_jax.data.special_tokens import SOS
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.translator import Translator
 from vit_jax.messages import InputError
 
 
@@ -155,17 +153,3 @@ def mean_distance(attention: ImageAttention, stride: int) -> np.ndarray:
     distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
     weights = attention.weights[:, :, tokens][..., tokens]
     return (weights * distances).sum(axis=(2, 3)) / np.maximum(weights.sum(axis=(2, 3)), 1e-12)
-
-
-def cross_attention(model: Translator, source: list[int], target: list[int]) -> np.ndarray:
-    """[layers, heads, target, source]: where the decoder looks as it writes each token."""
-
-    @jax.jit
-    def weights(variables: Any, source: jax.Array, inputs: jax.Array) -> jax.Array:
-        sown = model.module.apply(variables, source, inputs, train=False, mutable="intermediates")[
-            1
-        ]
-        blocks = [sown["intermediates"][f"decoder_{index}"] for index in range(model.module.depth)]
-        return jnp.concatenate([block["cross"]["attention"][0] for block in blocks])
-
-    return np.asarray(weights(model.variables, np.array([source]), np.array([[SOS, *target[:-1]]])))

@@ -1,4 +1,4 @@
-"""Draws one figure of how a model read an image or a sentence."""
+"""Draws one figure of how a model read an image."""
 
 from typing import Any
 
@@ -8,9 +8,7 @@ from matplotlib.figure import Figure, FigureBase
 
 from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.evidence import evidence_in
-from vit_jax.inference.translator import Translator, too_long
 from vit_jax.messages import InputError, listed, say
-from vit_jax.tasks.translation import DEFAULT_BEAM
 from vit_jax.viz import attention
 from vit_jax.viz.figures import caption, show
 
@@ -97,38 +95,6 @@ def _overlay(
     most, extent = np.abs(heat).max(), axes.images[0].get_extent()
     colours = {"cmap": "PuOr_r", "vmin": -most, "vmax": most} if signed else {"cmap": "magma"}
     show(axes, heat, title, alpha=0.65, extent=extent, **colours)
-
-
-def explain_sentence(
-    model: Translator, sentence: str, layer: int | None, head: int | None
-) -> Figure:
-    """The cross-attention of the model's own translation, averaged over what is not chosen."""
-    layers = chosen("layer", layer, model.module.depth)
-    heads = chosen("head", head, model.module.num_heads)
-    source, target = translated(model, sentence)
-    weights = attention.cross_attention(model, source, target)[np.ix_(layers, heads)]
-
-    size = (2.5 + 0.35 * len(source), 2 + 0.35 * len(target))
-    axes = (figure := Figure(figsize=size, dpi=100, layout="constrained")).subplots()
-    show(axes, weights.mean(axis=(0, 1)), cmap="magma", vmin=0)
-    for axis, tokens in ((axes.xaxis, source), (axes.yaxis, target)):
-        pieces = [caption(piece.replace("▁", " ")) for piece in model.tokenizer.pieces(tokens)]
-        axis.set_ticks(range(len(pieces)), pieces)
-    axes.tick_params(axis="x", rotation=90)
-    which = [
-        f"all {n}s" if x is None else f"{n} {x}" for n, x in (("layer", layer), ("head", head))
-    ]
-    axes.set(title=f"Cross-attention: {', '.join(which)}", xlabel="source", ylabel="translation")
-    return figure
-
-
-def translated(model: Translator, sentence: str) -> tuple[list[int], list[int]]:
-    source = model.tokenizer.encode(sentence)
-    (target,) = model.search([source], DEFAULT_BEAM)
-    if not source or not target:
-        long = f"{sentence[:40]!r}: {too_long(model)}."
-        raise InputError("Give a sentence to translate." if source else long)
-    return source, target
 
 
 def chosen(name: str, number: int | None, count: int) -> list[int]:

@@ -12,10 +12,12 @@ from PIL import Image
 
 from vit_jax.data.bands import AnyImage
 from vit_jax.inference.audit import Audit
+from vit_jax.own_code import PACKAGE
 
 
 def render(template: str, **values: Any) -> str:
-    loader = jinja2.PackageLoader("vit_jax.viz", ".")
+    """Fills a template, which is named from this folder or from the package's."""
+    loader = jinja2.FileSystemLoader([PACKAGE / "viz", PACKAGE])
     return jinja2.Environment(loader=loader, autoescape=True).get_template(template).render(values)
 
 

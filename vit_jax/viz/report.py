@@ -11,25 +11,26 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from vit_jax import own_code
+from vit_jax import own_code, registry
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.loader import Loader, Sampler
+from vit_jax.data.loader import Sampler
 from vit_jax.data.sampling import sample
-from vit_jax.inference import evaluation, segmenting
+from vit_jax.inference import evaluation
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, open_model
 from vit_jax.messages import InputError, as_text, say
 from vit_jax.sweeps.compare import Comparison, Trial, compare_trials, find_trials
 from vit_jax.sweeps.tables import cells
-from vit_jax.tasks import Segmentation
-from vit_jax.tasks.classification import MISTAKES_KEPT, Classification
+from vit_jax.tasks.classification import Classification
+from vit_jax.tasks.mistakes import MISTAKES_KEPT
 from vit_jax.tasks.task import first_context
-from vit_jax.training.step import HELPER, bound_helpers
-from vit_jax.training.views import Views, with_crops
+from vit_jax.training.from_scratch import image_loader
+from vit_jax.training.objective import bound_helpers
+from vit_jax.training.state import HELPER
+from vit_jax.training.views import Views
 from vit_jax.viz import figures
 from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.figures import against, caption, plain_text
-from vit_jax.viz.masks import class_colours, overlay
 from vit_jax.viz.pages import render, small, uri
 from vit_jax.workdir import runs
 from vit_jax.workdir.checkpoints import Checkpoints
@@ -156,7 +157,9 @@ def _add_scores(
     run: Run, model: Classifier, source: str, table: dict[str, str] | None = None
 ) -> None:
     found = evaluation.find(model, source, None, table)
-    name, task, examples = found.name, model.task, found.examples
+    name = found.name
+    examples = found.examples
+    task = model.task
     pixels = int(np.prod(model.preprocessing.size))
     # Out-of-fold outputs cost nothing, and a sample's IoU would say little of a rare class.
     is_whole = source or "fold" in examples.columns or examples.dense
@@ -167,8 +170,9 @@ def _add_scores(
         run.metadata.require_same_data(name, split.fingerprint())
     split, kind = evaluation.without_seen(model, found, split)
     scores, outputs, targets = evaluation.assess(model, split, top_k=5)
-    if isinstance(task, Segmentation):
-        run.parts["masks"] = scores | kind | _worst_masks(model, task, split, scores)
+    if task.labels in registry.REPORT_PARTS:
+        make_part = registry.find(registry.REPORT_PARTS[task.labels])
+        run.parts[task.labels] = scores | kind | make_part(model, split, scores)
     if not isinstance(task, Classification) or "per_class" not in scores:
         return
     mistakes = task.mistakes(outputs, targets, split.examples.ids)
@@ -179,25 +183,6 @@ def _add_scores(
     if "confusion" in scores:
         run.parts["confusion"] = uri(figures.confusion_matrix(scores))
         run.parts["reliability"] = uri(figures.reliability(scores))
-
-
-def _worst_masks(
-    model: Classifier, task: Segmentation, split: ImageSplit, scores: dict[str, Any]
-) -> dict[str, Any]:
-    colours, worst = class_colours(task), scores["worst_images"]
-    rows = [split.examples.ids.index(each["path"]) for each in worst]
-    masks = segmenting.segment(model, (segmenting.whole_image(split, row) for row in rows))
-    for each, row, mask in zip(worst, rows, masks, strict=True):
-        image, true = segmenting.whole_image(split, row), task.mask(split.label(row))
-        drawn = {"image": image.convert("RGB")}
-        drawn |= {
-            "mask": overlay(image, true, colours),
-            "prediction": overlay(image, mask, colours),
-        }
-        each["images"] = {title: small(x, 320) for title, x in drawn.items()}
-    return {
-        "colours": {name: x.tobytes().hex() for name, x in zip(task.names, colours, strict=True)}
-    }
 
 
 def _add_images(run: Run, model: Classifier) -> None:
@@ -218,7 +203,9 @@ def _add_images(run: Run, model: Classifier) -> None:
 
 def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[str, np.ndarray]:
     """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
-    task, preprocessing, weights = model.task, model.preprocessing, dict(model.weights)
+    task = model.task
+    preprocessing = model.preprocessing
+    weights = dict(model.weights)
     config = model.metadata.as_config()
     config.augment.function = evaluation.if_allowed(config.augment.function, model)
     views = Views.of(config, task, preprocessing, model.module)
@@ -240,11 +227,8 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
         return list(found.values())
 
     titles: list[str] = []
-    rows = np.random.default_rng(0).permutation(len(split))
-    partners = rows if task.labels == "optional" and task.names else None
-    loader = Loader(split, task.collate, Sampler(split.labels, len(split), seed=0), partners)
     with own_code.blamed():
-        loader = with_crops(loader, task, config.augment)
+        loader = image_loader(config, task, split, Sampler(split.labels, len(split), seed=0))
         drawn = jax.jit(draw)(
             unflatten_dict(weights, sep="/"), loader.batch(0, np.arange(len(split)))
         )

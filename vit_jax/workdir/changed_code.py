@@ -17,7 +17,7 @@ from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.models.backbone import STORED
+from vit_jax.models.conventions import STORED
 from vit_jax.runtime import jaxprs
 from vit_jax.tasks import Task
 from vit_jax.workdir import modules

@@ -18,10 +18,10 @@ import jax
 import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from vit_jax import registry
 from vit_jax.cache import checksum
 from vit_jax.files import remove
 from vit_jax.messages import InputError, RunError, cause_of, say
-from vit_jax.workdir import upgrade
 from vit_jax.workdir.metadata import FORMAT_VERSION, Weights, is_intact, sealed
 
 Record = dict[str, Any]
@@ -192,7 +192,9 @@ class Checkpoints:
             raise DamagedCheckpoint(
                 f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
             ) from error
-        return items, upgrade.record(record, self.folder.parent)
+        if "format_version" not in record:
+            record = registry.module(registry.UPGRADE).record(record, self.folder.parent)
+        return items, record
 
 
 def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> None:

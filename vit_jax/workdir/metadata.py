@@ -12,11 +12,11 @@ import safetensors.numpy
 from ml_collections import ConfigDict
 
 import vit_jax
+from vit_jax import registry
 from vit_jax.cache import checksum, digest, recall, remember
-from vit_jax.config.keys import default_config, nest
+from vit_jax.config.keys import ARCHITECTURE, default_config, keys_of, nest
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
-from vit_jax.workdir import upgrade
 
 FORMAT_VERSION = 4
 METADATA_FILE = "metadata.json"
@@ -51,7 +51,8 @@ class Metadata:
 
     @property
     def reads_text(self) -> bool:
-        return self.task == "translation"
+        """Whether the model's inputs are sentences, and not images of some size."""
+        return "size" not in self.preprocessing
 
     @property
     def main_score(self) -> tuple[str, bool]:
@@ -102,8 +103,20 @@ class Metadata:
             )
         if not is_intact(fields):
             raise InputError(f"{path} is damaged or was edited: its checksum is wrong. Restore it.")
-        fields = upgrade.metadata(fields)
+        if version < FORMAT_VERSION:
+            fields = registry.module(registry.UPGRADE).metadata(fields)
+        fields["config"] = _with_defaults(fields["config"])
         return cls(**{x.name: fields[x.name] for x in dataclasses.fields(cls)})
+
+
+def _with_defaults(config: dict[str, Any]) -> dict[str, Any]:
+    """Gives each key that a run lacks its default. An imported model has no config at all."""
+    if not config:
+        return config
+    defaults = {name: key.default for name, key in keys_of(config["task"]).items()}
+    if "model.size" in defaults and "model.size" not in config:  # The model was the user's own.
+        defaults = {name: x for name, x in defaults.items() if not name.startswith(ARCHITECTURE)}
+    return json.loads(json.dumps(defaults)) | config
 
 
 def length_key(config: dict[str, Any]) -> str:

@@ -87,11 +87,3 @@ def traced(module: nn.Module, *inputs: Any) -> Any:
         checks = checking_layers()
     with own_code.blamed(), checks:
         return jax.eval_shape(init, *inputs)
-
-
-def warn_of_extra_positions(vit: Any, rows: int, grid: tuple[int, int]) -> None:
-    """The former check. Its two callers are moving to `require_patches_last`."""
-    if rows != len(getattr(vit, "learned", ())) + grid[0] * grid[1]:
-        from vit_jax.messages import say_once
-
-        say_once("Warning: the last rows of the table of positions are taken for the patches'.")

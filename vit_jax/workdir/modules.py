@@ -1,7 +1,6 @@
 """Turns modules and tasks into plain data and back, so that loading runs no stored code."""
 
 import functools
-import importlib
 import json
 import re
 from collections.abc import Callable, Iterable
@@ -12,29 +11,27 @@ import flax.linen as nn
 import jax
 import numpy as np
 
-from vit_jax import own_code
+from vit_jax import own_code, registry
 from vit_jax.messages import InputError
 from vit_jax.models.conventions import fields_of
-from vit_jax.tasks import IMAGE_TASKS, Task
+from vit_jax.tasks.task import Task
 from vit_jax.workdir.metadata import Metadata
 
 Spec = dict[str, Any]
 
 # The classes that a spec may name, and where each is imported from when a model needs it.
 _HOMES = {
-    "ViT": "vit_jax.models.options",
-    "EncoderBlock": "vit_jax.models.options",
-    "Attention": "vit_jax.models.options",
-    "Mlp": "vit_jax.models.blocks",
-    "SwiGlu": "vit_jax.models.swiglu",
-    "ConvStem": "vit_jax.models.stems",
-    "ResNet": "vit_jax.models.resnet",
-    "ClipViT": "vit_jax.models.clip",
-    "QuickMlp": "vit_jax.models.clip",
-    "Dinov3ViT": "vit_jax.models.dinov3",
-    "Segmenter": "vit_jax.models.segmenter",
-    "Transformer": "vit_jax.models.transformer",
-}
+    "ViT": "models.options",
+    "EncoderBlock": "models.options",
+    "Attention": "models.options",
+    "Mlp": "models.blocks",
+    "SwiGlu": "models.swiglu",
+    "ConvStem": "models.stems",
+    "ResNet": "models.resnet",
+    "ClipViT": "models.clip",
+    "QuickMlp": "models.clip",
+    "Dinov3ViT": "models.dinov3",
+} | registry.MODULES
 CUSTOM = "custom"  # The "module" of a spec that only describes its model.
 
 
@@ -43,7 +40,7 @@ class _NotData(Exception):
 
 
 def _our_class(name: str) -> Any:
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return registry.find(f"{_HOMES[name]}:{name}")
 
 
 def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _: None) -> Spec:
@@ -177,7 +174,10 @@ def stored_task(metadata: Metadata, files: Iterable[str | Path], where: object) 
                 return tuple(map(revive, items))
         return list(map(revive, value)) if isinstance(value, list) else value
 
-    cls = IMAGE_TASKS.get(metadata.task) or _finder(metadata, files, where)(metadata.task)
+    if metadata.task in registry.TASKS:
+        cls = registry.find(registry.TASKS[metadata.task])
+    else:
+        cls = _finder(metadata, files, where)(metadata.task)
     attributes = {name: revive(value) for name, value in metadata.task_attributes.items()}
     return cls(**attributes, names=metadata.class_names)
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,15 @@ import filelock
 
 from vit_jax.files import DRAFT_PATTERN, acquire_lock, local_path, remove
 from vit_jax.messages import InputError, cannot_write
-from vit_jax.own_code import is_reference
 from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import CODE_FOLDER, Code
-from vit_jax.workdir.metadata import LOCATIONS, METADATA_FILE, WEIGHTS_FILE, Metadata, length_key
+from vit_jax.workdir.metadata import (
+    FAMILIARITY_FILE,
+    METADATA_FILE,
+    OUT_OF_FOLD_FILE,
+    WEIGHTS_FILE,
+    Metadata,
+)
 
 METRICS_FILE = "metrics.jsonl"
 RESULTS_FILE = "results.json"
@@ -25,11 +30,7 @@ TENSORBOARD_FOLDER = "tensorboard"
 KEPT_FOLDER = "kept"
 CHECKPOINTS_FOLDER = "checkpoints"
 
-# A run may resume with other values of these keys, and of the `runtime` keys.
-MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
-
-# Takes a stored run's metadata, and returns it with the changes that a resume is allowed.
-Completer = Callable[[Metadata], Metadata]
+WRITTEN_AT_THE_END = (RESULTS_FILE, DIVERGED_FILE, FAMILIARITY_FILE, OUT_OF_FOLD_FILE)
 
 
 def as_workdir(name: str | Path) -> Path:
@@ -42,30 +43,18 @@ def stored_run(workdir: Path) -> Metadata | None:
     return Metadata.read(workdir) if is_run else None
 
 
-def check_reusable(workdir: Path, metadata: Metadata, complete: Completer) -> None:
-    """Refuses a folder that holds another run, or files that a run would overwrite."""
-    checkpoints = Checkpoints(workdir)
+def check_location(workdir: Path, metadata: Metadata) -> None:
+    """Refuses a folder in which a run would overwrite files that are not a run's."""
     _require_outside_the_images(workdir, metadata)
     if not (workdir / METADATA_FILE).exists():
         _require_nothing_to_overwrite(workdir, metadata)
         return
-    stored = complete(Metadata.read(workdir))
+    Metadata.read(workdir)  # Another program's file of this name is refused here.
     if (workdir / WEIGHTS_FILE).exists():
         raise InputError(
             f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
             "another --workdir."
         )
-    if not _has_begun(workdir):
-        return
-    if (workdir / RESULTS_FILE).exists() and not checkpoints.steps():
-        raise InputError(
-            f"{workdir} holds a finished run whose checkpoints are gone. Training again would "
-            "overwrite its results: choose another --workdir."
-        )
-    from vit_jax.workdir.same_run import require_same_run
-
-    longer = is_longer(metadata.config, stored.config)
-    require_same_run(workdir, stored, metadata, setting, is_longer=longer)
 
 
 def _require_outside_the_images(workdir: Path, metadata: Metadata) -> None:
@@ -95,19 +84,6 @@ def _require_nothing_to_overwrite(workdir: Path, metadata: Metadata) -> None:
         )
 
 
-def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
-    """Says whether a config trains for longer than the stored one, in the same unit."""
-    key = length_key(stored)
-    return key == length_key(config) and stored[key] < config[key]
-
-
-def setting(key: str, value: Any) -> Any:
-    """Returns the part of a config value that decides a run's result. A file's path does not."""
-    if key.startswith("runtime.") or key in MAY_CHANGE:
-        return None
-    return value.rpartition(":")[2] if is_reference(value) else value
-
-
 def note_code(workdir: Path, stored: Metadata, code: Code, step: int) -> None:
     """Writes the metadata, with the code that trains from `step` on."""
     entries = [entry for entry in stored.code if entry["from_step"] < step]
@@ -123,9 +99,8 @@ def _has_begun(workdir: Path) -> bool:
 
 
 @contextlib.contextmanager
-def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[None]:
-    """Holds the workdir for this process, and clears away what a killed one left in it."""
-    check_reusable(workdir, metadata, complete)
+def locked(workdir: Path) -> Iterator[None]:
+    """Holds the workdir for this process."""
     try:
         workdir.mkdir(parents=True, exist_ok=True)
         lock = acquire_lock(workdir / ".lock")
@@ -136,17 +111,13 @@ def claim(workdir: Path, metadata: Metadata, complete: Completer) -> Iterator[No
     except OSError as error:
         raise cannot_write(workdir, error, "--workdir") from error
     try:
-        # Another process may have come and gone meanwhile.
-        check_reusable(workdir, metadata, complete)
-        _remove_drafts(workdir)
-        if not _has_begun(workdir):
-            metadata.write(workdir)
         yield
     finally:
         lock.release()
 
 
-def _remove_drafts(workdir: Path) -> None:
+def remove_drafts(workdir: Path) -> None:
+    """Clears away what a killed process left half written."""
     if not (workdir / METADATA_FILE).exists():  # The folder's files are not a run's.
         return
     Checkpoints(workdir).remove_leftovers()

@@ -1,24 +1,35 @@
 """Checks that a workdir holds the very run that is to resume in it, and says what differs."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from vit_jax.messages import InputError, listed
-from vit_jax.workdir.metadata import Metadata
+from vit_jax.own_code import is_reference
+from vit_jax.workdir.metadata import LOCATIONS, Metadata, length_key
 
-# Takes a config key and its value, and returns the part of the value that decides the result.
-Setting = Callable[[str, Any], Any]
+# A run may resume with other values of these keys, and of the `runtime` keys.
+MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
 
 
-def require_same_run(
-    workdir: Path, stored: Metadata, now: Metadata, setting: Setting, *, is_longer: bool
-) -> None:
+def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
+    """Says whether a config trains for longer than the stored one, in the same unit."""
+    key = length_key(stored)
+    return key == length_key(config) and stored[key] < config[key]
+
+
+def setting(key: str, value: Any) -> Any:
+    """Returns the part of a config value that decides a run's result. A file's path does not."""
+    if key.startswith("runtime.") or key in MAY_CHANGE:
+        return None
+    return value.rpartition(":")[2] if is_reference(value) else value
+
+
+def require_same_run(workdir: Path, stored: Metadata, now: Metadata) -> None:
     """Raises if the config, the data or the model differs from the stored run's."""
-    differences = _differences(stored.to_json(), now.to_json(), setting)
+    differences = _differences(stored.to_json(), now.to_json())
     if not differences:
         return
-    only_longer = is_longer and len(differences) == 1
+    only_longer = is_longer(now.config, stored.config) and len(differences) == 1
     raise InputError(
         f"{workdir} holds a different run, and was left as it is. What differs "
         f"(stored -> now):{listed(differences)}\nUndo that to resume, or choose another --workdir."
@@ -26,7 +37,7 @@ def require_same_run(
     )
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any], setting: Setting) -> list[str]:
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     lines = []
     for key, value in new["config"].items():
         before = old["config"].get(key)

@@ -12,11 +12,11 @@ from tests.support import assert_close, random_variables
 from vit_jax import messages
 from vit_jax.models import PRESETS, Attention, ConvStem, Mlp, ViT, attention, blocks, stems
 from vit_jax.models.attention import MultiHeadAttention
+from vit_jax.runtime.flops import product_flops
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.runtime.kernels import cpu as kernels
 from vit_jax.runtime.kernels.table import KERNELS
 from vit_jax.runtime.kernels.unread import without_unread
-from vit_jax.training.flops import product_flops
 
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 8, 8, 3)), "float32")
 VIT = ViT(3, patch_size=4, width=8, depth=1, num_heads=2)

@@ -13,9 +13,8 @@ import numpy as np
 
 from vit_jax.cache import Arrays, cached_arrays, digest
 from vit_jax.data.decoding import DecodeOptions, read_image
-from vit_jax.data.examples import Examples, Source
+from vit_jax.data.examples import SPLIT_NAMES, Examples, Source
 from vit_jax.data.sources.identity import identities_of
-from vit_jax.data.sources.options import SPLIT_NAMES
 from vit_jax.messages import InputError, progress_bar
 
 _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")

@@ -65,7 +65,7 @@ def image_page(
         cases.append(
             case | {"name": printable(name), "image": uri(model.preprocessing.shown(pixels))}
         )
-    return page_of("images", title, model, about, cases)
+    return page_of("viz/tour/images", title, model, about, cases)
 
 
 class _Inside:

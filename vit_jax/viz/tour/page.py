@@ -15,6 +15,7 @@ import numpy as np
 from scipy import special
 
 from vit_jax.messages import InputError, printable, say
+from vit_jax.own_code import PACKAGE
 from vit_jax.viz.pages import render
 
 # Both scales vary in lightness and from blue to yellow, which most colour-blind readers can see.
@@ -46,10 +47,11 @@ def _rendered(kind: str, title: str, model: Any, about: dict[str, Any], cases: l
         name: matplotlib.colormaps[scale](np.linspace(0, 1, 256), bytes=True)[:, :3].tolist()
         for name, scale in _COLOURS.items()
     }
-    files = [Path(__file__).with_name(f"{name}.js") for name in (*_SCRIPTS, kind)]
+    files = [Path(__file__).with_name(f"{name}.js") for name in _SCRIPTS]
+    files.append(PACKAGE / f"{kind}.js")
     plain = {name: value for name, value in about.items() if name not in ("module", "budget")}
     return render(
-        f"tour/{kind}.html",
+        f"{kind}.html",
         title=printable(title),
         parameters=sum(x.size for name, x in model.weights.items() if name.startswith("params/")),
         scripts=[file.read_text(encoding="utf-8") for file in files],

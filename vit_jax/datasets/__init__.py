@@ -1,0 +1,1 @@
+"""Data sets as users have them: tables and shards, related images, folds, very large splits."""

@@ -1,0 +1,14 @@
+"""Checks the config keys that say how to split a data set."""
+
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from vit_jax.config.tasks import task_class
+
+
+def problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
+    if config.data.val_fraction and not config.data.hold_out:
+        yield "data.hold_out=false holds nothing out. Leave out it or data.val_fraction."
+    if config.data.unlabelled and task_class(config.task).labels != "optional":
+        yield "data.unlabelled is for --config=semi_supervised, simclr or mae."

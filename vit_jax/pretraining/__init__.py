@@ -1,0 +1,1 @@
+"""Learning from images that have no labels."""

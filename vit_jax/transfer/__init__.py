@@ -1,0 +1,1 @@
+"""Building on another model: probes, fine-tuning, LoRA and distillation."""
