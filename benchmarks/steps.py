@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks import harness
 from vit_jax import load_config
 from vit_jax.runtime import startup
-from vit_jax.runtime.flops import product_flops
+from vit_jax.runtime.jaxprs import product_flops
 from vit_jax.runtime.kernels.table import KERNELS
 from vit_jax.training.build import prepare
 from vit_jax.training.objective import MicroBatch, Objective, StepOptions

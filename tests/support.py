@@ -84,9 +84,9 @@ def assert_equal(actual, expected):
 
 
 def last_state(workdir):
-    from vit_jax.workdir.checkpoints import Checkpoints
+    from vit_jax.workdir.restoring import StoredCheckpoints
 
-    return Checkpoints(workdir).resume()[0]
+    return StoredCheckpoints(workdir).resume()[0]
 
 
 def logged(workdir):

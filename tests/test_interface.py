@@ -45,7 +45,7 @@ def test_the_functions():
     ]
     assert arguments(vit_jax.audit) == "source model table"
     assert arguments(vit_jax.Labelling) == "source out model tags table"
-    assert arguments(vit_jax.search) == "model folder like text top_k"
+    assert arguments(vit_jax.search) == "model folder like text top_k skip_unreadable"
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == (

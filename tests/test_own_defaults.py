@@ -13,7 +13,7 @@ from vit_jax.config.architecture import build_image_model
 from vit_jax.models import EncoderBlock, Mlp, ViT
 from vit_jax.models.blocks import Block
 from vit_jax.transfer.changed_model import changed_model
-from vit_jax.workdir.module_checks import check_outputs, require_patches_last
+from vit_jax.workdir.modules import check_outputs, require_patches_last
 
 SHAPE = (8, 8, 3)
 

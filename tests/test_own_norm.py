@@ -10,7 +10,7 @@ from examples.dynamic_tanh import DynamicTanh
 from tests.support import ROOT, assert_close, assert_equal, ctrl_c_at, random_variables, tiny_config
 from vit_jax.config.architecture import build_image_model
 from vit_jax.models import ViT
-from vit_jax.workdir.module_checks import variable_shapes
+from vit_jax.workdir.rebuilding import variable_shapes
 
 FILE = ROOT / "examples" / "dynamic_tanh.py"
 KEYS = {"model.norm": f"{FILE}:DynamicTanh", "model.alpha": 0.7}

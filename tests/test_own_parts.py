@@ -18,7 +18,7 @@ from vit_jax.messages import InputError
 from vit_jax.tasks import Classification
 from vit_jax.training.build import prepare
 from vit_jax.workdir.metadata import Metadata
-from vit_jax.workdir.modules import attributes_of, stored_task
+from vit_jax.workdir.rebuilding import attributes_of, stored_task
 
 TEMPERATURE, MIXER, REGRESSION = (
     ROOT / "examples" / f"{name}.py" for name in ("temperature", "mixer", "regression")

@@ -25,14 +25,18 @@ __version__ = "0.1.0"
 __all__ = ["InputError", "Labelling", "RunError", "audit", "compare", "load", "load_config"]
 __all__ += ["models", "search", "sweep", "train"]
 
-_HOMES = {"load": "inference", "load_config": "config", "train": "training.train"}
-_HOMES |= {"compare": "sweeps.compare", "sweep": "sweeps.sweep"}
-_HOMES |= {
-    "audit": "inference.audit",
-    "search": "inference.search",
+_HOMES = {
+    "InputError": "messages",
     "Labelling": "labelling.session",
+    "RunError": "messages",
+    "audit": "inference.audit",
+    "compare": "sweeps.compare",
+    "load": "inference",
+    "load_config": "config",
+    "search": "inference.search",
+    "sweep": "sweeps.sweep",
+    "train": "training.train",
 }
-_HOMES |= {"InputError": "messages", "RunError": "messages"}
 
 
 def __getattr__(name: str) -> Any:

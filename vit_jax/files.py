@@ -1,4 +1,4 @@
-"""Paths that the user names, their text files, and writing files without losing any."""
+"""Paths that the user names, and writing files without losing any."""
 
 import contextlib
 import errno
@@ -26,14 +26,6 @@ def local_path(name: str | Path, what: str) -> Path:
             "Mount the bucket (as gcsfuse does), or use a local folder and copy it."
         )
     return Path(name).expanduser().absolute()
-
-
-def relative_path(path: str | Path, start: str | Path) -> str:
-    """Returns the path from `start`, or the absolute path if it is on another Windows drive."""
-    try:
-        return os.path.relpath(path, start)
-    except ValueError:
-        return os.path.abspath(path)
 
 
 # A file is written under a hidden name, its draft, and is renamed once it is whole.
@@ -90,35 +82,6 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-# A command replaces only its own earlier output, which it knows by a mark in the file.
-
-
-_MARK_WITHIN_BYTES = 2**20  # Formats keep their metadata at the start or at the end.
-
-
-def output_mark(command: str) -> str:
-    """Returns the text that a command puts in the metadata of a file that it may replace later."""
-    return f"Written by annotated-vit {command}."
-
-
-def require_replaceable(path: Path, command: str) -> None:
-    """Raises unless `path` is free, is an empty file, or has this command's mark."""
-    if not os.path.lexists(path):
-        return
-    with contextlib.suppress(OSError):
-        if path.is_file():
-            with open(path, "rb") as file:
-                start = file.read(_MARK_WITHIN_BYTES)
-                file.seek(max(0, path.stat().st_size - _MARK_WITHIN_BYTES))
-                end = file.read()
-            if not start or output_mark(command).encode() in start + end:
-                return
-    raise InputError(
-        f"{path} exists already, and {command} will not replace it. Delete it, or choose another "
-        "--out."
-    )
-
-
 # A lock that does not outlive its process.
 
 
@@ -149,37 +112,3 @@ def acquire_lock(file: Path) -> filelock.BaseFileLock:
         say(f"Waiting up to {LEASE_SECONDS:.0f} s to see whether {file} is still in use.")
         lease.acquire(timeout=1.25 * LEASE_SECONDS, poll_interval=LEASE_SECONDS / 60)
     return lease
-
-
-# Users' text files are UTF-8, with or without a byte-order mark, with any line ending.
-
-
-MAX_TABLE_BYTES = 2**28  # About five million rows.
-MAX_CORPUS_BYTES = 2**30  # About seven million sentences.
-
-
-def read_text(file: Path, limit: int, newline: str | None = None) -> str:
-    """Reads UTF-8 text, with or without a byte-order mark, and refuses more than `limit` bytes."""
-    try:
-        size = file.stat().st_size
-        if size > limit:
-            raise InputError(
-                f"{file} has {size >> 20:,} MiB, and the limit is {limit >> 20:,}. Use part of it."
-            )
-        with open(file, encoding="utf-8-sig", newline=newline) as text:
-            return text.read()
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{file}, line {line} is not UTF-8. Save the file as UTF-8.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
-
-
-def read_lines(file: Path) -> list[str]:
-    """Returns a file's lines. Only a line feed ends one, unless the file has no line feed.
-
-    `str.splitlines` also splits at characters that occur inside sentences.
-    """
-    text = read_text(file, MAX_CORPUS_BYTES, newline="")
-    text = text if "\n" in text else text.replace("\r", "\n")
-    return text.removesuffix("\n").split("\n") if text else []

@@ -96,19 +96,6 @@ def printable(text: str) -> str:
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in text)
 
 
-def as_cell(value: object) -> str:
-    """Returns a CSV cell, with an apostrophe before text that a spreadsheet would run."""
-    if isinstance(value, int | float):  # A negative number is no formula.
-        return str(value)
-    # Spreadsheets in many countries also start a new cell at a semicolon.
-    return re.sub(r'(^|;)(?=[\s"]*[-=+@])', r"\1'", printable(str(value)))
-
-
-def from_cell(cell: str) -> str:
-    """Undoes `as_cell`."""
-    return re.sub(r"""(^|;)'(?=[\s"]*[-=+@])""", r"\1", cell)
-
-
 # The scores that are stored as fractions and shown as percentages. Others are shown as they are.
 FRACTIONS = (
     "accuracy",

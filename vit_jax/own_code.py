@@ -31,7 +31,7 @@ def is_reference(value: object) -> bool:
 def find(reference: str, *, any_value: bool = False) -> Any:
     """Runs the file of a `FILE.py:Name`, and returns its class or function of that name."""
     file, _, name = reference.rpartition(":")
-    script = _run(Path(file).expanduser().resolve())
+    script = run_file(Path(file).expanduser().resolve())
     names = vars(script.module)
     if any_value and name in names:
         return names[name]
@@ -44,27 +44,6 @@ def find(reference: str, *, any_value: bool = False) -> Any:
         )
     _found[names[name]] = (script, name)
     return names[name]
-
-
-def find_among(files: Iterable[str | Path], stored: str, model: object, hashes: set[str]) -> Any:
-    """Finds a stored `FILE.py:Name` in the user's files, which may have been renamed."""
-    file, _, name = stored.rpartition(":")
-
-    def doubt(path: Path) -> tuple[bool, bool]:
-        """Sorts first the files with the stored content, and then those with the stored name."""
-        has_stored_content = path.is_file() and meaning_of(path.read_bytes()) in hashes
-        return not has_stored_content, path.name != file
-
-    paths = sorted((Path(each).expanduser().resolve() for each in files), key=doubt)
-    for path in paths:
-        if path.name == file or hasattr(_run(path).module, name):
-            return find(f"{path}:{name}")
-    copies = sorted(Path(str(model)).glob(f"code/*/{file}"), key=lambda copy: copy.stat().st_mtime)
-    raise InputError(
-        f"{model} needs {name} from {file}, and loading never runs stored code unasked. Give that "
-        f"file with --code={file} (from Python, code=)."
-        + (f" If you trust it, there is a copy in {copies[-1]}." if copies else "")
-    )
 
 
 def name_of(thing: Any) -> str | None:
@@ -146,7 +125,7 @@ def blamed() -> Iterator[None]:
         ) from error
 
 
-def _run(path: Path) -> "Script":
+def run_file(path: Path) -> "Script":
     """Runs the file once for each version of it and of the user's files that it imports."""
     from vit_jax.own_imports import Script
 

@@ -86,7 +86,7 @@ EXTENSIONS: dict[str, tuple[Any, str]] = {
     "train.keep_best": (False, "training.keep_best:with_keep_best"),
     "train.patience": (0, "training.keep_best:with_keep_best"),
     "train.keep_every": (0, "training.kept_steps:with_kept_steps"),
-    "runtime.tensorboard": (False, "training.writers:with_tensorboard"),
+    "runtime.tensorboard": (False, "training.logs:with_tensorboard"),
     "runtime.writer": ("", "training.own_writer:with_own_writer"),
 }
 
@@ -96,6 +96,8 @@ OPTIMIZERS = {
     "muon": "training.muon:muon_with_adamw",
     "sgd": "training.other_optimizers:sgd",
 }
+ANY_OPTIMIZER = "training.other_optimizers:named_optimizer"  # optax:NAME or FILE.py:name.
+ANY_SCHEDULE = "training.other_optimizers:other_schedule"  # Any but the cosine.
 
 # Flax modules that a stored model may name, and that `vit_jax.models` offers, beside the core's.
 MODULES = {

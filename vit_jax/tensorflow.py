@@ -1,4 +1,4 @@
-"""TensorFlow, which only prepares TFDS data and writes TensorBoard files."""
+"""Imports TensorFlow Datasets, and TensorFlow, which only prepares data and writes TensorBoard."""
 
 import logging
 import os
@@ -16,3 +16,12 @@ def import_tensorflow() -> Any:
     if tf.config.get_visible_devices("GPU"):
         tf.config.set_visible_devices([], "GPU")
     return tf
+
+
+def import_tfds() -> Any:
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    # Otherwise TFDS asks a cloud bucket about local data, and hangs for minutes when offline.
+    gcs_utils._is_gcs_disabled = True
+    return tfds

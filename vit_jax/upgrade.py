@@ -34,10 +34,10 @@ from vit_jax.datasets.sources.columns import flagged_split, splits_in
 from vit_jax.datasets.sources.folder import open_folder
 from vit_jax.datasets.sources.names import tidy_label
 from vit_jax.datasets.splitting import DataOptions, Needs, divide
-from vit_jax.files import MAX_CORPUS_BYTES, read_text
 from vit_jax.messages import InputError
 from vit_jax.own_code import meaning_of
 from vit_jax.tasks import Task
+from vit_jax.text_files import MAX_CORPUS_BYTES, read_text
 
 Json = dict[str, Any]
 _VIT_OPTIONS = {

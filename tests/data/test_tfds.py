@@ -13,7 +13,7 @@ import pytest
 
 from tests.support import assert_equal, tiny_config
 from vit_jax.data.sources import tfds_download
-from vit_jax.data.sources.tfds import open_tfds
+from vit_jax.data.sources.tfds import image_and_label, open_tfds
 from vit_jax.messages import InputError
 from vit_jax.training.build import prepare
 
@@ -110,7 +110,7 @@ def test_features_are_checked_before_any_download(tmp_path, cut_network):
     cut_network()
     tfds = tfds_download.import_tfds()
     with pytest.raises(InputError, match="one image and one class label"):
-        tfds_download.download("imdb_reviews", tmp_path, "")
+        tfds_download.download("imdb_reviews", tmp_path, "", image_and_label)
     places = tfds.builder("places365_small", data_dir=tmp_path)
     assert tfds_download.image_and_label(places.info) == ("image", "label")
 

@@ -61,7 +61,6 @@ def test_embed_gives_what_the_head_reads(model, colours):
     [
         (np.zeros((3, 8, 8), np.uint8), "channels-first"),
         (np.zeros((2, 3, 8, 8), np.uint8), "channels-first"),
-        (np.zeros((1, 8, 3), np.uint8), "channels-first"),
         (np.zeros((5, 8, 8), np.uint8), "is not an image"),
         (np.full((8, 8, 3), 200.0), "floats from 0 to 1"),
         (np.full((8, 8, 3), -0.5), "floats from 0 to 1"),

@@ -9,7 +9,7 @@ import pytest
 import vit_jax
 from tests.support import ROOT, assert_close, random_variables, tiny_config, tiny_flags
 from vit_jax.models import Attention, ViT, Windows
-from vit_jax.runtime.flops import product_flops
+from vit_jax.runtime.jaxprs import product_flops
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.viz.attention import image_attention
 

@@ -11,7 +11,7 @@ from tests.support import ROOT
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError
 from vit_jax.pretrained import timm
-from vit_jax.pretrained.processor import read_preprocessing
+from vit_jax.pretrained.processor import in_whole_patches, read_preprocessing
 
 IMAGENET, HALF = (0.485, 0.456, 0.406), (0.5, 0.5, 0.5)
 
@@ -81,7 +81,7 @@ def test_a_processor_that_we_cannot_reproduce_is_refused(options, tmp_path):
 
 
 def test_pixels_beyond_the_last_patch_are_cut_and_not_squeezed_in(tmp_path):
-    fit, image = read(tmp_path, "siglip", 384).in_whole_patches(14).fit, noise(90, 50)
+    fit, image = in_whole_patches(read(tmp_path, "siglip", 384), 14).fit, noise(90, 50)
     expected = image.resize((384, 384), Image.BICUBIC).crop((0, 0, 378, 378))
     np.testing.assert_array_equal(fit(image), expected)
 

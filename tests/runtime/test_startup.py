@@ -11,7 +11,7 @@ from jax._src.compilation_cache import compress_executable
 
 from tests.support import ROOT
 from vit_jax.config import resolve
-from vit_jax.runtime import cluster, compile_cache, startup
+from vit_jax.runtime import cluster, startup
 
 START = """
 import os, jax
@@ -72,7 +72,7 @@ def test_an_entry_that_a_failed_write_cut_is_never_trusted(tmp_path, monkeypatch
     (folder := tmp_path / "compiled").mkdir()
     (folder / "whole-cache").write_bytes(entry := compress_executable(os.urandom(999)))
     (folder / "cut-cache").write_bytes(entry[:500])
-    compile_cache.seal()
+    startup.seal_cache()
     assert [file.name.partition(".")[0] for file in folder.glob("*.whole")] == ["whole-cache"]
 
 
@@ -80,7 +80,7 @@ def test_an_entry_that_a_failed_write_cut_is_never_trusted(tmp_path, monkeypatch
 def test_many_hosts_have_no_cache_and_listen_only_where_told(monkeypatch, listen_on, bound):
     monkeypatch.setattr(cluster, "_detect", lambda: cluster.Membership("127.0.0.1:9", 2, 0))
     monkeypatch.setattr(jax.distributed, "initialize", joined := mock.Mock())
-    compile_cache.enable()
+    startup._enable_cache()
     startup.start(
         resolve({}, {"runtime.coordinator": "auto", "runtime.listen_on": listen_on}).runtime
     )

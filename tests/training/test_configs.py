@@ -15,6 +15,7 @@ STEPS = 30
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECIPES + SIZES)
+@pytest.mark.long
 def test_it_overfits_one_batch(name, colours, trained):
     config = vit_jax.load_config(name if name in RECIPES else "mini_vit")
     if name in SIZES:

@@ -21,7 +21,7 @@ def test_the_schedule_warms_up_and_follows_a_cosine():
     reference = optax.cosine_decay_schedule(1.0, 1900)
     for step in (500, 1050, 1999):
         assert fraction(step) == pytest.approx(float(reference(step - 100)), abs=1e-6)
-        assert float(fraction(np.int32(step))) == pytest.approx(fraction(step), abs=1e-6)
+        assert float(fraction(np.int32(step))) == pytest.approx(float(fraction(step)), abs=1e-6)
 
 
 @pytest.mark.parametrize("steps", [1, 2, 10, 100])

@@ -23,6 +23,7 @@ from tests.support import assert_equal, ctrl_c_at, last_state, logged, tiny_conf
 from vit_jax.messages import InputError, RunError
 from vit_jax.training.compiled import CompiledStep
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.restoring import StoredCheckpoints
 
 
 def test_the_results_describe_the_finished_run(trained):
@@ -172,7 +173,7 @@ def test_the_other_writes_of_a_failed_save_end_in_silence(tmp_path, caplog, monk
 def test_a_checkpoint_below_any_name_reads_back(tmp_path, name):
     (folder := tmp_path / name).mkdir()
     Checkpoints(folder).save(1, weights := {"w": np.arange(3.0)}, weights, {}, {})
-    assert_equal(Checkpoints(folder).newest_model()[0], weights)
+    assert_equal(StoredCheckpoints(folder).newest_model()[0], weights)
 
 
 def test_a_first_checkpoint_that_does_not_read_back_stops_the_run(tmp_path):

@@ -219,5 +219,6 @@ def test_the_toy_corpus_has_unseen_sentences_in_another_order():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_toy_config_reaches_95_percent(tmp_path):
     assert vit_jax.train("translate_toy", tmp_path)["test_exact_match"] >= 0.95

@@ -20,6 +20,7 @@ from vit_jax.training.build import prepare
 from vit_jax.workdir import code
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.same_outputs import require_same_outputs
 
 EDITED = "vit_jax/models/blocks.py"
 
@@ -136,10 +137,12 @@ def test_bfloat16_layers_may_round_differently_but_may_not_change(workdir, same_
     stored["outputs"]["outputs"] = [x * (1 + 2**-7) for x in stored["outputs"]["outputs"]]
     if not same_jax:
         stored["operations"] = {"0.0.1": "others"}
-    ReferenceOutputs(Half(), metadata, Classification()).require(stored, weights, "it")
+    require_same_outputs(
+        ReferenceOutputs(Half(), metadata, Classification()), stored, weights, "it"
+    )
     edited = ReferenceOutputs(Half(1.03 if same_jax else 3.0), metadata, Classification())
     with pytest.raises(vit_jax.InputError, match="code has changed"):
-        edited.require(stored, weights, "it")
+        require_same_outputs(edited, stored, weights, "it")
 
 
 def test_moved_files_count_as_unchanged():

@@ -13,6 +13,7 @@ import vit_jax
 from tests.support import tiny_config
 from vit_jax.messages import RunError
 from vit_jax.workdir.checkpoints import Checkpoints
+from vit_jax.workdir.restoring import StoredCheckpoints
 
 
 class Killed(BaseException):
@@ -27,8 +28,8 @@ def save(workdir, *steps):
 
 def newest(workdir):
     """Returns the step that inference reads, and the one that training resumes from."""
-    model, _ = Checkpoints(workdir).newest_model()
-    state, _ = Checkpoints(workdir).resume()
+    model, _ = StoredCheckpoints(workdir).newest_model()
+    state, _ = StoredCheckpoints(workdir).resume()
     return model["w"][0], state["w"][0]
 
 

@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: list[str]) -> int:
-    from vit_jax.cli.parser import parse
+    from vit_jax.cli.train import parse
     from vit_jax.messages import InputError, RunError, cause_of, say
 
     try:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from vit_jax.files import local_path, output_mark, require_replaceable, write_whole
+from vit_jax.files import local_path, write_whole
 from vit_jax.messages import InputError, cannot_write
+from vit_jax.outputs import output_mark, require_replaceable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

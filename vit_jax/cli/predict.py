@@ -18,8 +18,9 @@ from vit_jax.datasets.sources.folder import named_images
 from vit_jax.inference.classifier import Classifier, names_classes
 from vit_jax.inference.inputs import fitted_file
 from vit_jax.inference.search import embed_paths, search
-from vit_jax.messages import InputError, UnreadableImage, as_cell, printable, say
+from vit_jax.messages import InputError, UnreadableImage, printable, say
 from vit_jax.tasks.multi_label import THRESHOLD
+from vit_jax.text_files import as_cell
 
 CHUNK = 64  # Images that the model takes at once. The next ones are read meanwhile.
 

@@ -1,4 +1,4 @@
-"""What follows from a config: the values that a run records, its length, and its options."""
+"""What follows from a config: the values that a run records, its task, length and options."""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,12 @@ from ml_collections import ConfigDict
 from vit_jax import models, own_code, registry
 from vit_jax.config import load_config, resolve, typed
 from vit_jax.config.architecture import require_layer_defaults_used
-from vit_jax.config.keys import ARCHITECTURE, changed, flatten, nest
+from vit_jax.config.keys import changed, flatten, nest
 from vit_jax.config.own_keys import FUNCTIONS, PARTS
 from vit_jax.data.sources import absolute_source, name_of_source
-from vit_jax.messages import say
+from vit_jax.messages import InputError, say
 from vit_jax.runtime.placement import Runtime
+from vit_jax.tasks.task import Task
 
 
 def resolved_for_run(
@@ -29,14 +30,11 @@ def resolved_for_run(
         file, _, name = file_and_name.rpartition(":")
         values[key] = f"{Path(file).expanduser().absolute()}:{name}"
     if module is not None and "model.name" in values and not config.init_from:
+        from vit_jax.config.own_parts import without_unused_model_keys
+
         if isinstance(module, models.ViT):
             require_layer_defaults_used(module)
-        # The config's model is not built. Its `init` keys still apply, if the layers are ours.
-        has_our_layers = isinstance(module, models.ViT | models.ResNet)
-        unused = ("model.", "stem.") if has_our_layers else ARCHITECTURE
-        if ignored := changed(config, *unused):
-            say(f"Note: with module=, the config's {', '.join(ignored)} are not used or recorded.")
-        values = {key: value for key, value in values.items() if not key.startswith(unused)}
+        values = without_unused_model_keys(values, module)
     for key, completer in registry.COMPLETERS.items():
         if changed(nest(values), key):
             values = registry.find(completer)(values)
@@ -61,9 +59,24 @@ def build_runtime(config: ConfigDict) -> Runtime:
     return typed(Runtime, config.runtime, skip_unread=skip_unread)
 
 
-def inference_runtime(config: ConfigDict, batch_size: int = 0) -> Runtime:
-    """Returns a stored run's choice of kernels, but not its devices, which may be gone."""
-    trained = build_runtime(config)
-    return Runtime(
-        fast_layers=trained.fast_layers, skip_unread=trained.skip_unread, batch_size=batch_size
-    )
+def task_class(name: str) -> Any:
+    return registry.find(registry.TASKS[name]) if name in registry.TASKS else own_code.find(name)
+
+
+def build_task(config: ConfigDict) -> Task:
+    cls = task_class(config.task)
+    if own_code.is_reference(config.task):
+        from vit_jax.tasks.checks import check_methods
+
+        check_methods(cls, config.task)
+    settings = config.loss.to_dict() if "loss" in config else {}
+    if hasattr(cls, "label_smoothing"):
+        settings["label_smoothing"] = config.train.label_smoothing
+    elif config.train.label_smoothing:
+        say("Note: this task has no use for the config's train.label_smoothing.")
+    if changed(config, "data.balance_classes") and not cls.categorical:
+        raise InputError("data.balance_classes needs a task whose labels are classes.")
+    need_labels = ("augment.mixup", "augment.cutmix", "data.balance", "transfer.method")
+    if cls.labels == "optional" and (unfit := changed(config, *need_labels)):
+        raise InputError(f"{', '.join(unfit)} needs a label for every image. Leave it out.")
+    return cls.from_config(config, **settings)

@@ -41,9 +41,8 @@ KEYS = {
     "model.sincos_base": at_least(0, 0.0),  # Of "sincos". 0: the grid's longer side.
     "model.registers": between(0, 1024, 0),
     "model.qk_norm": Key(False),
-    "model.window": between(
-        0, MAX_SIDE, 0
-    ),  # The side of attention's windows, in patches. 0: none.
+    # The side of attention's windows, in patches. 0: no windows.
+    "model.window": between(0, MAX_SIDE, 0),
     "model.global_every": between(1, MAX_DEPTH, 3),  # With windows, every Nth block has none.
     "model.patch_dropout": fraction(0.0),  # The fraction of patches that training leaves out.
     "model.patch_overlap": between(0, 64, 0),  # How far each patch reaches past its edges.

@@ -110,9 +110,7 @@ COMMON = {
     "optimizer.learning_rate_scales": Key("", _are_factors, "a list such as head=10,block_*=0.1"),
     "optimizer.muon_learning_rate": positive(0.02),
     "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
-    "optimizer.momentum_dtype": one_of(
-        "float32", "bfloat16"
-    ),  # The type in which momentum is kept.
+    "optimizer.momentum_dtype": one_of("float32", "bfloat16"),  # In which momentum is kept.
     "optimizer.beta2": fraction(0.999),
     "optimizer.weight_decay": at_least(0, 0.05),  # Decoupled, and on weight matrices only.
     "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.

@@ -4,12 +4,14 @@ import functools
 import inspect
 from typing import Any
 
+import flax.linen as nn
 from ml_collections import ConfigDict
 
-from vit_jax import own_code
-from vit_jax.config.combinations import attention_keys
+from vit_jax import models, own_code
+from vit_jax.config.architecture_checks import attention_keys
+from vit_jax.config.keys import ARCHITECTURE, changed, nest
 from vit_jax.config.signatures import PARTS, part_keys
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, say
 from vit_jax.models import Attention
 from vit_jax.models.conventions import fields_of
 from vit_jax.models.swiglu import SwiGlu
@@ -68,3 +70,13 @@ def _part(model: ConfigDict, name: str, *passed: str, **inner: Any) -> Any:
             f"Give it those fields, or make it a subclass of vit_jax.models.{standard}."
         ) from None
     return functools.partial(cls, **fields) if fields else cls
+
+
+def without_unused_model_keys(values: dict[str, Any], module: nn.Module) -> dict[str, Any]:
+    """Leaves out the keys that describe a model, for a run that was given `module=`."""
+    # The config's model is not built. Its `init` keys still apply, if the layers are ours.
+    has_our_layers = isinstance(module, models.ViT | models.ResNet)
+    unused = ("model.", "stem.") if has_our_layers else ARCHITECTURE
+    if ignored := changed(nest(values), *unused):
+        say(f"Note: with module=, the config's {', '.join(ignored)} are not used or recorded.")
+    return {key: value for key, value in values.items() if not key.startswith(unused)}

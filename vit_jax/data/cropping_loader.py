@@ -45,5 +45,10 @@ class CroppingLoader(Loader):
         # Numbers are drawn for the whole batch, so that a crop does not depend on who cuts it.
         draws = random.random_sample((len(rows), len(self.views[name]), 4))[wanted].tolist()
         is_fitted = name in self.also_fitted
+
+        def crop_one(pair: tuple[int, Any]) -> Example:
+            row, its_draws = pair
+            return self.crop.example(self.split, row, its_draws, is_fitted)
+
         pairs = list(zip(rows[wanted].tolist(), draws, strict=True))
-        return in_parallel(lambda pair: self.split.cropped(*pair, self.crop, is_fitted), pairs)
+        return in_parallel(crop_one, pairs)

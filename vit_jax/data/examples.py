@@ -9,7 +9,6 @@ import numpy as np
 
 from vit_jax.cache import file_stamp
 from vit_jax.data.decoding import AS_DECLARED, DecodeOptions, read_image
-from vit_jax.data.threads import on_all_cores
 from vit_jax.messages import InputError, UnreadableImage, listed
 
 T = TypeVar("T")
@@ -87,6 +86,8 @@ class Examples:
         for row in rows:
             yield one(row)
             if not small:
+                from vit_jax.data.threads import on_all_cores
+
                 yield from on_all_cores(one, rows)
 
     def read_with(self, **changes: Any) -> Self:

@@ -1,22 +1,20 @@
 """A split whose every image has been read once: held as one array, or read again on demand."""
 
 import dataclasses
+import hashlib
 import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from vit_jax.cache import digest, file_checksums
-from vit_jax.data.decoding import DecodeOptions
+from vit_jax.cache import Arrays, cached_arrays, digest, file_checksums
+from vit_jax.data.decoding import DECODER, DecodeOptions, both_hashes
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.scan import cached_scan
-from vit_jax.data.threads import in_parallel
-from vit_jax.messages import InputError, UnreadableImage, listed, say
+from vit_jax.messages import InputError, UnreadableImage, listed, progress_bar, say
 
 if TYPE_CHECKING:
     from vit_jax.data.bands import AnyImage
-    from vit_jax.data.crops import Draws, RandomCrop
 
 MAX_BYTES_IN_MEMORY = 2**30
 
@@ -28,7 +26,7 @@ class ImageSplit:
     hashes: np.ndarray  # Of each image's own pixels, whatever its name or file format.
     array: np.ndarray | None  # [examples, rows, columns, channels], or None when streamed.
     seconds: float  # How long reading the split took.
-    details: np.ndarray | None = None  # Each image's `scan.DETAILS`.
+    details: np.ndarray | None = None  # Each image's `DETAILS`.
 
     def __len__(self) -> int:
         return len(self.examples)
@@ -39,10 +37,6 @@ class ImageSplit:
             return self.example(row, self.array[row])
         row, image = self.open(row, self.examples.reading)
         return self.example(row, self.preprocessing.fit(image))
-
-    def cropped(self, row: int, draws: "Draws", crop: "RandomCrop", fitted: bool) -> dict[str, Any]:
-        """Returns the example with random `crops`. Unless `fitted`, `pixels` is the first crop."""
-        return crop.example(self, row, draws, fitted)
 
     def example(self, row: int, pixels: np.ndarray) -> dict[str, Any]:
         return {
@@ -74,6 +68,8 @@ class ImageSplit:
     def pixels(self, rows: np.ndarray) -> np.ndarray:
         if self.array is not None:
             return self.array[rows]
+        from vit_jax.data.threads import in_parallel
+
         return np.stack(in_parallel(lambda row: self[row]["pixels"], list(rows)))
 
     def take(self, rows: np.ndarray) -> "ImageSplit":
@@ -128,7 +124,7 @@ def read_splits(
     for name, examples in splits.items():
         started = time.perf_counter()
         examples = examples.read_with(**reading)
-        scan = cached_scan(name, examples, geometry)
+        scan = _cached_scan(name, examples, geometry)
         for row, why in zip(scan["bad rows"], scan["why"], strict=True):
             problems.append(f"{examples.ids[row]}: {why}")
         good = examples.take(np.delete(np.arange(len(examples)), scan["bad rows"]))
@@ -142,3 +138,64 @@ def read_splits(
             raise InputError(f"{report}\nReplace or remove them, or skip them with {skip_flag}.")
         say(f"Warning: skipping these. {report}")
     return read
+
+
+# Each split is read once, and its hashes and its pixels are cached on disk.
+
+
+DETAILS = np.dtype([("quick_hash", "u8"), ("size", "i4", 2)])  # The size is the decoded image's.
+
+
+def _cached_scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arrays:
+    """Returns the readable images' "hashes" and "details", and with a `geometry` their "pixels".
+
+    "bad rows" lists the other images, and "why" gives the cause for each.
+    """
+    key = hashlib.sha256(repr(("scan", DECODER, geometry, examples.reading)).encode())
+    for name in examples.ids:
+        key.update(repr(examples.stamp(name)).encode())
+    scan = cached_arrays(key.hexdigest(), lambda: _scan(split, examples, geometry))
+    # A failure may have had a passing cause, such as a decoder that has since been installed.
+    for row in scan["bad rows"]:
+        try:
+            examples.read(examples.ids[row])
+        except UnreadableImage:
+            continue
+        return _scan(split, examples, geometry)
+    return scan
+
+
+def _scan(split: str, examples: Examples, geometry: Preprocessing | None) -> Arrays:
+    arrays = {
+        "hashes": np.empty(len(examples), np.uint64),
+        "details": np.empty(len(examples), DETAILS),
+    }
+    if geometry:
+        arrays["pixels"] = np.empty((len(examples), *geometry.shape), geometry.dtype)
+
+    def describe(image: "AnyImage") -> dict[str, Any]:
+        hashed, quick = both_hashes(image)
+        pixels = geometry.fit(image) if geometry else None
+        return {"hashes": hashed, "details": (quick, image.size), "pixels": pixels}
+
+    results = progress_bar(
+        examples.read_each(describe),
+        total=len(examples),
+        desc=f"Reading {split}",
+        unit=" images",
+        leave=False,
+        delay=1,
+    )
+    problems: dict[int, str] = {}
+    count = 0
+    for row, found in enumerate(results):
+        if isinstance(found, UnreadableImage):
+            problems[row] = str(found)
+            continue
+        for name, array in arrays.items():
+            array[count] = found[name]
+        count += 1
+    scan = {name: array[:count] for name, array in arrays.items()}
+    scan["bad rows"] = np.array(list(problems), int)
+    scan["why"] = np.array(list(problems.values()), str)
+    return scan

@@ -7,20 +7,16 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from vit_jax.data.threads import in_parallel
+T = TypeVar("T")
+BATCHES_AHEAD = 3
 
 Batch = dict[str, Any]  # Arrays with a row for each example.
 Example = dict[str, Any]
-
-
-def epoch_random(seed: int, epoch: int) -> np.random.RandomState:
-    """Returns an epoch's random numbers. Only `RandomState` is stable across NumPy's versions."""
-    return np.random.RandomState([seed, epoch])
 
 
 @dataclasses.dataclass(eq=False)
@@ -52,7 +48,8 @@ class Sampler:
         return epochs * len(self.labels) + sum(map(len, self._epoch(epochs)[:rest]))
 
     def _shuffle(self, epoch: int) -> list[np.ndarray]:
-        random = epoch_random(self.seed, epoch)
+        # Only `RandomState` gives the same numbers in every version of NumPy.
+        random = np.random.RandomState([self.seed, epoch])
         count = len(self.labels)
         if self.balance:
             weights = 1 / np.bincount(self.labels)[self.labels]
@@ -137,8 +134,11 @@ class Loader:
         return self.collate(paired(found))
 
     def _examples(self, rows: np.ndarray) -> list[Example]:
-        each: Any = in_parallel if self.split.streamed else map
-        return list(each(self.split.__getitem__, rows.tolist()))
+        if not self.split.streamed:
+            return [self.split[row] for row in rows.tolist()]
+        from vit_jax.data.threads import in_parallel
+
+        return in_parallel(self.split.__getitem__, rows.tolist())
 
 
 def paired(found: dict[str, list[Example]]) -> list[Example]:
@@ -152,3 +152,13 @@ def paired(found: dict[str, list[Example]]) -> list[Example]:
 @functools.lru_cache(maxsize=2)
 def _partner_order(count: int, seed: int, epoch: int) -> np.ndarray:
     return np.random.RandomState([seed, epoch, 1]).permutation(count)
+
+
+def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> Iterator[T]:
+    """`read(step)` for each step. When that means decoding files, Grain's threads work ahead."""
+    if not streamed or len(steps) < 2:
+        return map(read, steps)
+    import grain
+
+    options = grain.ReadOptions(num_threads=BATCHES_AHEAD, prefetch_buffer_size=BATCHES_AHEAD)
+    return iter(grain.MapDataset.source(steps).map(read).to_iter_dataset(options))

@@ -71,12 +71,6 @@ class Preprocessing:
         plain = (0.5,) * len(self.mean)
         return dataclasses.replace(self, mean=plain, std=plain, bit_depth=0)
 
-    def in_whole_patches(self, patch_size: int) -> Self:
-        """Trims the size to whole patches, as PyTorch does: 384 pixels lose 6 in patches of 14."""
-        rows, columns = self.size
-        trim = (rows % patch_size, columns % patch_size)
-        return dataclasses.replace(self, size=(rows - trim[0], columns - trim[1]), trim=trim)
-
     def fit(self, image: "AnyImage") -> Shaped[np.ndarray, "rows columns channels"]:
         """Returns a Pillow image or `Bands` as pixels of the model's `shape`."""
         rows, columns = self.size

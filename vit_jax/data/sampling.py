@@ -11,7 +11,7 @@ def hold_out(
     labels: np.ndarray, fraction: float, seed: int, blocks: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Returns the rows to keep and those to hold out, stratified. Every class keeps an example."""
-    order, rank, class_size = _shuffled_ranks(labels, seed, blocks)
+    order, rank, class_size = shuffled_ranks(labels, seed, blocks)
     is_last_of_class = rank == class_size - 1
     candidates = order[~is_last_of_class[order]]
     count = max(1, round(fraction * len(labels)))
@@ -26,18 +26,11 @@ def sample(
     """Returns the rows of a sample that keeps the classes' proportions. A limit of 0 takes all."""
     if not 0 < limit < len(labels):
         return np.arange(len(labels))
-    order, _, _ = _shuffled_ranks(labels, seed, blocks)
+    order, _, _ = shuffled_ranks(labels, seed, blocks)
     return np.sort(order[:limit])
 
 
-def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
-    """Returns a random order of the rows. Every stretch of it keeps the classes' proportions."""
-    _, rank, class_size = _shuffled_ranks(labels, seed, None)
-    jitter = np.random.RandomState([seed, 1]).random_sample(len(rank))
-    return np.argsort((rank + jitter) / class_size)
-
-
-def _shuffled_ranks(
+def shuffled_ranks(
     labels: np.ndarray, seed: int, blocks: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns an order of the rows, each row's random rank in its class, and its class's size.

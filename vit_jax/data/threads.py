@@ -1,4 +1,4 @@
-"""Reading on all the cores, and ahead of need. Pillow decodes without Python's lock."""
+"""Reading on all the cores. Pillow decodes without Python's lock."""
 
 import collections
 import functools
@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-BATCHES_AHEAD = 3
-
 
 @functools.cache
 def cores() -> int:
@@ -18,16 +16,6 @@ def cores() -> int:
     import joblib
 
     return joblib.cpu_count()
-
-
-def read_batches(read: Callable[[int], T], steps: range, *, streamed: bool) -> Iterator[T]:
-    """`read(step)` for each step. When that means decoding files, Grain's threads work ahead."""
-    if not streamed or len(steps) < 2:
-        return map(read, steps)
-    import grain
-
-    options = grain.ReadOptions(num_threads=BATCHES_AHEAD, prefetch_buffer_size=BATCHES_AHEAD)
-    return iter(grain.MapDataset.source(steps).map(read).to_iter_dataset(options))
 
 
 @functools.cache

@@ -16,7 +16,7 @@ import numpy as np
 
 from vit_jax.data.examples import Examples
 from vit_jax.data.joining import BLOCK, BLOCK_BYTES
-from vit_jax.data.sampling import stratified_order
+from vit_jax.data.sampling import shuffled_ranks
 
 # A window ends at the first of these two limits, unless mixing the classes needs more blocks.
 WINDOW_BYTES = 2**28
@@ -132,3 +132,10 @@ class Window:
         # A host takes neighbouring rows of a batch, so each batch is sorted by lane.
         lanes = positions % np.clip(self.width // BLOCKS_PER_LANE, 1, MAX_LANES)
         return [rows[batch[np.argsort(lanes[batch], kind="stable")]] for batch in batches]
+
+
+def stratified_order(labels: np.ndarray, seed: int) -> np.ndarray:
+    """Returns a random order of the rows. Every stretch of it keeps the classes' proportions."""
+    _, rank, class_size = shuffled_ranks(labels, seed, None)
+    jitter = np.random.RandomState([seed, 1]).random_sample(len(rank))
+    return np.argsort((rank + jitter) / class_size)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.tasks import task_class
+from vit_jax.config.builders import task_class
 
 
 def problems(config: ConfigDict, own_module: bool) -> Iterator[str]:

@@ -20,8 +20,8 @@ from vit_jax.datasets.sources.layout import FOLDER_TABLES, SPLIT_TABLE
 from vit_jax.datasets.sources.options import NONE, TableOptions
 from vit_jax.datasets.splitting import DataOptions
 from vit_jax.datasets.subjects import SUBJECT
-from vit_jax.files import relative_path
 from vit_jax.own_code import is_reference
+from vit_jax.text_files import relative_path
 from vit_jax.workdir.metadata import Metadata
 from vit_jax.workdir.splits import StoredSplits, hash_of_files
 

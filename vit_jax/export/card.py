@@ -22,6 +22,7 @@ from vit_jax.workdir.code import CODE_FOLDER
 from vit_jax.workdir.metadata import read_json
 from vit_jax.workdir.modules import spec_of
 from vit_jax.workdir.runs import RESULTS_FILE
+from vit_jax.workdir.same_outputs import require_same_outputs
 
 _LIBRARIES = {"safetensors": "annotated-vit", "onnx": "onnx", "transformers": "transformers"}
 _SPLITS = ("val", "test")
@@ -203,7 +204,7 @@ def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: s
         return "the run has no record of its code"
     reference = ReferenceOutputs(model.module, metadata, model.task)
     try:
-        reference.require(stored, model.weights, workdir)
+        require_same_outputs(reference, stored, model.weights, workdir)
     except InputError:
         return "the model's code has changed"
     # The same outputs do not vouch for the reading of the data, or for a score's definition.

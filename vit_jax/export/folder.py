@@ -15,14 +15,8 @@ from vit_jax.inference.loader import read_stored
 from vit_jax.messages import InputError, RunError
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.changed_code import ReferenceOutputs
-from vit_jax.workdir.metadata import (
-    FAMILIARITY_FILE,
-    LOCATIONS,
-    OUT_OF_FOLD_FILE,
-    remember_data,
-    write_arrays,
-    write_exported,
-)
+from vit_jax.workdir.exported import remember_data, write_exported
+from vit_jax.workdir.metadata import FAMILIARITY_FILE, LOCATIONS, OUT_OF_FOLD_FILE, write_arrays
 
 
 def write_folder(model: Any, folder: Path) -> str:

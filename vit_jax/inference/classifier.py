@@ -13,17 +13,18 @@ import jax
 import numpy as np
 
 from vit_jax import own_code
-from vit_jax.config.builders import inference_runtime
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.datasets.seen import Seen
 from vit_jax.inference import activations, evaluation, zero_shot
 from vit_jax.inference.activations import Replacement
+from vit_jax.inference.evaluation import as_plain
 from vit_jax.inference.evidence import evidence_in
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.image_runner import (
     ImageRunner,
     Pixels,
+    inference_runtime,
     pick_features,
     pick_outputs,
     pick_outputs_and_head_inputs,
@@ -35,7 +36,6 @@ from vit_jax.models import lora
 from vit_jax.models.backbone import Backbone
 from vit_jax.models.wrapped import backbone_of
 from vit_jax.tasks import Task
-from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import Metadata, Weights
 from vit_jax.workdir.modules import spec_of
 

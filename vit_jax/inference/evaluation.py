@@ -1,6 +1,7 @@
 """Scores a loaded image model on labelled data: the run's own, or a source that the user names."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
@@ -31,8 +32,8 @@ from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
 from vit_jax.tasks.mistakes import accuracy_interval, where_it_fails
-from vit_jax.tasks.task import as_plain
 from vit_jax.workdir.metadata import OUT_OF_FOLD_FILE
+from vit_jax.workdir.same_run import require_same_data
 
 if TYPE_CHECKING:
     from vit_jax.inference.classifier import Classifier
@@ -76,7 +77,7 @@ def evaluate(
     skip = skip_unreadable or (found.is_own and model.metadata.config["data.skip_unreadable"])
     data = read(model, found.name, found.examples, skip)
     if found.needs_check:
-        model.metadata.require_same_data(found.name, data.fingerprint())
+        require_same_data(model.metadata, found.name, data.fingerprint())
     if not len(data := data.take(np.flatnonzero(data.labels >= 0))):
         raise InputError("These images have no labels. Name some that do, with --data=SOURCE.")
     data, about = without_seen(model, found, data)
@@ -137,9 +138,8 @@ def find(
     if source:
         same_subjects = table.pop("same_subjects", "")
         checked("same_subjects", KEYS["data.same_subjects"], same_subjects)
-        options = usable_options(
-            given, typed(TableOptions, model.metadata.as_config().data)
-        )  # As the run read its own.
+        as_trained = typed(TableOptions, model.metadata.as_config().data)
+        options = usable_options(given, as_trained)
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
         options = dataclasses.replace(options, **table)
@@ -284,3 +284,8 @@ def _by_neighbours(
     del details["calibration_error"], details["reliability"]  # Votes are not probabilities.
     scores = {"accuracy": accuracy, "knn_accuracy": accuracy, "examples": len(data)}
     return scores | {"voters": len(bank) if bank else len(data) - 1} | as_plain(details)
+
+
+def as_plain(tree: Any) -> Any:
+    """Replaces arrays by lists and Python's numbers, as JSON takes them."""
+    return json.loads(json.dumps(tree, default=lambda array: array.tolist()))

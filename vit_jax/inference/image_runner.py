@@ -11,8 +11,10 @@ import jax
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
+from ml_collections import ConfigDict
 
 from vit_jax.cache import MAX_ARRAY_BYTES, cached_rows, digest, recall, remember, scratch_file
+from vit_jax.config.builders import build_runtime
 from vit_jax.data.decoding import DECODER
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.preprocessing import Preprocessing
@@ -188,3 +190,11 @@ class ImageRunner:
             fit = dataclasses.replace(fit, first_page=True)
         fitting = dataclasses.astuple(fit)
         return digest(self._identity(pick), DECODER, fitting, jax.default_backend())
+
+
+def inference_runtime(config: ConfigDict, batch_size: int = 0) -> Runtime:
+    """Returns a stored run's choice of kernels, but not its devices, which may be gone."""
+    trained = build_runtime(config)
+    return Runtime(
+        fast_layers=trained.fast_layers, skip_unread=trained.skip_unread, batch_size=batch_size
+    )

@@ -23,6 +23,7 @@ from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_in
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
 from vit_jax.workdir.changed_code import ReferenceOutputs
+from vit_jax.workdir.exported import with_data
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     METADATA_FILE,
@@ -31,10 +32,10 @@ from vit_jax.workdir.metadata import (
     Metadata,
     Weights,
     read_arrays,
-    with_data,
 )
-from vit_jax.workdir.module_checks import require_patches_last, weight_differences
-from vit_jax.workdir.modules import is_stored, spec_of, stored_module, stored_task
+from vit_jax.workdir.modules import require_patches_last, spec_of
+from vit_jax.workdir.rebuilding import is_stored, stored_module, stored_task, weight_differences
+from vit_jax.workdir.same_outputs import require_same_outputs
 
 Size = tuple[int, int]
 
@@ -134,8 +135,12 @@ def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -
 
     def require_same_code(module: nn.Module, task: Any) -> bool:
         reference = ReferenceOutputs(module, metadata, task)
-        return reference.require(
-            metadata.witness, weights, model, allow_changed_code=options.allow_changed_code
+        return require_same_outputs(
+            reference,
+            metadata.witness,
+            weights,
+            model,
+            allow_changed_code=options.allow_changed_code,
         )
 
     if metadata.reads_text:
@@ -182,9 +187,9 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
         metadata = Metadata.read(path)
         if (path / WEIGHTS_FILE).exists():
             return metadata, read_arrays(path / WEIGHTS_FILE)
-        from vit_jax.workdir.checkpoints import Checkpoints
+        from vit_jax.workdir.restoring import StoredCheckpoints
 
-        weights, reference = Checkpoints(path).newest_model()
+        weights, reference = StoredCheckpoints(path).newest_model()
         return dataclasses.replace(metadata, witness=reference), weights
     cause = "holds no model" if path.exists() else "does not exist"
     raise InputError(f"{model} {cause}. A MODEL is {MODEL_KINDS}.")

@@ -29,14 +29,15 @@ from vit_jax.datasets.sources.columns import ACCEPTED, LABELLED, NO_CLASS, REMOV
 from vit_jax.datasets.sources.label_checks import check_spelling
 from vit_jax.datasets.sources.names import tidy_label
 from vit_jax.datasets.sources.options import TableOptions
-from vit_jax.files import acquire_lock, local_path, relative_path
+from vit_jax.files import acquire_lock, local_path
 from vit_jax.inference.audit import audit_source, judge_of
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions
 from vit_jax.inference.search import readable
 from vit_jax.labelling.choosing import Head, next_rows
 from vit_jax.labelling.sheet import Row, Sheet, checked_file
-from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, printable, progress_bar
+from vit_jax.messages import InputError, cannot_write, printable, progress_bar
+from vit_jax.text_files import as_cell, from_cell, relative_path
 
 MAX_NAME = 100  # Characters in a class's name.
 MAX_CLASSES = 1000

@@ -37,8 +37,9 @@ from vit_jax.datasets.sources.names import folders_below_class, plain, tidy_labe
 from vit_jax.datasets.sources.options import NONE, TableOptions
 from vit_jax.datasets.sources.table import as_written, read_table
 from vit_jax.datasets.subjects import subject_folders
-from vit_jax.files import MAX_TABLE_BYTES, local_path, read_text, relative_path, write_whole
-from vit_jax.messages import InputError, as_cell, cannot_write, from_cell, listed, say
+from vit_jax.files import local_path, write_whole
+from vit_jax.messages import InputError, cannot_write, listed, say
+from vit_jax.text_files import MAX_TABLE_BYTES, as_cell, from_cell, read_text, relative_path
 
 MAX_IMAGES = 200_000  # Their features are kept in memory.
 AUDITED = "audited"

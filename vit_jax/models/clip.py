@@ -28,9 +28,8 @@ class ClipViT(ViT):
 
     @nn.compact
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
-        pooled = super().pooled(
-            x, train=train
-        )  # With "cls+mean", only the first half is projected.
+        # With "cls+mean", only the first half is projected.
+        pooled = super().pooled(x, train=train)
         projected = nn.Dense(self.projection, use_bias=False, name="project")(
             pooled[:, : self.width]
         )

@@ -16,6 +16,7 @@ from vit_jax.pretrained.checkpoint import (
     unsupported,
 )
 from vit_jax.pretrained.huggingface import ACTIVATIONS
+from vit_jax.pretrained.processor import in_whole_patches
 
 KINDS = ("dinov3_vit",)
 OPTIONAL_FILES = processor.FILES
@@ -94,7 +95,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
         module,
         tensors,
         grid,
-        preprocessing.in_whole_patches(module.patch_size),
+        in_whole_patches(preprocessing, module.patch_size),
         class_names=[],
         spare=r"embeddings\.mask_token",
         absent=rf"block_\d+/({unbiased})/bias",

@@ -18,6 +18,7 @@ from vit_jax.pretrained.checkpoint import (
     square,
     unsupported,
 )
+from vit_jax.pretrained.processor import in_whole_patches
 
 _BODY = r"(?:vit\.|deit\.|dinov2\.|dinov2_with_registers\.)?"
 _BLOCK = _BODY + r"encoder\.layer\.(\d+)\."
@@ -119,7 +120,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
     # The names come from id2label, since label2id cannot hold two classes of one name.
     names = [config["id2label"].get(str(number), f"LABEL_{number}") for number in range(classes)]
     preprocessing = processor.read_preprocessing(folder, kind, (rows, columns), origin)
-    preprocessing = preprocessing.in_whole_patches(module.patch_size)
+    preprocessing = in_whole_patches(preprocessing, module.patch_size)
     problem = config.get("problem_type")
     antialias = kind == "dinov2_with_registers"
     return ImportedCheckpoint(

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vit_jax.messages import InputError, say
+from vit_jax.pretrained import hub
 from vit_jax.pretrained.checkpoint import distinct, numbered_classes
 from vit_jax.workdir.metadata import read_json
 
 CLASSES = 1000
-MEAN = (0.485, 0.456, 0.406)
-STD = (0.229, 0.224, 0.225)
 NAMED_MODEL = "google/vit-base-patch16-224"  # This model's config lists the class names.
 # Lists of the names differ in their spelling. These few show the classes and their order.
 _LANDMARKS = {0: "tench", 1: "goldfish", 207: "golden", 340: "zebra", 963: "pizza", 999: "toilet"}
@@ -28,8 +27,6 @@ def synsets() -> list[str]:
 
 def class_names(origin: str) -> list[str]:
     """Returns the names of ImageNet-1k's classes, or their synset ids when offline."""
-    from vit_jax.pretrained import hub
-
     try:
         labels = read_json(hub.config_file(NAMED_MODEL))["id2label"]
     except InputError:

@@ -1,5 +1,6 @@
 """How the transformers library prepares an image, from the file that it saves beside a model."""
 
+import dataclasses
 import re
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,6 @@ from PIL import Image
 
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say
-from vit_jax.pretrained import imagenet
 from vit_jax.workdir.metadata import read_json
 
 # A processor for images saves the first file, and one for both images and text the second.
@@ -31,7 +31,9 @@ _CLIP = _BICUBIC | {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
-_IMAGENET = {"image_mean": imagenet.MEAN, "image_std": imagenet.STD}
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+_IMAGENET = {"image_mean": IMAGENET_MEAN, "image_std": IMAGENET_STD}
 _PROCESSORS = {
     "ViT": _VIT,
     "DeiT": _BICUBIC | {"do_center_crop": True, "crop_fraction": 224 / 256},
@@ -153,3 +155,10 @@ def sides(size: Any) -> tuple[int, int]:
     if isinstance(size, dict):
         return size["height"], size["width"]
     return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def in_whole_patches(fit: Preprocessing, patch_size: int) -> Preprocessing:
+    """Trims the size to whole patches, as PyTorch does: 384 pixels lose 6 in patches of 14."""
+    rows, columns = fit.size
+    trim = (rows % patch_size, columns % patch_size)
+    return dataclasses.replace(fit, size=(rows - trim[0], columns - trim[1]), trim=trim)

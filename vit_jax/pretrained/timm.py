@@ -11,6 +11,7 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, say
 from vit_jax.models import ViT
 from vit_jax.pretrained import checkpoint, imagenet
+from vit_jax.pretrained.processor import IMAGENET_MEAN, IMAGENET_STD, in_whole_patches
 
 # timm's config names an architecture and leaves its details to timm's code. We accept the plain
 # architectures only. Variants such as CLIP's have the same tensors and compute something else.
@@ -86,7 +87,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> checkpoint.Import
     elif "img_size" not in arguments:  # The positions are a square of any size.
         side = math.isqrt(tensors["positions"].shape[1] - len(module.learned))
         grid = (side, side)
-    preprocessing = _preprocessing(options, size, origin).in_whole_patches(patch_size)
+    preprocessing = in_whole_patches(_preprocessing(options, size, origin), patch_size)
     if arguments.get("dynamic_img_pad") and any(preprocessing.trim):
         raise checkpoint.unsupported(origin, "it pads its images to whole patches")
     names = _class_names(config, options, module.num_classes, origin)
@@ -107,8 +108,8 @@ def _preprocessing(options: dict[str, Any], size: tuple[int, int], origin: str) 
         resize="squash" if mode == "squash" else "crop",
         crop_fraction=fraction,
         interpolation=options.get("interpolation", "bicubic"),
-        mean=tuple(np.broadcast_to(options.get("mean", imagenet.MEAN), 3).tolist()),
-        std=tuple(np.broadcast_to(options.get("std", imagenet.STD), 3).tolist()),
+        mean=tuple(np.broadcast_to(options.get("mean", IMAGENET_MEAN), 3).tolist()),
+        std=tuple(np.broadcast_to(options.get("std", IMAGENET_STD), 3).tolist()),
         rounding="timm",
     )
 

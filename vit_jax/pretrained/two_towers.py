@@ -26,6 +26,7 @@ from vit_jax.pretrained.checkpoint import (
     unsupported,
 )
 from vit_jax.pretrained.huggingface import ACTIVATIONS
+from vit_jax.pretrained.processor import in_whole_patches
 from vit_jax.workdir.metadata import Weights
 
 KINDS = ("clip", "siglip")
@@ -119,7 +120,7 @@ def read(folder: Path, config: dict[str, Any], origin: str) -> ImportedCheckpoin
     size = processor.sides(tower["image_size"])
     grid = (size[0] // module.patch_size, size[1] // module.patch_size)
     preprocessing = processor.read_preprocessing(folder, config["model_type"], size, origin)
-    preprocessing = preprocessing.in_whole_patches(module.patch_size)
+    preprocessing = in_whole_patches(preprocessing, module.patch_size)
     text = Sentences(folder, _tower(config, "text"), clip, origin)
     absent = "patches/bias" if clip else NOTHING
     return ImportedCheckpoint(

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,9 +9,8 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from vit_jax.data.threads import read_batches
+from vit_jax.data.loader import read_batches
 from vit_jax.messages import progress_bar
-from vit_jax.runtime import jaxprs
 from vit_jax.runtime.kernels.unread import without_unread
 from vit_jax.runtime.placement import (
     AXIS,
@@ -24,9 +22,6 @@ from vit_jax.runtime.placement import (
 
 Read = Callable[[np.ndarray], Any]  # From rows to their inputs.
 
-ACCELERATOR_BATCH = 64  # The most examples for each device, unless the placement has a micro-batch.
-ACTIVATION_BYTES = 2**31  # What a batch's activations may take on each device.
-LIVE_ARRAYS = 3  # About so many arrays of the largest size are alive at once.
 MAX_MICRO_BATCHES = 8
 OUT_OF_MEMORY = (
     "Out of device memory ({cause}). Take fewer examples at once: lower --batch-size (from Python, "
@@ -66,16 +61,12 @@ class Forward:
             return placement.batch_size
         if placement.micro_batch:
             return placement.mesh.size * placement.micro_batch * MAX_MICRO_BATCHES
+        from vit_jax.runtime.accelerator_batch import examples_that_fit
+
         example = read(np.zeros(1, int))
         shapes = tuple(x.shape for x in jax.tree.leaves(example))
         if shapes not in self._sizes:
-            pair = jax.tree.map(lambda x: x[[0, 0]], example)
-            with placement.layers.applied():
-                traces = [jax.make_jaxpr(self.function)(weights, x) for x in (example, pair)]
-            memory = placement.mesh.local_devices[0].memory_stats() or {}
-            room = min(ACTIVATION_BYTES, memory.get("bytes_limit", math.inf) / 4)
-            fitting = int(room / LIVE_ARRAYS / max(jaxprs.bytes_per_example(*traces), 1))
-            self._sizes[shapes] = min(max(fitting, 1), ACCELERATOR_BATCH)
+            self._sizes[shapes] = examples_that_fit(self.function, weights, example, placement)
         return placement.mesh.size * self._sizes[shapes]
 
     def __call__(self, weights: Any, read: Read, count: int, **options: Any) -> np.ndarray:

@@ -1,5 +1,6 @@
-"""What can be read from a traced computation: its identity, its precision and its size."""
+"""What can be read from a traced computation: its identity, its size and its FLOPs."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from vit_jax.cache import digest
 
@@ -36,18 +38,45 @@ def _as_numpy(x: Any) -> np.ndarray:
     return np.asarray(jax.random.key_data(x) if is_key else x)
 
 
-def _arrays(jaxpr: Any) -> list[Any]:
+def float_arrays(jaxpr: Any) -> list[Any]:
     outputs = (var.aval for equation in equations(jaxpr) for var in equation.outvars)
     return [x for x in outputs if hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating)]
 
 
-def coarsest_epsilon(jaxpr: Any) -> float:
-    """Returns the relative rounding step of the narrowest floating-point type in the trace."""
-    return max((float(jnp.finfo(x.dtype).eps) for x in _arrays(jaxpr)), default=0.0)
+# Compute is counted as published figures count it: by matrix products and convolutions.
 
 
-def bytes_per_example(for_one: Any, for_two: Any) -> int:
-    """Returns how much the largest intermediate array grows with each example, from two traces."""
-    with_one = {x.size * x.dtype.itemsize for x in _arrays(for_one)}
-    with_two = {x.size * x.dtype.itemsize for x in _arrays(for_two)}
-    return max(with_one ^ with_two, default=2) // 2  # Sizes in both traces are those of weights.
+def needed(traced: Any) -> Any:
+    """Returns the trace without the operations that its outputs do not depend on."""
+    jaxpr, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars), instantiate=True)
+    return traced.replace(jaxpr=jaxpr, consts=traced.consts)
+
+
+def product_flops(jaxpr: Any) -> int:
+    """Returns the count for a trace whose cost does not depend on its inputs' values."""
+    return sum(map(equation_flops, jaxpr.eqns))
+
+
+def depends_on_values(jaxpr: Any) -> bool:
+    """Says whether a trace has products in a branch, or in a loop of unknown length."""
+    branching = (each for each in equations(jaxpr) if each.primitive.name in ("cond", "while"))
+    return any(map(equation_flops, branching))
+
+
+def equation_flops(equation: Any) -> int:
+    name = equation.primitive.name
+    params = equation.params
+    if name in ("dot_general", "ragged_dot_general"):
+        left, right = (var.aval.shape for var in equation.invars[:2])
+        ragged = params.get("ragged_dot_dimension_numbers")
+        summed, batch = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
+        # Each row of a ragged product meets only its own group's matrix.
+        shared = {*summed[1], *batch[1], *(ragged.rhs_group_dimensions if ragged else ())}
+        return 2 * math.prod(left) * math.prod(n for i, n in enumerate(right) if i not in shared)
+    if name == "conv_general_dilated":
+        kernel = equation.invars[1].aval.shape
+        taps = math.prod(kernel) // kernel[params["dimension_numbers"].rhs_spec[0]]
+        # The gradient of a strided convolution is spread out with zeros, which cost nothing.
+        return 2 * equation.outvars[0].aval.size * taps // math.prod(params["lhs_dilation"])
+    repeats = params["length"] if name == "scan" else 1
+    return repeats * sum(map(product_flops, inner_jaxprs(equation)))

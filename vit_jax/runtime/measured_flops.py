@@ -11,8 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from vit_jax.runtime import hosts
-from vit_jax.runtime.flops import depends_on_values, equation_flops
-from vit_jax.runtime.jaxprs import inner_jaxprs
+from vit_jax.runtime.jaxprs import depends_on_values, equation_flops, inner_jaxprs
 
 DRAWS = 8  # The cost is the mean over so many dropout keys.
 

@@ -6,8 +6,8 @@ from vit_jax.config import typed
 from vit_jax.datasets.splitting import DataOptions
 from vit_jax.segmentation.masks_of_images import check_masks, usual_aspect
 from vit_jax.segmentation.task import Segmentation
+from vit_jax.training.build import from_scratch
 from vit_jax.training.experiment import Experiment, Inputs
-from vit_jax.training.from_scratch import from_scratch
 from vit_jax.transfer import experiment as transfer
 
 

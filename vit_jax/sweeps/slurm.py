@@ -11,7 +11,7 @@ from typing import Any
 from vit_jax.config.keys import flatten, nest
 from vit_jax.messages import InputError, RunError, cause_of, listed, progress_bar, say
 from vit_jax.runtime.signals import Interrupted
-from vit_jax.sweeps.sweep import Planned, run_trial
+from vit_jax.sweeps.trial import Planned, run_trial
 from vit_jax.training.build import prepare
 from vit_jax.training.experiment import Permissions
 

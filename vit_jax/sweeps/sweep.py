@@ -1,7 +1,6 @@
 """A sweep: every combination of some values, with several seeds, each as an ordinary workdir."""
 
 import collections
-import dataclasses
 import datetime
 import functools
 import itertools
@@ -14,13 +13,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax import registry
 from vit_jax.cache import digest
 from vit_jax.config import load_config, resolve
 from vit_jax.config.builders import resolved_for_run
 from vit_jax.config.combinations import check_combinations
 from vit_jax.config.keys import flatten
-from vit_jax.messages import Diverged, InputError, RunError, as_text, cannot_write, say
+from vit_jax.messages import InputError, RunError, cannot_write, say
 from vit_jax.runtime import hosts, startup
 from vit_jax.sweeps.compare import (
     SWEEP_FILE,
@@ -30,40 +28,17 @@ from vit_jax.sweeps.compare import (
     trials_in,
     varied_in,
 )
+from vit_jax.sweeps.trial import Planned, run_trial
 from vit_jax.training import resuming, run
 from vit_jax.training.build import prepare
 from vit_jax.training.experiment import Permissions
-from vit_jax.training.optimizer import TRACED
 from vit_jax.training.prepared import PreparedExperiment
-from vit_jax.training.train import fit
+from vit_jax.training.variants import with_config
 from vit_jax.workdir import runs
 from vit_jax.workdir.metadata import read_json, write_json
 from vit_jax.workdir.same_run import setting
 
 MAX_TRIALS = 10_000
-
-
-@dataclasses.dataclass(frozen=True)
-class Planned:
-    config: ConfigDict
-    folder: Path
-    varied: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    @property
-    def program(self) -> str:
-        """A key for the compiled step. Trials with the same key share their data and their code."""
-        ours = (
-            self.config.optimizer.name in registry.OPTIMIZERS
-        )  # Others get their decay as a constant.
-        free = {"seed", *(f"optimizer.{name}" for name in (TRACED if ours else ["learning_rate"]))}
-        fixed = sorted((k, v) for k, v in flatten(self.config).items() if k not in free)
-        return repr(fixed)
-
-    @property
-    def ended(self) -> bool:
-        return any(
-            (self.folder / name).exists() for name in (runs.RESULTS_FILE, runs.DIVERGED_FILE)
-        )
 
 
 def plan_trials(
@@ -269,7 +244,7 @@ def _experiments(
         ready = None
         for trial in group:
             experiment = experiment or prepare(trial.config, None, permissions, trial.folder)
-            yield trial, experiment.with_config(trial.config)
+            yield trial, with_config(experiment, trial.config)
 
 
 def _run_here(
@@ -281,14 +256,3 @@ def _run_here(
         outcome = run_trial(trial, experiment)
         left = round((time.perf_counter() - started) / done * (len(trials) - done))
         say(f"  {outcome}." + (f" About {datetime.timedelta(seconds=left)} left." if left else ""))
-
-
-def run_trial(trial: Planned, experiment: PreparedExperiment) -> str:
-    """Trains one trial, and gives a line that says how it ended."""
-    try:
-        results = fit(experiment, run.Request(trial.folder, brief=True))
-    except Diverged as error:
-        return str(error).partition(". ")[0]
-    score = experiment.metadata.main_score[0]
-    shown = [name for name in (f"val_{score}", f"test_{score}") if name in results]
-    return ", ".join(f"{name.replace('_', ' ')} {as_text(name, results[name])}" for name in shown)

@@ -4,9 +4,10 @@ import csv
 import io
 from typing import Any
 
-from vit_jax.messages import as_cell, as_text, is_fraction, printable
+from vit_jax.messages import as_text, is_fraction, printable
 from vit_jax.sweeps.compare import Comparison
 from vit_jax.sweeps.intervals import MAX_SEEDS
+from vit_jax.text_files import as_cell
 
 _LATEX = str.maketrans(
     {c: f"\\{c}" for c in "&%$#_{}"}

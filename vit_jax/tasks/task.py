@@ -7,7 +7,6 @@ from `loss` (for training) or from `scores` (for a held-out split).
 
 import abc
 import inspect
-import json
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar, Protocol, Self
@@ -244,8 +243,3 @@ def first_context(task: Task) -> dict[str, Any]:
     """Returns what a batch has beside its examples at the first step, for a check or a drawing."""
     context = {"step": 0, "progress": 0.0, "state": task.initial_state()}
     return jax.tree.map(jnp.asarray, context)
-
-
-def as_plain(tree: Any) -> Any:
-    """Replaces arrays by lists and Python's numbers, as JSON takes them."""
-    return json.loads(json.dumps(tree, default=lambda array: array.tolist()))

@@ -8,6 +8,7 @@ from vit_jax.messages import InputError
 from vit_jax.runtime import hosts
 from vit_jax.training.flops import flop_counter
 from vit_jax.training.prepared import PreparedExperiment
+from vit_jax.training.variants import with_config
 from vit_jax.workdir import runs
 
 
@@ -22,7 +23,7 @@ def within_budget(experiment: PreparedExperiment, workdir: Path | None) -> Prepa
     first = hosts.on_primary(tflop_before_extending)
     planned = steps_within(first * 1e12, experiment) if 0 < first < tflop else 0
     steps = steps_within(tflop * 1e12, experiment, planned)
-    return experiment.with_config(experiment.config, steps).checked()
+    return with_config(experiment, experiment.config, steps).checked()
 
 
 def steps_within(budget: float, experiment: PreparedExperiment, planned: int = 0) -> int:
@@ -30,7 +31,7 @@ def steps_within(budget: float, experiment: PreparedExperiment, planned: int = 0
 
     `planned` is the run's length before --extend, which leaves each resolution where it was.
     """
-    first_seed = experiment.with_config(resolve(experiment.config, {"seed": 0}))
+    first_seed = with_config(experiment, resolve(experiment.config, {"seed": 0}))
     count = flop_counter(first_seed, first_seed.step.initial_state)
     one_step = count(1, 1)
     if one_step > budget:

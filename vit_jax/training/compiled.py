@@ -1,12 +1,11 @@
 """The step on its devices: where the state and the batches go, and compiling for them."""
 
-import copy
 import dataclasses
 import functools
 import math
 import re
 import time
-from typing import Any, Self
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ from vit_jax.config.builders import build_runtime
 from vit_jax.config.keys import flatten
 from vit_jax.data.loader import Batch
 from vit_jax.messages import InputError, RunError, say
-from vit_jax.runtime import compile_cache
+from vit_jax.runtime import startup
 from vit_jax.runtime.placement import AXIS, OUT_OF_MEMORY, Placement
 from vit_jax.tasks.task import Metrics
 from vit_jax.training.experiment import Experiment
@@ -36,7 +35,7 @@ class CompiledStep:
         self.optimizer = optimizer
         self.seed = np.uint32(config.seed)
         self.compile_seconds = 0.0  # The total so far.
-        self._cache: dict[Any, Any] = {}  # Copies from `with_values` share it.
+        self._cache: dict[Any, Any] = {}  # Its copies in `variants.py` share it.
         self.function = functools.partial(
             train_step,
             model=experiment.model.trained_part,
@@ -56,9 +55,7 @@ class CompiledStep:
 
         largest = experiment.loader.sampler.largest_batch
         self.micro_batches = config.train.accumulate
-        if (
-            not self.shapes.batch_stats
-        ):  # BatchNorm sees one micro-batch, so there the size matters.
+        if not self.shapes.batch_stats:  # BatchNorm's result depends on a micro-batch's size.
             self.micro_batches = max(self.micro_batches, self.placement.micro_batches_for(largest))
         # Mixup and CutMix blend neighbours in a batch, which must therefore be on one device.
         self._paired = any(flatten(config).get(f"augment.{x}_alpha") for x in ("mixup", "cutmix"))
@@ -67,13 +64,6 @@ class CompiledStep:
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         """The new state takes over the old one's memory, so the old one cannot be used again."""
         return self.compiled(state, batch)(state, batch, *self._arguments())
-
-    def with_values(self, seed: int, optimizer: Optimizer) -> Self:
-        """Returns the same compiled step, with another seed and other `TRACED` settings."""
-        other = copy.copy(self)
-        other.seed = np.uint32(seed)
-        other.optimizer = optimizer
-        return other
 
     def initial_state(self, stored: Weights | None = None, inputs: Any = None) -> TrainState:
         """Returns the stored state or a new one. `inputs` replace the model's `init_inputs`."""
@@ -142,7 +132,7 @@ class CompiledStep:
             self.placement = dataclasses.replace(self.placement, layers=plain)
             traced = self.trace(state, batch)
         compiled = traced.lower().compile()
-        compile_cache.seal()
+        startup.seal_cache()
         if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator reports that it is full. On a CPU the system just kills the process.
             needed = memory.temp_size_in_bytes * len(self.placement.mesh.local_devices)

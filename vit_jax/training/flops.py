@@ -10,7 +10,7 @@ import numpy as np
 
 from vit_jax import registry
 from vit_jax.data.loader import Batch
-from vit_jax.runtime.flops import depends_on_values, needed, product_flops
+from vit_jax.runtime.jaxprs import depends_on_values, needed, product_flops
 from vit_jax.training.objective import MicroBatch, Objective, StepOptions
 from vit_jax.training.prepared import PreparedExperiment
 from vit_jax.training.state import TrainState

@@ -1,8 +1,9 @@
-"""Adds a gradient up over the micro-batches of a device, and then over the devices."""
+"""Adds an objective's gradient up over a device's micro-batches, and then over the devices."""
 
 from collections.abc import Callable
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
@@ -11,9 +12,9 @@ from jax.sharding import PartitionSpec
 from vit_jax.data.loader import Batch
 from vit_jax.messages import InputError
 from vit_jax.runtime.placement import split_micro_batches
-from vit_jax.tasks.task import Metrics
+from vit_jax.tasks.task import Metrics, Task
 from vit_jax.training.objective import MicroBatch, Objective, Report, StepOptions
-from vit_jax.training.state import Flat
+from vit_jax.training.state import Flat, TrainState
 
 LossAndGradient = Callable[[Flat, MicroBatch], tuple[tuple[jax.Array, Report], Flat]]
 
@@ -84,3 +85,16 @@ def _same_on_all(statistic: jax.Array, axis_name: str) -> jax.Array:
     if jnp.issubdtype(statistic.dtype, jnp.inexact):
         return jax.lax.pmean(statistic, axis_name)
     return jax.lax.pmax(statistic, axis_name)
+
+
+def make_objective(
+    model: nn.Module, task: Task, state: TrainState, options: StepOptions
+) -> Objective:
+    """Checks the options, and returns the kind of objective that the task needs."""
+    if options.ema_decay and not state.ema:
+        raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
+    if task.whole_batch:
+        from vit_jax.training.whole_batch import WholeBatchObjective
+
+        return WholeBatchObjective(model, task, state, options)
+    return Objective(model, task, state, options)

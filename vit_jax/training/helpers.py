@@ -1,4 +1,4 @@
-"""The first weights of a task's helper: layers, such as a decoder, that only training needs."""
+"""A task's helper: layers, such as a decoder, that only training needs."""
 
 from typing import Any
 
@@ -26,3 +26,10 @@ def with_helper(experiment: Experiment, key: jax.Array, variables: Variables) ->
     helper: Any = experiment.helper
     drawn = helper.init(key, method=run, mutable=STORED)
     return variables | {name: variables.get(name, {}) | {HELPER: drawn[name]} for name in drawn}
+
+
+def bound_helpers(helper: nn.Module, model: Any, average: Any) -> dict[str, nn.Module]:
+    """Makes the helper a layer of each bound model, with its variables, randomness and sowing."""
+    trained = helper.clone(parent=model.scope.push(HELPER))
+    averaged = trained if average is model else helper.clone(parent=average.scope.push(HELPER))
+    return {"helper": trained, "average_helper": averaged}

@@ -10,11 +10,11 @@ from vit_jax.messages import InputError, say
 from vit_jax.runtime import hosts
 from vit_jax.training.callbacks import Callback, Checkpoint, Outcome, Run
 from vit_jax.training.experiment import Experiment
-from vit_jax.training.run import from_primary
+from vit_jax.training.resuming import from_primary
 from vit_jax.training.saving import host_copies
 from vit_jax.training.state import TrainState
-from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.metadata import Weights
+from vit_jax.workdir.restoring import StoredCheckpoints
 
 
 class KeepBest(Callback):
@@ -30,7 +30,7 @@ class KeepBest(Callback):
             self.waited = 0
         self.weights: Weights | None = None  # Those of the best step, if they are kept.
         if self.best and self.keeps_weights():
-            stored = Checkpoints(run.workdir).newest_model()[0] if hosts.is_primary() else {}
+            stored = StoredCheckpoints(run.workdir).newest_model()[0] if hosts.is_primary() else {}
             self.weights = from_primary(stored, experiment.step.shapes.weights())
 
     def keeps_weights(self) -> bool:

@@ -84,9 +84,8 @@ class Monitor:
 
     @property
     def evaluation_is_due(self) -> bool:
-        return self.is_last_step or self._is_every(
-            self._keys.eval_every_epochs * self._steps_per_epoch
-        )
+        period = self._keys.eval_every_epochs * self._steps_per_epoch
+        return self.is_last_step or self._is_every(period)
 
     @property
     def log_is_due(self) -> bool:
@@ -118,9 +117,8 @@ class Monitor:
         self._running.append(metrics)
         ends_an_epoch = self._is_every(self._steps_per_epoch)
         # One step stays in flight, so that the devices work while the next batch is read.
-        self._collect(
-            leaving=0 if self.log_is_due or self.checkpoint_is_due or ends_an_epoch else 1
-        )
+        needs_totals = self.log_is_due or self.checkpoint_is_due or ends_an_epoch
+        self._collect(leaving=0 if needs_totals else 1)
 
         compiling = self._experiment.step.compile_seconds - self._compile_seconds
         self._compile_seconds += compiling

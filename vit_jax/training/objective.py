@@ -14,10 +14,9 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import Mesh
 
 from vit_jax.data.loader import Batch
-from vit_jax.messages import InputError
 from vit_jax.runtime.kernels.unread import without_unread
 from vit_jax.tasks.task import Metrics, Task
-from vit_jax.training.state import HELPER, Flat, TrainState, Variables
+from vit_jax.training.state import Flat, TrainState, Variables
 
 NORMS = ("grad_norm", "update_norm")  # Of all parameters together. The first is before clipping.
 
@@ -149,6 +148,8 @@ class Objective:
         for name in filter(lambda name: name.endswith("images"), examples):
             batch[name] = examples[name].astype(self.options.precision)
         if self.options.helper:
+            from vit_jax.training.helpers import bound_helpers
+
             batch |= bound_helpers(self.options.helper, model, average)
         return batch
 
@@ -161,26 +162,6 @@ class Objective:
         from vit_jax.runtime.batch_norm import masked_batch_norm
 
         return masked_batch_norm(example_mask, self.options.axis_name)
-
-
-def make_objective(
-    model: nn.Module, task: Task, state: TrainState, options: StepOptions
-) -> Objective:
-    """Checks the options, and returns the kind of objective that the task needs."""
-    if options.ema_decay and not state.ema:
-        raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
-    if task.whole_batch:
-        from vit_jax.training.whole_batch import WholeBatchObjective
-
-        return WholeBatchObjective(model, task, state, options)
-    return Objective(model, task, state, options)
-
-
-def bound_helpers(helper: nn.Module, model: Any, average: Any) -> dict[str, nn.Module]:
-    """Makes the helper a layer of each bound model, with its variables, randomness and sowing."""
-    trained = helper.clone(parent=model.scope.push(HELPER))
-    averaged = trained if average is model else helper.clone(parent=average.scope.push(HELPER))
-    return {"helper": trained, "average_helper": averaged}
 
 
 def in_precision(tree: Any, precision: str) -> Any:

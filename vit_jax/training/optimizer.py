@@ -65,9 +65,7 @@ def schedule(config: ConfigDict, steps_per_epoch: int, total: int = 0) -> Schedu
     if keys.schedule == "cosine":
         fraction = warmup_cosine(warmup, total)
     else:
-        from vit_jax.training.other_optimizers import other_schedule
-
-        fraction = other_schedule(config, warmup, total)
+        fraction = registry.find(registry.ANY_SCHEDULE)(config, warmup, total)
     if not keys.min_warmup_steps:
         return fraction
     return lambda step: jnp.minimum(fraction(step), (step + 1) / (keys.min_warmup_steps + 1))
@@ -84,9 +82,8 @@ def is_decayed(params: Flat) -> dict[str, bool]:
 def is_plain_matrix(name: str, param: Any) -> bool:
     """Says whether this is a weight matrix that a layer made itself, with `self.param`."""
     is_table = re.search("embed|pos|token|table|bias|scale|register", name.rpartition("/")[2])
-    shape: Any = getattr(
-        param, "shape", ()
-    )  # `optax.partition` passes blanks for the others' ones.
+    # `optax.partition` passes placeholders, with no shape, for other optimisers' parameters.
+    shape: Any = getattr(param, "shape", ())
     return len(shape) > 1 and min(shape[0], shape[-1]) > 1 and not is_table
 
 
@@ -141,9 +138,7 @@ def build_optimizer(
     if keys.name in registry.OPTIMIZERS:
         make = registry.find(registry.OPTIMIZERS[keys.name])
     else:
-        from vit_jax.training.other_optimizers import named_optimizer
-
-        make = named_optimizer(config, settings)
+        make = registry.find(registry.ANY_OPTIMIZER)(config, settings)
 
     def scale(name: str) -> float:
         if not keys.learning_rate_scales:

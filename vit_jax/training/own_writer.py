@@ -7,7 +7,7 @@ from vit_jax import own_code
 from vit_jax.config.keys import flatten
 from vit_jax.tensorflow import import_tensorflow
 from vit_jax.training.experiment import Experiment
-from vit_jax.training.writers import Writer
+from vit_jax.training.logs import Writer
 
 
 class OwnWriter(Writer):

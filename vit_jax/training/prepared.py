@@ -8,14 +8,12 @@ from typing import Any, Self
 
 import numpy as np
 from flax.traverse_util import unflatten_dict
-from ml_collections import ConfigDict
 
 from vit_jax import own_code, registry
-from vit_jax.config.builders import own_references, total_steps
+from vit_jax.config.builders import own_references
 from vit_jax.config.keys import flatten
 from vit_jax.config.own_keys import FUNCTIONS
-from vit_jax.data.loader import Batch
-from vit_jax.data.threads import read_batches
+from vit_jax.data.loader import Batch, read_batches
 from vit_jax.messages import InputError
 from vit_jax.training.callbacks import Run
 from vit_jax.training.compiled import CompiledStep
@@ -24,7 +22,7 @@ from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.state import TrainState, Variables
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import Metadata, Weights
-from vit_jax.workdir.modules import attributes_of, spec_of
+from vit_jax.workdir.modules import spec_of
 
 MAX_STEPS = 2**31 - 1  # The step is counted in 32 bits.
 
@@ -106,31 +104,6 @@ class PreparedExperiment(Experiment):
             splits = {name: split for name, split in splits.items() if name != "test"}
         return self.task.evaluate(functools.partial(self.predict, variables), splits)
 
-    def steps_for(self, config: ConfigDict) -> int:
-        """Returns the number of steps that a config's epochs, steps or compute come to."""
-        if not config.train.tflop:
-            return total_steps(config, self.loader.sampler.steps_per_epoch)
-        from vit_jax.training.budget import steps_within
-
-        return steps_within(config.train.tflop * 1e12, self)
-
-    def with_config(self, config: ConfigDict, steps: int = 0) -> Self:
-        """Returns the experiment of a config that differs only in its seed and `TRACED` settings.
-
-        The two share their data and everything that has been compiled.
-        """
-        sampler = dataclasses.replace(self.loader.sampler, seed=config.seed)
-        scales = self.model.learning_rate_scales
-        total = steps or self.total_steps
-        optimizer = build_optimizer(config, sampler.steps_per_epoch, scales, total)
-        return dataclasses.replace(
-            self,
-            config=config,
-            loader=dataclasses.replace(self.loader, sampler=sampler),
-            step=self.step.with_values(config.seed, optimizer),
-            metadata=dataclasses.replace(self.metadata, config=flatten(config)),
-        )
-
     def checked(self) -> Self:
         """Makes the checks that need every part, before anything is compiled or written."""
         keys = self.config.optimizer
@@ -167,6 +140,11 @@ def _metadata(experiment: Experiment) -> Metadata:
     config = experiment.config
     task = experiment.task
     is_own = own_code.is_reference(config.task)
+    attributes = {}
+    if is_own or "loss" in config:
+        from vit_jax.workdir.rebuilding import attributes_of
+
+        attributes = attributes_of(task)
     return Metadata(
         task=(is_own and own_code.name_of(type(task))) or config.task,
         model=spec_of(experiment.model.module),
@@ -174,6 +152,6 @@ def _metadata(experiment: Experiment) -> Metadata:
         class_names=task.names,
         config=flatten(config),
         inputs=experiment.data.fingerprints | experiment.fingerprints,
-        task_attributes=attributes_of(task) if is_own or "loss" in config else {},
+        task_attributes=attributes,
         objective={"score": task.main_score, "maximize": task.maximize},
     )

@@ -10,10 +10,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from vit_jax import registry
-from vit_jax.config.keys import flatten, nest
 from vit_jax.messages import Diverged, InputError, RunError, cause_of, say
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import explain_out_of_memory
@@ -79,23 +75,12 @@ def claimed(experiment: PreparedExperiment, request: Request) -> Iterator[None]:
 
 
 def restore(experiment: PreparedExperiment, workdir: Path) -> tuple[dict[str, Any], Weights | None]:
-    """Returns the newest checkpoint's record and state. What was logged after it is dropped."""
-    shapes = experiment.step.shapes.named_arrays()
-    state: Weights = {}
+    """Returns the newest checkpoint's record and state. A new run has neither."""
+    if not hosts.on_primary(lambda: bool(runs.stored_run(workdir))):
+        return {}, None
+    from vit_jax.training import resuming
 
-    def read() -> dict[str, Any]:
-        stored, record = Checkpoints(workdir).resume() or ({}, {})
-        is_older = stored and stored.keys() != shapes.keys()
-        state.update(
-            registry.module(registry.UPGRADE).state(stored, shapes) if is_older else stored
-        )
-        logged_seconds = [line["seconds"] for line in runs.read_metrics(workdir)]
-        runs.rewind_metrics(workdir, record.get("step", 0))
-        # Work that a kill undid still took time.
-        return record | {"seconds": max([*logged_seconds, record.get("seconds", 0.0)])}
-
-    record = hosts.on_primary(read)
-    return record, from_primary(state, shapes) if record.get("step") else None
+    return resuming.restore(experiment, workdir)
 
 
 def results_if_finished(
@@ -131,7 +116,9 @@ def begin(experiment: PreparedExperiment, request: Request, record: dict[str, An
     first_length = hosts.on_primary(write_records)
     planned_steps = experiment.total_steps
     if first_length:
-        planned_steps = experiment.steps_for(nest(flatten(experiment.config) | first_length))
+        from vit_jax.training import resuming
+
+        planned_steps = resuming.steps_before_extending(experiment, first_length)
     if hosts.is_primary() and not request.brief:
         say(experiment.describe() + (f"\nResuming from step {step:,}." if step else ""))
     return Run(workdir, record, steps, first_length, planned_steps, request.brief, request.started)
@@ -163,13 +150,6 @@ def finish(
     if hosts.is_primary():
         write_json(run.workdir / runs.RESULTS_FILE, results)
     return results
-
-
-def from_primary(arrays: Weights, shapes: dict[str, Any]) -> Weights:
-    """Returns the first host's arrays on every host. The others know only their shapes."""
-    return hosts.from_primary(
-        {n: arrays[n] if arrays else np.zeros(x.shape, x.dtype) for n, x in shapes.items()}
-    )
 
 
 def _remaining_steps(experiment: PreparedExperiment, record: dict[str, Any]) -> range:

@@ -9,6 +9,7 @@ import numpy as np
 
 from vit_jax.runtime import hosts
 from vit_jax.runtime.placement import AXIS
+from vit_jax.workdir import host_parts
 from vit_jax.workdir.checkpoints import Checkpoints, Record
 from vit_jax.workdir.metadata import Weights
 
@@ -31,7 +32,8 @@ def split_off_part(
 
     def write_part() -> Record:
         check(slices, step)
-        return checkpoints.save_part(step, jax.process_index(), slices, axes)
+        with checkpoints.explaining_failure(step):
+            return host_parts.write(checkpoints.drafts_of(step), jax.process_index(), slices, axes)
 
     return {name: x for name, x in arrays.items() if name not in spread}, write_part
 

@@ -13,9 +13,8 @@ from vit_jax.models.conventions import SOWN
 
 Variables = dict[str, Any]  # Nested, as Flax takes them.
 Flat = dict[str, jax.Array]  # By collection and path: "params/block_0/attn/query/kernel".
-HELPER = (
-    "training_only"  # Each collection holds the variables of the task's helper under this name.
-)
+# Each collection holds the variables of the task's helper under this name.
+HELPER = "training_only"
 
 
 class TrainState(flax.struct.PyTreeNode):

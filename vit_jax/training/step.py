@@ -16,8 +16,8 @@ import optax
 
 from vit_jax.data.loader import Batch
 from vit_jax.tasks.task import Metrics, Task
-from vit_jax.training.gradients import mean_over_devices, sum_over_micro_batches
-from vit_jax.training.objective import MicroBatch, Objective, Report, StepOptions, make_objective
+from vit_jax.training.gradients import make_objective, mean_over_devices, sum_over_micro_batches
+from vit_jax.training.objective import MicroBatch, Objective, Report, StepOptions
 from vit_jax.training.state import Flat, TrainState
 
 __all__ = ["TrainState", "total_loss", "train_step"]

@@ -37,9 +37,7 @@ class WholeBatchObjective(Objective):
 
     def report(self, outputs: Outputs) -> Report:
         metrics = self._without_padding(outputs)
-        if (
-            self.options.axis_name
-        ):  # Every device has the same loss, so only the first one's counts.
+        if self.options.axis_name:  # All devices have the same loss, so only the first counts.
             is_first = jax.lax.axis_index(self.options.axis_name) == 0
             metrics = jax.tree.map(lambda x: x * is_first, metrics)
         return Report(metrics, outputs.batch_stats)

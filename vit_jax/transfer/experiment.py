@@ -7,7 +7,6 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vit_jax.cache import checksum
-from vit_jax.config.builders import inference_runtime
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Loader, Sampler
@@ -16,13 +15,13 @@ from vit_jax.datasets.dataset import ImageData, load_images
 from vit_jax.datasets.memory import Memory
 from vit_jax.datasets.splitting import Needs
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.inference.image_runner import ImageRunner, inference_runtime
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.models.wrapped import wraps_backbone
 from vit_jax.tasks.task import Task
+from vit_jax.training.build import image_experiment, new_model
 from vit_jax.training.dataset import normalised, preprocessing_for
 from vit_jax.training.experiment import Experiment, Inputs
-from vit_jax.training.from_scratch import image_experiment, new_model
 from vit_jax.transfer import probe, weights
 from vit_jax.transfer.distillation import with_teacher
 from vit_jax.transfer.familiarity import FitFamiliarity

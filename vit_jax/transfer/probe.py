@@ -18,18 +18,18 @@ from ml_collections import ConfigDict
 
 from vit_jax import own_code
 from vit_jax.config import default_config, resolve
-from vit_jax.config.builders import inference_runtime, total_steps
+from vit_jax.config.builders import total_steps
 from vit_jax.config.keys import flatten
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Batch, Loader, Sampler
 from vit_jax.datasets.dataset import ImageData
 from vit_jax.datasets.splitting import NO_FOLD, with_folds
 from vit_jax.inference.evaluation import OutOfFold
-from vit_jax.inference.image_runner import ImageRunner, pick_head_inputs, picked
+from vit_jax.inference.image_runner import ImageRunner, inference_runtime, pick_head_inputs, picked
 from vit_jax.messages import InputError
 from vit_jax.models.backbone import recording_head
 from vit_jax.models.wrapped import wraps_backbone
-from vit_jax.runtime.flops import needed, product_flops
+from vit_jax.runtime.jaxprs import needed, product_flops
 from vit_jax.tasks.task import Task
 from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.step import TrainState, train_step

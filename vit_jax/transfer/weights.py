@@ -21,7 +21,7 @@ from vit_jax.tasks.task import Task
 from vit_jax.transfer.changed_model import changed_model
 from vit_jax.transfer.config import architecture_changes
 from vit_jax.workdir.metadata import Weights
-from vit_jax.workdir.module_checks import variable_shapes
+from vit_jax.workdir.rebuilding import variable_shapes
 
 REGISTERS = "params/register_tokens/tokens"
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.combinations import head_problems
+from vit_jax.config.architecture_checks import head_problems
 
 
 def problems(config: ConfigDict, own_module: bool) -> Iterator[str]:

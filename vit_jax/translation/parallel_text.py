@@ -13,8 +13,9 @@ import numpy as np
 from vit_jax.cache import digest
 from vit_jax.data.decoding import hash_of
 from vit_jax.data.examples import SPLIT_NAMES
-from vit_jax.files import local_path, read_lines
+from vit_jax.files import local_path
 from vit_jax.messages import InputError, listed, say
+from vit_jax.text_files import read_lines
 from vit_jax.translation.tokenizer import Tokenizer, tidy
 
 # Each length that a batch is padded to costs one compilation, and saves padding.

@@ -9,10 +9,10 @@ from typing import Any, cast
 import numpy as np
 
 from vit_jax.config import typed
-from vit_jax.config.builders import inference_runtime
 from vit_jax.data.special_tokens import EOS
 from vit_jax.datasets import stored_splits
 from vit_jax.datasets.seen import Seen
+from vit_jax.inference.image_runner import inference_runtime
 from vit_jax.inference.weights import HasWeights, are_same
 from vit_jax.messages import InputError, listed, say
 from vit_jax.runtime.placement import Placement
@@ -21,8 +21,9 @@ from vit_jax.translation.splitting import TextOptions, restore, split_sentences
 from vit_jax.translation.task import CPU_MICRO_BATCH, DEFAULT_BEAM, TextRunner, Translation
 from vit_jax.translation.tokenizer import Tokenizer
 from vit_jax.translation.transformer import Transformer
-from vit_jax.workdir import modules
 from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.rebuilding import stored_module
+from vit_jax.workdir.same_run import require_same_data
 
 MAX_BEAM = 100
 
@@ -34,7 +35,7 @@ class Translator(HasWeights):
         self, weights: Weights, metadata: Metadata, folder: Path, batch_size: int = 0
     ) -> None:
         self.weights, self.metadata, self.folder = weights, metadata, folder
-        self.module = cast(Transformer, modules.stored_module(metadata, (), folder))
+        self.module = cast(Transformer, stored_module(metadata, (), folder))
         self.tokenizer, self.task = Tokenizer(**metadata.preprocessing), Translation()
         config, size = metadata.as_config(), sum(array.nbytes for array in weights.values())
         placement = Placement.choose(inference_runtime(config, batch_size), CPU_MICRO_BATCH, size)
@@ -107,7 +108,7 @@ class Translator(HasWeights):
         skip = keys.skip_too_long
         pairs = parallel_text.encode_pairs(found[name], self.tokenizer, skip_too_long=skip)
         if needs_check:
-            self.metadata.require_same_data(name, pairs.fingerprint())
+            require_same_data(self.metadata, name, pairs.fingerprint())
         if source and split != "train":
             self.seen.whole.require_no_gaps(same_subjects)
         seen = np.isin(pairs.hashes, self.seen.all)

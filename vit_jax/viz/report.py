@@ -24,8 +24,8 @@ from vit_jax.sweeps.tables import cells
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.mistakes import MISTAKES_KEPT
 from vit_jax.tasks.task import first_context
-from vit_jax.training.from_scratch import image_loader
-from vit_jax.training.objective import bound_helpers
+from vit_jax.training.build import image_loader
+from vit_jax.training.helpers import bound_helpers
 from vit_jax.training.state import HELPER
 from vit_jax.training.views import Views
 from vit_jax.viz import figures
@@ -33,9 +33,10 @@ from vit_jax.viz.attention import NoAttention
 from vit_jax.viz.figures import against, caption, plain_text
 from vit_jax.viz.pages import render, small, uri
 from vit_jax.workdir import runs
-from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.curves import draw_curves, metric_names
 from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.restoring import StoredCheckpoints
+from vit_jax.workdir.same_run import require_same_data
 
 SHOWN_IMAGES = 16
 MAX_MISTAKES = 500  # With --data, or out of fold.
@@ -167,7 +168,7 @@ def _add_scores(
     rows = sample(examples.labels * task.categorical, limit, 0)
     split = evaluation.read(model, name, examples.take(rows), skip_unreadable=True)
     if found.needs_check and len(rows) == len(examples):
-        run.metadata.require_same_data(name, split.fingerprint())
+        require_same_data(run.metadata, name, split.fingerprint())
     split, kind = evaluation.without_seen(model, found, split)
     scores, outputs, targets = evaluation.assess(model, split, top_k=5)
     if task.labels in registry.REPORT_PARTS:
@@ -210,7 +211,7 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     config.augment.function = evaluation.if_allowed(config.augment.function, model)
     views = Views.of(config, task, preprocessing, model.module)
     helper = task.helper(model.module, preprocessing.size)
-    for name, array in (Checkpoints(workdir).newest_state() if helper else {}).items():
+    for name, array in (StoredCheckpoints(workdir).newest_state() if helper else {}).items():
         field, _, path = name.partition("/")
         if field in ("params", "batch_stats", "frozen") and f"/{HELPER}/" in path:
             weights[path] = array

@@ -17,7 +17,6 @@ from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.models.conventions import STORED
 from vit_jax.runtime import jaxprs
 from vit_jax.tasks import Task
 from vit_jax.workdir import modules
@@ -64,22 +63,11 @@ class ReferenceOutputs:
     @functools.cached_property
     def training_code(self) -> Code:
         """The code that trains. A `module=` may have no file, so its operations are hashed too."""
-        if not self._module_was_given:
+        if not self.module_was_given:
             return self.code
+        from vit_jax.workdir.own_checks import fingerprint_of_first_step
 
-        def first_step(key: jax.Array, images: jax.Array) -> Any:
-            variables = self.module.init(key, images, train=False, mutable=STORED)
-
-            def sum_of_outputs(params: Any) -> Any:
-                with_params = {**variables, "params": params}
-                outputs = self.module.apply(with_params, images, train=True, rngs=key, mutable=True)
-                return sum(x.sum().astype("float32") for x in jax.tree.leaves(outputs))
-
-            evaluated = self.module.apply(variables, images, train=False)
-            return evaluated, jax.grad(sum_of_outputs)(variables["params"])
-
-        traced = jax.make_jaxpr(first_step)(jax.random.key(0), np.float32(self.inputs[0]))
-        return Code(self.code.own, jaxprs.fingerprint(traced)[:16])
+        return Code(self.code.own, fingerprint_of_first_step(self.module, self.inputs[0]))
 
     def of(self, weights: Weights) -> dict[str, Any]:
         """Returns the record to store beside these weights: the outputs, and the files' hashes."""
@@ -96,27 +84,8 @@ class ReferenceOutputs:
         """Returns the operations that compute the outputs, as a jaxpr."""
         return self._compiled.trace(unflatten_dict(weights, sep="/"), *self.inputs).jaxpr
 
-    def require(
-        self,
-        stored: dict[str, Any],
-        weights: Weights,
-        where: object,
-        *,
-        allow_changed_code: bool = False,
-        resuming: bool = False,
-    ) -> bool:
-        """Says whether the outputs are still those in `stored`, and by default refuses if not."""
-        all_code_is_the_packages = not self.code.own and not self._module_was_given
-        if stored and all_code_is_the_packages and not self.code.changed_since(stored["files"]):
-            return True
-        from vit_jax.workdir.same_outputs import require_same_outputs
-
-        return require_same_outputs(
-            self, stored, weights, where, allow_changed_code=allow_changed_code, resuming=resuming
-        )
-
     @property
-    def _module_was_given(self) -> bool:
+    def module_was_given(self) -> bool:
         return self.metadata.model["module"] == modules.CUSTOM
 
     @functools.cached_property

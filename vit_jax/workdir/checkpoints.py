@@ -18,19 +18,14 @@ import jax
 import orbax.checkpoint as ocp
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from vit_jax import registry
 from vit_jax.cache import checksum
 from vit_jax.files import remove
-from vit_jax.messages import InputError, RunError, cause_of, say
+from vit_jax.messages import InputError, RunError, cause_of
 from vit_jax.workdir.metadata import FORMAT_VERSION, Weights, is_intact, sealed
 
 Record = dict[str, Any]
 
 KEPT = 2  # Training falls back to the step before the newest, if the newest is damaged.
-
-
-class DamagedCheckpoint(InputError):
-    """A step cannot be read, or its checksum is wrong."""
 
 
 class Checkpoints:
@@ -58,13 +53,13 @@ class Checkpoints:
     ) -> None:
         """Writes a checkpoint, and deletes an older one only once the new one is complete.
 
-        `parts` describe the slices of the state that several hosts have written with `save_part`.
+        `parts` describe the slices of the state that several hosts have written (`host_parts.py`).
         """
         record = {"progress": progress, "witness": reference_outputs, "parts": list(parts)}
-        with self._explaining_failure(step):
+        with self.explaining_failure(step):
             if step in self.steps():
                 raise FileExistsError("it exists already")
-            drafts = self._drafts_of(step)
+            drafts = self.drafts_of(step)
             drafts.mkdir(parents=True, exist_ok=True)
             remove(drafts / str(step))  # A kill may have left a part of it.
             _write(drafts, step, {"model": model, "state": state}, record)
@@ -81,13 +76,6 @@ class Checkpoints:
                     remove(step_folder)
             self.remove_leftovers()
 
-    def save_part(self, step: int, host: int, slices: Weights, axes: dict[str, int]) -> Record:
-        """Writes one host's slices of the state, and returns a description of them for `save`."""
-        from vit_jax.workdir import host_parts
-
-        with self._explaining_failure(step):
-            return host_parts.write(self._drafts_of(step), host, slices, axes)
-
     def remove_leftovers(self) -> None:
         """Removes what a kill or a failed save left. Only the workdir's holder may call this."""
         for marker in self.folder.glob("*.unfinished"):
@@ -96,7 +84,7 @@ class Checkpoints:
         for path in [*self.folder.glob("draft-*"), *self.folder.glob("deleted-*")]:
             remove(path)
 
-    def _drafts_of(self, step: int) -> Path:
+    def drafts_of(self, step: int) -> Path:
         return self.folder / f"draft-{step}"
 
     @contextlib.contextmanager
@@ -112,13 +100,13 @@ class Checkpoints:
         if self._has_read_one_back:
             return
         try:
-            _read(self._drafts_of(step), step, "model", "state")
+            read_step(self.drafts_of(step), step, "model", "state")
         except Exception as error:
             raise OSError(f"it does not read back ({cause_of(error)})") from error
         self._has_read_one_back = True
 
     @contextlib.contextmanager
-    def _explaining_failure(self, step: int) -> Iterator[None]:
+    def explaining_failure(self, step: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -129,72 +117,6 @@ class Checkpoints:
                 f"Could not save step {step} in {self.folder}: {cause_of(error)}. Fix that, and "
                 f"run the same command again to go on from step {max(self.steps(), default=0)}."
             ) from error
-
-    def newest_intact_model(self) -> tuple[Weights, Record] | None:
-        """Returns the weights and reference outputs that `resume` would go on from, if any."""
-        for step in reversed(self.steps()):
-            with contextlib.suppress(DamagedCheckpoint):
-                return self._model(step)
-        return None
-
-    def newest_model(self) -> tuple[Weights, Record]:
-        """Returns the newest weights and their reference outputs. Raises if they are damaged."""
-        while steps := self.steps():
-            try:
-                return self._model(steps[-1])
-            except DamagedCheckpoint as error:
-                # A step that has gone was deleted by a live run while it was being read.
-                if steps[-1] in self.steps():
-                    raise DamagedCheckpoint(
-                        f"{error} Restore it from a good copy, or run the training command again, "
-                        "which goes back to the checkpoint before."
-                    ) from error
-        raise InputError(
-            f"{self.folder.parent} has no checkpoint yet. Wait for the run's first one, or train."
-        )
-
-    def newest_state(self) -> Weights:
-        items, _ = self._restore(self.steps()[-1], "state")
-        return items["state"]
-
-    def resume(self) -> tuple[Weights, Record] | None:
-        """Returns the newest intact step's state and progress, and moves damaged steps aside."""
-        damaged: dict[int, DamagedCheckpoint] = {}
-        for step in reversed(self.steps()):
-            try:
-                items, record = self._restore(step, "model", "state")
-            except DamagedCheckpoint as error:
-                damaged[step] = error
-                continue
-            for damaged_step, cause in damaged.items():
-                aside = tempfile.mkdtemp(prefix="damaged-", dir=self.folder)
-                with self._unfinished(damaged_step) as step_folder:
-                    shutil.move(step_folder, aside)
-                say(f"Warning: {cause} It is now in {aside}. Falling back to step {step}.")
-            return items["state"], record["progress"]
-        if damaged:
-            raise DamagedCheckpoint(
-                f"{' '.join(map(str, damaged.values()))} There is no earlier one to fall back to. "
-                "Restore it from a good copy, or start again in another --workdir."
-            )
-        return None
-
-    def _model(self, step: int) -> tuple[Weights, Record]:
-        items, record = self._restore(step, "model")
-        return items["model"], record["witness"]
-
-    def _restore(self, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
-        try:
-            items, record = _read(self.folder, step, *names)
-        except MemoryError:
-            raise
-        except Exception as error:  # A cut file raises one of many kinds of error.
-            raise DamagedCheckpoint(
-                f"The checkpoint {self.folder / str(step)} is damaged ({cause_of(error)[:120]})."
-            ) from error
-        if "format_version" not in record:
-            record = registry.module(registry.UPGRADE).record(record, self.folder.parent)
-        return items, record
 
 
 def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -> None:
@@ -209,7 +131,7 @@ def _write(folder: Path, step: int, items: dict[str, Weights], record: Record) -
             raise OSError("Orbax declined to write it")
 
 
-def _read(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
+def read_step(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights], Record]:
     """Reads a step's record and the named items, and raises if a checksum is wrong."""
     args: dict[str, Any] = {name: ocp.args.StandardRestore() for name in names}
     args["record"] = ocp.args.JsonRestore()

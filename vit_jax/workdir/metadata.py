@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 import vit_jax
 from vit_jax import registry
-from vit_jax.cache import checksum, digest, recall, remember
+from vit_jax.cache import checksum, digest
 from vit_jax.config.keys import ARCHITECTURE, default_config, keys_of, nest
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
@@ -73,16 +73,6 @@ class Metadata:
     def to_json(self) -> dict[str, Any]:
         """Gives the fields as they would be read back from the file, with lists for tuples."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
-
-    def require_same_data(self, split: str, fingerprint: str) -> None:
-        """Refuses changed data, whose held-out split might now hold training examples."""
-        stored = self.inputs.get(f"{split} data")
-        hidden = split == "test" and not self.config["data.score_test"]  # So it has no fingerprint.
-        if stored != fingerprint and not hidden:
-            raise InputError(
-                f"The {split} split of {self.config['data.source']} has changed since training "
-                f"({stored} -> {fingerprint}). Name what to score, with evaluate --data."
-            )
 
     def write(self, folder: Path) -> None:
         write_json(
@@ -152,19 +142,13 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
         write_whole(path, content)
 
 
-# An exported folder: `metadata.json`, and a safetensors file of weights and their checksum.
+# Files of arrays, with their checksum. An exported folder has its weights in one.
 
 
 WEIGHTS_FILE = "weights.safetensors"
 # These two are also in the workdir of a finished run.
 FAMILIARITY_FILE = "familiarity.safetensors"
 OUT_OF_FOLD_FILE = "out_of_fold.safetensors"
-
-
-def write_exported(folder: Path, metadata: Metadata, weights: Weights) -> None:
-    folder.mkdir()
-    metadata.write(folder)
-    write_arrays(folder / WEIGHTS_FILE, weights)
 
 
 def write_arrays(path: Path, arrays: Weights) -> None:
@@ -181,23 +165,3 @@ def read_arrays(path: Path) -> Weights:
     except (safetensors.SafetensorError, OSError, ValueError, TypeError) as error:
         raise InputError(f"{path} is damaged ({error}). Copy or export it again.") from error
     return arrays
-
-
-def remember_data(metadata: Metadata) -> None:
-    """Notes an export's data source in this machine's cache. The export itself holds no path."""
-    keys = ("data.source", "data.unlabelled", "data.archive")
-    if metadata.config.get("data.source"):
-        remember(
-            _key(metadata), {key: np.array(x) for key, x in metadata.config.items() if key in keys}
-        )
-
-
-def with_data(metadata: Metadata) -> Metadata:
-    if not metadata.config or metadata.config["data.source"]:
-        return metadata
-    paths = {key: str(x) for key, x in (recall(_key(metadata)) or {}).items() if str(x)}
-    return dataclasses.replace(metadata, config=metadata.config | paths)
-
-
-def _key(metadata: Metadata) -> str:
-    return digest("data of", sorted(metadata.inputs.items()))

@@ -1,26 +1,26 @@
-"""Turns modules and tasks into plain data and back, so that loading runs no stored code."""
+"""Describes a module as plain data, its spec, and checks its shapes without compiling it.
 
+A stored model is rebuilt from its spec (`rebuilding.py`), so loading runs no stored code.
+"""
+
+import contextlib
 import functools
-import json
+import inspect
 import re
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
-import numpy as np
 
 from vit_jax import own_code, registry
 from vit_jax.messages import InputError
-from vit_jax.models.conventions import fields_of
-from vit_jax.tasks.task import Task
-from vit_jax.workdir.metadata import Metadata
+from vit_jax.models.conventions import STORED, fields_of
 
 Spec = dict[str, Any]
 
 # The classes that a spec may name, and where each is imported from when a model needs it.
-_HOMES = {
+HOMES = {
     "ViT": "models.options",
     "EncoderBlock": "models.options",
     "Attention": "models.options",
@@ -39,8 +39,8 @@ class _NotData(Exception):
     """A field holds something that a spec cannot, such as a function."""
 
 
-def _our_class(name: str) -> Any:
-    return registry.find(f"{_HOMES[name]}:{name}")
+def our_class(name: str) -> Any:
+    return registry.find(f"{HOMES[name]}:{name}")
 
 
 def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _: None) -> Spec:
@@ -50,7 +50,7 @@ def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _:
     """
 
     def name(cls: Any) -> str:
-        is_ours = getattr(cls, "__name__", None) in _HOMES and cls is _our_class(cls.__name__)
+        is_ours = getattr(cls, "__name__", None) in HOMES and cls is our_class(cls.__name__)
         if found := cls.__name__ if is_ours else name_of(cls):
             return found
         raise _NotData
@@ -82,50 +82,6 @@ def to_spec(module: nn.Module, name_of: Callable[[type], str | None] = lambda _:
         return {"module": CUSTOM, "description": description.replace("# attributes ", "")}
 
 
-def same_description(stored: Spec, today: Spec) -> bool:
-    """Says whether two described modules are the same. The class may have gained fields since."""
-
-    def words(spec: Spec) -> list[str]:
-        # Our classes count by their names, whichever of our files they are in.
-        text = re.sub(r"\bvit_jax\.(\w+\.)*", "", spec.get("description", ""))
-        return re.findall(r"[\w.-]+", text)
-
-    remaining = iter(words(today))  # Each stored word must come up in it, in the stored order.
-    return bool(words(stored)) and all(word in remaining for word in words(stored))
-
-
-def is_stored(module: nn.Module, metadata: Metadata) -> bool:
-    """Says whether this is the module that the metadata describes."""
-    spec = json.loads(json.dumps(spec_of(module)))
-    if CUSTOM in (spec["module"], metadata.model["module"]):
-        return same_description(metadata.model, spec)
-    return _has_all(spec, metadata.model)
-
-
-def _has_all(spec: Any, stored: Any) -> bool:
-    if not (isinstance(spec, dict) and isinstance(stored, dict)):
-        return spec == stored
-    return all(_has_all(spec.get(name), value) for name, value in stored.items())
-
-
-def from_spec(spec: Spec, find: Callable[[str], Any] = _our_class) -> nn.Module:
-    """Builds a module. A field that the spec lacks gets its default. `find` undoes `name_of`."""
-
-    def revive(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return tuple(map(revive, value))
-        if not isinstance(value, dict):
-            return value
-        kind = "class" if "class" in value else "module"
-        cls = _our_class(value[kind]) if value[kind] in _HOMES else find(value[kind])
-        fields = {name: revive(inner) for name, inner in value.items() if name != kind}
-        if kind == "module":
-            return cls(**fields)
-        return functools.partial(cls, **fields) if fields else cls
-
-    return revive(spec)
-
-
 def spec_of(module: nn.Module) -> Spec:
     return to_spec(module, own_code.name_of)
 
@@ -147,66 +103,57 @@ def classes_in(module: nn.Module) -> list[type]:
     return found
 
 
-def stored_module(metadata: Metadata, files: Iterable[str | Path], where: object) -> nn.Module:
-    if metadata.model["module"] == CUSTOM:
+# Checks on a module's outputs and variables.
+
+
+ImageShape = tuple[int, int, int]  # Rows, columns and channels.
+
+
+def check_outputs(module: nn.Module, shape: ImageShape, count: int) -> None:
+    """Checks that a module can be trained to give `count` outputs for each image, or each pixel."""
+    images = jax.ShapeDtypeStruct((2, *shape), "float32")
+    outputs, variables = traced(module, images)
+    if others := sorted(variables.keys() - {"params", "batch_stats", "constants"}):
+        from vit_jax.workdir.own_checks import require_unchanged
+
+        require_unchanged(module, variables, others, images)
+    found = getattr(outputs, "shape", None)
+    is_per_pixel = getattr(type(module), "labels_each_pixel", False)
+    if count and not is_per_pixel and found != (2, count):
         raise InputError(
-            f"{where} was trained with its author's own module, {metadata.model['description']}. "
-            "Open it from Python with vit_jax.load(MODEL, module=that_module)."
+            f"The task needs {count} outputs, one for each class or target, so for 2 images the "
+            f"module must give shape (2, {count}). It gave {outputs if found is None else found}."
         )
+
+
+def require_patches_last(module: nn.Module, shape: ImageShape, otherwise: str) -> None:
+    """Checks that the last rows of a model's `positions` are those of its patches.
+
+    Resizing the table and filling it with sinusoids both rely on that. `otherwise` is the advice
+    on how to do without them.
+    """
+    if has_own_code(module) and hasattr(module, "patch_grid"):
+        from vit_jax.workdir import own_checks
+
+        own_checks.require_patches_last(module, shape, otherwise)
+
+
+def traced(module: nn.Module, *inputs: Any) -> Any:
+    """Returns the shapes of the outputs and of the variables, and checks the user's own layers."""
+    if not isinstance(module, nn.Module):
+        raise InputError(f"module must be an instance of a flax.linen.Module, not {module}.")
     try:
-        with own_code.blamed():
-            return from_spec(metadata.model, _finder(metadata, files, where))
+        inspect.signature(module.__call__).bind(*inputs, train=False)
     except TypeError as error:
-        raise InputError(
-            f"The model of {where} has other fields than the code has now ({error}). Undo the "
-            "change to the class, or upgrade annotated-vit."
-        ) from error
+        raise InputError(f"The module needs __call__(self, images, *, train): {error}.") from None
 
+    def init(*inputs: Any) -> Any:
+        return module.init_with_output(jax.random.key(0), *inputs, train=False, mutable=STORED)
 
-def stored_task(metadata: Metadata, files: Iterable[str | Path], where: object) -> Task:
-    def revive(value: Any) -> Any:
-        match value:
-            case {"array": values, "dtype": dtype}:
-                return np.array(values, dtype)
-            case {"items": items}:
-                return dict(map(revive, items))
-            case {"tuple": items}:
-                return tuple(map(revive, items))
-        return list(map(revive, value)) if isinstance(value, list) else value
+    checks: Any = contextlib.nullcontext()
+    if has_own_code(module):
+        from vit_jax.workdir.own_checks import checking_layers
 
-    if metadata.task in registry.TASKS:
-        cls = registry.find(registry.TASKS[metadata.task])
-    else:
-        cls = _finder(metadata, files, where)(metadata.task)
-    attributes = {name: revive(value) for name, value in metadata.task_attributes.items()}
-    return cls(**attributes, names=metadata.class_names)
-
-
-def _finder(metadata: Metadata, files: Iterable[str | Path], where: object) -> Callable[[str], Any]:
-    entries = (metadata.witness, *metadata.code)
-    hashes = {each for entry in entries for each in entry.get("files", {}).values()}
-    return lambda name: own_code.find_among(files, name, where, hashes)
-
-
-def attributes_of(task: Task) -> dict[str, Any]:
-    """Returns a task's settings, and what the task has learned from the labels, as plain data."""
-
-    def plain(value: Any) -> Any:
-        """Encodes a value for JSON, so that tuples and dicts' keys come back as they were."""
-        if isinstance(value, np.ndarray | np.generic | jax.Array):
-            array = {"array": value.tolist(), "dtype": str(value.dtype)}
-            return array if value.ndim else value.item()
-        if isinstance(value, dict):
-            return {"items": [list(map(plain, pair)) for pair in value.items()]}
-        if isinstance(value, tuple):
-            return {"tuple": list(map(plain, value))}
-        if isinstance(value, list):
-            return list(map(plain, value))
-        if not isinstance(value, bool | int | float | str | None):
-            raise InputError(
-                f"{type(task).__name__} keeps a {type(value).__name__}, which cannot be stored "
-                "with the model. Keep numbers, text, arrays, and lists and dicts of those."
-            )
-        return value
-
-    return {name: plain(value) for name, value in vars(task).items() if name != "names"}
+        checks = checking_layers()
+    with own_code.blamed(), checks:
+        return jax.eval_shape(init, *inputs)

@@ -1,4 +1,4 @@
-"""Checks on a model that has code of the user's own in it. `module_checks.py` calls them."""
+"""Checks on a model that has code of the user's own in it. `modules.py` calls them."""
 
 import contextlib
 import inspect
@@ -14,6 +14,7 @@ from vit_jax import own_code
 from vit_jax.messages import InputError
 from vit_jax.models import Attention, EncoderBlock, ViT
 from vit_jax.models.conventions import SOWN, STORED, is_block
+from vit_jax.runtime import jaxprs
 
 # How our classes call the layer of each name. Any other layer that is checked is a block.
 _ARGUMENTS = {"attn": "x, context, mask=None, *, train", "mlp": "x, *, train"}
@@ -170,3 +171,21 @@ def _first_blocks_input(module: nn.Module, variables: Any, images: jax.Array) ->
             "EncoderBlocks, or be named block_N."
         )
     return inputs[0]
+
+
+def fingerprint_of_first_step(module: nn.Module, pixels: np.ndarray) -> str:
+    """Hashes the operations that draw a module's weights, evaluate it and train it."""
+
+    def first_step(key: jax.Array, images: jax.Array) -> Any:
+        variables = module.init(key, images, train=False, mutable=STORED)
+
+        def sum_of_outputs(params: Any) -> Any:
+            with_params = {**variables, "params": params}
+            outputs = module.apply(with_params, images, train=True, rngs=key, mutable=True)
+            return sum(x.sum().astype("float32") for x in jax.tree.leaves(outputs))
+
+        evaluated = module.apply(variables, images, train=False)
+        return evaluated, jax.grad(sum_of_outputs)(variables["params"])
+
+    traced = jax.make_jaxpr(first_step)(jax.random.key(0), np.float32(pixels))
+    return jaxprs.fingerprint(traced)[:16]

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -128,7 +127,7 @@ def remove_drafts(workdir: Path) -> None:
 
 def read_metrics(workdir: Path) -> list[dict[str, Any]]:
     """Returns the lines of `metrics.jsonl`, without a last one that is only partly written."""
-    return [line for line, _ in _whole_lines(workdir / METRICS_FILE)]
+    return [line for line, _ in whole_lines(workdir / METRICS_FILE)]
 
 
 def append_metrics(workdir: Path, line: dict[str, Any]) -> None:
@@ -136,15 +135,7 @@ def append_metrics(workdir: Path, line: dict[str, Any]) -> None:
         file.write(json.dumps(line) + "\n")
 
 
-def rewind_metrics(workdir: Path, step: int) -> None:
-    """Drops the lines after `step`, which a resumed run is about to log again."""
-    path = workdir / METRICS_FILE
-    if path.exists():
-        ends = [end for line, end in _whole_lines(path) if line["step"] <= step]
-        os.truncate(path, max(ends, default=0))
-
-
-def _whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
+def whole_lines(path: Path) -> Iterator[tuple[dict[str, Any], int]]:
     """Yields each line that is complete, with the offset at which it ends."""
     if not path.exists():
         return

@@ -1,17 +1,16 @@
 """Compares stored reference outputs with today's, once the code may have changed."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from vit_jax.messages import InputError, listed, say
 from vit_jax.runtime import jaxprs
+from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.metadata import Weights
-from vit_jax.workdir.module_checks import weight_differences
-
-if TYPE_CHECKING:
-    from vit_jax.workdir.changed_code import ReferenceOutputs
+from vit_jax.workdir.rebuilding import weight_differences
 
 # A fraction of the largest output, or of 1. Different processors round about 1e-5 apart.
 TOLERANCE = 1e-4
@@ -21,16 +20,19 @@ MAX_FILES_NAMED = 5
 
 
 def require_same_outputs(
-    reference: "ReferenceOutputs",
+    reference: ReferenceOutputs,
     stored: dict[str, Any],
     weights: Weights,
     where: object,
     *,
-    allow_changed_code: bool,
-    resuming: bool,
+    allow_changed_code: bool = False,
+    resuming: bool = False,
 ) -> bool:
     """Says whether the outputs are still those in `stored`. Raises if not, unless allowed."""
     changed = reference.code.changed_since(stored["files"]) if stored else []
+    is_all_the_packages = not reference.code.own and not reference.module_was_given
+    if stored and is_all_the_packages and not changed:
+        return True
     what_changed = f"What changed:{listed(changed)}\n" if changed else ""
     if misfits := weight_differences(reference.module, reference.metadata, weights):
         raise InputError(
@@ -60,11 +62,11 @@ def require_same_outputs(
 
 
 def _difference(
-    reference: "ReferenceOutputs", stored: dict[str, Any], weights: Weights, resuming: bool
+    reference: ReferenceOutputs, stored: dict[str, Any], weights: Weights, resuming: bool
 ) -> str | None:
     """Says in words how today's code differs in effect from the stored one, if it does."""
     now = reference.of(weights)
-    tolerance = _tolerance(stored, now, jaxprs.coarsest_epsilon(reference.traced(weights)))
+    tolerance = _tolerance(stored, now, _coarsest_epsilon(reference.traced(weights)))
     for name in now["outputs"].keys() & stored["outputs"].keys():
         if name.startswith("training") and not resuming:
             continue
@@ -88,3 +90,8 @@ def _tolerance(stored: dict[str, Any], now: dict[str, Any], rounding_step: float
     if same_operations and rounding_step > TOLERANCE:  # Any difference can only be rounding.
         return np.inf
     return TOLERANCE
+
+
+def _coarsest_epsilon(jaxpr: Any) -> float:
+    """Returns the relative rounding step of the narrowest floating-point type in the trace."""
+    return max((float(jnp.finfo(x.dtype).eps) for x in jaxprs.float_arrays(jaxpr)), default=0.0)

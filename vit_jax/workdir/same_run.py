@@ -54,3 +54,14 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     if not lines and old["model"] != new["model"]:
         lines.append(f"model: {old['model']} -> {new['model']}")
     return lines
+
+
+def require_same_data(metadata: Metadata, split: str, fingerprint: str) -> None:
+    """Refuses changed data, whose held-out split might now hold training examples."""
+    stored = metadata.inputs.get(f"{split} data")
+    hidden = split == "test" and not metadata.config["data.score_test"]  # So it has no fingerprint.
+    if stored != fingerprint and not hidden:
+        raise InputError(
+            f"The {split} split of {metadata.config['data.source']} has changed since training "
+            f"({stored} -> {fingerprint}). Name what to score, with evaluate --data."
+        )

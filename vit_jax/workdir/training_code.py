@@ -12,8 +12,13 @@ _NOT_TRAINING = {
     "viz",
     "audit.py",
     "curves.py",
+    "drawing.py",
     "evidence.py",
+    "figure.py",
     "messages.py",
+    "outputs.py",
+    "page.py",
+    "report.py",
     "search.py",
 }
 

@@ -12,7 +12,7 @@ from tests.support import assert_close, random_variables
 from vit_jax import messages
 from vit_jax.models import PRESETS, Attention, ConvStem, Mlp, ViT, attention, blocks, stems
 from vit_jax.models.attention import MultiHeadAttention
-from vit_jax.runtime.flops import product_flops
+from vit_jax.runtime.jaxprs import product_flops
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.runtime.kernels import cpu as kernels
 from vit_jax.runtime.kernels.table import KERNELS

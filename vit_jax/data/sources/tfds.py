@@ -14,8 +14,9 @@ import numpy as np
 from vit_jax.cache import Arrays, cached_arrays, digest
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.examples import SPLIT_NAMES, Examples, Source
-from vit_jax.data.sources.identity import identities_of
+from vit_jax.data.sources import identities_of
 from vit_jax.messages import InputError, progress_bar
+from vit_jax.tensorflow import import_tfds
 
 _NAME = re.compile(r"(\w+)(?:/(\w[\w.-]*))?(?::(\d+\.\d+\.\d+))?")
 
@@ -58,7 +59,7 @@ def folder_of(name: str, archive: str = "") -> Path:
         return folder
     from vit_jax.data.sources.tfds_download import download
 
-    return download(name, _data_dir(), archive)
+    return download(name, _data_dir(), archive, check=image_and_label)
 
 
 def is_prepared(name: str) -> bool:
@@ -162,15 +163,6 @@ class _TFRecords:
         with open(self.paths[shard], "rb", buffering=0) as file:
             file.seek(start)
             return file.read(length)
-
-
-def import_tfds() -> Any:
-    import tensorflow_datasets as tfds
-    from tensorflow_datasets.core.utils import gcs_utils
-
-    # Otherwise TFDS asks a cloud bucket about local data, and hangs for minutes when offline.
-    gcs_utils._is_gcs_disabled = True
-    return tfds
 
 
 def image_and_label(info: Any) -> tuple[str, str]:

@@ -5,22 +5,25 @@ import hashlib
 import shutil
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
 import filelock
 import jax
 
-from vit_jax.data.sources.tfds import image_and_label, import_tfds
 from vit_jax.files import acquire_lock
 from vit_jax.messages import InputError, cannot_write, progress_bar, say, say_once
-from vit_jax.tensorflow import import_tensorflow
+from vit_jax.tensorflow import import_tensorflow, import_tfds
 
 STALL_SECONDS = 60.0
 
 
-def download(name: str, data_dir: Path, archive: str) -> Path:
-    """Returns the prepared dataset's folder. `archive` is the user's own file or URL, if any."""
+def download(name: str, data_dir: Path, archive: str, check: Callable[[Any], object]) -> Path:
+    """Returns the prepared dataset's folder. `archive` is the user's own file or URL, if any.
+
+    `check` is given the dataset's info, and may refuse it before anything is fetched.
+    """
     tfds = import_tfds()
     try:
         tfds.builder_cls(name.split("/")[0].split(":")[0])
@@ -30,7 +33,7 @@ def download(name: str, data_dir: Path, archive: str) -> Path:
             f"tfds:{name} is not in {data_dir}, and TFDS does not offer it "
             f"({str(error).splitlines()[0]}). Check the name, and TFDS_DATA_DIR."
         ) from error
-    image_and_label(builder.info)
+    check(builder.info)
     if builder.is_prepared():
         return Path(builder.data_dir)
     try:

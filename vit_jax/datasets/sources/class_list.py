@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vit_jax.datasets.sources.names import plain, tidy_label
-from vit_jax.files import read_lines
 from vit_jax.messages import InputError
+from vit_jax.text_files import read_lines
 
 CLASS_LISTS = ("classes.txt", "classes.csv", "class_dict.csv", "labelmap.txt", "label_colors.txt")
 MAX_TITLE_LINES = 5

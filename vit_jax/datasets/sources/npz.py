@@ -12,7 +12,7 @@ import numpy as np
 from vit_jax.cache import digest
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import SPLIT_NAMES, UNSPLIT, Source
-from vit_jax.data.sources.identity import MAX_HASHED_BYTES
+from vit_jax.data.sources import MAX_HASHED_BYTES
 from vit_jax.datasets.sources.cells import IMAGE, as_cells, unclear
 from vit_jax.datasets.sources.indexed import Shard
 from vit_jax.datasets.sources.labels import numbered

@@ -16,7 +16,7 @@ from vit_jax import own_code
 from vit_jax.cache import digest, file_stamp
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import MAX_SCANNED, SPLIT_NAMES, UNSPLIT, Source
-from vit_jax.data.sources.identity import identified
+from vit_jax.data.sources import identified
 from vit_jax.datasets.sources.indexed import Shard, source_of_shards
 from vit_jax.datasets.sources.labels import as_text, label_texts, numbered, parts_of, split_tags
 from vit_jax.datasets.sources.names import SUBJECTS, plain, split_named

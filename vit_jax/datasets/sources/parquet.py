@@ -14,7 +14,7 @@ from vit_jax.cache import digest
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import Source
 from vit_jax.data.joining import BLOCK_BYTES
-from vit_jax.data.sources.identity import identities_of
+from vit_jax.data.sources import identities_of
 from vit_jax.data.threads import on_all_cores
 from vit_jax.datasets.blocks import BLOCK, CACHE
 from vit_jax.datasets.sources.cells import IMAGE, PATHS, as_cells, unclear

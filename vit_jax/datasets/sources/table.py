@@ -23,8 +23,8 @@ from vit_jax.datasets.sources.indexed import usable_label
 from vit_jax.datasets.sources.label_columns import LABELS
 from vit_jax.datasets.sources.names import plain, split_and_rest, split_named, tidy_label
 from vit_jax.datasets.sources.options import TableOptions
-from vit_jax.files import MAX_TABLE_BYTES, read_text
-from vit_jax.messages import InputError, from_cell, listed, say, say_once
+from vit_jax.messages import InputError, listed, say, say_once
+from vit_jax.text_files import MAX_TABLE_BYTES, from_cell, read_text
 
 MAX_TITLE_ROWS = 20
 

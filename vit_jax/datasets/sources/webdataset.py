@@ -18,7 +18,7 @@ import numpy as np
 from vit_jax.cache import Arrays, digest, forget, recall, remember
 from vit_jax.data.decoding import EXTENSIONS, DecodeOptions, decoded
 from vit_jax.data.examples import Source
-from vit_jax.data.sources.identity import identities_of
+from vit_jax.data.sources import identities_of
 from vit_jax.data.threads import cores
 from vit_jax.datasets.sources.cells import IMAGE, as_cells, columns_of_records
 from vit_jax.datasets.sources.indexed import Shard
