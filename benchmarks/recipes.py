@@ -16,7 +16,7 @@ from vit_jax import load_config
 from vit_jax.config import resolve
 from vit_jax.config.architecture import build_image_model
 from vit_jax.config.combinations import scratch_image_size
-from vit_jax.runtime import flops
+from vit_jax.runtime import jaxprs
 from vit_jax.workdir.metadata import Metadata, read_json
 
 CLASSES = 10  # In CIFAR-10.
@@ -40,7 +40,7 @@ def cost_of(config: Any) -> Cost:
             return module.apply(rest | {"params": params}, x, train=False).sum()
 
         traced = jax.make_jaxpr(jax.value_and_grad(total))(variables["params"], variables, image)
-        return flops.product_flops(flops.needed(traced))
+        return jaxprs.product_flops(jaxprs.needed(traced))
 
     whole = count(module)
     outside = count(module.clone(depth=0)) if hasattr(module, "depth") else whole

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from vit_jax import cache
+from vit_jax.data import image_split
 from vit_jax.data import image_split as splits
-from vit_jax.data import scan
 from vit_jax.data.examples import Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.summaries import content_hashes
@@ -27,7 +27,7 @@ def pixels(folder, size=8):
 def test_pixels_are_decoded_once_for_each_size(colours, monkeypatch):
     first = pixels(colours / "test")
     assert pixels(colours / "test", 4).shape == (12, 4, 4, 3)
-    monkeypatch.delattr(scan, "_scan")
+    monkeypatch.delattr(image_split, "_scan")
     np.testing.assert_array_equal(pixels(colours / "test"), first)
 
 

@@ -11,6 +11,7 @@ import pytest
 from tests.support import ROOT
 from vit_jax import files
 from vit_jax.messages import InputError, RunError, cannot_write
+from vit_jax.text_files import relative_path
 
 KILLED_WHILE_WRITING = """
 import os, pathlib, sys
@@ -67,8 +68,8 @@ def test_a_path_on_another_windows_drive_stays_absolute(monkeypatch):
 
     with monkeypatch.context() as windows:
         windows.setattr(os, "path", ntpath)
-        other_drive = files.relative_path(r"D:\cats\a.jpg", r"C:\work")
-        same_drive = files.relative_path(r"C:\cats\a.jpg", r"C:\work")
+        other_drive = relative_path(r"D:\cats\a.jpg", r"C:\work")
+        same_drive = relative_path(r"C:\cats\a.jpg", r"C:\work")
     assert (other_drive, same_drive) == (r"D:\cats\a.jpg", r"..\cats\a.jpg")
 
 

@@ -112,7 +112,7 @@ def test_features_are_checked_before_any_download(tmp_path, cut_network):
     with pytest.raises(InputError, match="one image and one class label"):
         tfds_download.download("imdb_reviews", tmp_path, "", image_and_label)
     places = tfds.builder("places365_small", data_dir=tmp_path)
-    assert tfds_download.image_and_label(places.info) == ("image", "label")
+    assert image_and_label(places.info) == ("image", "label")
 
 
 def test_a_config_asks_only_for_its_own_files(tmp_path, cut_network):

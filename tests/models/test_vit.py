@@ -15,6 +15,7 @@ from vit_jax.models import PRESETS, ResNet, ViT, initialization
 from vit_jax.models.positions import sinusoids
 from vit_jax.models.stems import ConvStem, WhitenPatches
 from vit_jax.workdir import modules as specs
+from vit_jax.workdir.rebuilding import from_spec
 
 MINI = ViT(10, **PRESETS["mini"])
 IMAGES = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 32, 3)), "float32")
@@ -174,7 +175,7 @@ def test_whitened_patches_are_uncorrelated():
 
 @pytest.mark.parametrize("module", [MINI.clone(stem=ConvStem()), ResNet(3, ConvStem((8,), (2,)))])
 def test_a_spec_survives_json(module):
-    assert specs.from_spec(json.loads(json.dumps(specs.to_spec(module)))) == module
+    assert from_spec(json.loads(json.dumps(specs.to_spec(module)))) == module
 
 
 class MaskedAutoencoder(nn.Module):

@@ -7,7 +7,7 @@ import pytest
 
 import vit_jax
 from tests.support import flops_of, tiny_config
-from vit_jax.runtime import flops
+from vit_jax.runtime import jaxprs
 from vit_jax.runtime.measured_flops import measured_flops
 from vit_jax.training.build import prepare
 
@@ -40,9 +40,9 @@ def every_other(x, w):
     ],
 )
 def test_a_gradient_costs_what_it_needs(function, products):
-    traced = flops.needed(jax.make_jaxpr(jax.value_and_grad(lambda w: function(w).sum()))(W))
-    dynamic = flops.depends_on_values(traced)
-    count = measured_flops(traced, [W])[1] if dynamic else flops.product_flops(traced)
+    traced = jaxprs.needed(jax.make_jaxpr(jax.value_and_grad(lambda w: function(w).sum()))(W))
+    dynamic = jaxprs.depends_on_values(traced)
+    count = measured_flops(traced, [W])[1] if dynamic else jaxprs.product_flops(traced)
     assert count == products * ONE
 
 
@@ -52,7 +52,7 @@ def test_the_gradients_of_a_strided_convolution_cost_a_forward_pass_each():
 
     inputs = np.ones((1, 3, 8, 8), "f"), np.ones((5, 3, 2, 2), "f")
     traced = jax.make_jaxpr(jax.value_and_grad(total, (0, 1)))(*inputs)
-    assert flops.product_flops(traced) == 3 * 2 * 16 * 12 * 5
+    assert jaxprs.product_flops(traced) == 3 * 2 * 16 * 12 * 5
 
 
 def per_image(config):

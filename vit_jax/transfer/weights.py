@@ -40,11 +40,18 @@ def fitted(
     if wraps_backbone(module):
         backbone = _with_options(changed_model(config, module.backbone), config)
         return module.clone(backbone=backbone), weights
-    if config.model.get("pool") == "mean" and isinstance(module, ViT):
+    is_mean = config.model.get("pool") == "mean" and isinstance(module, ViT)
+    if is_mean and not _gives_up_class_token(config, weights):
         module, weights = _with_mean_pooling(module, weights)
     before = getattr(module, "learned", [])
     module = _with_options(changed_model(config, module), config)
     return module, _with_position_rows(weights, before, getattr(module, "learned", []))
+
+
+def _gives_up_class_token(config: ConfigDict, weights: Weights) -> bool:
+    """Says whether the config drops the class token, or leaves it no room among the registers."""
+    dropped = patterns.chosen("transfer.drop", config.transfer.drop, weights)
+    return bool(dropped.get("params/cls_token") or config.model.registers)
 
 
 def _with_mean_pooling(module: ViT, weights: Weights) -> tuple[ViT, Weights]:
