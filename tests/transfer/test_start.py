@@ -1,0 +1,91 @@
+"""What a run takes over from the model that it starts from."""
+
+import runpy
+
+import jax
+import pytest
+from flax.traverse_util import unflatten_dict
+
+import vit_jax
+from tests.support import assert_close, tiny_config
+from tests.transfer.test_transfer import RUNTIME, config
+from vit_jax.config.builders import resolved_for_run
+from vit_jax.messages import InputError
+from vit_jax.training.build import prepare
+from vit_jax.workdir.metadata import read_json, sealed, write_json
+
+RECIPES = ["linear_probe", "finetune", "lora"]
+
+
+@pytest.fixture
+def padded(workdir):
+    """A trained model that reads images with `data.resize=pad`."""
+    fields = read_json(workdir / "metadata.json")
+    fields["preprocessing"]["resize"] = "pad"
+    write_json(workdir / "metadata.json", sealed(fields))
+    return workdir
+
+
+def reading_of(recipe, start, source, overrides=None):
+    keys = RUNTIME | {"data.source": source, "init_from": start, "transfer.freeze_blocks": 0}
+    run = prepare(vit_jax.load_config(recipe, keys | (overrides or {})), dry_run=True)
+    return run.data.preprocessing.size, run.data.preprocessing.resize
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_reads_images_as_its_start_does(recipe, padded, colours):
+    crops = {} if recipe == "linear_probe" else {"augment.crop_padding": 1}
+    assert reading_of(recipe, padded, colours, crops) == ((8, 8), "pad")
+
+
+def test_the_users_own_size_and_resizing_win(padded, colours):
+    keys = {"data.image_size": 12, "data.resize": "squash"}
+    assert reading_of("linear_probe", padded, colours, keys) == ((12, 12), "squash")
+
+
+def test_an_imported_checkpoint_gets_the_recipes_size():
+    recipe = vit_jax.load_config("finetune", {"init_from": "hf:a/b", "data.source": "digits"})
+    assert resolved_for_run(recipe, None).data.image_size == recipe.transfer.image_size != ()
+
+
+def test_mean_pooling_leaves_the_patches_tokens_as_they_were(trained, colours):
+    start = vit_jax.load(trained)
+    run = prepare(config("finetune", colours, trained, {"model.pool": "mean"}))
+    images = jax.random.normal(jax.random.key(0), (2, 8, 8, 3))
+
+    def encode(vit):
+        return vit.encode(vit.embed(images, train=False), train=False)
+
+    before = start.module.apply(unflatten_dict(start.weights, sep="/"), method=encode)
+    variables = jax.device_get(run.step.initial_state().variables())
+    features = run.model.module.apply(variables, method=lambda x: x.pooled(encode(x), train=False))
+    assert_close(features, before[:, 1:].mean(axis=1))
+
+
+def test_mean_pooling_drops_the_class_token_if_asked_to(trained, colours):
+    keys = {"model.pool": "mean", "transfer.drop": "cls_token"}
+    assert prepare(config("finetune", colours, trained, keys)).model.module.registers == 0
+
+
+def test_the_crop_is_checked_against_the_starts_size(trained, colours):
+    keys = {"augment.crop_padding": 40, "data.image_size": 48}
+    assert prepare(config("finetune", colours, trained, keys)).config.augment.crop_padding == 40
+    with pytest.raises(InputError, match=r"crop_padding=8 must be less than .* 8x8"):
+        prepare(config("finetune", colours, trained, {"augment.crop_padding": 8}))
+
+
+def test_fine_tuning_reads_no_other_config(trained, colours, monkeypatch):
+    recipe = config("finetune", colours, trained, {"transfer.from_probe": True})
+    monkeypatch.delattr(runpy, "run_path")  # Config files are read with this.
+    assert prepare(recipe).first_state().step == 0
+
+
+@pytest.mark.slow
+def test_a_key_that_the_start_lacks_is_refused(colours, tmp_path):
+    keys = {"model.name": "resnet", "stem.channels": 4, "train.epochs": 1}
+    resnet = tiny_config(colours).to_dict()
+    resnet["model"] = vit_jax.config.default_config().model.to_dict()
+    resnet["init"] = vit_jax.config.default_config().init.to_dict()
+    vit_jax.train(vit_jax.config.resolve(resnet, keys), tmp_path)
+    with pytest.raises(InputError, match=r"has no model\.dropout\. Set that to 0"):
+        prepare(config("finetune", colours, tmp_path, {"model.dropout": 0.1}))
