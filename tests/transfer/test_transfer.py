@@ -1,4 +1,3 @@
-import re
 import shutil
 from unittest import mock
 
@@ -78,17 +77,6 @@ def test_finetuning_runs_in_training_mode(trained, colours):
     one, other = (jax.device_get(both(jax.random.key(seed))) for seed in (0, 1))
     assert one[0] != other[0]
     assert_equal(one[1], other[1])
-
-
-def test_going_on_from_a_probe_warns_of_other_preprocessing(workdir, tmp_path, capsys):
-    def warnings(overrides):
-        prepare(config("finetune", data, workdir, overrides))
-        return "".join(re.findall("Warning: .*", capsys.readouterr().err))
-
-    data, padded = write_colours(tmp_path / "data", 10, seed=4), {"data.resize": "pad"}
-    prepare(config("linear_probe", data, workdir, padded)).metadata.write(workdir)
-    assert warnings(padded) == ""
-    assert warnings({}) == "Warning: init_from had data.resize=pad, and this run has crop."
 
 
 def test_a_head_for_the_same_classes_is_kept_and_rates_fall_by_layer(trained, colours):

@@ -75,13 +75,11 @@ def test_an_edited_loss_stops_a_rerun_but_not_a_load(cli, colours, tmp_path):
 
 
 def test_features_are_computed_again_after_an_edit(workdir, colours, monkeypatch):
-    def ones(runner, pick, images, title):
-        return jnp.ones((len(images), 1))
-
     def computed():
         keys = {"init_from": workdir, "data.source": colours, "data.image_size": ""}
-        experiment = prepare(vit_jax.load_config("linear_probe", keys))
-        with mock.patch.object(ImageRunner, "run", autospec=True, side_effect=ones) as compute:
+        run = ImageRunner.run
+        with mock.patch.object(ImageRunner, "run", autospec=True, side_effect=run) as compute:
+            experiment = prepare(vit_jax.load_config("linear_probe", keys))
             assert len(experiment.loader.split.features) == 30
         return compute.called
 
