@@ -18,8 +18,6 @@ FIELDS = {
     "EncoderBlock": "num_heads mlp_ratio activation norm_eps pre_norm dropout "
     "residual_dropout drop_path layer_scale",
     "ResNet": "num_classes stem",
-    "Transformer": "vocab_size width depth num_heads mlp_ratio activation norm_eps pre_norm "
-    "residual_dropout dropout",
     "ViT": "num_classes patch_size width depth num_heads mlp_ratio head pool dropout "
     "drop_path activation norm_eps layer_scale distill_token stem whiten",
 }
@@ -56,40 +54,25 @@ def test_the_functions():
     assert arguments(train_step).startswith("state batch key model task optimizer")
 
 
-@pytest.mark.parametrize(
-    ("folder", "attributes", "methods"),
-    [
-        (
-            "export",
-            "class_names preprocessing",
-            {
-                "predict": "images top_k labels prompt",
-                "embed": "images",
-                "prepare": "image",
-                "predict_prepared": "images top_k",
-                "evidence": "prepared outputs",
-                "activations": "images names replace",
-                "replacing": "replacements",
-                "without_heads": "heads",
-                "evaluate": "source split top_k skip_unreadable table",
-            },
-        ),
-        (
-            "translation",
-            "tokenizer",
-            {
-                "translate": "text beam",
-                "search": "encoded beam use_cache",
-                "evaluate": "source split beam same_subjects",
-            },
-        ),
-    ],
-)
-def test_what_load_gives(folder, attributes, methods):
-    model = vit_jax.load(STORED / folder)
+def assert_offers(model, attributes, methods):
     expected = {"metadata", "module", "variables", "weights", *attributes.split(), *methods}
     assert expected <= set(dir(model))
     assert {name: arguments(getattr(model, name)) for name in methods} == methods
+
+
+def test_what_load_gives_for_a_classifier():
+    methods = {
+        "predict": "images top_k labels prompt",
+        "embed": "images",
+        "prepare": "image",
+        "predict_prepared": "images top_k",
+        "evidence": "prepared outputs",
+        "activations": "images names replace",
+        "replacing": "replacements",
+        "without_heads": "heads",
+        "evaluate": "source split top_k skip_unreadable table",
+    }
+    assert_offers(vit_jax.load(STORED / "export"), "class_names preprocessing", methods)
 
 
 @pytest.mark.parametrize("name", FIELDS)

@@ -31,7 +31,7 @@ from vit_jax.training.build import prepare
 from vit_jax.training.optimizer import schedule
 from vit_jax.training.step import TrainState, train_step
 
-SAM, DINO = (ROOT / "examples" / f"{name}.py" for name in ("sam", "dino"))
+SAM = ROOT / "examples" / "sam.py"
 LAYOUT = {"runtime.devices": 4, "runtime.micro_batch": 2}  # Neither divides the batches of 10.
 
 
@@ -200,23 +200,6 @@ class Normed(Classification):
     assert_close(state["batch_stats/batch_stats/training_only/norm/var"], np.full(3, 2 / 9))
     weights = vit_jax.load(tmp_path / "run", code=file).weights
     assert not [name for name in weights if "training_only" in name]
-
-
-@pytest.mark.slow
-def test_dino_gives_one_result_in_any_layout_and_has_a_report(cli, colours, tmp_path):
-    keys = SGD | {"task": f"{DINO}:Dino", "train.ema_decay": 0.9, "train.epochs": 1}
-    keys |= {"model.positions": "sincos", "init.positions": "random", "model.patch_size": 2}
-    keys |= {"model.pool": "mean"}  # Untrained class tokens are so alike that rounding takes over.
-    for name, layout in (("one", {}), ("many", LAYOUT)):
-        vit_jax.train(tiny_config(colours, keys | layout), tmp_path / name)
-    assert_close(last_state(tmp_path / "one"), last_state(tmp_path / "many"), 1e-4)
-    assert cli("report", tmp_path / "one", f"--code={DINO}", f"--out={tmp_path}/a.html")[0] == 0
-    assert "Crop 4" in (tmp_path / "a.html").read_text()
-    run = prepare(tiny_config(colours, keys))
-    views = jax.eval_shape(run.augment, jax.random.key(0), run.loader.sample(np.arange(2)))
-    assert [views[f"{n}_images"].shape[1] for n in range(4)] == [8, 8, 6, 6]
-    with pytest.raises(InputError, match="positions that fit any size"):
-        prepare(tiny_config(colours, keys | {"model.positions": "learned"}))
 
 
 @pytest.mark.slow

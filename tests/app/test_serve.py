@@ -1,8 +1,6 @@
 """`serve`, on loopback."""
 
-import base64
 import http.client
-import io
 import json
 import mimetypes
 import threading
@@ -12,13 +10,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from PIL import Image
 
 import vit_jax
-from tests.support import ROOT, assert_close
+from tests.support import assert_close
 from vit_jax.app import serve
-
-FIXTURES = ROOT / "tests/fixtures/format_3"
 
 
 @pytest.fixture(scope="module")
@@ -109,18 +104,6 @@ def test_the_page_shows_the_answer_and_its_evidence(client, model, files, tab):
     assert f"{model.predict(files[-1]).probabilities[0]:.1%}" in page.inner_text("tr")
     page.set_input_files("#file", __file__)
     page.wait_for_selector("text=not an image in a known format")
-
-
-@pytest.mark.slow
-def test_a_segmenter_gives_its_mask(start, files, tab):
-    model = vit_jax.load(FIXTURES / "masks", batch_size=1)
-    client = start(serve.serving_app(model, "masks"))
-    found = client.post("/predict", data=files[0].read_bytes()).json()
-    mask = Image.open(io.BytesIO(base64.b64decode(found["mask"])))
-    np.testing.assert_array_equal(mask, model.predict(files[0]).mask)
-    page = tab(client.address)
-    page.set_input_files("#file", files[0])
-    page.wait_for_selector(f"tr:has-text('{found['labels'][0]}')")
 
 
 def test_scripts_keep_their_type_whatever_the_system_calls_them(start, model, monkeypatch):

@@ -41,7 +41,6 @@ def nothing_compiles(monkeypatch):
         ("--work-dir=x", "unrecognized arguments: --work-dir"),
         ("--epochs=3", "as in --config.train.epochs=5"),
         ("--config.optimizer.lr=1", "Did you mean optimizer.learning_rate?"),
-        ("--config.task=translation", "is a key for classification"),
         ("--config.runtime.process_id=1", "needs runtime.coordinator"),
         ("--workdir=a\\b", "cannot contain a backslash"),
         ("--workdir=gs://bucket/run", "gs:// is not supported"),

@@ -52,14 +52,6 @@ def test_a_crop_follows_from_the_seed_and_the_step_whichever_host_cuts_it(wide):
     assert not np.array_equal(other.batch(3, np.arange(10))["pixels"], whole)
 
 
-def test_each_of_a_tasks_views_has_a_crop_of_its_own(wide):
-    keys = CROPS | {"task": "simclr", "augment.flip": "none"}
-    found = views_of(prepare(tiny_config(wide, keys)), range(4))
-    assert not np.array_equal(found[0]["pixels"], found[0]["second_pixels"])
-    for name in ("pixels", "second_pixels"):
-        assert max(views[name][..., 0].max() for views in found) > 200
-
-
 @pytest.mark.slow
 def test_a_run_resumes_with_the_kind_of_crops_that_it_began_with(wide, tmp_path):
     config = tiny_config(wide, CROPS)

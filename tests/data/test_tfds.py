@@ -153,21 +153,3 @@ def test_array_record_data_is_read_too(host, tmp_path):
     builder.download_and_prepare(download_config=options)
     assert_is_the_archive(open_tfds("cifar10"))
     assert not host.starts
-
-
-def test_labels_keep_their_images_beside_another_dataset(tmp_path, monkeypatch):
-    tfds = tfds_download.import_tfds()
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    features = {"image": tfds.features.Image(), "label": tfds.features.ClassLabel(num_classes=2)}
-    for name, shift in (("first", 0), ("second", 100)):
-        rows = [
-            (n, {"image": np.full((8, 8, 3), shift + n, "u1"), "label": n % 2}) for n in range(20)
-        ]
-        tfds.dataset_builders.store_as_tfds_dataset(
-            name, "1.0.0", tfds.features.FeaturesDict(features), {"train": rows}, data_dir=tmp_path
-        )
-    keys = {"task": "semi_supervised", "data.unlabelled": "tfds:second"}
-    train = prepare(tiny_config("tfds:first", keys)).data.splits["train"]
-    levels = train.pixels(np.arange(len(train)))[:, 0, 0, 0].astype(int)
-    np.testing.assert_array_equal(train.labels, np.where(levels < 100, levels % 2, -1))
-    assert (len(levels), sum(levels >= 100)) == (38, 20)

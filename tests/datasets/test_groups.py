@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-import vit_jax
 from tests.support import name_a_source, save, scene, splits_of, tiny_config
 from vit_jax.data.decoding import decoded
 from vit_jax.data.examples import Examples
@@ -180,26 +179,3 @@ def test_near_copies_are_linked_and_a_small_tight_class_is_not():
     links = near_copy_links(np.r_[shots, rare], np.r_[np.arange(200) // 5 % 2, [2] * 8])
     assert len(links) == 40 * 4
     assert all(one // 5 == other // 5 < 40 for one, other in links)
-
-
-def repeated_sentences(folder, val=""):
-    """Returns the data of a corpus that has each of its 30 sentences twice."""
-    for language in ("de", "en"):
-        lines = [f"{language} satz {n % 30}\n" for n in range(60)]
-        (folder / f"train.{language}").write_text("".join(lines))
-        if val:
-            (folder / f"val.{language}").write_text(f"{language} {val}\n")
-    keys = {"data.source": folder, "data.vocab_size": 40}
-    return prepare(vit_jax.load_config("translate_toy", keys)).data
-
-
-def test_repeated_sentences_stay_together(tmp_path):
-    train, val = (x.text.sources for x in repeated_sentences(tmp_path).splits.values())
-    assert (len(val), set(train) & set(val)) == (6, set())
-
-
-def test_a_sentence_in_a_given_val_leaves_train(tmp_path):
-    data = repeated_sentences(tmp_path, val="satz 7")
-    train = data.splits["train"].text.sources
-    assert (data.left_out, len(train)) == ({"copies_left_out": 2}, 58)
-    assert "de satz 7" not in train

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import vit_jax
-from tests.support import ROOT
 
 IMAGE = np.zeros((8, 8, 3), np.uint8)
 
@@ -36,11 +35,3 @@ def test_an_edit_to_variables_at_any_depth_changes_the_predictions(edit, trained
     assert model.predict(IMAGE).probabilities == pytest.approx([1 / 3] * 3)
     assert not model.weights["params/head/kernel"].any()
     assert not model.variables["params"]["head"]["bias"].any()
-
-
-@pytest.mark.slow
-def test_an_edit_to_a_translators_variables_changes_its_translations():
-    model = vit_jax.load(ROOT / "tests/fixtures/format_1/translation")
-    assert model.translate("ein Hund", beam=1) == "a dog"
-    replace_params(model)
-    assert model.translate("ein Hund", beam=1) != "a dog"

@@ -193,7 +193,7 @@ def test_names_stay_text_in_csv_and_latex(cli, tmp_path):
 
 def test_unlike_tasks_are_not_compared(tmp_path):
     runs(tmp_path, [0.5, 0.6])
-    runs(tmp_path, [0.7, 0.8], {"task": "semi_supervised"}, task="semi_supervised")
+    runs(tmp_path, [0.7, 0.8], {"task": "multi_label"}, task="multi_label")
     assert len(vit_jax.compare(tmp_path)) == 2
     with pytest.raises(vit_jax.InputError, match="unlike tasks"):
         vit_jax.compare(tmp_path, metric="val_loss")

@@ -53,7 +53,6 @@ def test_it_resumes_exactly_and_choosing_costs_no_compute(colours, tmp_path, str
     )
 
 
-@pytest.mark.parametrize("keys", [{"augment.mixup_alpha": 1.0}, {"task": "simclr"}])
-def test_it_needs_each_images_own_loss(colours, keys):
+def test_mixup_is_refused_as_it_leaves_no_image_its_own_loss(colours):
     with pytest.raises(InputError, match=r"train\.candidates"):
-        prepare(tiny_config(colours, HARD | keys))
+        prepare(tiny_config(colours, HARD | {"augment.mixup_alpha": 1.0}))

@@ -87,28 +87,25 @@ def test_the_documented_determinism_flag_gives_the_same_bits_twice(colours, tmp_
         ("classification", 5),
         pytest.param("classification", 50, marks=pytest.mark.long),
         pytest.param("distillation", 5, marks=pytest.mark.long),
-        pytest.param("translation", 5, marks=pytest.mark.long),
     ],
 )
 def test_kills_at_random_moments_lose_nothing(trained, colours, tmp_path, monkeypatch, task, kills):
-    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # Compile as users do.
-        monkeypatch.delenv(name, raising=False)
-
     def command(workdir):
-        if task == "translation":
-            options = {
-                "data.train_limit": 64 * 10,
-                "data.eval_limit": 4,
-                "train.checkpoint_every": 1,
-            }
-            flags = [f"--config.{key}={value}" for key, value in options.items()]
-            return [*MAIN, "--config=translate_toy", f"--workdir={workdir}", *flags]
         options = STATEFUL | {"train.epochs": 2 * kills, "train.eval_every_epochs": kills}
         return MAIN + tiny_flags(
             colours, workdir, options | {"teacher": trained if task == "distillation" else ""}
         )
 
-    moments, broken, unbroken = random.Random(0), tmp_path / "broken", tmp_path / "unbroken"
+    assert_kills_lose_nothing(command, kills, tmp_path, monkeypatch)
+
+
+def assert_kills_lose_nothing(command, kills, tmp_path, monkeypatch):
+    """`command` gives the words of a training command for a workdir."""
+    for name in ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS"):  # Compile as users do.
+        monkeypatch.delenv(name, raising=False)
+    moments = random.Random(0)
+    broken = tmp_path / "broken"
+    unbroken = tmp_path / "unbroken"
     subprocess.run(command(unbroken), check=True)
     for _ in range(kills):
         status, messages = stop_once_it_trains(

@@ -9,7 +9,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import vit_jax
-from tests.segmentation.test_segmentation import write_paintings
+from tests.fixtures import make
 from vit_jax.config import packaged_configs
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.training.build import prepare
@@ -32,7 +32,8 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch, tmp_path
     config = vit_jax.load_config(name, {"train.precision": "bfloat16", "runtime.devices": 2})
     sources = {"translation": "toy", "regression": "digits"}
     if config.task == "segmentation":
-        sources[config.task] = str(write_paintings(tmp_path))
+        make.write_data(tmp_path / "data")
+        sources[config.task] = str(tmp_path / "data" / "masked")
     config.data.source = sources.get(config.task, str(colours))
     if config.task != "translation":
         config.teacher = str(trained) if config.model.distill_token else ""

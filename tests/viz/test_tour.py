@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from scipy import special
 
-import vit_jax
 from tests.viz.test_explain import PIXELS, random_model
 from vit_jax.messages import InputError
 from vit_jax.models import Attention, ConvStem, EncoderBlock, ModernViT, ResNet, ViT
@@ -202,31 +201,6 @@ def test_each_kind_of_model_gets_a_page_that_is_true_of_it(visit, module, stages
     assert (page.locator("nav a").count(), words in text) == (stages, True)
     assert ("has been changed" in text) == (words == "changed")
     assert "NaN" not in text and "undefined" not in text
-
-
-@pytest.mark.slow
-def test_a_translation_shows_its_three_kinds_of_attention(visit, cli, tmp_path):
-    short = {"train.epochs": 1, "data.train_limit": 512, "data.eval_limit": 8}
-    config = vit_jax.load_config("translate_toy", short | {"runtime.tensorboard": False})
-    vit_jax.train(config, run := tmp_path / "run")
-    sentences = ["the cat follows a happy dog", "a dog"]
-    assert cli("explain", run, *sentences, f"--out={tmp_path}/a.html")[0] == 0
-    page, model = visit((tmp_path / "a.html").read_text()), vit_jax.load(run)
-    assert page.inner_text("#translation") == model.translate(sentences[0])
-
-    source = model.tokenizer.encode(sentences[0])
-    inputs = [2, *model.search([source], 5)[0][:-1]]
-    arrays = jax.numpy.array([source]), jax.numpy.array([inputs])
-    _, sown = model.module.apply(model.variables, *arrays, train=False, mutable="intermediates")
-    last = model.module.depth - 1
-    for kind, block, name in [("encoder", "encoder", "attn"), ("cross", "decoder", "cross")]:
-        page.focus(f"#{kind} [role=application]")
-        page.keyboard.press("ArrowRight")
-        weights = np.array(sown["intermediates"][f"{block}_{last}"][name]["attention"][0])
-        assert shown(page, f"#{kind} .weight") == pytest.approx(weights[0, 0, 0, 1], rel=1e-3)
-    assert shown(page, "#decoder .weight") == 1
-    page.get_by_label("a dog", exact=True).check()
-    assert page.locator("#encoder tbody").first.locator("tr").count() < len(source)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import pytest
 import vit_jax
 from tests.fixtures import make
 from tests.support import ROOT, snapshot
+from vit_jax import registry
 from vit_jax.workdir.metadata import FORMAT_VERSION, Metadata, read_json, sealed
 from vit_jax.workdir.runs import read_metrics
 
@@ -20,6 +21,12 @@ QUICK = {(1, "table"), (2, "tags"), (2, "probe"), (3, "folder")}
 def stored(number, name="expected.json"):
     folder = FIXTURES / f"format_{number}"
     return folder, json.loads((folder / name).read_text(encoding="utf-8"))
+
+
+def has_its_task(number, name):
+    """Whether the registry has a stored run's task. It is gone once its feature is deleted."""
+    task = stored(number, f"{name}/metadata.json")[1]["task"]
+    return task in registry.TASKS or ":" in task
 
 
 @pytest.mark.parametrize(
@@ -62,7 +69,10 @@ def with_its_data(number, name, tmp_path):
     return workdir, config, options
 
 
-@pytest.mark.parametrize(("number", "name"), [(1, "folder"), (2, "folder"), (2, "sentences")])
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [run for run in ((1, "folder"), (2, "folder"), (2, "sentences")) if has_its_task(*run)],
+)
 def test_an_old_run_recovers_what_it_saw_and_keeps_that_when_its_data_goes(
     number, name, tmp_path, monkeypatch
 ):
@@ -82,17 +92,13 @@ def test_an_old_run_recovers_its_sketches_and_subjects(number, name, tmp_path, m
     assert len(body.subjects) == (9 if name == "tags" else 0)
 
 
-def test_a_translation_model_translates_as_it_did():
-    model = vit_jax.load(FIXTURES / "format_1" / "translation")
-    assert model.translate("ein Hund", beam=1) == "a dog"
-
-
 @pytest.mark.parametrize(
     ("number", "name"),
     [
         pytest.param(number, name, marks=[] if (number, name) in QUICK else pytest.mark.slow)
         for number in FORMATS
         for name in stored(number, "runs.json")[1]
+        if has_its_task(number, name)
     ],
 )
 def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, monkeypatch):

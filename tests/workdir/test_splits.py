@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 import vit_jax
-from tests.fixtures import make
 from tests.support import (
     assert_equal,
     ctrl_c_at,
@@ -19,7 +18,6 @@ from tests.support import (
 from vit_jax.data import splitting
 from vit_jax.datasets.sources import open_source
 from vit_jax.messages import InputError
-from vit_jax.training.build import prepare
 from vit_jax.workdir.splits import SPLITS_FILE
 
 
@@ -57,18 +55,3 @@ def test_a_change_to_any_named_source_is_seen(tmp_path, monkeypatch):
     found.labels[:] = (found.labels + 1) % 3
     with pytest.raises(InputError, match="has changed since training"):
         vit_jax.load(tmp_path / "run").evaluate()
-
-
-def test_a_translation_run_with_another_language_is_another_run(tmp_path):
-    make.write_data(tmp_path / "data")
-    shutil.copy(tmp_path / "data/sentences/train.de", tmp_path / "data/sentences/train.fr")
-    config = make.arguments("sentences", tmp_path / "data", tmp_path)[0]
-    workdir = tmp_path / "run"
-    experiment = prepare(config)
-    workdir.mkdir()
-    experiment.metadata.write(workdir)
-    experiment.data.write_records(workdir)
-    (workdir / "metrics.jsonl").touch()
-    config.data.source_language = "fr"
-    with pytest.raises(InputError, match=r"data\.source_language: 'de' -> 'fr'"):
-        vit_jax.train(config, workdir)

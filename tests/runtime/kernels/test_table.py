@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support import assert_close, random_variables
-from vit_jax.models import Attention, ModernViT, ResNet, Transformer, ViT
+from vit_jax.models import Attention, ModernViT, ResNet, ViT
 from vit_jax.models.stems import ConvStem
 from vit_jax.runtime.kernels import LayerOptions, convolutions, formulas
 from vit_jax.runtime.kernels import cpu as kernels
@@ -34,15 +34,6 @@ class Unusual(nn.Module):
         x = nn.Conv(4, (3, 3), feature_group_count=2, padding="CIRCULAR")(x)
         x = nn.LayerNorm(reduction_axes=(1, 2, 3))(nn.Conv(4, (1, 1), use_bias=False)(x))
         return nn.Dense(5, use_bias=False)(nn.LayerNorm(use_bias=False)(x).mean((1, 2)))
-
-
-class PostNorm(nn.Module):
-    """A Transformer with the image models' signature. Some of its tokens are padding."""
-
-    @nn.compact
-    def __call__(self, x, *, train):
-        tokens = jnp.abs(4 * x[:, 0, :6, 0]).astype(int) % 9
-        return Transformer(9, width=8, depth=1, num_heads=2)(tokens, tokens[:, :4], train=train)
 
 
 def logits_and_gradients(module, variables, options, dtype="float32"):
@@ -75,7 +66,6 @@ def logits_and_gradients(module, variables, options, dtype="float32"):
         (ModernViT(5, 8, 16, 1, 2, positions="relative", qk_norm=True, registers=1), "attention"),
         (ModernViT(5, 8, 16, 1, 2, positions="relative", patch_dropout=0.4), "attention"),
         (Unusual(), "windows standardize"),
-        (PostNorm(), "matmul standardize attention stored"),
     ],
     ids=[
         "vit",
@@ -85,10 +75,14 @@ def logits_and_gradients(module, variables, options, dtype="float32"):
         "relative",
         "dropped patches",
         "unusual",
-        "post-norm",
     ],
 )
 def test_cpu_forms_match_the_plain_model(module, used, monkeypatch):
+    assert_kernels_match(module, used, monkeypatch)
+
+
+def assert_kernels_match(module, used, monkeypatch):
+    """Checks that the CPU kernels named in `used` run, and change no logit or gradient."""
     jax.clear_caches()  # A kernel that was traced before would not be called again.
     homes = {name: kernels if hasattr(kernels, name) else convolutions for name in used.split()}
     spies = {name: mock.Mock(wraps=getattr(home, name)) for name, home in homes.items()}
