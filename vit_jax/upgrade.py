@@ -82,9 +82,8 @@ def record(fields: Json, workdir: Path) -> Json:
 
     The user's files are hashed anew, from the workdir's copies.
     """
-    progress = {"step_seconds": fields["progress"].get("training_seconds", 0.0)} | fields[
-        "progress"
-    ]
+    progress = fields["progress"]
+    progress = {"step_seconds": progress.get("training_seconds", 0.0)} | progress
     witness = fields.get("witness", {})
     for name, old in witness.get("meanings", {}).items():
         entries = (x for x in _stored(workdir)["code"] if x["files"].get(name) == old)
@@ -113,23 +112,23 @@ def splits(folder: Path, data: DataOptions) -> dict[str, Any] | None:
     """Recovers the examples of a run that did not list them, if its data is still what it was.
 
     The older readers guessed at a table's columns. Each possible reading is tried here, and the
-    run's fingerprints say which was theirs.
+    run's fingerprints say which one it used.
     """
     stored = _stored(folder)
     if stored["format_version"] > 2:
         return None
     data = dataclasses.replace(data, bit_depth=stored["preprocessing"].get("bit_depth", 0))
-    is_first = stored["config"].get("rules", 1) == 1  # A format 1 run kept its rules in format 2.
+    # A run that began in format 1 kept that format's rules when it was saved in format 2.
+    is_format_1 = stored["config"].get("rules", 1) == 1
     with contextlib.redirect_stderr(io.StringIO()):
-        readings = (
-            [_sentences(data, stored, is_first)]
-            if stored["task"] == "translation"
-            else _images(data, stored, is_first)
-        )
+        readings: Iterable[dict[str, tuple[Any, str]]]
+        if stored["task"] == "translation":
+            readings = [_sentences(data, stored, is_format_1)]
+        else:
+            readings = _images(data, stored, is_format_1)
         for found in readings:
-            if {f"{name} data": x for name, (_, x) in found.items()}.items() <= stored[
-                "inputs"
-            ].items():
+            fingerprints = {f"{name} data": each for name, (_, each) in found.items()}
+            if fingerprints.items() <= stored["inputs"].items():
                 return {name: split for name, (split, _) in found.items()}
     return None
 
@@ -192,6 +191,7 @@ def _stored(folder: Path) -> Json:
 
 
 def _by_position(found: dict[str, Any], strata: Any, data: DataOptions) -> dict[str, Any]:
+    """Splits as format 1 did: by the examples' order, within the classes that `strata` gives."""
     splits = data.wanted({"train" if name == UNSPLIT else name: x for name, x in found.items()})
     if fraction := data.fraction_to_hold_out(splits):
         kept, held = hold_out(strata(splits["train"]), fraction, data.split_seed)
@@ -199,8 +199,11 @@ def _by_position(found: dict[str, Any], strata: Any, data: DataOptions) -> dict[
     return {name: x.take(data.sample_of(name, strata(x))) for name, x in splits.items() if len(x)}
 
 
-def _sentences(data: DataOptions, stored: Json, is_first: bool) -> dict[str, tuple[Any, str]]:
-    """Format 1 hashed text uncomposed (not NFC), and ended a line at a carriage return too."""
+def _sentences(data: DataOptions, stored: Json, is_format_1: bool) -> dict[str, tuple[Any, str]]:
+    """Returns each split of a translation run, with the fingerprint that its format gave it.
+
+    Format 1 hashed text without normalising it to NFC, and ended a line at a carriage return too.
+    """
     from vit_jax.translation.parallel_text import encode_pairs, open_parallel
     from vit_jax.translation.tokenizer import Tokenizer, tidy
 
@@ -221,7 +224,7 @@ def _sentences(data: DataOptions, stored: Json, is_first: bool) -> dict[str, tup
     for name, pairs in _by_position(source, lambda x: np.zeros(len(x), int), data).items():
         encoded = encode_pairs(pairs, tokenizer, skip_too_long=True)
         text = old = encoded.text
-        if is_first and is_files(data.source):
+        if is_format_1 and is_files(data.source):
             sources, targets = (as_it_was(file, text.lines) for file in text.files)
             old = dataclasses.replace(text, sources=sources, targets=targets)
         found[name] = text, dataclasses.replace(encoded, text=old).fingerprint()
@@ -229,39 +232,32 @@ def _sentences(data: DataOptions, stored: Json, is_first: bool) -> dict[str, tup
 
 
 def _images(
-    data: DataOptions, stored: Json, is_first: bool
+    data: DataOptions, stored: Json, is_format_1: bool
 ) -> Iterator[dict[str, tuple[Examples, str]]]:
-    """Format 2 split as today's code does with no groups, and no knowledge of what was seen."""
+    """Yields the splits and their fingerprints for each way that an old run may have read data."""
     path = Path(data.source)
     if is_files(data.source) and not path.exists():
         return
-    kinds = [(True, "required")]
+    kinds = [(True, "required")]  # A task's `categorical` and `labels`, which were not stored.
     if stored["task"] != "classification":
-        kinds = [
-            (False, "tags"),
-            (False, "required"),
-            (True, "optional"),
-            (False, "optional"),
-            *kinds,
-        ]
+        others = [(False, "tags"), (False, "required"), (True, "optional"), (False, "optional")]
+        kinds = others + kinds
     for categorical, labels in kinds:
         if not is_files(data.source):
             sources: Iterable[Source] = [open_source(data.source, data.archive)]
         elif path.is_file():
-            sources = _tables(path, labels, is_first)
+            sources = _tables(path, labels, is_format_1)
         else:
-            sources = map(
-                _folder if is_first else functools.partial(open_folder, loose=labels == "optional"),
-                [path],
-            )
+            open_today = functools.partial(open_folder, loose=labels == "optional")
+            # `map` is lazy, so an error in reading the folder is suppressed below.
+            sources = map(_folder if is_format_1 else open_today, [path])
         with contextlib.suppress(InputError):
             for source in sources:
                 with contextlib.suppress(InputError):
-                    yield (
-                        _as_in_format_1(source, data, stored)
-                        if is_first
-                        else _as_in_format_2(source, data, Needs(categorical, labels))
-                    )
+                    if is_format_1:
+                        yield _as_in_format_1(source, data, stored)
+                    else:
+                        yield _as_in_format_2(source, data, Needs(categorical, labels))
 
 
 def _as_in_format_1(
@@ -270,9 +266,8 @@ def _as_in_format_1(
     found = {}
     for name, examples in _by_position(source, lambda x: x.labels, data).items():
         examples = examples.relabelled(stored["class_names"])
-        hashes = dataclasses.replace(examples, decode=_decoder(examples)).read_each(
-            decoding.image_hash
-        )
+        decoded_as_then = dataclasses.replace(examples, decode=_decoder(examples))
+        hashes = decoded_as_then.read_each(decoding.image_hash)
         found[name] = _fingerprinted(examples, [x if isinstance(x, int) else 0 for x in hashes])
     return found
 
@@ -280,6 +275,7 @@ def _as_in_format_1(
 def _as_in_format_2(
     source: Source, data: DataOptions, needs: Needs
 ) -> dict[str, tuple[Examples, str]]:
+    """Format 2 split as today's code does with no groups, and no knowledge of what was seen."""
     found = {
         "train" if name == UNSPLIT else name: x.read_with(bit_depth=data.bit_depth)
         for name, x in source.items()
@@ -291,7 +287,8 @@ def _as_in_format_2(
 
 
 def _fingerprinted(examples: Examples, hashes: list[int]) -> tuple[Examples, str]:
-    rows = np.flatnonzero(found := np.array(hashes, np.uint64))  # An unreadable image has 0.
+    found = np.array(hashes, np.uint64)
+    rows = np.flatnonzero(found)  # An unreadable image's hash is 0.
     content = digest(found[rows], examples.labels[rows])
     return examples.take(rows), f"{len(rows)} images, fingerprint {content[:16]}"
 
@@ -314,7 +311,10 @@ def _decoder(examples: Examples) -> Any:
 
 
 def _folder(root: Path) -> Source:
-    """Only the exact names of splits counted, and a file server's own folders were read too."""
+    """Reads a folder as format 1 did.
+
+    Only the exact names of splits counted, and a file server's own folders were read too.
+    """
 
     def visible(folder: Path) -> list[Path]:
         return sorted(x for x in folder.iterdir() if x.name[0] != "." and x.name != "__MACOSX")
@@ -346,8 +346,8 @@ def _folder(root: Path) -> Source:
     return source_of_files(found or {UNSPLIT: labelled(root)})
 
 
-def _tables(file: Path, kind: str, is_first: bool) -> Iterator[Source]:
-    """Gives the table with each column as the labels, and with each or none as the split."""
+def _tables(file: Path, kind: str, is_format_1: bool) -> Iterator[Source]:
+    """Yields the table with each column as the labels, and with each or none as the split."""
     read = table.read_table(file)
     others = [n for n in range(len(read.header)) if n != read.path]
     flags = [n for n in others if flagged_split(read.header[n])]
@@ -361,7 +361,7 @@ def _tables(file: Path, kind: str, is_first: bool) -> Iterator[Source]:
     from_marks = [
         ";".join(x for x in marks if marks[x][row] == 1) for row in range(len(read.lines))
     ]
-    tidy = functools.partial(unicodedata.normalize, "NFC") if is_first else tidy_label
+    tidy = functools.partial(unicodedata.normalize, "NFC") if is_format_1 else tidy_label
 
     for columns in ([], *([n] for n in others), *([flags] if len(flags) > 1 else [])):
         try:

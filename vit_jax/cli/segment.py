@@ -26,21 +26,26 @@ from vit_jax.segmentation.masks_of_images import MaskPrediction, segment
 def predict_masks(model: Classifier, arguments: argparse.Namespace) -> int:
     if arguments.csv or (arguments.overlay and not arguments.out):
         raise InputError("A segmenter takes --json, and --out=DIR with or without --overlay.")
-    images, stems = list[tuple[str, str]](), dict[str, Path]()
+    images: dict[str, str] = {}  # Each path, with the reason if it is known to be unreadable.
+    stems: dict[str, Path] = {}  # Where each image's mask goes below --out, without the suffix.
     for given in map(os.path.expanduser, arguments.paths):
-        images += (named := list(named_images([given])))
         top = given if os.path.isdir(given) else os.path.dirname(given) or "."
-        stems |= {x: Path(os.path.relpath(x, top)).with_suffix("") for x, why in named if not why}
+        for path, why in named_images([given]):
+            images[path] = why
+            if not why:
+                stems[path] = Path(os.path.relpath(path, top)).with_suffix("")
     files = {path: _files_for(stem, arguments) for path, stem in stems.items()}
     _require_free([file for each in files.values() for file in each])
 
     task: Any = model.task
-    status, colours, waiting = 0, class_colours(task), collections.deque[str]()
+    status = 0
+    colours = class_colours(task)
+    waiting = collections.deque[str]()  # The images that were read, and have no mask yet.
     reading = at_own_size(model.preprocessing)
 
     def readable() -> Iterator[AnyImage]:
         nonlocal status
-        for path, why in dict(images).items():
+        for path, why in images.items():
             try:
                 if why:
                     raise UnreadableImage(why)
@@ -55,21 +60,20 @@ def predict_masks(model: Classifier, arguments: argparse.Namespace) -> int:
                 yield image
 
     for mask in segment(model, readable()):
-        path, found = waiting.popleft(), MaskPrediction.of(mask, model.class_names)
+        path = waiting.popleft()
+        found = MaskPrediction.of(mask, model.class_names)
         line: dict[str, Any] = {"path": path, "labels": found.labels, "fractions": found.fractions}
         if arguments.out:
             line["mask"] = _write(mask_image(mask, colours), files[path][0])
         if arguments.overlay:
-            line["overlay"] = _write(
-                overlay(read_image(path, reading), mask, colours), files[path][1]
-            )
+            drawn = overlay(read_image(path, reading), mask, colours)
+            line["overlay"] = _write(drawn, files[path][1])
         if arguments.json:
             print(json.dumps(line))
             continue
         print(printable(path + (f" -> {line['mask']}" if arguments.out else "")))
-        for label, fraction in list(zip(found.labels, found.fractions, strict=True))[
-            : arguments.top_k
-        ]:
+        classes = list(zip(found.labels, found.fractions, strict=True))
+        for label, fraction in classes[: arguments.top_k]:
             print(f"  {fraction:6.1%}  {printable(label)}")
     if not arguments.out and not arguments.json:
         say("These are fractions of each image. To write the masks, add --out=DIR.")
@@ -84,7 +88,7 @@ def _files_for(stem: Path, arguments: argparse.Namespace) -> list[Path]:
 
 
 def _require_free(files: list[Path]) -> None:
-    """The folder may hold masks that took someone days to draw."""
+    """Refuses to overwrite a file, which may be a mask that took someone days to draw."""
     if taken := [file for file in files if os.path.lexists(file)]:
         raise InputError(f"These files exist already. Choose another --out:{listed(taken, 5)}")
     counts = collections.Counter(str(file).casefold() for file in files)
@@ -95,6 +99,7 @@ def _require_free(files: list[Path]) -> None:
 
 
 def _write(image: Image.Image, file: Path) -> str:
-    image.save(data := io.BytesIO(), "PNG" if file.suffix == ".png" else "JPEG", quality=90)
+    data = io.BytesIO()
+    image.save(data, "PNG" if file.suffix == ".png" else "JPEG", quality=90)
     write_file(file, data.getvalue())
     return str(file)

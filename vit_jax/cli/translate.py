@@ -29,7 +29,8 @@ def run_translate(arguments: argparse.Namespace) -> int:
     typed = not arguments.text and sys.stdin.isatty()
     if typed:
         say("Type a sentence on each line. Ctrl-D ends.")
-    numbered, status = enumerate(lines, start=1), 0
+    numbered = enumerate(lines, start=1)
+    status = 0
     try:
         while chunk := list(itertools.islice(numbered, 1 if typed else CHUNK)):
             encoded = [model.tokenizer.encode(line) for _, line in chunk]
@@ -45,7 +46,7 @@ def run_translate(arguments: argparse.Namespace) -> int:
 
 
 def _input_lines() -> Iterator[str]:
-    """Of an endless line, only enough is kept for it to be refused."""
+    """Yields the lines of standard input. A huge line is cut to just past the length limit."""
     stream = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", newline="\n")
     while line := stream.readline(MAX_LINE_CHARACTERS + 1):
         rest = line

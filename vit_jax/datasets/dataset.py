@@ -46,7 +46,7 @@ class ImageData(Dataset):
     options: DataOptions
     categorical: bool
     # What else the run's model will have seen, for the record that keeps its later scores honest.
-    seen_before: Seen = dataclasses.field(default_factory=Seen)  # By its first weights.
+    seen_before: Seen = dataclasses.field(default_factory=Seen)  # By its starting weights.
     seen_by_others: Memory = dataclasses.field(default_factory=Memory)  # By a model it learns from.
     only_head_learns: bool = False
 

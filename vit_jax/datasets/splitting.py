@@ -35,11 +35,11 @@ from vit_jax.datasets.subjects import require_subjects_apart
 from vit_jax.messages import InputError, listed, say, say_once
 
 MIN_VAL_GROUPS = 50  # With fewer, fine-tuning cannot be told from the probe that it began with.
-MIN_GROUPS_TO_TUNE = 500
+MIN_GROUPS_TO_TUNE = 500  # A smaller training set cannot spare a `val` of that size.
 FOLDS = 5
 MAX_FOLDS = 10
-NO_FOLD = -1  # Of an image that only the final head is trained on.
-MAX_DEFAULT_VAL = 10_000  # Of a large source.
+NO_FOLD = -1  # The fold of an image that only the final head is trained on.
+MAX_DEFAULT_VAL = 10_000  # The most images that a large source holds out by default.
 NO_NEAR_COPIES = "Note: near-copies were not checked, since the source is large (data.scan)."
 _KEEP_TAGS = " To score them as never found, add --config.data.check_labels=false."
 
@@ -79,13 +79,13 @@ class Needs:
     """What a run's task and its starting weights ask of the splits."""
 
     categorical: bool = True  # Other labels, such as numbers, are not kept in proportion.
-    labels: str = "required"  # Where they are "optional", training images may have `NO_LABEL`.
+    labels: str = "required"  # If labels are "optional", training images may have `NO_LABEL`.
     cross_validation: bool = False  # A probe can train once for each fold, in place of a `val`.
     # Fine-tuning picks its weights on `val`, so hold one out even if there is a `test`.
     val: bool = False
     # What the run's starting weights and its teacher were trained on.
     seen: Memory = dataclasses.field(default_factory=Memory)
-    features: Callable[[Examples], np.ndarray] | None = None  # These show near-copies.
+    features: Callable[[Examples], np.ndarray] | None = None  # For finding near-copies.
     start: Preprocessing | None = None  # How the run's starting weights read images.
     needs_every_image: bool = False  # Whether even a large source is read before the first step.
 
@@ -105,17 +105,14 @@ def split_images(data: DataOptions, needs: Needs) -> Source:
         found = {"train": joined(found.values())}
     if data.check_labels and needs.labels == "tags":
         for name in found.keys() - {"train"}:
-            require_known_tags(
-                found[name], tags_in(found["train"]), f"The {name} split", _KEEP_TAGS
-            )
+            known = tags_in(found["train"])
+            require_known_tags(found[name], known, f"The {name} split", _KEEP_TAGS)
     if not (data.score_seen or is_curated or data.same_subjects == "no"):
         require_subjects_apart(found, data.group, needs.categorical)
     reading = _how_to_read(found["train"], data, needs.start)
     found = {name: x.read_with(**reading) for name, x in found.items()}
     if not is_curated and not data.is_large(max(found.values(), key=len)):
-        found = {
-            name: _by_content(x) if name in data.wanted(found) else x for name, x in found.items()
-        }
+        found |= {name: _by_content(found[name]) for name in data.wanted(found)}
     split = _with_suggestions if ACCEPTED in found["train"].columns else divide
     return {name: _by_block(x) for name, x in split(found, data, needs).items()}
 
@@ -137,16 +134,15 @@ def require_known_tags(examples: Examples, known: set[str], what: str, advice: s
 def _how_to_read(train: Examples, data: DataOptions, start: Preprocessing | None) -> dict[str, Any]:
     """Returns the `DecodeOptions` that the images and the starting weights call for."""
     given = data.channels or (start.reading["channels"] if start else 0)
-    channels, values = (
-        (0, "") if train.curated and not given else channels_of(train, given, data.first_page)
-    )
-    if channels:
-        return {
-            "channels": channels,
-            "values": values,
-            "first_page": data.first_page,
-            "bit_depth": data.bit_depth,
-        }
+    if given or not train.curated:
+        channels, values = channels_of(train, given, data.first_page)
+        if channels:  # These images are not RGB.
+            return {
+                "channels": channels,
+                "values": values,
+                "first_page": data.first_page,
+                "bit_depth": data.bit_depth,
+            }
     if data.bit_depth or train.curated:
         return {"bit_depth": data.bit_depth or (start.bit_depth if start else 0)}
     found = bit_depth_of(train.spread(1000) if data.is_large(train) else train)
@@ -185,8 +181,8 @@ def without_suggestions(examples: Examples) -> Examples:
 def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
     """Splits the user's own labels, and adds the accepted suggestions where they flatter no score.
 
-    A head that had seen all of the user's training labels made them. So a model that learns from
-    them has, in effect, seen those labels too, and cannot be scored on any of them.
+    The suggestions came from a head that had seen all of the user's training labels. So a model
+    that learns from suggestions has, in effect, seen those labels, and cannot be scored on them.
     """
     extra = found["train"].take(np.flatnonzero(found["train"].columns[ACCEPTED]))
     own = {name: kept for name, x in found.items() if len(kept := without_suggestions(x))}
@@ -197,10 +193,12 @@ def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
     in_folds = "fold" in train.columns
     is_held_out = "val" in splits and "val" not in own and not in_folds
     if is_held_out or data.train_limit or data.labelled:
-        why = "they were made from the labels that val is held out of" if is_held_out else ""
+        why = "the labels are limited"
+        if is_held_out:
+            why = "they were made from the labels that val is held out of"
         say(
             f"Leaving out the {len(extra):,} accepted suggestion(s), since "
-            f"{why or 'the labels are limited'}. A probe uses them, as does data.hold_out=false."
+            f"{why}. A probe uses them, as does data.hold_out=false."
         )
         return splits
     is_known = np.isin(np.array(extra.class_names)[extra.labels], train.class_names)
@@ -213,9 +211,11 @@ def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
 
 
 def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
+    """Holds out a `val` or makes folds, as the run needs, and applies the limits on each split."""
     if needs.labels == "optional":
         return _partly_labelled(found, data, needs)
-    if needs.val and "val" not in found:  # With too little data to choose by, it keeps its probe.
+    if needs.val and "val" not in found:
+        # Fine-tuning with too little data to spare a `val` keeps its probe, which uses folds.
         train = found["train"]
         if not data.train_limit and data.hold_out:
             train = _grouped(train, data, needs, by_features=True)
@@ -233,19 +233,21 @@ def divide(found: Source, data: DataOptions, needs: Needs) -> Source:
 
 
 def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
+    """Moves whole groups from `train` to `val`, if the config or the run asks for one."""
     splits = of_trained_classes(data.wanted(found), data.source, needs.categorical)
     required = data.fraction_to_hold_out(splits)
     is_wanted = needs.val and data.hold_out and "val" not in splits
     if is_wanted and not data.val_fraction:
         required = 0.0
-    if not (fraction := required or (DEFAULT_VAL_FRACTION if is_wanted else 0)):
+    if not (required or is_wanted):
         return splits
-    if not required:  # Enough to choose by, and no more than a tenth of what is trained on.
+    fraction = required
+    if not required:  # Hold out a tenth of what is trained on, but enough to choose weights by.
         count = independent_count(splits["train"])
-        fraction = (
-            max(1.5 * MIN_VAL_GROUPS, fraction * min(count, data.train_limit or count)) / count
-        )
-    if (is_large := data.is_large(splits["train"])) and not data.val_fraction:
+        trained_on = min(count, data.train_limit or count)
+        fraction = max(1.5 * MIN_VAL_GROUPS, DEFAULT_VAL_FRACTION * trained_on) / count
+    is_large = data.is_large(splits["train"])
+    if is_large and not data.val_fraction:
         fraction = min(fraction, MAX_DEFAULT_VAL / len(splits["train"]))
     # With a limit, features are computed only for the sample. `without_leaks` then uses them.
     train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
@@ -256,7 +258,8 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
         if required or len(splits) == 1:
             raise all_seen("val")
         return splits
-    if not unseen.all():  # A start that held out a tenth leaves just enough, so all of it is taken.
+    if not unseen.all():
+        # If the starting weights held out about as much as is wanted, `val` takes all of that.
         fraction = 1.0 if unseen.mean() < 1.5 * fraction else fraction / unseen.mean()
 
     if (folds := _given_folds(train)) is not None:
@@ -293,7 +296,9 @@ def with_folds(examples: Examples, data: DataOptions, categorical: bool) -> Exam
     if (folds := _given_folds(examples)) is None:
         groups = _groups(examples)
         labels = examples.labels * categorical
-        _, firsts, group_of, sizes = np.unique(groups, True, True, True)
+        _, firsts, group_of, sizes = np.unique(
+            groups, return_index=True, return_inverse=True, return_counts=True
+        )
         filled = np.zeros((labels.max() + 1, FOLDS))  # Images so far, by class and fold.
         fold_of = np.zeros(len(firsts), int)
         for group in np.lexsort((_group_draws(examples, data)[firsts], -sizes)):
@@ -320,11 +325,9 @@ def _grouped(examples: Examples, data: DataOptions, needs: Needs, *, by_features
     if data.is_large(examples):
         say_once(NO_NEAR_COPIES)
         return grouped(examples, data.group, None, needs.categorical, by_pixels=False)
-    features = (
-        needs.features(examples)
-        if needs.features and by_features and data.group == "auto"
-        else None
-    )
+    features = None
+    if needs.features and by_features and data.group == "auto":
+        features = needs.features(examples)
     return grouped(examples, data.group, features, needs.categorical, by_pixels=True)
 
 
@@ -355,9 +358,8 @@ def all_seen(split: str) -> InputError:
 def _labels_kept_only(splits: Source, data: DataOptions, needs: Needs) -> Source:
     if not data.labelled:
         return splits
-    return splits | {
-        "train": splits["train"].take(_labels_kept(splits["train"], data, needs.categorical))
-    }
+    train = splits["train"]
+    return splits | {"train": train.take(_labels_kept(train, data, needs.categorical))}
 
 
 def _limited(splits: Source, data: DataOptions, categorical: bool) -> Source:
@@ -368,6 +370,7 @@ def _limited(splits: Source, data: DataOptions, categorical: bool) -> Source:
 
 
 def _labels_kept(train: Examples, data: DataOptions, categorical: bool) -> np.ndarray:
+    """Returns the `data.labelled` rows that keep their labels, as many of each class."""
     groups = train.labels * categorical
     if data.labelled < (classes := len(np.unique(groups))):
         raise InputError(f"data.labelled={data.labelled} must be at least the {classes} classes.")
@@ -428,7 +431,7 @@ def _each_once(train: Examples, held: list[Examples]) -> Examples:
     return train.take(rows)
 
 
-# These choices follow from what an image shows, and not from its name or from the other images.
+# The choices below follow from what an image shows, and not from its name or the other images.
 # So they stay as they are when a data set grows or is sorted anew, and copies are treated alike.
 
 
@@ -455,7 +458,7 @@ def hold_out_by_content(
     kept = [drawn[:0]]
     for label in np.unique(labels):
         own = np.unique(drawn[(labels == label) & np.isfinite(drawn)])
-        if allowed[labels == label].all():  # Otherwise the others are there to train on.
+        if allowed[labels == label].all():  # Otherwise the rows not allowed stay in `train`.
             kept.append(own[-1:])
             own = own[:-1]
         held.append(own[:1])

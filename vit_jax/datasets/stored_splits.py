@@ -58,21 +58,21 @@ def restore(stored: StoredSplits, data: DataOptions, kind: str) -> Source | None
     """Returns the listed images, or None if the source has changed. `kind` is `Task.labels`."""
     is_dense = kind == "masks"
     listed_files = stored.ids | {"masks": stored.class_names if is_dense else []}
-    # A run that began without its folders' tables, which it did not know or have, keeps its labels.
-    hashes = (
-        contents_of(data, listed_files, stored.scanned, x) for x in (FOLDER_TABLES, SPLIT_TABLE)
-    )
+    # The second hash leaves out the folders' tables. A run that began without them matches it, and
+    # so keeps its labels.
+    tables = (FOLDER_TABLES, SPLIT_TABLE)
+    hashes = (contents_of(data, listed_files, stored.scanned, each) for each in tables)
     if stored.contents not in hashes:
         return None
     data = usable_options(data.source if data.given is None else data.given, data)
-    parts: list[Examples] = []  # Of the sources that have an index.
+    parts: list[Examples] = []  # The splits of the sources that are not loose files.
     if not is_loose(data.source):
         parts += data.open(kind).values()
     if data.unlabelled and not is_loose(data.unlabelled):
-        parts += open_source(
-            data.unlabelled, "", "optional", TableOptions(label_column=NONE)
-        ).values()
-    if not {each for part in parts for each in part.identities} >= set(stored.identities):
+        unlabelled = open_source(data.unlabelled, "", "optional", TableOptions(label_column=NONE))
+        parts += unlabelled.values()
+    identities = {each for part in parts for each in part.identities}
+    if not identities.issuperset(stored.identities):
         return None
 
     root = _root(data)
@@ -83,17 +83,17 @@ def restore(stored: StoredSplits, data: DataOptions, kind: str) -> Source | None
         return None  # A shard has been renamed.
     rows |= {id: row for row, id in enumerate(files, len(rows))}
     whole = joined([*parts, Examples.of_files(files)] if files else parts)
-    names = (
-        [_absolute(path, root) for path in stored.class_names] if is_dense else stored.class_names
-    )
+    names = stored.class_names
+    if is_dense:  # Each image's label is the path of its mask.
+        names = [_absolute(path, root) for path in names]
     whole = dataclasses.replace(whole, class_names=names, dense=is_dense)
-    return {
-        name: dataclasses.replace(
-            whole.take(np.array([rows[id] for id in ids[name]], int)),
-            labels=np.array(labels, np.int32),
-        ).with_columns({key: np.array(x) for key, x in stored.columns[name].items()})
-        for name, labels in stored.labels.items()
-    }
+    splits = {}
+    for name, labels in stored.labels.items():
+        examples = whole.take(np.array([rows[id] for id in ids[name]], int))
+        examples = dataclasses.replace(examples, labels=np.array(labels, np.int32))
+        columns = {key: np.array(column) for key, column in stored.columns[name].items()}
+        splits[name] = examples.with_columns(columns)
+    return splits
 
 
 def read(folder: Path | None, metadata: Metadata, data: DataOptions) -> StoredSplits | None:
@@ -157,21 +157,22 @@ def contents_of(
     root = _root(data)
     sizes: list[tuple[str, int]] = []
     used: list[str] = []
-    sources = [
-        x for x in (data.source, data.unlabelled) if is_loose(x) or (is_files(x) and not ids)
-    ]
+    is_text = not ids  # Only images are listed. Of parallel text, every file is hashed whole.
+    named = (data.source, data.unlabelled)
+    sources = [x for x in named if is_loose(x) or (is_files(x) and is_text)]
     if sources and scanned:
         used = [_absolute(id, root) for each in ids.values() for id in each if id.startswith("./")]
     for source in sources:
         if os.path.isfile(source):
             used.append(source)
             continue
-        files = sorted(_files_below(source, nested=bool(ids)))
-        if ids:  # Notes beside the images are no part of the data.
+        files = sorted(_files_below(source, nested=not is_text))
+        if is_text:
+            used += [path for path, _ in files]
+        else:  # Notes beside the images are no part of the data.
             used += [path for path, _ in files if path.endswith(tables)]
             files = [each for each in files if each[0].lower().endswith(EXTENSIONS)]
         sizes += [(path[len(source) :].replace(os.sep, "/"), size) for path, size in files]
-        used += [] if ids else [path for path, _ in files]
     return hash_of_files(sizes, used)
 
 

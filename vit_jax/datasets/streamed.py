@@ -44,7 +44,7 @@ class RecordStream(Callback):
         )
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> Checkpoint:
-        """The record is written first, so that no checkpoint has seen more than is on record."""
+        """Writes the record first, so that no checkpoint has seen more than is on record."""
         self._tell_other_hosts()
         return dataclasses.replace(checkpoint, write_first=(*checkpoint.write_first, self._write))
 
@@ -58,7 +58,7 @@ class RecordStream(Callback):
 
     def _tell_other_hosts(self) -> None:
         """Gives every host what the others have found since the last checkpoint."""
-        hashes = self._split.hashes.copy()  # The readers' threads go on.
+        hashes = self._split.hashes.copy()  # The loader's threads keep writing to the original.
         rows = np.flatnonzero(hashes != self._shared)
         for data in hosts.from_all(np.stack([rows.astype(np.uint64), hashes[rows]]).tobytes()):
             their_rows, found = np.frombuffer(data, np.uint64).reshape(2, -1)

@@ -67,8 +67,8 @@ class Classifier(HasWeights):
     task: Task
     folder: Path | None = None  # The workdir or the export, unless the model was imported.
     familiarity: Familiarity | None = None
-    out_of_fold: evaluation.OutOfFold | None = None  # Of a probe that was cross-validated.
-    text_tower: Any = None  # Of CLIP or SigLIP.
+    out_of_fold: evaluation.OutOfFold | None = None  # Only a cross-validated probe has these.
+    text_tower: Any = None  # Only CLIP and SigLIP have one.
     precision: str = "float32"
     batch_size: int = 0
     code: Sequence[str | Path] = ()  # The user's files that may be run.
@@ -86,7 +86,7 @@ class Classifier(HasWeights):
 
     @property
     def is_edited(self) -> bool:
-        """Whether it may compute anything other than what was loaded."""
+        """Whether the model may compute anything other than it did when it was loaded."""
         return activations.is_intercepted() or not self._has(*self._loaded)
 
     def _has(self, module: nn.Module, weights: Weights) -> bool:
@@ -94,7 +94,7 @@ class Classifier(HasWeights):
 
     @property
     def runner(self) -> ImageRunner:
-        """It is kept, with its compiled code, for as long as the model is the same."""
+        """Returns the runner, which keeps its compiled code until the module or weights change."""
         is_plain = not activations.is_intercepted()
         if is_plain and self._runner and self._has(self._runner.module, self._runner.weights):
             return self._runner
@@ -119,7 +119,7 @@ class Classifier(HasWeights):
 
     @functools.cached_property
     def seen(self) -> Seen:
-        """What it was trained on here. An imported model's training images are not known."""
+        """The images that the model was trained on. An imported model's are not known."""
         return Seen.of_model(self.folder, self.metadata, self.task)
 
     def predict(
@@ -130,7 +130,7 @@ class Classifier(HasWeights):
         labels: Sequence[str] | str | None = None,
         prompt: str = zero_shot.PROMPT,
     ) -> Any:
-        """The `top_k` most probable classes, for one image or as a list for several.
+        """Returns the `top_k` most probable classes, for one image or as a list for several.
 
         A model with a text tower chooses among any `labels`. With a task of the user's own, the
         attributes are what its `predictions` gives.
@@ -145,7 +145,7 @@ class Classifier(HasWeights):
         return predictions[0] if single else predictions
 
     def embed(self, images: Any) -> np.ndarray:
-        """The features that the head reads: [features] for one image, or [images, features]."""
+        """Returns the features that the head reads, as [features] or [images, features]."""
         batch, single = as_batch(images)
         if not batch:
             raise InputError("embed needs at least one image.")
@@ -176,7 +176,7 @@ class Classifier(HasWeights):
         *,
         replace: Mapping[str, Replacement] | None = None,
     ) -> dict[str, np.ndarray]:
-        """What the layers of these names give, or all layers, as [images, ...] in float32.
+        """Returns the outputs of the named layers, or of all, as [images, ...] in float32.
 
         `replace` has an array or a function for an activation. The images are one batch.
         """
@@ -208,7 +208,8 @@ class Classifier(HasWeights):
     ) -> contextlib.AbstractContextManager[None]:
         """Within `with`, these heads give zeros, as in `{"block_0/attn": [1, 3]}`."""
         shapes = self._activation_shapes
-        activations.require_known(heads, [n[:-6] for n in shapes if n.endswith("/heads")])
+        layers = [name.removesuffix("/heads") for name in shapes if name.endswith("/heads")]
+        activations.require_known(heads, layers)
         replacements = {}
         for name, off in heads.items():
             count = shapes[f"{name}/heads"][-2]
@@ -236,7 +237,7 @@ class Classifier(HasWeights):
         return shapes
 
     def merged(self) -> "Classifier":
-        """Gives the same model, with any LoRA updates added to the matrices that they adapt."""
+        """Returns the same model, with any LoRA updates added to the matrices that they adapt."""
         module: Any = self.module
         vit = backbone_of(module)
         if not getattr(vit, "lora_rank", 0):
@@ -248,22 +249,22 @@ class Classifier(HasWeights):
         return dataclasses.replace(self, module=module, weights=weights, metadata=metadata)
 
     def outputs(self, pixels: Pixels, title: str | None = None) -> np.ndarray:
-        """The raw outputs, such as logits, for pixels that already have the model's size."""
+        """Returns the raw outputs, such as logits, for pixels that have the model's size."""
         return self.runner.run(pick_outputs, pixels, title)
 
     def prepare(self, image: Any) -> Any:
         """Decodes one image, which may be a file's bytes, for `predict_prepared` and `evidence`.
 
-        It uses no device, so any thread may call it.
+        No device is used, so any thread may call this.
         """
         return fitted(image, self.preprocessing)
 
     def predict_prepared(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
-        """Gives what `predict --json` prints for each image."""
+        """Returns what `predict --json` prints for each image."""
         return self.predict_pixels(np.array(images), top_k)
 
     def evidence(self, prepared: np.ndarray, outputs: Any = None) -> np.ndarray:
-        """Gives each patch's part in each class's score, as [classes, rows, columns].
+        """Returns each patch's part in each class's score, as [classes, rows, columns].
 
         `outputs` is a function that takes the place of the method `outputs`.
         """
@@ -284,9 +285,8 @@ class Classifier(HasWeights):
             return self.predictions_from(self.outputs(pixels), top_k)
         both = self.runner.run(pick_outputs_and_head_inputs, pixels)
         outputs, features = np.split(both, [len(self.class_names)], axis=1)
-        pairs = zip(
-            self.predictions_from(outputs, top_k), self.familiarity.of(features), strict=True
-        )
+        predictions = self.predictions_from(outputs, top_k)
+        pairs = zip(predictions, self.familiarity.of(features), strict=True)
         return [found | familiar for found, familiar in pairs]
 
     def predictions_from(self, outputs: np.ndarray, top_k: int) -> list[dict[str, Any]]:
@@ -294,7 +294,7 @@ class Classifier(HasWeights):
             return as_plain(self.task.predictions(outputs, top_k))
 
     def with_labels(self, labels: Sequence[str] | str, prompt: str) -> "Classifier":
-        """A zero-shot classifier that chooses among these labels."""
+        """Returns a zero-shot classifier that chooses among these labels."""
         self.require_text_tower("Classifying by name")
         return self._with_labels(zero_shot.checked_names(labels), prompt, self.runner)
 
@@ -324,7 +324,6 @@ class Classifier(HasWeights):
 
 
 def names_classes(prediction: dict[str, Any]) -> bool:
-    return prediction.keys() - {"familiarity", "familiar", "sorted_into"} == {
-        "labels",
-        "probabilities",
-    }
+    """Says whether a prediction is a classifier's, and not that of a task with other fields."""
+    fields = prediction.keys() - {"familiarity", "familiar", "sorted_into"}
+    return fields == {"labels", "probabilities"}

@@ -41,10 +41,12 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    name: str  # Of the split to score.
+    """The data that `find` chose to score, and what is known about it."""
+
+    name: str  # The split to score.
     splits: Source
     needs_check: bool = False  # The run's data was split anew, and may have changed.
-    is_own: bool = False  # Whether it is the run's own data.
+    is_own: bool = False  # Whether this is the run's own data, and not a named source.
     as_trained: bool = False  # Whether the user asked for the training images.
     matching: Matching = dataclasses.field(default_factory=Matching)
 
@@ -78,17 +80,16 @@ def evaluate(
     data = read(model, found.name, found.examples, skip)
     if found.needs_check:
         require_same_data(model.metadata, found.name, data.fingerprint())
-    if not len(data := data.take(np.flatnonzero(data.labels >= 0))):
+    data = data.take(np.flatnonzero(data.labels >= 0))
+    if not len(data):
         raise InputError("These images have no labels. Name some that do, with --data=SOURCE.")
     data, about = without_seen(model, found, data)
     if model.task.names:
         return about | assess(model, data, top_k)[0]
     train = found.splits.get("train") if found.name != "train" else None
-    bank = (
-        read(model, "train", train.take(neighbours.bank_rows(train.labels)), skip)
-        if train
-        else None
-    )
+    bank = None
+    if train:
+        bank = read(model, "train", train.take(neighbours.bank_rows(train.labels)), skip)
     return about | _with_groups(_by_neighbours(model, data, bank, top_k), data)
 
 
@@ -99,12 +100,8 @@ def without_seen(
     about: dict[str, Any] = {"split": found.name, "seen_examples": 0}
     if "fold" in data.examples.columns and not found.as_trained:
         return data, about | {"out_of_fold": True}
-    data = dataclasses.replace(
-        data,
-        examples=dataclasses.replace(
-            data.examples, columns={n: x for n, x in data.examples.columns.items() if n != "fold"}
-        ),
-    )
+    columns = {name: x for name, x in data.examples.columns.items() if name != "fold"}
+    data = dataclasses.replace(data, examples=dataclasses.replace(data.examples, columns=columns))
     seen = data.is_among(model.seen.all)
     if found.as_trained or (found.is_own and model.metadata.config["data.score_seen"]):
         return data, about | {"trained_on": bool(seen.any())}
@@ -130,23 +127,24 @@ def find(
     model: "Classifier", source: Any, split: str | None, table: dict[str, str] | None = None
 ) -> Found:
     """Finds the split to score. Where the model has classes, its labels are numbered by them."""
-    task, needs_check, config = model.task, False, model.metadata.config
-    given, source = source, name_of_source(source)
+    task = model.task
+    config = model.metadata.config
+    given = source
+    source = name_of_source(given)
     table = dict(table or {})
     require_data_for(table, source)
     matching = Matching()
+    needs_check = False
     if source:
         same_subjects = table.pop("same_subjects", "")
         checked("same_subjects", KEYS["data.same_subjects"], same_subjects)
-        as_trained = typed(TableOptions, model.metadata.as_config().data)
-        options = usable_options(given, as_trained)
+        options = usable_options(given, typed(TableOptions, model.metadata.as_config().data))
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
         options = dataclasses.replace(options, **table)
         matching = Matching(options.group, same_subjects, task.categorical)
-        splits = open_source(
-            given, labels=task.labels.replace("optional", "required"), table=options
-        )
+        labels = "required" if task.labels == "optional" else task.labels
+        splits = open_source(given, labels=labels, table=options)
         if split == "train" and UNSPLIT in splits:
             splits = {"train": splits[UNSPLIT]}
     else:
@@ -159,9 +157,10 @@ def find(
             "This run trained on every image. Name others with --data=SOURCE, or score those all "
             "the same with --split=train."
         )
-    if source and not len(own := without_suggestions(splits[name])):
-        raise InputError(f"{source} has only suggestions, which are never scored. Label some.")
-    splits |= {name: own} if source else {}
+    if source:
+        splits[name] = without_suggestions(splits[name])
+        if not len(splits[name]):
+            raise InputError(f"{source} has only suggestions, which are never scored. Label some.")
     if task.categorical and task.names:
         spelled = imagenet.respelled(list(splits[name].class_names), task.names)
         examples = dataclasses.replace(splits[name], class_names=spelled)
@@ -184,6 +183,7 @@ def require_data_for(table: dict[str, str], source: str | None) -> None:
 
 
 def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
+    """Returns the run's own splits, and whether they had to be made anew."""
     metadata = model.metadata
     if not metadata.config.get("data.source"):
         cause = (
@@ -192,7 +192,8 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
             else "This model was not trained here"
         )
         raise InputError(f"{cause}, so name the data with --data=SOURCE.")
-    task, keys = model.task, metadata.as_config().data
+    task = model.task
+    keys = metadata.as_config().data
     sources = {name: if_allowed(keys[name], model) for name in ("source", "unlabelled")}
     data = usable_options(sources["source"], typed(DataOptions, keys, **sources))
     if stored := restored_splits(model.folder, metadata, data, task.labels, split):
@@ -204,7 +205,7 @@ def _own_splits(model: "Classifier", split: str | None) -> tuple[Source, bool]:
 
 
 def if_allowed(source: str, model: "Classifier") -> str:
-    """A stored `FILE.py:name` is code, and so runs only from a file that the user names."""
+    """Resolves a stored `FILE.py:name` to a file that the user named, and refuses any other."""
     if not own_code.is_reference(source):
         return source
     file, _, name = source.rpartition(":")
@@ -231,6 +232,7 @@ def assess(model: "Classifier", data: ImageSplit, top_k: int) -> tuple[dict[str,
 def scores_and_details(
     model: "Classifier", data: ImageSplit, top_k: int
 ) -> tuple[dict[str, Any], Any, Any]:
+    """Returns the scores, outputs and targets. A task that scores in batches keeps no arrays."""
     task = model.task
     batches = _outputs(model, data)
     if task.score_in_batches:
@@ -256,7 +258,7 @@ def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
 
 
 def _with_groups(scores: dict[str, Any], data: ImageSplit) -> dict[str, Any]:
-    """Related images are no independent evidence, so the interval counts their groups."""
+    """Widens the accuracy's interval: a group of related images counts as one piece of evidence."""
     examples = data.examples
     if (groups := examples.columns.get("group")) is None:
         is_compared = not examples.curated and len(examples) <= MAX_SCANNED
@@ -269,7 +271,7 @@ def _with_groups(scores: dict[str, Any], data: ImageSplit) -> dict[str, Any]:
 def _by_neighbours(
     model: "Classifier", data: ImageSplit, bank: ImageSplit | None, top_k: int
 ) -> dict[str, Any]:
-    """With no training split as the k-NN bank, each image is judged by the others."""
+    """Scores features by k-NN. Without a bank, each image's neighbours are the other images."""
     names = data.examples.class_names
     if len(names) < 2 or len(data) < 2:
         raise InputError("A model without a head is scored on two or more classes. Add some.")

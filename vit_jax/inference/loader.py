@@ -37,7 +37,7 @@ from vit_jax.workdir.modules import require_patches_last, spec_of
 from vit_jax.workdir.rebuilding import is_stored, stored_module, stored_task, weight_differences
 from vit_jax.workdir.same_outputs import require_same_outputs
 
-Size = tuple[int, int]
+RowsColumns = tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +47,9 @@ class LoadOptions:
     files: tuple[str | Path, ...] = ()
     allow_changed_code: bool = False
     precision: str = "float32"
-    batch_size: int = 0  # 0 sizes it from the model.
+    batch_size: int = 0  # 0 chooses a batch size that suits the model.
     image_size: tuple[int, ...] = ()  # By default, the model's own.
-    aspect: float = 0.0  # Reshapes that size to so many columns for each row, keeping its area.
+    aspect: float = 0.0  # Columns for each row. `image_size` takes this shape, and keeps its area.
     bit_depth: int = 0  # How many bits 16-bit files use. By default, the model's own.
 
     @classmethod
@@ -98,7 +98,7 @@ def load(
 
 
 def load_classifier(
-    model: str | Path, load_options: LoadOptions, purpose: str, size: Size | None = None
+    model: str | Path, load_options: LoadOptions, purpose: str, size: RowsColumns | None = None
 ) -> Classifier:
     options = dataclasses.replace(load_options, image_size=size) if size else load_options
     if not isinstance(loaded := open_model(model, options), Classifier):
@@ -121,7 +121,8 @@ def open_model(
             preprocessing = loaded.metadata.preprocessing | {"bit_depth": load_options.bit_depth}
             metadata = dataclasses.replace(loaded.metadata, preprocessing=preprocessing)
             loaded = dataclasses.replace(loaded, metadata=metadata)
-        loaded.precision, loaded.batch_size = load_options.precision, load_options.batch_size
+        loaded.precision = load_options.precision
+        loaded.batch_size = load_options.batch_size
     elif load_options.image_size:
         raise InputError(f"{model} translates text, and has no image size. Leave that out.")
     elif load_options.precision != "float32":
@@ -130,13 +131,13 @@ def open_model(
 
 
 def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -> Any:
-    folder, (metadata, weights) = local_path(model, "A MODEL"), read_stored(model)
+    folder = local_path(model, "A MODEL")
+    metadata, weights = read_stored(model)
     metadata = with_data(metadata)
 
     def require_same_code(module: nn.Module, task: Any) -> bool:
-        reference = ReferenceOutputs(module, metadata, task)
         return require_same_outputs(
-            reference,
+            ReferenceOutputs(module, metadata, task),
             metadata.witness,
             weights,
             model,
@@ -149,14 +150,17 @@ def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -
         require_same_code(loaded.module, None)
         return loaded
 
-    task, given = stored_task(metadata, options.files, model), module is not None
+    task = stored_task(metadata, options.files, model)
+    is_module_given = module is not None
     module = stored_module(metadata, options.files, model) if module is None else module
     cls = registry.LOADED_MODELS.get(task.labels)
     image_model = registry.find(cls) if cls else Classifier
     loaded = image_model(module, weights, metadata, task, folder, code=options.files)
-    # A caller who passes another module than the one that was trained means it to differ.
-    is_meant = not given or is_stored(_with_module(loaded, module).module, metadata)
-    if is_meant and require_same_code(module, task) and (folder / OUT_OF_FOLD_FILE).is_file():
+    # A caller who passes another module than the trained one expects other outputs, so those are
+    # not checked. Out-of-fold outputs hold only for the code that computed them.
+    is_as_trained = not is_module_given or is_stored(_with_module(loaded, module).module, metadata)
+    has_same_outputs = is_as_trained and require_same_code(module, task)
+    if has_same_outputs and (folder / OUT_OF_FOLD_FILE).is_file():
         loaded.out_of_fold = OutOfFold(**read_arrays(folder / OUT_OF_FOLD_FILE))
     if (folder / FAMILIARITY_FILE).is_file():
         loaded.familiarity = Familiarity(**read_arrays(folder / FAMILIARITY_FILE))
@@ -181,7 +185,7 @@ def _imported(model: str, options: LoadOptions) -> Classifier:
 
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
-    """A workdir or an export, as data."""
+    """Reads the metadata and weights of a workdir or an export, and builds no module."""
     path = local_path(model, "A MODEL")
     if (path / METADATA_FILE).is_file():
         metadata = Metadata.read(path)
@@ -189,26 +193,27 @@ def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
             return metadata, read_arrays(path / WEIGHTS_FILE)
         from vit_jax.workdir.restoring import StoredCheckpoints
 
-        weights, reference = StoredCheckpoints(path).newest_model()
-        return dataclasses.replace(metadata, witness=reference), weights
+        weights, reference_outputs = StoredCheckpoints(path).newest_model()
+        return dataclasses.replace(metadata, witness=reference_outputs), weights
     cause = "holds no model" if path.exists() else "does not exist"
     raise InputError(f"{model} {cause}. A MODEL is {MODEL_KINDS}.")
 
 
 def _at_size(
-    model: Classifier, options: LoadOptions, grid: Size | None = None, antialias: bool = False
+    model: Classifier,
+    options: LoadOptions,
+    grid: RowsColumns | None = None,
+    antialias: bool = False,
 ) -> Classifier:
-    """Resizes a model's positions.
+    """Returns the model for another image size, with its position embeddings resized.
 
-    `grid` is what they were learned for, if not the model's size.
+    `grid` is the grid of patches that they were learned for, if that is not the model's own.
     """
-    is_inside = wraps_backbone(model.module)
     module = backbone_of(model.module)
-    weights, table = model.weights, f"params/{'backbone/' if is_inside else ''}positions"
-    size, stride = (
-        options.image_size or model.preprocessing.size,
-        getattr(module, "patch_stride", 1),
-    )
+    weights = model.weights
+    table = "params/backbone/positions" if wraps_backbone(model.module) else "params/positions"
+    size = options.image_size or model.preprocessing.size
+    stride = getattr(module, "patch_stride", 1)
     if size[0] % stride or size[1] % stride:
         raise InputError(
             f"An image size of {size[0]}x{size[1]} must be a multiple of {stride}, the side of "
@@ -218,7 +223,8 @@ def _at_size(
         scales = options.aspect**-0.5, options.aspect**0.5
         size = tuple(max(1, round(size[0] * x / stride)) * stride for x in scales)
     if hasattr(module, "patch_grid"):
-        old, new = grid or module.patch_grid(model.preprocessing.size), module.patch_grid(size)
+        old = grid or module.patch_grid(model.preprocessing.size)
+        new = module.patch_grid(size)
         if old != new and table in weights:
             say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
             require_patches_last(
@@ -228,7 +234,7 @@ def _at_size(
     preprocessing = model.metadata.preprocessing | {"size": size}
     if tuple(size) != model.preprocessing.size:
         preprocessing["trim"] = (0, 0)  # Whole patches leave nothing over.
-        # These were measured at the model's own size.
+        # Familiarity and out-of-fold outputs were measured at the model's own size.
         model = dataclasses.replace(model, familiarity=None, out_of_fold=None)
     metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)
     if not grid and (wrong := weight_differences(model.module, metadata, weights)):

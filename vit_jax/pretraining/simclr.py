@@ -1,7 +1,7 @@
 """SimCLR (Chen et al. 2020, arXiv:2002.05709): find an image's other view among the whole batch.
 
-Each image is cropped and recoloured twice. What its two views still share is what it shows, so
-features by which they can be matched describe that.
+Each image is cropped and recoloured twice. The two views share little but the image's content, so
+features that match them must describe that content.
 """
 
 from typing import Any, ClassVar
@@ -17,8 +17,11 @@ from vit_jax.tasks.task import Augment
 
 
 class Projection(nn.Module):
-    """The loss makes its input forget colour and place. These layers do that forgetting, so that
-    the features before them need not (section 4.2)."""
+    """The projection head (section 4.2).
+
+    The loss rewards outputs that ignore colour and position. These layers learn to drop both, so
+    the features before them can keep that information.
+    """
 
     hidden: int
     outputs: int
@@ -31,7 +34,7 @@ class Projection(nn.Module):
 
 class Simclr(Pretraining):
     whole_batch = True
-    temperature: float = 0.5  # A lower one attends more to the nearest wrong answers.
+    temperature: float = 0.5  # A lower temperature gives the hardest negatives more weight.
     hidden: int = 512
     projection: int = 128
     limits: ClassVar = {"temperature": (0.01, 10), "hidden": (1, 2**16), "projection": (2, 2**16)}
@@ -40,7 +43,8 @@ class Simclr(Pretraining):
         return Projection(self.hidden, self.projection)
 
     def views(self, batch: dict[str, Any], augment: Augment) -> dict[str, Any]:
-        first, second = (augment(batch["pixels"], batch["targets"], view)[0] for view in (0, 1))
+        first, _ = augment(batch["pixels"], batch["targets"], 0)
+        second, _ = augment(batch["pixels"], batch["targets"], 1)
         return {"pixels": first, "second_pixels": second, "targets": batch["targets"]}
 
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
@@ -50,7 +54,7 @@ class Simclr(Pretraining):
         return tuple(map(batch["helper"], features))
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        """Equation 1. Every view is a question, and all the other views are its choices."""
+        """The NT-Xent loss of equation 1: each view must pick its partner from all other views."""
         z = jnp.concatenate(outputs)  # [2 x batch, projection]
         z = z * jax.lax.rsqrt((z * z).sum(axis=-1, keepdims=True) + 1e-12)
         scores = jnp.where(jnp.eye(len(z), dtype=bool), -1e30, z @ z.T / self.temperature)

@@ -8,14 +8,16 @@ from vit_jax.inference import neighbours
 from vit_jax.messages import say
 from vit_jax.tasks.task import Predict, Task
 
-COLLAPSED = 0.01  # Features with a smaller standard deviation say next to nothing.
-UNLABELLED_SAMPLE = 256
+COLLAPSED = 0.01  # Features with a smaller standard deviation are nearly alike for all images.
+UNLABELLED_SAMPLE = 256  # How many images that is measured on, if no split is held out.
 
 
 class Pretraining(Task):
-    """Labels, where there are any, only score the features, by their nearest neighbours."""
+    """The base of objectives without labels. Any labels only score the features, by k-NN."""
 
-    main_score, maximize, labels = "knn_accuracy", True, "optional"
+    main_score = "knn_accuracy"
+    maximize = True
+    labels = "optional"
 
     def study(self, labels: list[str]) -> None:
         self.names = []
@@ -27,18 +29,23 @@ class Pretraining(Task):
         def features(split: Any, name: str) -> np.ndarray:
             return np.concatenate(list(predict(split, f"Features of {name}")))
 
-        train, held_out = splits["train"], [name for name in splits if name != "train"]
+        train = splits["train"]
+        held_out = [name for name in splits if name != "train"]
         rows = np.arange(len(train))[:UNLABELLED_SAMPLE]
         bank = train.take(neighbours.bank_rows(train.labels) if held_out else rows)
-        known, classes = features(bank, "train"), len(train.examples.class_names)
-        scores = {"train_feature_spread": (std := neighbours.feature_std(known))}
+        bank_features = features(bank, "train")
+        std = neighbours.feature_std(bank_features)
+        scores = {"train_feature_spread": std}
         if std < COLLAPSED:
             say(
                 "Warning: the features have collapsed: every image gets nearly the same ones (a "
                 f"standard deviation of {std:.1g}). If that lasts, lower the learning rate."
             )
+        num_classes = len(train.examples.class_names)
         for name in held_out:
-            votes = neighbours.votes(features(splits[name], name), known, bank.labels, classes)
-            right = votes.argmax(axis=-1) == splits[name].labels
-            scores |= {f"{name}_knn_accuracy": float(right.mean()), f"{name}_examples": len(right)}
+            queries = features(splits[name], name)
+            votes = neighbours.votes(queries, bank_features, bank.labels, num_classes)
+            correct = votes.argmax(axis=-1) == splits[name].labels
+            scores[f"{name}_knn_accuracy"] = float(correct.mean())
+            scores[f"{name}_examples"] = len(correct)
         return scores

@@ -18,16 +18,18 @@ from vit_jax.messages import InputError, progress_bar
 from vit_jax.segmentation.masks import read_values
 from vit_jax.segmentation.task import Confusion, Segmentation
 
-FAR_LARGER = 2  # Times the area of the largest training image.
-OVERLAP = 0.25  # Of a tile's side. Each pixel's class comes from the tile that it is deepest in.
-AT_ONCE = 8
+FAR_LARGER = 2  # An image with over this many times the largest training image's area is tiled.
+# Tiles overlap by this fraction of their side. A pixel gets its class from the tile whose edge is
+# farthest from it.
+OVERLAP = 0.25
+AT_ONCE = 8  # The least number of tiles that the model is given together.
 
 
 @dataclasses.dataclass(frozen=True)
 class MaskPrediction:
     mask: np.ndarray  # uint8 [rows, columns]: each pixel's index into the model's `class_names`.
-    labels: list[str]  # The classes that it has, with the largest first,
-    fractions: list[float]  # and how much of the image each covers.
+    labels: list[str]  # The classes in the mask, with the largest first.
+    fractions: list[float]  # How much of the image each of those classes covers.
 
     @classmethod
     def of(cls, mask: np.ndarray, names: list[str]) -> "MaskPrediction":

@@ -81,7 +81,8 @@ def trials_in(sweep: Path) -> list[Trial]:
 def find_trials(names: Iterable[str | Path]) -> list[Trial]:
     found: dict[Path, Trial] = {}
     for folder in (Path(os.path.abspath(runs.as_workdir(name))) for name in names):
-        if not (trials := [Trial.read(folder)] if is_run(folder) else trials_in(folder)):
+        trials = [Trial.read(folder)] if is_run(folder) else trials_in(folder)
+        if not trials:
             raise InputError(f"{folder} holds no run. Name the --workdir of a run or of a sweep.")
         found |= {trial.folder: found.get(trial.folder, trial) for trial in trials}
     return list(found.values())
@@ -296,7 +297,8 @@ def _row(
     first = group[0]
     is_baseline = arm is first_arm
     costs = [t.results["tflop"] for t in group if t.results and "tflop" in t.results]
-    ours, theirs = ([x for x in map(scores, each) if x] for each in (arm, first_arm))
+    ours = [found for found in map(scores, arm) if found]
+    theirs = [found for found in map(scores, first_arm) if found]
     is_compared = ours and theirs and not is_baseline
     interval = best_of_interval(ours, theirs, maximize) if is_compared else None
     split = f"{metric.partition('_')[0]} data"
@@ -309,10 +311,8 @@ def _row(
         more["more_seeds"] = needed and max(needed - min(len(values), len(base)), 1)
     if tuned:
         cells = [{"settings": shown(each[0])} for each in arm]
-        more |= {
-            "tried": len(arm),
-            "edges": _edges(cells[arm.index(group)], cells, tuned, is_range=True),
-        }
+        more["tried"] = len(arm)
+        more["edges"] = _edges(cells[arm.index(group)], cells, tuned, is_range=True)
     # The runs that survived flatter a group in which others diverged.
     winners = {"better": group, "worse": baseline}.get(found, [])
     if any(trial.diverged for trial in winners):
@@ -384,7 +384,8 @@ def _edges(
     """Returns the keys whose best value may lie beyond those of these rows, and in which way."""
     found: dict[str, str] = {}
     for key in keys:
-        value, limits = best["settings"][key], keys_of("classification").get(key, Key(0))
+        value = best["settings"][key]
+        limits = keys_of("classification").get(key, Key(0))
         tried = {row["settings"][key] for row in rows if type(row["settings"][key]) in (int, float)}
         # Two whole numbers are more often a choice than a range.
         enough = is_range or len(tried) >= (2 if isinstance(value, float) else 3)
@@ -395,5 +396,6 @@ def _edges(
                 for way, (end, beyond) in ends.items()
                 if value == end and limits.accepts(math.nextafter(value, beyond))
             ]
-            found |= {key: " or ".join(ways)} if ways else {}
+            if ways:
+                found[key] = " or ".join(ways)
     return found

@@ -14,7 +14,9 @@ THRESHOLD = 0.5  # The probability from which an image is said to have a tag.
 
 
 class MultiLabel(Classification):
-    main_score, categorical, labels = "mean_average_precision", False, "tags"
+    main_score = "mean_average_precision"
+    categorical = False
+    labels = "tags"
 
     def study(self, labels: list[str]) -> None:
         self.names = sorted({tag for label in labels for tag in _tags(label)})
@@ -30,7 +32,7 @@ class MultiLabel(Classification):
         return {"loss": (jax.nn.softplus(outputs) - smoothed * outputs).mean(axis=-1)}
 
     def scores(self, outputs: np.ndarray, targets: np.ndarray) -> dict[str, float]:
-        """The mean is over the tags that some image has."""
+        """Returns the loss, and the mean average precision over the tags that some image has."""
         precisions = _average_precisions(outputs, targets)[targets.any(axis=0)]
         loss = (np.logaddexp(0, outputs) - targets * outputs).mean()
         mean = precisions.mean() if len(precisions) else 0.0
@@ -51,36 +53,46 @@ class MultiLabel(Classification):
     ) -> dict[str, Any]:
         from sklearn.metrics import precision_recall_fscore_support
 
-        said, per_tag = np.asarray(self.finish(outputs)) >= THRESHOLD, {}
-        for n, precision in enumerate(_average_precisions(outputs, targets)):
-            found = precision_recall_fscore_support(
-                targets[:, n] > 0, said[:, n], average="binary", zero_division=0
+        predicted = np.asarray(self.finish(outputs)) >= THRESHOLD
+        per_tag = {}
+        for tag, average_precision in enumerate(_average_precisions(outputs, targets)):
+            precision, recall, f1, _ = precision_recall_fscore_support(
+                targets[:, tag] > 0, predicted[:, tag], average="binary", zero_division=0
             )
-            per_tag[self.names[n]] = dict(zip(("precision", "recall", "f1"), found, strict=False))
-            per_tag[self.names[n]] |= {"average_precision": precision}
-            per_tag[self.names[n]] |= {"examples": int(targets[:, n].sum())}
+            per_tag[self.names[tag]] = {
+                "precision": precision,
+                "recall": recall,
+                "f1": f1,
+                "average_precision": average_precision,
+                "examples": int(targets[:, tag].sum()),
+            }
         worst = self.mistakes(outputs, targets, paths)[:MISTAKES_KEPT]
         return {"per_class": per_tag, "worst_mistakes": worst}
 
     def mistakes(
         self, outputs: np.ndarray, targets: np.ndarray, paths: Sequence[str]
     ) -> list[dict[str, Any]]:
-        """A mistake's probability is that of the image's surest wrong yes or no."""
-        probabilities, names = np.asarray(self.finish(outputs)), np.array(self.names)
-        said, sure = probabilities >= THRESHOLD, np.abs(probabilities - targets).max(axis=-1)
+        """Lists the images with a wrong tag, by the probability of their most confident error."""
+        probabilities = np.asarray(self.finish(outputs))
+        names = np.array(self.names)
+        predicted = probabilities >= THRESHOLD
+        confidence = np.abs(probabilities - targets).max(axis=-1)
         return [
             {
                 "path": paths[row],
                 "label": ";".join(names[targets[row] > 0]),
-                "predicted": ";".join(names[said[row]]),
-                "probability": float(sure[row]),
+                "predicted": ";".join(names[predicted[row]]),
+                "probability": float(confidence[row]),
             }
-            for row in np.argsort(-sure, kind="stable")
-            if (said[row] != (targets[row] > 0)).any()
+            for row in np.argsort(-confidence, kind="stable")
+            if (predicted[row] != (targets[row] > 0)).any()
         ]
 
     def thresholds(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Gives each tag's logit with the best F1. Taken off the head's bias, it becomes 50%."""
+        """Returns each tag's threshold with the best F1, as a logit.
+
+        Subtracting it from the head's bias moves that threshold to a probability of 50%.
+        """
         from sklearn.metrics import precision_recall_curve
 
         found = np.zeros(len(self.names), np.float32)

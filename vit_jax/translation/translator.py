@@ -34,10 +34,14 @@ class Translator(HasWeights):
     def __init__(
         self, weights: Weights, metadata: Metadata, folder: Path, batch_size: int = 0
     ) -> None:
-        self.weights, self.metadata, self.folder = weights, metadata, folder
+        self.weights = weights
+        self.metadata = metadata
+        self.folder = folder
         self.module = cast(Transformer, stored_module(metadata, (), folder))
-        self.tokenizer, self.task = Tokenizer(**metadata.preprocessing), Translation()
-        config, size = metadata.as_config(), sum(array.nbytes for array in weights.values())
+        self.tokenizer = Tokenizer(**metadata.preprocessing)
+        self.task = Translation()
+        config = metadata.as_config()
+        size = sum(array.nbytes for array in weights.values())
         placement = Placement.choose(inference_runtime(config, batch_size), CPU_MICRO_BATCH, size)
         penalty = config.decode.length_penalty
         self._runner = TextRunner(self.module, self.tokenizer, placement, penalty)
@@ -60,7 +64,7 @@ class Translator(HasWeights):
         return self._on_devices
 
     def translate(self, text: str | Iterable[str], beam: int = DEFAULT_BEAM) -> str | list[str]:
-        """One sentence, or a list for several. An empty sentence gives an empty one."""
+        """Translates one sentence, or a list of several. An empty sentence stays empty."""
         encoded = [self.tokenizer.encode(s) for s in ([text] if isinstance(text, str) else text)]
         if refused := [f"sentence {n}" for n, tokens in enumerate(encoded, 1) if tokens is None]:
             raise InputError(f"{too_long(self)}:{listed(refused)}")
@@ -70,7 +74,7 @@ class Translator(HasWeights):
     def search(
         self, encoded: list[list[int] | None], beam: int, *, use_cache: bool = True
     ) -> list[list[int]]:
-        """From tokens to tokens. None and an empty sentence give no tokens."""
+        """Returns the tokens of each translation. None and an empty sentence give no tokens."""
         _check_beam(beam)
         nonempty = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
         found = self._runner.search(
@@ -96,8 +100,9 @@ class Translator(HasWeights):
             found = parallel_text.open_parallel(str(source), data.languages)
         else:
             stored = stored_splits.read(self.folder, self.metadata, data)
-            is_listed = stored and split in (None, *stored.ids)
-            found = (stored and is_listed and restore(stored, data)) or {}
+            found = {}
+            if stored and split in (None, *stored.ids):
+                found = restore(stored, data) or {}
         if not (source or found):
             data = dataclasses.replace(data, score_test=data.score_test or split == "test")
             found = split_sentences(data)
@@ -122,7 +127,8 @@ class Translator(HasWeights):
             )
         elif seen.any():
             say(f"Leaving out {seen.sum():,} sentence(s) that the model was trained on.")
-            pairs, about["seen_examples"] = pairs.take(np.flatnonzero(~seen)), int(seen.sum())
+            pairs = pairs.take(np.flatnonzero(~seen))
+            about["seen_examples"] = int(seen.sum())
         outputs = self._runner.predict(self._placed, pairs, beam)
         return about | self.task.score_split(outputs, pairs)
 

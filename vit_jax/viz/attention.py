@@ -14,7 +14,7 @@ from vit_jax.messages import InputError
 
 
 class NoAttention(InputError):
-    pass
+    """The model has no attention weights that can be drawn on its image."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +24,7 @@ class ImageAttention:
     patches: np.ndarray  # [rows, columns]: which token each patch is.
 
     def on_grid(self, weights: np.ndarray) -> np.ndarray:
-        """From [queries, keys] to how much the tokens that the head reads take from each patch."""
+        """Returns how much the tokens that the head reads attend to each patch, [rows, columns]."""
         return (self.readout @ weights)[self.patches]
 
 
@@ -41,7 +41,12 @@ def rollout(weights: np.ndarray) -> np.ndarray:
 
 
 def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> dict[str, Any]:
-    """The real forward pass. `swap` may replace the "first" block's input or the "last" output."""
+    """Runs the model, and returns its outputs, what it sowed, and each block's output.
+
+    "first" is the first block's input, and "last" the last block's output. `swap` may replace
+    either one.
+    """
+    swap = swap or {}
     found: dict[str, Any] = {"blocks": []}
     blocks = model.backbone.blocks
 
@@ -50,7 +55,7 @@ def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> 
         index = blocks.index(context.module.path) if is_block else None
         if index == 0 and "first" not in found:
             found["first"] = args[0]
-            args = ((swap or {}).get("first", args[0]), *args[1:])
+            args = (swap.get("first", args[0]), *args[1:])
         output = method(*args, **kwargs)
         if context.method_name == "add_positions" and args:
             found["placing"] = args[0], output
@@ -58,7 +63,7 @@ def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> 
             found["blocks"] = [*found["blocks"][:index], output]
         if index == len(blocks) - 1:
             found["last"] = output
-            return (swap or {}).get("last", output)
+            return swap.get("last", output)
         return output
 
     with nn.intercept_methods(intercept):
@@ -67,22 +72,20 @@ def traced(model: Classifier, variables: Any, images: Any, swap: Any = None) -> 
 
 
 def _covering(x: jax.Array, grid: Any) -> np.ndarray:
-    """For each patch of the first block, which token of the map `x` covers it."""
+    """Returns, for each patch of the first block, the token of the map `x` that covers it."""
     down, across = (np.arange(n) * m // n for n, m in zip(grid, x.shape[1:3], strict=True))
     return (down[:, None] * x.shape[2] + across).ravel()
 
 
 def as_tokens(model: Classifier, x: jax.Array) -> jax.Array:
-    """A block's input or output. A hierarchical model's maps are drawn on its first grid."""
-    return (
-        x.reshape(len(x), -1, x.shape[-1])[:, _covering(x, model.backbone.grid)]
-        if x.ndim == 4
-        else x
-    )
+    """Returns a block's input or output as tokens. A map is enlarged to the first block's grid."""
+    if x.ndim != 4:
+        return x
+    return x.reshape(len(x), -1, x.shape[-1])[:, _covering(x, model.backbone.grid)]
 
 
 def attention_in(model: Classifier, found: dict[str, Any]) -> jax.Array:
-    """[layers, heads, queries, keys], from what `traced` found."""
+    """Returns the attention weights that `traced` found, as [layers, heads, queries, keys]."""
 
     def on_first_grid(weights: jax.Array, x: jax.Array) -> jax.Array:
         if x.ndim != 4 or weights.shape[-1] != x.shape[1] * x.shape[2]:
@@ -97,7 +100,8 @@ def attention_in(model: Classifier, found: dict[str, Any]) -> jax.Array:
         if path[: len(block)] == block and path[-1] == "attention"
         for weights in sown
     ]
-    if len({x.shape for x in layers}) != 1 or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
+    have_one_shape = len({x.shape for x in layers}) == 1
+    if not have_one_shape or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
         raise NoAttention(
             f"This {type(model.module).__name__} has no attention to draw. That takes a model "
             'whose blocks all self.sow("intermediates", "attention", weights), in one shape.'
@@ -106,13 +110,12 @@ def attention_in(model: Classifier, found: dict[str, Any]) -> jax.Array:
 
 
 def patch_tokens(model: Classifier) -> np.ndarray:
-    """[rows, columns]: the patches are the tokens that depend on the image, wherever they are."""
+    """Returns each patch's token, [rows, columns]. Only those tokens depend on the image."""
     if not (grid := model.backbone.grid):
         raise NoAttention("This model has no grid of patches, to draw attention on.")
     noise = np.random.default_rng(0).normal(size=(2, *model.preprocessing.shape))
-    tokens = jax.jit(lambda v, x: as_tokens(model, traced(model, v, x)["first"]))(
-        model.variables, np.float32(noise)
-    )
+    embed = jax.jit(lambda v, x: as_tokens(model, traced(model, v, x)["first"]))
+    tokens = embed(model.variables, np.float32(noise))
     varying = np.flatnonzero((np.array(tokens[0]) != np.array(tokens[1])).any(axis=-1))
     if len(varying) < grid[0] * grid[1]:
         raise NoAttention("This model does not have a token for each patch, to draw attention on.")
@@ -120,7 +123,7 @@ def patch_tokens(model: Classifier) -> np.ndarray:
 
 
 def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttention]:
-    """For each of a batch of images that have been through `preprocessing.fit`."""
+    """Returns the attention for each image. The images have been through `preprocessing.fit`."""
 
     @jax.jit
     def look(variables: Any, image: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -131,25 +134,26 @@ def image_attention(model: Classifier, pixels: np.ndarray) -> list[ImageAttentio
         def outputs(tokens: jax.Array) -> jax.Array:
             return jnp.sin(traced(model, variables, images, {"last": tokens})["outputs"]).sum()
 
-        return weights, (as_tokens(model, jax.grad(outputs)(found["last"]))[0] != 0).any(axis=-1)
+        # The head reads the tokens on which its outputs have a gradient.
+        gradients = as_tokens(model, jax.grad(outputs)(found["last"]))[0]
+        return weights, (gradients != 0).any(axis=-1)
 
     variables = jax.device_put(model.variables)
     seen = [jax.device_get(look(variables, image)) for image in pixels]
     patches = patch_tokens(model)
-    # Each token that the head reads alone counts as much as the mean of all the patches.
-    readout = (seen[0][1] | ~seen[0][1].any()).astype(float)
+    first_weights, is_read = seen[0]
+    # A class token counts as much as all the patches together. If no token is read, all count.
+    readout = is_read.astype(float) if is_read.any() else np.ones(len(is_read))
     readout[patches] /= max(readout[patches].sum(), 1)
-    if seen[0][0].shape[-1] != len(readout):
+    if first_weights.shape[-1] != len(readout):
         raise NoAttention("This model's attention is not between all of its tokens.")
     return [ImageAttention(weights, readout / readout.sum(), patches) for weights, _ in seen]
 
 
 def mean_distance(attention: ImageAttention, stride: int) -> np.ndarray:
     """How many pixels away each head looks, [layers, heads] (ViT paper, figure 7)."""
-    coords, tokens = (
-        np.indices(attention.patches.shape).reshape(2, -1).T * stride,
-        attention.patches.ravel(),
-    )
+    coords = np.indices(attention.patches.shape).reshape(2, -1).T * stride
+    tokens = attention.patches.ravel()
     distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
     weights = attention.weights[:, :, tokens][..., tokens]
     return (weights * distances).sum(axis=(2, 3)) / np.maximum(weights.sum(axis=(2, 3)), 1e-12)

@@ -36,19 +36,21 @@ def explain_image(
     side = min(11 / cells.shape[1], 1.7)
     figure = Figure(figsize=(11.5, 3.5 + side * len(cells)), dpi=100, layout="constrained")
     rows = figure.add_gridspec(2, 1, height_ratios=[3, 0.5 + side * len(cells)])
-    top, bottom = figure.add_subfigure(rows[0]), figure.add_subfigure(rows[1])
+    top = figure.add_subfigure(rows[0])
+    bottom = figure.add_subfigure(rows[1])
 
     _overview(top, model, pixels, seen.on_grid(attention.rollout(seen.weights)), wanted)
     bottom.suptitle("Where each head looks, from the tokens that the classifier reads")
     grid = bottom.subplots(*cells.shape[:2], squeeze=False, gridspec_kw={"wspace": 0, "hspace": 0})
     for (row, column), axes in np.ndenumerate(grid):
         layer, head = cells[row, column]
-        across, down = f"layer {layer}", f"head {head}"
-        across, down = (down, across) if len(layers) == 1 else (across, down)
-        show(
-            axes, seen.on_grid(seen.weights[layer, head]), across * (not row), cmap="magma", vmin=0
-        )
-        axes.set_ylabel(down * (not column))
+        column_title = f"layer {layer}"
+        row_title = f"head {head}"
+        if len(layers) == 1:
+            column_title, row_title = row_title, column_title
+        heat = seen.on_grid(seen.weights[layer, head])
+        show(axes, heat, column_title if row == 0 else "", cmap="magma", vmin=0)
+        axes.set_ylabel(row_title if column == 0 else "")
     return figure
 
 
@@ -58,11 +60,8 @@ def _overview(
     count = 1 + bool(model.class_names) + (rollout is not None) + (wanted is not None)
     panels = iter(figure.subplots(1, count))
     shown = model.preprocessing.shown(pixels)
-    show(
-        next(panels),
-        shown,
-        "Its channels, in false colour" if model.preprocessing.values else "What the model sees",
-    )
+    title = "Its channels, in false colour" if model.preprocessing.values else "What the model sees"
+    show(next(panels), shown, title)
     if model.class_names:
         _prediction(next(panels), model.predict_pixels(pixels[None], top_k=5)[0])
     if rollout is not None:
@@ -77,10 +76,12 @@ def _prediction(axes: Axes, found: dict[str, Any]) -> None:
     if names_classes(found):
         axes.barh(range(len(found["labels"])), found["probabilities"], color="#9ecae1")
         pairs = zip(found["labels"], found["probabilities"], strict=True)
-        title, lines = "Top classes", [f"{p:.1%}  {caption(name)}" for name, p in pairs]
+        title = "Top classes"
+        lines = [f"{p:.1%}  {caption(name)}" for name, p in pairs]
     else:
         values = {name: f"{x:.4g}" if isinstance(x, float) else x for name, x in found.items()}
-        title, lines = "Prediction", [caption(f"{name}: {x}") for name, x in values.items()][:8]
+        title = "Prediction"
+        lines = [caption(f"{name}: {x}") for name, x in values.items()][:8]
         axes.set_ylim(-0.5, max(len(lines), 5) - 0.5)
     for row, line in enumerate(lines):
         axes.text(0.02, row, line, verticalalignment="center")
@@ -92,12 +93,14 @@ def _overlay(
     axes: Axes, pixels: np.ndarray, heat: np.ndarray, title: str, signed: bool = False
 ) -> None:
     show(axes, pixels.mean(axis=-1), title, cmap="gray", vmin=0, vmax=255)
-    most, extent = np.abs(heat).max(), axes.images[0].get_extent()
+    most = np.abs(heat).max()
+    extent = axes.images[0].get_extent()
     colours = {"cmap": "PuOr_r", "vmin": -most, "vmax": most} if signed else {"cmap": "magma"}
     show(axes, heat, title, alpha=0.65, extent=extent, **colours)
 
 
 def chosen(name: str, number: int | None, count: int) -> list[int]:
+    """Returns the layer or head that the flag `--name` chose, or all of them if it chose none."""
     if number is not None and not 0 <= number < count:
         raise InputError(f"--{name}={number} is not in this model. Choose from 0 to {count - 1}.")
     return list(range(count)) if number is None else [number]
@@ -106,7 +109,8 @@ def chosen(name: str, number: int | None, count: int) -> list[int]:
 def class_number(model: Classifier, label: str) -> int:
     """Finds a class by its whole name, or by one synonym in a name such as "tabby, tabby cat"."""
     model.require_head()
-    names, wanted = model.class_names, label.casefold()
+    names = model.class_names
+    wanted = label.casefold()
     if label in names:
         return names.index(label)
     matches = [n for n, name in enumerate(names) if wanted in name.casefold().split(", ")]

@@ -39,7 +39,7 @@ from vit_jax.workdir.restoring import StoredCheckpoints
 from vit_jax.workdir.same_run import require_same_data
 
 SHOWN_IMAGES = 16
-MAX_MISTAKES = 500  # With --data, or out of fold.
+MAX_MISTAKES = 500  # How many get an image when a whole split is scored.
 MAX_PLOTS = 8
 MAX_SCORED_PIXELS = 2**24  # All of CIFAR-10's test split, or some 300 images of 224x224.
 
@@ -50,8 +50,8 @@ class Run:
     folder: Path
     metadata: Metadata
     lines: list[dict[str, Any]]
-    results: dict[str, Any]  # Of an unfinished run, the latest that was logged.
-    state: str  # Empty if it has finished.
+    results: dict[str, Any]  # An unfinished run has its latest logged metrics here.
+    state: str  # "diverged", "unfinished", or empty for a finished run.
     parts: dict[str, Any] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
 
@@ -66,11 +66,9 @@ def render_report(
     shared = os.path.commonpath([trial.folder.parent for trial in trials])
     comparison, notes = _compared(trials)
     if load_options.precision != "float32":
-        notes = [
-            *notes,
-            f"The scores for each class and the mistakes are in {load_options.precision}.",
-        ]
-    # Of a sweep, the first seed of each group is drawn, and only the best group's is looked into.
+        precision = load_options.precision
+        notes = [*notes, f"The scores for each class and the mistakes are in {precision}."]
+    # In a sweep, each group's first seed gets curves, and only the best group's model is loaded.
     named = {os.path.abspath(runs.as_workdir(name)) for name in workdirs}
     rows = comparison.rows if comparison else [{"workdirs": [str(t.folder)]} for t in trials]
     drawn = named | {row["workdirs"][0] for row in rows}
@@ -88,10 +86,13 @@ def render_report(
                 say(f"Warning: {run.name}: {reason}")
         lines = {caption(run.name): run.lines for run in found}
         curves = {by: uri(draw_curves(lines, by)) for by in ("step", "seconds")}
-        varied = list(comparison.rows[0]["settings"])[:MAX_PLOTS] if comparison else []
-        plots = {key: uri(against(comparison, key)) for key in varied if comparison}
-        priced = comparison and len({row["tflop"] for row in comparison.rows} - {None, 0}) > 1
-        compute = uri(figures.against_compute(comparison)) if comparison and priced else None
+        plots = {}
+        compute = None
+        if comparison:
+            varied = list(comparison.rows[0]["settings"])[:MAX_PLOTS]
+            plots = {key: uri(against(comparison, key)) for key in varied}
+            if len({row["tflop"] for row in comparison.rows} - {None, 0}) > 1:
+                compute = uri(figures.against_compute(comparison))
     configs = [run.metadata.config for run in found]
     metrics = metric_names(run.results for run in found)
     names = [f"{split}_{name}" for name in metrics for split in ("train", "val", "test")]
@@ -130,12 +131,14 @@ def _read_run(trial: Trial, name: str) -> Run:
 def _look_inside(
     run: Run, load_options: LoadOptions, source: str, table: dict[str, str] | None
 ) -> None:
+    """Adds the parts of a run's page that need its model or its data."""
     try:
         model = open_model(run.folder, load_options)
     except InputError as error:
         if source:
             raise
-        return run.left_out.append(f"Everything that needs the model is left out: {error}")
+        run.left_out.append(f"Everything that needs the model is left out: {error}")
+        return
     if model.backbone.grid:
         if np.ndim(model.weights.get("params/positions", 0)) == 3:
             with contextlib.suppress(NoAttention):
@@ -199,11 +202,11 @@ def _add_images(run: Run, model: Classifier) -> None:
             run.parts["distance"] = uri(figures.attention_distance(model, pixels))
 
 
-# What a run's training step sees and, for a task that reconstructs, what it makes of that.
-
-
 def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[str, np.ndarray]:
-    """Gives a task's `pictures` as pixels. Its helper's weights come from the training state."""
+    """Returns the task's `pictures` of a training batch as pixels, such as its augmented views.
+
+    A task's helper module, such as MAE's decoder, gets its weights from the newest checkpoint.
+    """
     task = model.task
     preprocessing = model.preprocessing
     weights = dict(model.weights)
@@ -230,8 +233,7 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     titles: list[str] = []
     with own_code.blamed():
         loader = image_loader(config, task, split, Sampler(split.labels, len(split), seed=0))
-        drawn = jax.jit(draw)(
-            unflatten_dict(weights, sep="/"), loader.batch(0, np.arange(len(split)))
-        )
+        batch = loader.batch(0, np.arange(len(split)))
+        drawn = jax.jit(draw)(unflatten_dict(weights, sep="/"), batch)
     shown = (preprocessing.shown(preprocessing.unnormalize(np.array(x))) for x in drawn)
     return dict(zip(titles, shown, strict=True))
