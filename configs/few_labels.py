@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = load_config("hybrid")
     config.data.labelled = 4000
     config.data.score_test = False  # Scored on `val`. At the end: evaluate RUN --split=test.
-    config.stem.channels = (24, 64, 128)  # At half the cost, it sees twice as many views.
+    config.stem.channels = (24, 64, 128)  # Half of hybrid's cost buys twice as many views.
     config.stem.residual_layers = (0, 1, 0)
     config.model.depth = 2
     config.model.mlp_ratio = 2.0

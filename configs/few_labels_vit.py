@@ -11,7 +11,7 @@ from vit_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("few_labels_tune")
     config.model.pool = "mean"
-    config.model.whiten = True  # From scratch, it has mini_vit_tuned's first weights and optimiser.
+    config.model.whiten = True  # Whitening and these learning rates are mini_vit_tuned's.
     config.optimizer.muon_learning_rate = 0.01
     config.optimizer.learning_rate = 3e-3
     config.train.epochs = 240  # The compute of mae and few_labels_tune together.

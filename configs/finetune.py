@@ -14,7 +14,7 @@ def get_config() -> ConfigDict:
     config.transfer.freeze_blocks = 9  # Of 12. Frozen blocks need no backward pass.
     config.transfer.layer_decay = 0.2  # The last block gets 0.2 of the head's learning rate.
     config.data.source = "tfds:cifar10"
-    config.transfer.image_size = 196
+    config.transfer.image_size = 196  # A start that was trained here keeps its own size.
     config.transfer.resize = "crop"
 
     config.augment.crop_padding = 12

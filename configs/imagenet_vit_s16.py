@@ -39,7 +39,7 @@ def get_config() -> ConfigDict:
     config.augment.mixup_alpha = 0.2
 
     config.optimizer.learning_rate = 1e-3
-    config.optimizer.weight_decay = 0.1  # Theirs is 1e-4, and is not multiplied by the rate.
+    config.optimizer.weight_decay = 0.1  # big_vision's 1e-4, divided by the learning rate.
     config.optimizer.warmup_steps = 10_000
     config.optimizer.momentum_dtype = "bfloat16"
     config.optimizer.clip_norm = 1.0

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.init_from = "hf:facebook/dinov2-small"
     config.transfer.method = "linear_probe"
     config.data.source = "tfds:cifar10"
-    config.transfer.image_size = 196  # The time goes with its square. Any multiple of 14 works.
+    config.transfer.image_size = 196  # Any multiple of 14 works. The time goes with the area.
     config.transfer.resize = "crop"
 
     config.augment.crop_padding = 0

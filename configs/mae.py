@@ -10,7 +10,7 @@ from vit_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("mini_vit_tuned", {"task": "mae"})
-    config.data.score_test = False  # So it never sees the `val` that few_labels_tune is scored on.
+    config.data.score_test = False  # Holds out the `val` that few_labels_tune is scored on.
     config.model.pool = "mean"  # Nothing here teaches the class token.
     config.model.whiten = False
     config.augment.erase_probability = 0.0

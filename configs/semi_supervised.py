@@ -1,4 +1,4 @@
-"""4,000 labels, and the model's own guesses for CIFAR-10's other images.
+"""4,000 labels, and the model's own pseudo-labels for CIFAR-10's other images.
 
 python main.py --config=semi_supervised --workdir=/tmp/semi_supervised
 """
@@ -12,7 +12,7 @@ def get_config() -> ConfigDict:
     config = load_config("few_labels", {"task": "semi_supervised"})
     config.train.epochs = 25  # Of all the images, labelled or not.
     config.train.eval_every_epochs = 2
-    config.train.ema_decay = 0.99  # The moving average makes the guesses.
-    config.loss.threshold = 0.7  # A short run can't wait until it is surer.
+    config.train.ema_decay = 0.99  # The moving average makes the pseudo-labels.
+    config.loss.threshold = 0.7  # A short run cannot wait for more confident pseudo-labels.
     config.loss.weight = 2.0
     return config
