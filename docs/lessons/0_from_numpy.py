@@ -22,7 +22,8 @@ from sklearn.datasets import load_digits
 from vit_jax.tasks import Classification
 
 digits = load_digits()  # 1,797 handwritten digits of 8x8 pixels (Alpaydin and Kaynak, 1998).
-pixels, labels = np.float32(digits.data / 16), digits.target
+pixels = np.float32(digits.data / 16)
+labels = digits.target
 print(pixels.shape, labels[:10])
 
 _, (left, right) = plt.subplots(1, 2, figsize=(7, 3.6), layout="constrained")
@@ -84,7 +85,8 @@ model = nn.Dense(10)
 variables = model.init(jax.random.key(0), pixels[:1])
 print(jax.tree.map(jnp.shape, variables))  # tree.map visits each array in the dictionaries.
 
-W, b = variables["params"]["kernel"], variables["params"]["bias"]
+W = variables["params"]["kernel"]
+b = variables["params"]["bias"]
 same(model.apply(variables, pixels), pixels @ W + b)
 
 # %% [markdown]

@@ -37,7 +37,8 @@ a, b = (np.array(row["values"]) for row in rows)
 
 
 def welch(a: np.ndarray, b: np.ndarray) -> tuple[float, float]:
-    va, vb = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)  # ddof=1 divides by n - 1.
+    va = a.var(ddof=1) / len(a)  # ddof=1 divides by n - 1.
+    vb = b.var(ddof=1) / len(b)
     # Welch's "degrees of freedom", roughly the number of runs, pick t from Student's distribution.
     freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1))
     margin = stats.t.ppf(0.975, freedom) * np.sqrt(va + vb)
@@ -68,7 +69,8 @@ plt.show()
 # winner looks on `val`, while on test nothing is gained.
 
 # %%
-random, tries = np.random.default_rng(0), np.array([1, 2, 5, 10, 20, 50])
+random = np.random.default_rng(0)
+tries = np.array([1, 2, 5, 10, 20, 50])
 val, test = random.normal(90, 0.5, size=(2, 2000, 50))  # Every setting is worth 90%.
 winners = [(np.arange(2000), val[:, :count].argmax(axis=1)) for count in tries]
 reported, real = ([scores[each].mean() for each in winners] for scores in (val, test))

@@ -21,7 +21,8 @@ from vit_jax.runtime.kernels import blockwise
 
 for side in (224, 518, 1036):
     count = (side // 14) ** 2
-    part, megabytes = count / (count + 6 * 384), 6 * count**2 * 4 / 1e6
+    part = count / (count + 6 * 384)
+    megabytes = 6 * count**2 * 4 / 1e6
     print(f"{side:5} px: {count:5} tokens, {part:.0%} of the work, {megabytes:4.0f} MB of scores")
 
 # %% [markdown]
@@ -42,11 +43,14 @@ query, key, value = np.random.default_rng(0).normal(size=(3, 144, 16)).astype("f
 
 
 def running_attention(query, key, value, block):
-    largest, total, output = np.full((len(query), 1), -np.inf), 0, 0
+    largest = np.full((len(query), 1), -np.inf)
+    total = 0
+    output = 0
     for start in range(0, len(key), block):
         scores = query @ key[start : start + block].T / 16**0.5  # [queries, block]
         new = np.maximum(largest, scores.max(axis=1, keepdims=True))
-        shrink, exps = np.exp(largest - new), np.exp(scores - new)
+        shrink = np.exp(largest - new)
+        exps = np.exp(scores - new)
         total = shrink * total + exps.sum(axis=1, keepdims=True)
         output = shrink * output + exps @ value[start : start + block]
         largest = new
@@ -95,7 +99,8 @@ windows = Windows(side=4, grid=(12, 12))
 same(by_hand, windows.attend(library, *heads)[0, :, 0])
 same(by_hand, library(*heads, windows.mask(144))[0, :, 0])  # The same, by hiding all other pairs.
 
-allowed, here = np.array(windows.mask(144)[0, 0]), 5 * 12 + 6
+allowed = np.array(windows.mask(144)[0, 0])
+here = 5 * 12 + 6
 _, (left, right) = plt.subplots(1, 2, figsize=(7, 3.4), layout="constrained")
 left.imshow(allowed[here].reshape(12, 12), cmap="Blues", vmax=1.6)
 left.plot(6, 5, "kx")

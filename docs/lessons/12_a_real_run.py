@@ -115,7 +115,8 @@ def mosaic(tiles: np.ndarray, columns: int, gap: float) -> np.ndarray:
 
 
 def side_by_side(name: str, draw, height: float) -> None:
-    first, last = stored[f"first/{name}"], stored[f"params/{name}"]
+    first = stored[f"first/{name}"]
+    last = stored[f"params/{name}"]
     shown = {"Untrained": first, "Trained": last, "What training added": last - first}
     _, panels = plt.subplots(1, 3, figsize=(9, height), layout="constrained")
     for axes, (title, values) in zip(panels, shown.items(), strict=True):

@@ -20,7 +20,8 @@ from sklearn.datasets import load_digits
 import vit_jax
 
 digits = load_digits()
-images, labels = np.uint8(digits.images[..., None] * 15), digits.target
+images = np.uint8(digits.images[..., None] * 15)
+labels = digits.target
 keys = {"train.epochs": 30, "train.eval_every_epochs": 0, "runtime.tensorboard": False}
 data = {"train": (images[:1400], labels[:1400]), "val": (images[1400:], labels[1400:])}
 with tempfile.TemporaryDirectory() as workdir:
@@ -76,7 +77,8 @@ same(whole, (clean["outputs"].argmax(axis=-1) == labels).mean())
 
 # %%
 sets = np.array(list(itertools.product([False, True], repeat=8))).reshape(-1, 2, 4)
-scores, left_on = np.array([accuracy_without(off) for off in sets]), 8 - sets.sum(axis=(1, 2))
+scores = np.array([accuracy_without(off) for off in sets])
+left_on = 8 - sets.sum(axis=(1, 2))
 best = [scores[left_on == count].max() for count in range(9)]
 
 _, (left, right) = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")
@@ -106,7 +108,8 @@ assert whole > 0.85 and best[0] < 0.15
 # $$\frac{d_\text{patched} - d_\text{wrong}}{d_\text{right} - d_\text{wrong}}$$
 
 # %%
-wrong, rows = np.roll(np.arange(len(labels)), 1), np.arange(len(labels))
+wrong = np.roll(np.arange(len(labels)), 1)
+rows = np.arange(len(labels))
 
 
 def lead(swapped: np.ndarray, inputs: jax.Array) -> float:
@@ -115,7 +118,8 @@ def lead(swapped: np.ndarray, inputs: jax.Array) -> float:
 
 
 none = np.zeros((2, 4), bool)
-low, high = lead(none, normalised[wrong]), lead(none, normalised)
+low = lead(none, normalised[wrong])
+high = lead(none, normalised)
 restored = np.array([(lead(head, normalised[wrong]) - low) / (high - low) for head in each])
 same(lead(~none, normalised[wrong]), high, tolerance=1e-3)  # All the heads together restore it all.
 

@@ -36,7 +36,9 @@ X = np.float32([[1, 0, 1, 0], [0, 2, 0, 2], [1, 1, 1, 1]])
 WQ = np.float32([[1, 0, 1], [1, 0, 0], [0, 0, 1], [0, 1, 1]])
 WK = np.float32([[0, 0, 1], [1, 1, 0], [0, 1, 0], [1, 1, 0]])
 WV = np.float32([[0, 2, 0], [0, 3, 0], [1, 0, 3], [1, 1, 0]])
-Q, K, V = X @ WQ, X @ WK, X @ WV
+Q = X @ WQ
+K = X @ WK
+V = X @ WV
 
 _, panels = plt.subplots(1, 3, figsize=(8, 2.8), layout="constrained")
 for axes, title, table in zip(panels, ("queries Q", "keys K", "values V"), (Q, K, V), strict=True):
@@ -94,7 +96,8 @@ same(Attention(width=3, num_heads=1).apply({"params": params}, x, x, train=False
 # at 1 for every $d$.
 
 # %%
-random, sizes = np.random.default_rng(0), [2, 8, 32, 128, 512]
+random = np.random.default_rng(0)
+sizes = [2, 8, 32, 128, 512]
 raw = [random.normal(size=(500, d)) @ random.normal(size=(d, 64)) for d in sizes]
 unscaled = [softmax(s).max(axis=1).mean() for s in raw]
 scaled = [softmax(s / np.sqrt(d)).max(axis=1).mean() for s, d in zip(raw, sizes, strict=True)]
@@ -129,8 +132,9 @@ heads = [softmax(q @ k.T / np.sqrt(4)) @ v for q, k, v in zip(*slices, strict=Tr
 same(layer.apply(variables, x, x, train=False)[0], np.hstack(heads) @ p["out"]["kernel"])
 
 # %% [markdown]
-# That is the heart of [`attention.py`](../../vit_jax/models/attention.py). Its masks are for the
-# decoder, in [lesson 3](3_decoder.md).
+# That is the heart of `MultiHeadAttention`, in [`attention.py`](../../vit_jax/models/attention.py). Its masks
+# are for the decoder, in [lesson 3](3_decoder.md). The `Attention` that we used is a subclass with later
+# papers' options, which are all off by default.
 #
 # ## Exercises
 #

@@ -44,7 +44,8 @@ def norm(x: jax.Array) -> jax.Array:
     return (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
 
 
-token, line = 6 + 3 * jax.random.normal(jax.random.key(3), (32,)), jnp.linspace(-4, 3)
+token = 6 + 3 * jax.random.normal(jax.random.key(3), (32,))
+line = jnp.linspace(-4, 3)
 _, (left, right) = plt.subplots(1, 2, figsize=(8, 2.7), layout="constrained")
 left.plot(line, gelu(line))
 left.set(title="GELU", xlabel="in", ylabel="out")
@@ -91,7 +92,8 @@ stack = [block.init(key, x, train=False) for key in jax.random.split(jax.random.
 _, axes = plt.subplots(figsize=(5.5, 3), layout="constrained")
 likeness = {}
 for name, mark in (("pre-norm", "o-"), ("post-norm", "s-")):
-    y, likeness[name] = x, [1.0]
+    y = x
+    likeness[name] = [1.0]
     for weights in stack:
         y = block.clone(pre_norm=name == "pre-norm").apply(weights, y, train=False)
         likeness[name].append(float((norm(y) * norm(x)).mean()))
@@ -129,7 +131,8 @@ assert shuffling_changes(np.zeros((1, 6, 32))) < 1e-5
 assert shuffling_changes(np.random.default_rng(0).normal(size=(1, 6, 32))) > 0.5
 
 # %% [markdown]
-# The block is in [`blocks.py`](../../vit_jax/models/blocks.py).
+# The pre-norm block is `Block`, in [`blocks.py`](../../vit_jax/models/blocks.py). The `EncoderBlock` that we
+# used is its subclass in [`options.py`](../../vit_jax/models/options.py), which adds post-norm and other options.
 #
 # ## Exercises
 #

@@ -36,7 +36,10 @@ NOUNS = {"cat": "miso", "dog": "wafo", "bird": "tipo", "child": "nino", "horse":
 VERBS = {"sees": "vidas", "likes": "amas", "follows": "sekas", "hears": "audas"}
 DICTIONARY = ARTICLES | ADJECTIVES | NOUNS | VERBS
 WORDS = ["<pad>", "<sos>", "<eos>", *DICTIONARY, *DICTIONARY.values()]
-PAD, SOS, EOS, LENGTH = 0, 1, 2, 10
+PAD = 0
+SOS = 1
+EOS = 2
+LENGTH = 10
 random = np.random.default_rng(0)
 
 
@@ -50,13 +53,16 @@ def phrase() -> list[str]:
 
 
 def pair() -> tuple[list[int], list[int]]:
-    subject, verb, thing = phrase(), random.choice(list(VERBS)), phrase()
+    subject = phrase()
+    verb = random.choice(list(VERBS))
+    thing = phrase()
     translated = [DICTIONARY[word] for word in (*subject[::-1], *thing[::-1], verb)]
     return numbers([*subject, verb, *thing]), numbers(translated)
 
 
 pairs = random.permutation(np.unique([pair() for _ in range(5000)], axis=0))  # None is there twice.
-held_out, training = pairs[:200], pairs[200:]
+held_out = pairs[:200]
+training = pairs[200:]
 
 # %% [markdown]
 # ## The target is shifted right
@@ -110,7 +116,9 @@ plt.show()
 # layers where it uses them. `sow` keeps an array for us to draw later.
 
 # %%
-WIDTH, HEADS, DEPTH = 64, 4, 2
+WIDTH = 64
+HEADS = 4
+DEPTH = 2
 
 
 class Attention(nn.Module):
@@ -119,7 +127,9 @@ class Attention(nn.Module):
         def heads(y, name):  # [batch, heads, tokens, d]
             return nn.Dense(WIDTH, name=name)(y).reshape(*y.shape[:2], HEADS, -1).swapaxes(1, 2)
 
-        query, key, value = heads(x, "query"), heads(context, "key"), heads(context, "value")
+        query = heads(x, "query")
+        key = heads(context, "key")
+        value = heads(context, "value")
         scores = query @ key.swapaxes(2, 3) / query.shape[-1] ** 0.5
         weights = jax.nn.softmax(jnp.where(mask, scores, -jnp.inf))
         self.sow("intermediates", "weights", weights)
@@ -164,7 +174,8 @@ class Transformer(nn.Module):
             return table[tokens] * WIDTH**0.5 + sinusoids(tokens.shape[1], WIDTH)
 
         is_word = (source != PAD)[:, None, None]  # The same for every head and every query.
-        encoded, x = embed(source), embed(written)
+        encoded = embed(source)
+        x = embed(written)
         for n in range(DEPTH):
             encoded = EncoderBlock(name=f"encoder_{n}")(encoded, is_word)
         for n in range(DEPTH):
@@ -177,7 +188,8 @@ class Transformer(nn.Module):
 # refinement of gradient descent that [lesson 5](5_training.md) explains.
 
 # %%
-model, optimizer = Transformer(), optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, 60, 500))
+model = Transformer()
+optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, 60, 500))
 
 
 def loss(params, source, target):

@@ -101,12 +101,15 @@ class ViT(nn.Module):  # Lesson 4.
 # each row of its arguments.
 
 # %%
-EPOCHS, BATCH, TRAINING = 60, 50, 1400
+EPOCHS = 60
+BATCH = 50
+TRAINING = 1400
 steps = EPOCHS * TRAINING // BATCH
 learning_rate = optax.warmup_cosine_decay_schedule(
     0, 3e-3, warmup_steps=steps // 10, decay_steps=steps
 )
-model, optimizer = ViT(), optax.adamw(learning_rate, weight_decay=0.05)
+model = ViT()
+optimizer = optax.adamw(learning_rate, weight_decay=0.05)
 
 
 def shifted(key, image):
@@ -138,12 +141,17 @@ def accuracy(params, images, labels):
 
 # %%
 digits = load_digits()
-images, labels = np.float32(digits.images[..., None] / 16), digits.target
-train, held_out = (images[:TRAINING], labels[:TRAINING]), (images[TRAINING:], labels[TRAINING:])
+images = np.float32(digits.images[..., None] / 16)
+labels = digits.target
+train = (images[:TRAINING], labels[:TRAINING])
+held_out = (images[TRAINING:], labels[TRAINING:])
 
-key, random = jax.random.key(0), np.random.default_rng(0)
+key = jax.random.key(0)
+random = np.random.default_rng(0)
 params = jax.jit(model.init)(key, images[:1])
-state, losses, accuracies = optimizer.init(params), [], []
+state = optimizer.init(params)
+losses = []
+accuracies = []
 for _ in range(EPOCHS):
     for rows in random.permutation(TRAINING).reshape(-1, BATCH):
         step_key = jax.random.fold_in(key, len(losses))  # Another key for each step.
@@ -225,20 +233,22 @@ assert knowing > 0.8 and blind < 0.6
 #
 # ## From these 100 lines to the library
 #
-# [`training/train.py`](../../vit_jax/training/train.py) has the same parts. Its comments number
-# them, and it adds only what a long run needs. You need this table only when you read the library.
+# [`examples/minimal.py`](../../examples/minimal.py) is the next size up: one file that trains Mini-ViT
+# on CIFAR-10. The library has the same parts again, and adds what a long run needs. You need this
+# table only when you read the library.
 #
-# | here | in `train.py` | what it adds |
+# | here | in the library | what it adds |
 # |---|---|---|
-# | `load_digits()`, `train`, `held_out` | 1. `load_dataset` | folders, tables and TFDS, and splits that stay fixed |
-# | `ViT()` | 2. `build_model` | pretrained weights, and models of your own |
-# | `learning_rate`, `optax.adamw` | 3. `build_optimizer` | other optimisers, and frozen layers |
-# | `step` | 3. [`train_step`](../../vit_jax/training/step.py) | many devices, and micro-batches |
-# | `shifted`, `loss_of` | `augment` and `task`, which the step is given | [other objectives](../../vit_jax/tasks/task.py) |
-# | `model.init`, `optimizer.init` | 4. `run.restore`, `initial_state` | resuming from a checkpoint |
-# | the two `for` lines | 5. `for batch in ...` | a batch that follows from the seed and the step |
-# | `accuracy` | 6. `evaluate_state` | keeping the best weights, and stopping early |
-# | `losses.append` | 7. `run.log`, `run.save` | curves, TensorBoard and checkpoints |
+# | `load_digits()`, `train`, `held_out` | `load_dataset`, which [`build.py`](../../vit_jax/training/build.py) calls | folders, tables and TFDS, and splits that stay fixed |
+# | `ViT()` | `new_model`, also in `build.py` | models of your own, and better initial values |
+# | `learning_rate`, `optax.adamw` | `warmup_cosine` and `adamw`, in [`optimizer.py`](../../vit_jax/training/optimizer.py) | clipping, and no weight decay on biases and norms |
+# | `step` | `train_step`, in [`step.py`](../../vit_jax/training/step.py) | many devices, and micro-batches |
+# | `shifted` | `objective.augment`, in that step | flips and stronger augmentations |
+# | `loss_of` | `total_loss`, which calls the `loss` in [`classification.py`](../../vit_jax/tasks/classification.py) | other objectives |
+# | `model.init`, `optimizer.init` | `experiment.first_state`, in [`train.py`](../../vit_jax/training/train.py) | resuming from a checkpoint |
+# | the two `for` lines | `for batch in ...`, in that file's `loop` | a batch that follows from the seed and the step |
+# | `accuracy` | `experiment.evaluate`, in the loop | scores on each held-out split |
+# | `losses.append` | `callback.on_log` and `saver.save`, in the loop | curves, TensorBoard and checkpoints |
 #
 # ## Exercises
 #

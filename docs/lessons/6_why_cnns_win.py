@@ -56,7 +56,9 @@ def maps(model: ConvStem | ViT, images: jax.Array) -> list[jax.Array]:
 # one that returns several, and gives the gradient of each: here, of one place in each of three layers.
 
 # %%
-by_hand, field, spacing = [], 1, 1
+by_hand = []
+field = 1
+spacing = 1
 for _ in range(3):
     field += (3 - 1) * spacing + (2 - 1) * spacing  # The convolution, then the pool.
     spacing *= 2

@@ -38,7 +38,8 @@ table = np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(50, 32)
 same(sinusoids(50, 32), table)
 same(table[3] @ table[7], table[40] @ table[44])
 
-grid, here = grid_sinusoids(8, 8, 32), 3 * 8 + 2  # The patch at row 3, column 2.
+grid = grid_sinusoids(8, 8, 32)
+here = 3 * 8 + 2  # The patch at row 3, column 2.
 _, (left, right) = plt.subplots(1, 2, figsize=(8, 3.2), layout="constrained")
 left.imshow(table, cmap="PuOr_r", aspect="auto")
 left.set(title="The table", xlabel="channel", ylabel="position")
@@ -103,7 +104,8 @@ plt.show()
 bias, _ = RelativeBias(num_heads=4).init_with_output(jax.random.key(0), coords)
 same(bias[0, :, 0, 10], bias[0, :, 45, 55])
 
-images, reach = jax.random.normal(jax.random.key(0), (1, 32, 32, 3)), {}
+images = jax.random.normal(jax.random.key(0), (1, 32, 32, 3))
+reach = {}
 distances = np.linalg.norm(coords[0] - coords[0, here], axis=-1)
 _, panels = plt.subplots(2, 4, figsize=(7.5, 4.5), layout="constrained")
 for row, kind in zip(panels, ("learned", "relative"), strict=True):
@@ -168,7 +170,8 @@ def window_bias(coords: np.ndarray) -> np.ndarray:
 @checks(window_bias)
 def _(answer):
     expected = np.zeros((2, 8, 8))
-    expected[0, :2, :2], expected[1, 2:5, 1:4] = 1 / 4, 1 / 9
+    expected[0, :2, :2] = 1 / 4
+    expected[1, 2:5, 1:4] = 1 / 9
     same(jax.nn.softmax(answer(np.array(coords[0]))[[0, here]]).reshape(2, 8, 8), expected)
 
 

@@ -83,7 +83,8 @@ def step(params: dict, state: tuple, key: jax.Array, images: jax.Array) -> tuple
 
 
 untrained = params = {"params": vit.init(jax.random.key(0), images[:1], train=False)["params"]}
-state, random = optimizer.init(params), np.random.default_rng(0)
+state = optimizer.init(params)
+random = np.random.default_rng(0)
 for count in range(900):
     batch = images[random.choice(1400, 32, replace=False)]
     params, state = step(params, state, jax.random.key(count), batch)
@@ -95,7 +96,8 @@ for count in range(900):
 # nearest to its own. That is the **nearest-neighbour accuracy**.
 
 # %%
-placed, scores = view(jax.random.key(900), images), {}
+placed = view(jax.random.key(900), images)
+scores = {}
 candidates = {
     "pixels": placed.reshape(len(placed), -1),
     "untrained ViT": vit.apply(untrained, placed, train=False),

@@ -37,9 +37,11 @@ captions = np.array([[10 + colour, digit] for colour in range(3) for digit in ra
 names = [" ".join(WORDS[word] for word in caption) for caption in captions]
 unseen = [names.index(name) for name in ("red three", "green seven", "blue zero")]
 
-digits, random = load_digits(), np.random.default_rng(0)
+digits = load_digits()
+random = np.random.default_rng(0)
 colours = random.integers(3, size=len(digits.target))
-ink, paper = digits.images[..., None] / 16, 0.3 * np.eye(3)[colours][:, None, None]
+ink = digits.images[..., None] / 16
+paper = 0.3 * np.eye(3)[colours][:, None, None]
 images = np.float32(np.maximum(ink, paper))
 caption_of = 10 * colours + digits.target
 allowed = np.flatnonzero(~np.isin(caption_of, unseen))
@@ -69,7 +71,8 @@ def cosines(params: dict, images: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def loss(params: dict, images: jax.Array, words: jax.Array) -> jax.Array:
-    scores, partners = cosines(params, images, words) / 0.2, jnp.arange(len(images))
+    scores = cosines(params, images, words) / 0.2
+    partners = jnp.arange(len(images))
     choose = optax.softmax_cross_entropy_with_integer_labels
     return (choose(scores, partners) + choose(scores.T, partners)).mean() / 2
 

@@ -22,10 +22,13 @@ HERE = Path(__file__).resolve().parent
 
 def build(lesson: Path, out: Path) -> None:
     names: dict[str, object] = {"__name__": "__main__"}
-    page, drawn = [], 0
+    page = []
+    drawn = 0
     notebook = jupytext.read(lesson, fmt="py:percent")
     for index, cell in enumerate(notebook.cells):
-        cell.id, cell.metadata = f"cell-{index}", {}  # Otherwise they differ in every build.
+        # The ids and the metadata would otherwise differ in every build.
+        cell.id = f"cell-{index}"
+        cell.metadata = {}
         if cell.cell_type == "markdown":
             page.append(cell.source)
             continue

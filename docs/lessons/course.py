@@ -42,10 +42,8 @@ def checks(answer: Callable[..., Any]) -> Callable[[Callable[[Any], None]], None
 def _in_words(error: Exception, answer: Callable[..., Any]) -> str:
     if isinstance(error, AssertionError):
         return str(error)
-    file, frames = (
-        inspect.unwrap(answer).__code__.co_filename,
-        traceback.extract_tb(error.__traceback__),
-    )
+    file = inspect.unwrap(answer).__code__.co_filename
+    frames = traceback.extract_tb(error.__traceback__)
     lines = [x.line for x in frames if x.filename == file and x.name != "_"]
     cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}".rstrip(".")
     cause += next((f". {hint}" for words, hint in _HINTS.items() if re.search(words, cause)), "")
@@ -60,7 +58,8 @@ def same(
     `slips` are the answers that the usual mistakes give, each under its hint.
     """
     assert actual is not None, "It returns nothing. End it with `return`."
-    actual, expected = np.asarray(actual, float), np.asarray(expected, float)
+    actual = np.asarray(actual, float)
+    expected = np.asarray(expected, float)
 
     def equals(other: Any) -> bool:
         return np.shape(other) == actual.shape and np.allclose(actual, other, tolerance, tolerance)

@@ -131,7 +131,8 @@ def first_params(width: int = 48) -> Params:
 
 
 def _compare(answer: Any, right: Any, hints: dict[str, str], p: Params, x: Any, *more: Any) -> None:
-    found, expected = answer(p, x, *more), right(p, x, *more)
+    found = answer(p, x, *more)
+    expected = right(p, x, *more)
     if (
         found is None
         or np.shape(found) != expected.shape
@@ -150,7 +151,8 @@ def check_attention(answer: Any) -> None:
 
 def check_block(answer: Any) -> None:
     p = drawn(0, expand=(8, 32), project=(32, 8), mix=(5, 5), x=(5, 8))
-    mix, x = p.pop("mix"), 4 * p.pop("x") + 1
+    mix = p.pop("mix")
+    x = 4 * p.pop("x") + 1
     _compare(answer, _block, BLOCK, p, x, lambda y: jnp.tanh(mix @ y))
 
 
@@ -166,7 +168,9 @@ def check_vit(answer: Any) -> None:
 
 
 def check_step(answer: Any) -> None:
-    p, images, labels = drawn(0, kernel=(4, 3)), drawn(1, x=(5, 4))["x"], np.array([0, 2, 1, 1, 0])
+    p = drawn(0, kernel=(4, 3))
+    images = drawn(1, x=(5, 4))["x"]
+    labels = np.array([0, 2, 1, 1, 0])
     optimizer = optax.chain(optax.add_decayed_weights(0.0), optax.sgd(0.1, momentum=0.9))
 
     def model(p: Params, image: Any) -> Any:

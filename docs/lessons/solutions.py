@@ -145,7 +145,8 @@ def your_step(p, state, images, labels, model, optimizer):
 
 
 def your_training(p, images, labels):
-    optimizer, random = optax.adamw(1e-3), np.random.default_rng(0)
+    optimizer = optax.adamw(1e-3)
+    random = np.random.default_rng(0)
     step = jax.jit(lambda *given: your_step(*given, your_vit, optimizer))
     state = optimizer.init(p)
     for _ in range(20):
@@ -244,7 +245,8 @@ def false_positive_rate(ideas):
 # %%
 def joined(first, second):
     largest = np.maximum(first[0], second[0])
-    one, other = np.exp(first[0] - largest), np.exp(second[0] - largest)
+    one = np.exp(first[0] - largest)
+    other = np.exp(second[0] - largest)
     return (one * first[2] + other * second[2]) / (one * first[1] + other * second[1])
 
 

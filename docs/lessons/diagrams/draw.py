@@ -7,7 +7,9 @@ from pathlib import Path
 
 Point = tuple[float, float]
 # Data is blue, what is learned is orange, and a fixed operation is grey.
-DATA, LEARNED, FIXED = "#dcebfa", "#fde3c0", "#eeeeee"
+DATA = "#dcebfa"
+LEARNED = "#fde3c0"
+FIXED = "#eeeeee"
 INK = "#222222"
 
 
