@@ -84,7 +84,7 @@ class Window:
 
     blocks: np.ndarray  # Each example's block, counted from 0, or -1 if it can be read alone.
     labels: np.ndarray  # The label of each block's first example.
-    width: int  # In blocks.
+    width: int  # The window's width, in blocks.
 
     @classmethod
     def of(
@@ -123,7 +123,7 @@ class Window:
         num_blocks = len(self.labels)
         blocks = self.blocks[rows]
         block_order = stratified_order(self.labels, random.randint(2**31))
-        positions = np.argsort(block_order)[blocks]  # Of each row's block in that order.
+        positions = np.argsort(block_order)[blocks]  # Where each row's block comes in that order.
         # A row comes at a random time while its block is in the window. The last blocks' windows
         # wrap round, so that the first batches are as mixed as any.
         delays = random.random_sample(len(rows)) * np.where(blocks < 0, num_blocks, self.width)

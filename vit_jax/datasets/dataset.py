@@ -45,9 +45,10 @@ from vit_jax.training.stored_data import stored_data
 class ImageData(Dataset):
     options: DataOptions
     categorical: bool
-    # What else the run's model will have seen, for the record that keeps its later scores honest.
-    seen_before: Seen = dataclasses.field(default_factory=Seen)  # By its starting weights.
-    seen_by_others: Memory = dataclasses.field(default_factory=Memory)  # By a model it learns from.
+    # The model also counts as having seen what its starting weights saw (`seen_before`), and what
+    # any model that it learns from saw (`seen_by_others`). Later scores leave those images out.
+    seen_before: Seen = dataclasses.field(default_factory=Seen)
+    seen_by_others: Memory = dataclasses.field(default_factory=Memory)
     only_head_learns: bool = False
 
     @property

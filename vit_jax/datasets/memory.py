@@ -28,7 +28,8 @@ class Matching:
 
 @dataclasses.dataclass(frozen=True)
 class Memory:
-    hashes: np.ndarray = dataclasses.field(default_factory=_no_hashes)  # Of pixels or sentences.
+    # A hash of each image's pixels, or of each source sentence.
+    hashes: np.ndarray = dataclasses.field(default_factory=_no_hashes)
     subjects: np.ndarray = dataclasses.field(default_factory=_no_hashes)  # Hashes of their ids.
     sketches: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, SKETCH))
     has_gaps: bool = False  # Whether the model was also trained on examples that are not known.

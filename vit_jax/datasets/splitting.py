@@ -251,7 +251,7 @@ def _with_val(found: Source, data: DataOptions, needs: Needs) -> Source:
         fraction = min(fraction, MAX_DEFAULT_VAL / len(splits["train"]))
     # With a limit, features are computed only for the sample. `without_leaks` then uses them.
     train = _grouped(splits["train"], data, needs, by_features=not data.train_limit)
-    # Of a large source, the seen images leave `val` once it has been read.
+    # For a large source, the seen images are taken out of `val` later, once it has been read.
     unseen = np.ones(len(train), bool) if is_large else _unseen(train, data, needs)
     labels = train.labels * needs.categorical
     if not unseen.any():

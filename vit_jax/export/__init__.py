@@ -97,7 +97,7 @@ def drafts_for(out: Path) -> Iterator[Path]:
                 _require_free([folder / name for name in names])  # One may have appeared since.
                 for name in names:
                     (scratch / name).rename(folder / name)
-                for abandoned in folder.glob(f"{prefix}*"):  # By a killed export to this path.
+                for abandoned in folder.glob(f"{prefix}*"):  # Left by an export that was killed.
                     shutil.rmtree(abandoned, ignore_errors=True)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

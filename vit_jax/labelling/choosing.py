@@ -16,7 +16,7 @@ from sklearn.cluster import KMeans
 
 from vit_jax.data.neighbours import nearest, unit
 
-RIDGE = 0.2  # For features of unit length.
+RIDGE = 0.2  # The ridge penalty, which suits features of unit length.
 MAX_FITTED = 8000  # More labels would take the head over a second, and teach it little.
 MAX_CLUSTERED = 4000
 TYPICAL_FIRST = 20  # So many typical images are labelled before the head chooses any.

@@ -76,7 +76,7 @@ def read_values(path: str, by_colour: bool) -> tuple[np.ndarray, np.ndarray | No
             raise InputError(f"The mask {path} must hold whole numbers from 0 to 65,535.")
         return values.astype(np.int32), None
     colours = np.array(image.convert("RGBA"))
-    colours = colours[..., :3] * (colours[..., 3:] > 0)
+    colours = colours[..., :3] * (colours[..., 3:] > 0)  # A transparent pixel is black.
     is_grey = not by_colour and (colours[..., :2] == colours[..., 1:]).all()
     return (colours[..., 0].astype(np.int32) if is_grey else _packed(colours)), None
 
@@ -90,7 +90,7 @@ def _packed(colours: np.ndarray) -> np.ndarray:
 class Survey:
     """What the training masks hold."""
 
-    pixels: collections.Counter[int]  # By value.
+    pixels: collections.Counter[int]  # How many pixels have each value.
     files: dict[int, str]  # The first mask that has each value.
     sizes: np.ndarray  # [masks, 2]: their rows and columns.
     palette: dict[int, int]  # Each index's colour, if the masks have a palette.

@@ -17,7 +17,7 @@ from vit_jax.models.conventions import is_block
 
 Maps = Float[Array, "batch rows columns channels"]
 Logits = Float[Array, "batch new_rows new_columns classes"]
-DROPOUT = 0.2  # Of whole channels, which matters when there are few masks.
+DROPOUT = 0.2  # The head drops whole channels, which matters when there are few masks.
 
 
 class Segmenter(nn.Module):
@@ -80,8 +80,8 @@ class SegmentationHead(nn.Module):
     num_classes: int
     hidden: int
     detail: int
-    side: int  # Of a patch.
-    channels: int  # Of the image.
+    side: int  # A patch's side, in pixels.
+    channels: int  # The image's number of channels.
 
     @nn.compact
     def __call__(self, x: Maps, *, train: bool) -> Logits:

@@ -50,7 +50,8 @@ def plan_trials(
 ) -> list[Planned]:
     _check_request(overrides, vary, seeds)
     found = sorted(trials_in(sweep), key=lambda trial: not trial.metadata.extensions)
-    # An extended trial answers to both its lengths, unless another was planned at that length.
+    # An extended trial is found by its first length and by its new one, unless another trial was
+    # planned at that length.
     existing = {_identity(t.config, vary): t for t in found}
     existing |= {_identity(t.first_config, vary): t for t in found}
     labels = _labels(vary, varied_in(sweep))
@@ -73,9 +74,8 @@ def plan_trials(
             stored = existing.get(identity)
             folder = stored.folder if stored else sweep / _name(each, labels)
             if stored and stored.metadata.extensions:
-                each = resolve(
-                    each, {key: stored.config[key] for key in stored.metadata.first_length}
-                )
+                extended = {key: stored.config[key] for key in stored.metadata.first_length}
+                each = resolve(each, extended)
             varied = {key: base[key] for key in vary}
             planned[folder] = Planned(each, folder, varied)
     trials = list(planned.values())
@@ -171,8 +171,9 @@ def run_trials(
         raise InputError(f"{folder} holds a single run. Give the sweep another --workdir.")
     if (folder / SWEEP_FILE).exists() and "vary" not in read_json(folder / SWEEP_FILE):
         raise InputError(f"{folder} has another program's {SWEEP_FILE}. Choose another --workdir.")
-    if not 0 <= shard[0] <= shard[1] > 0:
-        raise InputError(f"--shard={shard[0]}/{shard[1]} must be I/N, with I from 1 to N.")
+    index, num_shards = shard
+    if num_shards < 1 or not 0 <= index <= num_shards:
+        raise InputError(f"--shard={index}/{num_shards} must be I/N, with I from 1 to N.")
     if trials[0].config.runtime.coordinator:
         if slurm is not None:
             raise InputError(
@@ -184,7 +185,7 @@ def run_trials(
     for trial, last in _experiments(trials, permissions):
         if hosts.on_primary(functools.partial(_is_to_be_retried, trial, last)):
             retried.append(trial)
-    mine = trials[(shard[0] - 1) % shard[1] :: shard[1]]
+    mine = trials[(index - 1) % num_shards :: num_shards]
 
     def begin() -> list[bool]:
         try:
@@ -202,7 +203,8 @@ def run_trials(
 
         run_on_slurm(waiting, folder, slurm, permissions)
     else:
-        _run_here(waiting, permissions, last if trials[0].program == trials[-1].program else None)
+        is_one_program = trials[0].program == trials[-1].program  # Then its experiment is reused.
+        _run_here(waiting, permissions, last if is_one_program else None)
     if not hosts.is_primary():
         return None
     found = trials_in(folder)
@@ -230,7 +232,8 @@ def _is_to_be_retried(trial: Planned, experiment: PreparedExperiment) -> bool:
 
 def _set_aside(workdir: Path) -> None:
     """Moves a diverged trial's files away, so that it starts afresh with the corrected code."""
-    (home := workdir.parent / DIVERGED_FOLDER).mkdir(exist_ok=True)
+    home = workdir.parent / DIVERGED_FOLDER
+    home.mkdir(exist_ok=True)
     kept = workdir.rename(Path(tempfile.mkdtemp(prefix="", dir=home), workdir.name))
     say(f"{workdir.name} diverged with other code or data, and starts again. It is now {kept}.")
 

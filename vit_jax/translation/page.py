@@ -1,4 +1,4 @@
-"""The numbers of a page about translations."""
+"""The `explain` page of a translator: its three kinds of attention, for each sentence."""
 
 from typing import Any
 
@@ -41,9 +41,8 @@ def sentence_page(
     cases = []
     for sentence, (source, target) in zip(sentences, pairs, strict=True):
         inputs = [SOS, *target[:-1]]
-        sown, recorded = jax.device_get(
-            look(model.variables, *map(np.atleast_2d, (source, inputs)))
-        )
+        traced = look(model.variables, np.array([source]), np.array([inputs]))
+        sown, recorded = jax.device_get(traced)
         case: dict[str, Any] = {"name": printable(sentence)}
         case["translation"] = printable(model.tokenizer.decode(target))
         for name, tokens in (("source", source), ("inputs", inputs), ("target", target)):

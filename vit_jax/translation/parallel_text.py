@@ -163,12 +163,13 @@ def encode_pairs(pairs: Pairs, tokenizer: Tokenizer, *, skip_too_long: bool) -> 
     """Turns sentences into tokens. A pair that is too long is refused, or else left out."""
     sides = [[tokenizer.encode(line) for line in side] for side in (pairs.sources, pairs.targets)]
     kept = [row for row in range(len(pairs)) if sides[0][row] and sides[1][row]]
-    if too_long := [
+    too_long = [
         f"{file}, line {line}"
         for file, side in zip(pairs.files, sides, strict=True)
         for line, tokens in zip(pairs.lines, side, strict=True)
         if tokens is None
-    ]:
+    ]
+    if too_long:
         report = f"Longer than data.max_length={tokenizer.max_length} tokens:{listed(too_long)}"
         if not skip_too_long or not kept:
             raise InputError(

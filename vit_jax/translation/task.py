@@ -58,7 +58,7 @@ class Translation(Task):
         return model(batch["source"], shifted(batch["targets"]), train=True)
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
-        """A value for each token."""
+        """Returns the loss and the accuracy of each token."""
         right = jnp.take_along_axis(outputs, targets[..., None], axis=-1)[..., 0] == outputs.max(-1)
         losses = token_losses(outputs, targets, self.label_smoothing)
         return {"loss": losses, "accuracy": right.astype(jnp.float32)}
@@ -158,7 +158,7 @@ class TextRunner:
     def predict(
         self, variables: Any, pairs: EncodedPairs, beam: int = DEFAULT_BEAM
     ) -> Iterable[tuple[str, np.ndarray]]:
-        """For each pair: its translation, and its true tokens' summed loss and accuracy."""
+        """Returns each pair's translation, with its target's summed token loss and accuracy."""
         sides = [padded(side, max(map(len, side))) for side in (pairs.sources, pairs.targets)]
         totals = self._totals(variables, lambda rows: (sides[0][rows], sides[1][rows]), len(pairs))
         translations = map(self.tokenizer.decode, self.search(variables, pairs.sources, beam))
@@ -166,7 +166,7 @@ class TextRunner:
 
 
 def _by_length(sentences: list[list[int]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Rows and their tokens, padded to 16, 32, 64, ..., so that few shapes are compiled."""
+    """Yields rows and their tokens, padded to 16, 32, 64, ..., so few shapes are compiled."""
     order = np.argsort([len(tokens) for tokens in sentences], kind="stable")
     lengths = np.array([max(16, 1 << (len(sentences[row]) - 1).bit_length()) for row in order])
     for length in np.unique(lengths):

@@ -95,7 +95,7 @@ class Transformer(nn.Module):
 
     vocab_size: int  # One vocabulary serves both languages.
     width: int = 512
-    depth: int = 6  # Of the encoder, and of the decoder.
+    depth: int = 6  # The encoder and the decoder each have this many blocks.
     num_heads: int = 8
     mlp_ratio: float = 4.0
     activation: str = "relu"

@@ -18,9 +18,9 @@ from vit_jax.datasets.sources.folder import open_folder
 from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.messages import UnreadableImage, listed, say_once
 
-SAMPLED = 5  # Of the files that are named in one way, so many are looked at.
-FLAT_FRACTION = 0.85  # In a mask, at least so many pixels equal their neighbour.
-MAX_MASK_COLOURS = 8  # So many colours cover that fraction of a mask.
+SAMPLED = 5  # How many files are opened for each pattern of names.
+FLAT_FRACTION = 0.85  # At least this fraction of a mask's pixels equal their neighbour.
+MAX_MASK_COLOURS = 8  # At most this many colours cover that fraction of a mask.
 
 _MASK = r"masks?|seg|segs|segmentations?|gt|groundtruth|labels?|annotations?|trimaps?"
 _MASK_WORD = re.compile(rf"(?<![a-z])(?:{_MASK})(?![a-z])")
