@@ -52,21 +52,39 @@ def test_concurrent_requests_are_batched_and_answered_as_predict_does(
         assert_close(answer.json()["probabilities"], line["probabilities"])
 
 
-def test_bad_requests_get_their_cause(client, files):
-    def status_and_cause(path="/predict", **options):
-        answer = client.post(path, **options)
-        return answer.status_code, answer.json()["error"]
+def refusal(client, path="/predict", **options):
+    """Returns the status and the cause of a refused request, which must leave the queue empty."""
+    answer = client.post(path, **options)
+    assert client.get("/health").json()["waiting"] == 0
+    return answer.status_code, answer.json()["error"]
 
-    assert status_and_cause(data=b"")[0] == 400
-    assert status_and_cause("/predict?top_k=0", data=files[0].read_bytes())[0] == 422
-    assert "--data-binary" in status_and_cause(files={"file": b"x"})[1]
-    assert status_and_cause(data=(bytes(2**20) for _ in range(33))) == (413, mock.ANY)
+
+def test_an_empty_body_is_refused(client):
+    assert refusal(client, data=b"")[0] == 400
+
+
+def test_a_top_k_of_zero_is_refused(client, files):
+    assert refusal(client, "/predict?top_k=0", data=files[0].read_bytes())[0] == 422
+
+
+def test_a_form_upload_is_told_to_send_the_file_itself(client):
+    assert "--data-binary" in refusal(client, files={"file": b"x"})[1]
+
+
+def test_a_streamed_body_past_the_limit_is_refused(client):
+    assert refusal(client, data=(bytes(2**20) for _ in range(33)))[0] == 413
+
+
+def test_an_announced_body_past_the_limit_is_refused_unread(client):
     announced = http.client.HTTPConnection(client.address.removeprefix("http://"), timeout=5)
     announced.request("POST", "/predict", headers={"Content-Length": 2**40})
     assert "32 MiB" in json.load(announced.getresponse())["error"]
     announced.close()
-    assert "application/octet-stream" in client.get("/openapi.json").text
     assert client.get("/health").json()["waiting"] == 0
+
+
+def test_the_openapi_schema_names_the_bodys_type(client):
+    assert "application/octet-stream" in client.get("/openapi.json").text
 
 
 def test_a_full_queue_is_refused_at_once_and_the_others_are_answered(

@@ -113,19 +113,25 @@ def test_a_folder_without_a_model_is_refused(cli, tmp_path, command):
     assert "holds no model" in err
 
 
-def test_predict_takes_files_and_folders_and_finishes_after_a_bad_one(
-    cli, trained, colours, tmp_path
-):
-    (bad := tmp_path / "bad.png").write_bytes((colours / "test/red/0.png").read_bytes()[:60])
-    paths = [colours / "train/blue/0.png", bad, colours / "test", tmp_path / "missing.png"]
-    status, out, err = cli("predict", trained, *paths, "--json", "--top-k=2")
+def test_predict_reports_bad_files_and_goes_on(cli, trained, colours, tmp_path):
+    good = colours / "test/red/0.png"
+    bad = tmp_path / "bad.png"
+    bad.write_bytes(good.read_bytes()[:60])
+    missing = tmp_path / "missing.png"
+    status, out, err = cli("predict", trained, bad, good, missing, "--json")
     lines = [json.loads(line) for line in out.splitlines()]
     assert status == 2
-    assert [line["path"] for line in lines if "error" in line] == [str(bad), str(paths[3])]
+    assert [line["path"] for line in lines if "error" in line] == [str(bad), str(missing)]
+    assert [line["labels"][0] for line in lines if "error" not in line] == ["red"]
     assert "missing.png: No such file" in err
-    good = [line for line in lines if "error" not in line]
-    assert len(good) == 13
-    for line in good:
+
+
+def test_predict_takes_files_and_folders(cli, trained, colours):
+    paths = [colours / "train/blue/0.png", colours / "test"]
+    status, out, _ = cli("predict", trained, *paths, "--json", "--top-k=2")
+    lines = [json.loads(line) for line in out.splitlines()]
+    assert (status, len(lines)) == (0, 13)
+    for line in lines:
         assert line["labels"][0] == line["path"].split("/")[-2]
         assert 1 > line["probabilities"][0] > line["probabilities"][1] > 0
 

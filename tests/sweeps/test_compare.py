@@ -191,16 +191,20 @@ def test_names_stay_text_in_csv_and_latex(cli, tmp_path):
     assert r"70.50\% $\pm$ 1.00\%" in lines[-3]
 
 
-def test_unlike_tasks_are_not_compared(tmp_path):
+def test_unlike_tasks_are_compared_by_a_shared_score_and_not_by_their_losses(tmp_path):
     runs(tmp_path, [0.5, 0.6])
     runs(tmp_path, [0.7, 0.8], {"task": "multi_label"}, task="multi_label")
     assert len(vit_jax.compare(tmp_path)) == 2
     with pytest.raises(vit_jax.InputError, match="unlike tasks"):
         vit_jax.compare(tmp_path, metric="val_loss")
+
+
+def test_runs_with_unlike_scores_are_compared_only_by_their_costs(tmp_path):
+    runs(tmp_path, [0.5, 0.6])
     runs(tmp_path, [0.1], {"train.epochs": 7}, objective={"score": "miou", "maximize": True})
     with pytest.raises(vit_jax.InputError, match="scored by miou"):
         vit_jax.compare(tmp_path)
-    assert len(vit_jax.compare(tmp_path, metric="tflop")) == 3
+    assert len(vit_jax.compare(tmp_path, metric="tflop")) == 2
 
 
 def test_the_frontier_leaves_out_what_a_cheaper_group_beats():
