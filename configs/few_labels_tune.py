@@ -11,8 +11,11 @@ from vit_jax.config import default_config, load_config
 
 
 def get_config() -> ConfigDict:
-    config, unset = load_config("few_labels"), default_config()
-    config.model, config.stem, config.init = unset.model, unset.stem, unset.init
+    config = load_config("few_labels")
+    unset = default_config()
+    config.model = unset.model
+    config.stem = unset.stem
+    config.init = unset.init
     config.train.epochs = 100
     config.train.eval_every_epochs = 20
     config.optimizer.muon_learning_rate = 0.005

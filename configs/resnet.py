@@ -9,8 +9,10 @@ from vit_jax.config import default_config, load_config
 
 
 def get_config() -> ConfigDict:
-    config, unset = load_config("hybrid"), default_config()
-    config.model, config.init = unset.model, unset.init
+    config = load_config("hybrid")
+    unset = default_config()
+    config.model = unset.model
+    config.init = unset.init
     config.model.name = "resnet"
     config.stem.channels = (32, 80, 176)
     config.stem.residual_layers = (1, 1, 2)

@@ -54,11 +54,14 @@ def nothing_compiles(monkeypatch):
         ("--config.stem.whiten_stride=2", "needs a stem"),
     ],
 )
-def test_bad_input_is_refused_early(cli, colours, tmp_path, nothing_compiles, flag, message):
+def test_bad_input_is_refused_early(
+    cli, colours, tmp_path, nothing_compiles, monkeypatch, flag, message
+):
+    monkeypatch.chdir(tmp_path)
     status, out, err = cli(*tiny_flags(colours, tmp_path / "run"), flag)
     assert (status, out) == (2, "")
     assert message in err
-    assert not (tmp_path / "run").exists()
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_workdir_among_the_images_is_refused(cli, tmp_path, nothing_compiles):

@@ -11,7 +11,6 @@ from vit_jax.data.decoding import DecodeOptions, image_hash, read_image
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import read_splits
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.data.tiff import missing_pixels
 from vit_jax.datasets.channels import channels_of
 from vit_jax.datasets.copies import copy_links
 from vit_jax.messages import UnreadableImage
@@ -60,7 +59,6 @@ def test_missing_values_stay_out_of_the_mean(dtype, nodata, text, tmp_path):
     mean = np.multiply(plain.measured_on(split.even_sample()).mean, 255)
     np.testing.assert_allclose(mean, values[MASK].mean(axis=0), atol=0.5)
     np.testing.assert_array_equal(split.array[0][MASK], values[MASK])
-    np.testing.assert_array_equal(missing_pixels(path), ~MASK)
 
 
 @pytest.mark.parametrize(

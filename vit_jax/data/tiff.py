@@ -5,7 +5,6 @@ the value that the tag GDAL_NODATA names, or if it is 0 in a mask page.
 """
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -134,17 +133,6 @@ def _opened(stream: BinaryIO) -> tifffile.TiffFile:
 
 
 # Missing pixels.
-
-
-def missing_pixels(path: str | Path) -> np.ndarray | None:
-    """Returns which pixels, [rows, columns], lack every channel. None means that no pixel does."""
-    if not str(path).lower().endswith((".tif", ".tiff")):
-        return None
-    with open(path, "rb") as stream:
-        missing = _missing_in_first_page(stream)
-    if missing is None or not missing.all(axis=-1).any():
-        return None
-    return np.asarray(missing.all(axis=-1))
 
 
 def _filled(values: np.ndarray, missing: np.ndarray) -> np.ndarray:

@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from vit_jax.models import __getattr__  # noqa: F401 (`Attention` can be imported from here too.)
-
+# These name each array's axes. An axis with a # may have the length 1, and is then broadcast.
 Queries = Float[Array, "batch queries heads head_dim"]
 Keys = Float[Array, "batch keys heads head_dim"]
 Mask = Bool[Array, "#batch 1 #queries keys"]  # True where a query may look at a key.
@@ -87,3 +86,7 @@ class MultiHeadAttention(nn.Module):
     def score_bias(self) -> Bias | None:
         """Returns what is added to the scores before the softmax. The paper adds nothing."""
         return None
+
+
+# `Attention`, the subclass in `options.py`, can be imported from this file too.
+from vit_jax.models import __getattr__  # noqa: E402, F401

@@ -14,7 +14,6 @@ import flax.linen as nn
 import jax
 from jaxtyping import Array, Float
 
-from vit_jax.models import __getattr__  # noqa: F401 (`EncoderBlock` can be imported from here too.)
 from vit_jax.models.attention import Mask, MultiHeadAttention
 
 Tokens = Float[Array, "batch tokens width"]
@@ -69,6 +68,8 @@ class Block(nn.Module):
         x = x + attn(y, y, mask, train=train)
         return x + mlp(mlp_norm(x), train=train)
 
+    # Subclasses replace these two. `nowrap` tells Flax that they make layers and compute nothing.
+
     @nn.nowrap
     def make_layers(self, width: int) -> tuple[Callable[..., Array], ...]:
         attn_norm = self.make_norm("attn_norm")
@@ -80,3 +81,7 @@ class Block(nn.Module):
     @nn.nowrap
     def make_norm(self, name: str) -> nn.Module:
         return nn.LayerNorm(self.norm_eps, name=name)
+
+
+# `EncoderBlock`, the subclass in `options.py`, can be imported from this file too.
+from vit_jax.models import __getattr__  # noqa: E402, F401

@@ -220,7 +220,7 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
             x = WhitenPatches(self.patch_size, name="whiten")(x)
         return super().embed_patches(x, train=train)
 
-    def add_class_token(self, x: Tokens) -> Float[Array, "batch more width"]:
+    def add_class_token(self, x: Tokens) -> Float[Array, "batch more_tokens width"]:
         if self.learned == ["cls_token"]:
             return super().add_class_token(x)
         shape = (1, 1, self.width)

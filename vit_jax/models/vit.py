@@ -15,7 +15,6 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from vit_jax.models import __getattr__  # noqa: F401 (`ViT` can be imported from here too.)
 from vit_jax.models.blocks import Block, Tokens
 
 Images = Float[Array, "batch rows columns channels"]
@@ -57,7 +56,7 @@ class VisionTransformer(nn.Module):
         x = nn.Conv(self.width, patch, strides=patch, padding="VALID", name="patches")(images)
         return x.reshape(x.shape[0], x.shape[1] * x.shape[2], self.width)  # 8x8 -> 64 tokens
 
-    def add_class_token(self, x: Tokens) -> Float[Array, "batch more width"]:
+    def add_class_token(self, x: Tokens) -> Float[Array, "batch more_tokens width"]:
         """The class token stands for no patch. Attention fills it with what the head needs."""
         token = self.param("cls_token", nn.initializers.zeros, (1, 1, self.width))
         return jnp.concatenate([jnp.tile(token, (x.shape[0], 1, 1)), x], axis=1)
@@ -66,6 +65,7 @@ class VisionTransformer(nn.Module):
         """Adds the positional encoding, which alone tells the model where a patch came from.
 
         Attention sees a set: shuffle its inputs, and its outputs are shuffled the same way.
+        Other encodings need the `images`, for the shape of the grid. This one is a learned table.
         """
         return x + self.param("positions", nn.initializers.normal(0.02), (1, *x.shape[1:]))
 
@@ -89,7 +89,10 @@ class VisionTransformer(nn.Module):
         return nn.Dense(self.num_classes, name="head")(features)
 
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
-        return x[:, 0]  # The class token.
+        """Returns the vector that stands for the whole image: the class token."""
+        return x[:, 0]
+
+    # Subclasses replace these two. `nowrap` tells Flax that they make layers and compute nothing.
 
     @nn.nowrap
     def make_block(self, index: int, **fields: Any) -> nn.Module:
@@ -125,3 +128,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "B": {"patch_size": 16, "width": 768, "depth": 12, "num_heads": 12},
     "L": {"patch_size": 16, "width": 1024, "depth": 24, "num_heads": 16},
 }
+
+
+# `ViT`, the subclass in `options.py`, can be imported from this file too.
+from vit_jax.models import __getattr__  # noqa: E402, F401

@@ -14,14 +14,14 @@ from vit_jax.tasks.task import Task
 class Classification(Task):
     """The model gives a logit for each class, and the softmax turns those into probabilities."""
 
-    main_score = "accuracy"
-    maximize = True
-    categorical = True
-    finished = "probabilities"
+    main_score = "accuracy"  # Runs are compared by this score,
+    maximize = True  # and more of it is better.
+    categorical = True  # The labels are classes, so `names` lists the data's classes.
+    finished = "probabilities"  # What `finish` returns.
     label_smoothing: float = 0.0  # The fraction of each target that is spread over all the classes.
 
     def study(self, labels: list[str]) -> None:
-        """Does nothing, since a categorical task's `names` are the data's classes already."""
+        """Other tasks learn their outputs from the labels here. The classes are known already."""
 
     def targets(self, labels: list[str]) -> np.ndarray:
         """Returns a one-hot row for each label: 1 for its class, and 0 for the others."""
@@ -78,4 +78,5 @@ class Classification(Task):
 
 @functools.lru_cache(maxsize=4)
 def _class_numbers(names: tuple[str, ...]) -> dict[str, int]:
+    """Numbers the classes. The result is cached, since every batch needs it."""
     return {name: number for number, name in enumerate(names)}

@@ -1,5 +1,6 @@
 """Adds an objective's gradient up over a device's micro-batches, and then over the devices."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,19 @@ from vit_jax.training.objective import MicroBatch, Objective, Report, StepOption
 from vit_jax.training.state import Flat, TrainState
 
 LossAndGradient = Callable[[Flat, MicroBatch], tuple[tuple[jax.Array, Report], Flat]]
+
+
+def make_objective(
+    model: nn.Module, task: Task, state: TrainState, options: StepOptions
+) -> Objective:
+    """Checks the options, and returns the kind of objective that the task needs."""
+    if options.ema_decay and not state.ema:
+        raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
+    if task.whole_batch:
+        from vit_jax.training.whole_batch import WholeBatchObjective
+
+        return WholeBatchObjective(model, task, state, options)
+    return Objective(model, task, state, options)
 
 
 def sum_over_micro_batches(
@@ -49,10 +63,13 @@ def sum_over_micro_batches(
     return grads, Report(jax.tree.map(lambda x: x.sum(axis=0), metrics), batch_stats)
 
 
-def mean_over_devices(
-    on_one_device: Callable[[Flat, Batch], tuple[Flat, Report]], batch: Batch, options: StepOptions
-) -> Callable[[Flat], tuple[Flat, Report]]:
-    """Returns a function from the parameters to the whole batch's mean gradient, and its report."""
+def sum_over_devices(
+    on_one_device: Callable[[Flat, Batch], tuple[Flat, Report]],
+    params: Flat,
+    batch: Batch,
+    options: StepOptions,
+) -> tuple[Flat, Report]:
+    """Returns the sums of the whole batch's gradients and metrics."""
     axis_name = options.axis_name
 
     def summed(params: Flat, examples: Batch) -> tuple[Flat, Report]:
@@ -63,21 +80,24 @@ def mean_over_devices(
         batch_stats = jax.tree.map(lambda x: _same_on_all(x, axis_name), report.batch_stats)
         return grads, Report(metrics, batch_stats)
 
-    on_all_devices: Callable[[Flat, Batch], tuple[Flat, Report]] = summed
-    if options.mesh:
-        # Each device gets its part of the batch and the whole weights, which are gathered once.
-        # Left to itself, the compiler may keep the weights sharded and exchange activations.
-        whole = PartitionSpec()
-        in_specs = (whole, PartitionSpec(axis_name))
-        on_all_devices = jax.shard_map(
-            summed, mesh=options.mesh, in_specs=in_specs, out_specs=whole, check_vma=False
-        )
+    if not options.mesh:
+        return summed(params, batch)
+    # Each device gets its part of the batch and the whole weights, which are gathered once.
+    # Left to itself, the compiler may keep the weights sharded and exchange activations.
+    whole = PartitionSpec()
+    in_specs = (whole, PartitionSpec(axis_name))
+    on_all_devices = jax.shard_map(
+        summed, mesh=options.mesh, in_specs=in_specs, out_specs=whole, check_vma=False
+    )
+    return on_all_devices(params, batch)
 
-    def gradient_at(params: Flat) -> tuple[Flat, Report]:
-        grads, report = on_all_devices(params, batch)
-        return optax.tree.scale(1 / report.metrics["loss"].count, grads), report
 
-    return gradient_at
+def update_function(
+    optimizer: optax.GradientTransformation, mean_gradient: Callable[[Flat], tuple[Flat, Report]]
+) -> Callable[..., Any]:
+    """Returns `optimizer.update`, which may ask for the gradient at other weights, as SAM does."""
+    update = optax.with_extra_args_support(optimizer).update
+    return functools.partial(update, grad_fn=lambda params, *_: mean_gradient(params)[0])
 
 
 def _same_on_all(statistic: jax.Array, axis_name: str) -> jax.Array:
@@ -85,16 +105,3 @@ def _same_on_all(statistic: jax.Array, axis_name: str) -> jax.Array:
     if jnp.issubdtype(statistic.dtype, jnp.inexact):
         return jax.lax.pmean(statistic, axis_name)
     return jax.lax.pmax(statistic, axis_name)
-
-
-def make_objective(
-    model: nn.Module, task: Task, state: TrainState, options: StepOptions
-) -> Objective:
-    """Checks the options, and returns the kind of objective that the task needs."""
-    if options.ema_decay and not state.ema:
-        raise InputError("ema_decay needs a state from TrainState.create(..., ema=True).")
-    if task.whole_batch:
-        from vit_jax.training.whole_batch import WholeBatchObjective
-
-        return WholeBatchObjective(model, task, state, options)
-    return Objective(model, task, state, options)

@@ -101,7 +101,7 @@ class Monitor:
         scores = self._progress.scores
         return {n: x for n, x in scores.items() if n.startswith("train_")} | self._held_out_scores
 
-    def watch(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def timed(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batches, and times what the loop does between them."""
         if self._experiment.loader.streamed:
             from vit_jax.training.waits import noting_waits

@@ -36,7 +36,8 @@ class Request:
 def check(experiment: PreparedExperiment, request: Request) -> None:
     """Refuses a workdir that holds another run, or this run from other code."""
     workdir = request.workdir
-    if request.extend and not Checkpoints(workdir).steps():
+    checkpoints = Checkpoints(workdir)  # This refuses a path that Orbax cannot write to.
+    if request.extend and not checkpoints.steps():
         raise InputError(f"{workdir} holds no run to extend. Leave out --extend.")
     runs.check_location(workdir, experiment.metadata)
     if runs.stored_run(workdir):

@@ -4,6 +4,7 @@ state = TrainState.create(model.init(key, images, train=False), optimizer)
 batch = {"images": images, "targets": task.targets(labels)}
 state, metrics = train_step(state, batch, key, model=model, task=task, optimizer=optimizer)
 
+The parameters are `Flat`: a dict with an array for each layer's kernel, bias or scale.
 The same function runs under `jax.jit`, `jax.shard_map` and `jax.pmap`.
 """
 
@@ -16,7 +17,12 @@ import optax
 
 from vit_jax.data.loader import Batch
 from vit_jax.tasks.task import Metrics, Task
-from vit_jax.training.gradients import make_objective, mean_over_devices, sum_over_micro_batches
+from vit_jax.training.gradients import (
+    make_objective,
+    sum_over_devices,
+    sum_over_micro_batches,
+    update_function,
+)
 from vit_jax.training.objective import MicroBatch, Objective, Report, StepOptions
 from vit_jax.training.state import Flat, TrainState
 
@@ -28,7 +34,7 @@ def total_loss(
 ) -> tuple[jax.Array, Report]:
     """Returns the sum of the examples' losses, and a report that has the metrics to log."""
     outputs = objective.forward(params, micro_batch)  # logits = model(images, train=True)
-    report = objective.report(outputs)  # task.loss(logits, targets)
+    report = objective.report(outputs)  # task.loss(logits, targets), as a total and a count
     return report.metrics["loss"].total, report
 
 
@@ -42,7 +48,7 @@ def train_step(
     optimizer: optax.GradientTransformation,
     **options: Any,
 ) -> tuple[TrainState, Metrics]:
-    """Returns the state after one update, and the batch's metrics. See `StepOptions` for `options`.
+    """Returns the state after one update, and the batch's metrics. `StepOptions` has the `options`.
 
     The losses are summed, and divided by the number of examples only at the end. So the update is
     the same however the batch is split into devices and micro-batches.
@@ -57,14 +63,15 @@ def train_step(
         images = objective.augment(augment_key, examples)  # Crop, flip and normalise the pixels.
         return sum_over_micro_batches(loss_and_gradient, params, images, dropout_key, objective)
 
-    gradient_at = mean_over_devices(on_one_device, batch, objective.options)
-    grads, report = gradient_at(state.params)
+    def mean_gradient(params: Flat) -> tuple[Flat, Report]:
+        grads, report = sum_over_devices(on_one_device, params, batch, objective.options)
+        return optax.tree.scale(1 / report.metrics["loss"].count, grads), report
 
-    # The optimiser turns the gradient into a change of each parameter. It may ask for the gradient
-    # at other parameters too, which AdamW never does.
-    updates, opt_state = optax.with_extra_args_support(optimizer).update(
-        grads, state.opt_state, state.params, grad_fn=lambda params, *_: gradient_at(params)[0]
-    )
+    grads, report = mean_gradient(state.params)
+
+    # The optimiser turns the gradient into a change of each parameter.
+    update = update_function(optimizer, mean_gradient)
+    updates, opt_state = update(grads, state.opt_state, state.params)
     params: Any = optax.apply_updates(state.params, updates)
 
     next_state = objective.next_state(params, opt_state, report)

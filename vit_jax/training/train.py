@@ -10,12 +10,12 @@ from typing import Any
 import flax.linen as nn
 from ml_collections import ConfigDict
 
-from vit_jax.training import run as runs
 from vit_jax.training.build import prepare
 from vit_jax.training.callbacks import Callback, Run, opened
 from vit_jax.training.experiment import Permissions
 from vit_jax.training.monitor import monitored
 from vit_jax.training.prepared import PreparedExperiment
+from vit_jax.training.run import Request, begin, claimed, finish, restore, results_if_finished
 from vit_jax.training.saving import saving
 from vit_jax.training.state import TrainState
 from vit_jax.workdir.runs import as_workdir
@@ -35,20 +35,20 @@ def train(
 
     `config` may be a packaged config's name or a file's path. `docs/python.md` explains the rest.
     """
-    request = runs.Request(as_workdir(workdir), extend)
-    permissions = Permissions.of(code, allow_changed_code)
+    request = Request(as_workdir(workdir), extend)  # Where to train.
+    permissions = Permissions.of(code, allow_changed_code)  # Which of the user's files may run.
     experiment = prepare(config, module, permissions, request.workdir, given_data=data)
     return fit(experiment, request)
 
 
-def fit(experiment: PreparedExperiment, request: runs.Request) -> dict[str, Any]:
+def fit(experiment: PreparedExperiment, request: Request) -> dict[str, Any]:
     """Trains the experiment in a workdir, from its newest checkpoint if it has one."""
-    with runs.claimed(experiment, request):
-        record, stored_state = runs.restore(experiment, request.workdir)
-        if results := runs.results_if_finished(experiment, request.workdir, record):
+    with claimed(experiment, request):  # No other process may write to the workdir meanwhile.
+        record, stored_state = restore(experiment, request.workdir)
+        if results := results_if_finished(experiment, request.workdir, record):
             return results
 
-        run = runs.begin(experiment, request, record)
+        run = begin(experiment, request, record)
         with opened(experiment, run) as callbacks:
             state = experiment.first_state(stored_state)
             del stored_state  # The devices have a copy now.
@@ -65,12 +65,14 @@ def loop(
 
     # The monitor counts the steps, adds up their metrics, and says what is due after each.
     with monitored(experiment, run, callbacks) as monitor, saving(experiment, run) as saver:
-        for batch in monitor.watch(experiment.batches(run.steps, run.planned_steps)):
-            state, metrics = experiment.step(state, batch)
+        batches = experiment.batches(run.steps, run.planned_steps)
+        for batch in monitor.timed(batches):
+            state, metrics = experiment.step(state, batch)  # This is `train_step`, compiled.
             monitor.add_step(metrics)
 
             if monitor.evaluation_is_due:
-                monitor.add_scores(experiment.evaluate(state, last=monitor.is_last_step))
+                scores = experiment.evaluate(state, last=monitor.is_last_step)
+                monitor.add_scores(scores)
 
             if monitor.log_is_due:
                 saver.poll()  # A checkpoint that could not be written stops the run here.
@@ -88,4 +90,4 @@ def loop(
             if must_stop:
                 break
 
-    return runs.finish(experiment, run, state, monitor, callbacks)
+    return finish(experiment, run, state, monitor, callbacks)
