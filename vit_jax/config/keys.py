@@ -147,7 +147,7 @@ def keys_of(task: str) -> dict[str, Key]:
         keys |= registry.module("config.image_keys").KEYS
     for feature in features_of(task):
         keys |= registry.module(f"{feature}.keys").KEYS
-    # These have no `loss` keys, and finding that out would import JAX before a config is checked.
+    # The next tasks have no `loss` keys. Asking them would import JAX before a config is checked.
     if task == "classification" or task in registry.OTHER_FEATURES or is_reference(task):
         return keys
     cls = registry.find(registry.TASKS[task])

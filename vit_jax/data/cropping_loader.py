@@ -12,7 +12,7 @@ from vit_jax.data.threads import in_parallel
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class CroppingLoader(Loader):
-    """Its batches also have `crops`, by the name of the pixels and the number of the view."""
+    """Adds `crops` to each batch, by the name of the pixels and the number of the view."""
 
     crop: RandomCrop
     views: dict[str, list[int]]  # The views to crop, by the name of their pixels.

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-# These name each array's axes. An axis with a # may have the length 1, and is then broadcast.
+# A type names each array's axes. An axis with a # may have the length 1, and is then broadcast.
 Queries = Float[Array, "batch queries heads head_dim"]
 Keys = Float[Array, "batch keys heads head_dim"]
 Mask = Bool[Array, "#batch 1 #queries keys"]  # True where a query may look at a key.

@@ -39,7 +39,7 @@ def start(runtime: ConfigDict) -> None:
         from vit_jax.runtime import cluster
 
         cluster.join(runtime)
-    _silence_false_alarm()  # It starts JAX, and so comes last.
+    _silence_false_alarm()  # This call starts JAX, and so comes last.
 
 
 def _split_cpu(devices: int) -> None:

@@ -18,7 +18,7 @@ class Run:
     """Where an experiment trains, and where it goes on from."""
 
     workdir: Path
-    record: Mapping[str, Any]  # The newest checkpoint's totals. It is empty for a new run.
+    record: Mapping[str, Any]  # The newest checkpoint's totals. A new run has none.
     steps: range  # The steps that are still to be taken.
     first_length: Mapping[str, int]  # After --extend, the key and value of the length before it.
     planned_steps: int  # The run's length before any --extend.
@@ -33,7 +33,7 @@ class Checkpoint:
     step: int
     state: TrainState
     model: dict[str, Any]  # The weights that `load` will give.
-    record: dict[str, Any]  # It is stored as JSON.
+    record: dict[str, Any]  # The run's totals, which are stored as JSON.
     # The first host calls these on the saving thread, before it writes the checkpoint itself.
     write_first: tuple[Callable[[], None], ...] = ()
 
@@ -56,13 +56,13 @@ class Callback:
         self.run = run
 
     def on_start(self, state: TrainState) -> None:
-        """Is called when the step has been compiled, before the loop."""
+        """Called when the step has been compiled, before the loop."""
 
     def on_log(self, line: dict[str, Any]) -> None:
-        """Is given each line of `metrics.jsonl`."""
+        """Receives each line of `metrics.jsonl`."""
 
     def on_evaluation(self, step: int, state: TrainState, scores: dict[str, float]) -> None:
-        """Is given the latest epoch's training metrics and the new held-out scores."""
+        """Receives the latest epoch's training metrics and the new held-out scores."""
 
     def has_finished(self) -> bool:
         """Returns True to end the run before its last step, with results."""
@@ -79,7 +79,7 @@ class Callback:
         return outcome
 
     def close(self) -> None:
-        """Is called last, however the run has ended."""
+        """Called last, however the run has ended."""
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from vit_jax.workdir.metadata import Weights
 
 
 class CompiledStep:
-    """Is called as `step(state, batch)`. Making one compiles nothing."""
+    """`train_step` for an experiment, called as `step(state, batch)` and compiled on first use."""
 
     def __init__(self, experiment: Experiment, optimizer: Optimizer) -> None:
         config = experiment.config
@@ -35,7 +35,7 @@ class CompiledStep:
         self.optimizer = optimizer
         self.seed = np.uint32(config.seed)
         self.compile_seconds = 0.0  # The total so far.
-        self._cache: dict[Any, Any] = {}  # Its copies in `variants.py` share it.
+        self._cache: dict[Any, Any] = {}  # Shared with the copies that `variants.py` makes.
         self.function = functools.partial(
             train_step,
             model=experiment.model.trained_part,

@@ -41,8 +41,8 @@ class Permissions:
 class Inputs:
     """What the caller gives a builder beside the config."""
 
-    module: nn.Module | None  # It takes the place of the config's model.
-    data: Any  # It takes the place of the config's source.
+    module: nn.Module | None  # A module to train in place of the config's model.
+    data: Any  # Examples to train on in place of the config's source.
     permissions: Permissions  # For any stored model that the run builds on.
     workdir: Path | None  # A run that has begun there keeps the splits that it began with.
     dry_run: bool  # A dry run computes nothing that takes long.
@@ -54,7 +54,7 @@ class Model:
 
     module: nn.Module
     init: Callable[[jax.Array, Any], Variables]  # From a key and `init_inputs` to first weights.
-    init_inputs: Any = None  # These are an argument, since constants would be compiled in.
+    init_inputs: Any = None  # An argument of `init`, since constants would be compiled in.
     cpu_micro_batch: int  # How many examples' activations fit in a core's cache.
     # Each parameter's multiple of the learning rate, if it is not 1. A multiple of 0 freezes it.
     learning_rate_scales: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -99,7 +99,7 @@ class Experiment:
     data: Dataset
     model: Model
     loader: Loader
-    objective: Task  # The task whose loss the step minimises. It is usually `task` itself.
+    objective: Task  # The task whose loss the step minimises, which is usually `task` itself.
     augment: Callable[[jax.Array, Batch], Batch] | None = None  # See `StepOptions` for these three.
     helper: nn.Module | None = None
     constants: Any = None

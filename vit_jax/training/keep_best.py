@@ -22,13 +22,13 @@ class KeepBest(Callback):
         super().__init__(experiment, run)
         self.score, maximize = experiment.metadata.main_score
         self.sign = 1 if maximize else -1
-        self.best: dict[str, Any] = dict(run.record.get("best", {}))  # Its `step` and its `rank`.
+        self.best: dict[str, Any] = dict(run.record.get("best", {}))  # The best `step` and `rank`.
         self.waited = run.record.get("waited", 0)  # Evaluations since the best one.
         self.gave_up = bool(run.record.get("gave_up_on"))
         if self.gave_up and run.steps:  # The run has been extended since.
             self.gave_up = False
             self.waited = 0
-        self.weights: Weights | None = None  # Those of the best step, if they are kept.
+        self.weights: Weights | None = None  # The best step's weights, if they are kept.
         if self.best and self.keeps_weights():
             stored = StoredCheckpoints(run.workdir).newest_model()[0] if hosts.is_primary() else {}
             self.weights = from_primary(stored, experiment.step.shapes.weights())
@@ -107,5 +107,5 @@ def with_keep_best(experiment: Experiment) -> Experiment:
         )
     if any(issubclass(callback, KeepBest) for callback in experiment.callbacks):
         return experiment
-    # It comes first, so that the other callbacks are given the weights that it has chosen.
+    # This callback comes first, so that the other callbacks are given the weights that it has chosen.
     return dataclasses.replace(experiment, callbacks=(KeepBest, *experiment.callbacks))

@@ -64,7 +64,7 @@ class Monitor:
         if run.steps:
             self._progress.gave_up_on = 0
             self._progress.training_seconds += experiment.loader.split.seconds
-        self.step = self._progress.step  # It also counts a step that is still being computed.
+        self.step = self._progress.step  # Unlike the totals, this includes a step in flight.
         self.interruption: BaseException | None = None  # Why the loop stopped before its end.
         self._experiment = experiment
         self._keys = experiment.config.train

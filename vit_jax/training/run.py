@@ -29,7 +29,7 @@ class Request:
 
     workdir: Path
     extend: bool = False  # Whether the run may be longer than the stored one.
-    brief: bool = False  # See `Run` for these two.
+    brief: bool = False  # `Run` explains `brief` and `started`.
     started: float = dataclasses.field(default_factory=time.perf_counter)
 
 

@@ -89,7 +89,7 @@ def pretrained_model(
     new = {name for name in shapes if name not in weights}
     if task.wrap_backbone and not keeps_head:  # A head of several layers cannot start at zero.
         new |= {name for name in names if name.startswith("params/head/")}
-    whitens = any(name.startswith("constants/") for name in new)  # That needs real images.
+    whitens = any(name.startswith("constants/") for name in new)  # Whitening needs images.
 
     def init(key: jax.Array, inputs: Weights) -> Variables:
         images = fit.normalize(inputs["pixels"]) if whitens else jnp.zeros((1, *fit.shape))

@@ -54,7 +54,7 @@ def comes_first(config: ConfigDict, task: Task) -> bool:
         and judges_each_image(task)
         and not config.teacher
         and not config.data.labelled  # A val split would need more labels than that allows.
-        and not architecture_changes(config)  # Its features would not be the pretrained ones.
+        and not architecture_changes(config)  # A changed model would give other features.
     )
 
 

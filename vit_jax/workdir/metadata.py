@@ -146,7 +146,7 @@ def write_json(path: Path, fields: dict[str, Any]) -> None:
 
 
 WEIGHTS_FILE = "weights.safetensors"
-# These two are also in the workdir of a finished run.
+# A finished run's workdir may have the next two files too.
 FAMILIARITY_FILE = "familiarity.safetensors"
 OUT_OF_FOLD_FILE = "out_of_fold.safetensors"
 

@@ -16,7 +16,7 @@ WORKBOOKS = (".xlsx", ".xls", ".xlsm", ".ods", ".numbers")
 
 
 def layout_of(path: Path, labels: str) -> str:
-    """Returns a path's key in `FILES`, or something else if it has none."""
+    """Returns a path's key in `registry.FILE_SOURCES`, or something else if it has none."""
     if path.is_file():
         suffix = path.suffix.lower()
         return "" if labels == "masks" and suffix in SHARDS else suffix
