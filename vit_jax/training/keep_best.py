@@ -107,5 +107,5 @@ def with_keep_best(experiment: Experiment) -> Experiment:
         )
     if any(issubclass(callback, KeepBest) for callback in experiment.callbacks):
         return experiment
-    # This callback comes first, so that the other callbacks are given the weights that it has chosen.
+    # This callback comes first, so that the others are given the weights that it has chosen.
     return dataclasses.replace(experiment, callbacks=(KeepBest, *experiment.callbacks))
