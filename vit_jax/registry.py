@@ -43,6 +43,12 @@ COMPLETERS = {
     "transfer.resize": "transfer.config:completed",
 }
 
+# An override of the first key sets the second, a recipe's suggestion for it, back to its default.
+SUGGESTIONS = {
+    "data.image_size": "transfer.image_size",
+    "data.resize": "transfer.resize",
+}
+
 # Sources with a name: `KIND`, or `KIND:ARGUMENT` where the key ends in a colon. Each function gets
 # the argument and the config's `data.archive`, and returns `Examples` for each split.
 PACKAGED_SOURCES = {

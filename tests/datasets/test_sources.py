@@ -296,7 +296,7 @@ def test_a_named_source_imports_no_reader_of_files():
     code = "import sys, vit_jax.data.sources.tfds; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     found = {x.rpartition(".")[2] for x in modules if x.startswith("vit_jax.data.sources.")}
-    assert found == {"identity", "tfds"}
+    assert found == {"tfds"}
 
 
 def test_a_class_is_not_lost_because_its_format_is_not_read(tmp_path):

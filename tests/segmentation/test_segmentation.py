@@ -134,6 +134,13 @@ def test_any_backbone_will_do(name, paintings, tmp_path):
     assert vit_jax.train(vit_jax.load_config("mini_vit", keys), tmp_path)["test_miou"] > 0.6
 
 
+def test_a_subclass_gets_its_crops_from_the_whole_image_too(paintings, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text("from vit_jax.tasks import Segmentation\nclass Mine(Segmentation): pass\n")
+    keys = SCRATCH | {"augment.crop_area": 0.2, "task": f"{file}:Mine"}
+    assert isinstance(prepare(tiny_config(paintings, keys)).loader, CroppingLoader)
+
+
 def test_the_hosts_crops_cut_the_mask_too(paintings):
     keys = SCRATCH | {"augment.crop_area": 0.2}
     loader = prepare(tiny_config(paintings, keys)).loader

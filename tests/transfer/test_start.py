@@ -48,6 +48,12 @@ def test_an_imported_checkpoint_gets_the_recipes_size():
     assert resolved_for_run(recipe, None).data.image_size == recipe.transfer.image_size != ()
 
 
+def test_the_user_may_ask_for_an_imported_checkpoints_own_size_and_resizing():
+    keys = {"init_from": "hf:a/b", "data.image_size": "", "data.resize": "auto"}
+    data = resolved_for_run(vit_jax.load_config("finetune", keys), None).data
+    assert (data.image_size, data.resize) == ((), "auto")
+
+
 def test_mean_pooling_leaves_the_patches_tokens_as_they_were(trained, colours):
     start = vit_jax.load(trained)
     run = prepare(config("finetune", colours, trained, {"model.pool": "mean"}))

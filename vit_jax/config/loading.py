@@ -12,6 +12,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
+from vit_jax import registry
 from vit_jax.config.keys import Key, flatten, nest
 from vit_jax.config.own_keys import FUNCTIONS, REQUIRED, keys_for
 from vit_jax.messages import InputError
@@ -89,6 +90,9 @@ def resolve(
 
         written = without_vit_keys(written, keys, overrides)
     given = written | _without_rivals(written, keys, overrides)
+    for name, suggestion in registry.SUGGESTIONS.items():
+        if name in overrides and suggestion not in overrides:
+            given.pop(suggestion, None)
     given.setdefault("task", "classification")
     if unknown := sorted(given.keys() - keys.keys()):
         from vit_jax.config.mistakes import unknown_key

@@ -24,7 +24,7 @@ def with_crops(loader: Loader, task: Task, config: ConfigDict) -> Loader:
         return loader
 
     views, uncropped = _views_asked_for(task, loader.sample(np.zeros(2, int)))
-    if own_code.is_reference(config.task):  # A user's task may also look at the pixels directly.
+    if not own_code.is_packaged(task.views):  # The user's code may also read the pixels directly.
         uncropped = set(views)
     also_fitted = frozenset(uncropped & views.keys())
     # A batch has one mask for each image, so for several views the device crops them together.

@@ -35,15 +35,19 @@ class Request:
 
 def check(experiment: PreparedExperiment, request: Request) -> None:
     """Refuses a workdir that holds another run, or this run from other code."""
+    _check_folder(experiment, request)
+    if runs.stored_run(request.workdir):
+        from vit_jax.training import resuming
+
+        resuming.require_same_run(experiment, request.workdir, request.extend)
+
+
+def _check_folder(experiment: PreparedExperiment, request: Request) -> None:
     workdir = request.workdir
     checkpoints = Checkpoints(workdir)  # This refuses a path that Orbax cannot write to.
     if request.extend and not checkpoints.steps():
         raise InputError(f"{workdir} holds no run to extend. Leave out --extend.")
     runs.check_location(workdir, experiment.metadata)
-    if runs.stored_run(workdir):
-        from vit_jax.training import resuming
-
-        resuming.require_same_run(experiment, workdir, request.extend)
 
 
 @contextlib.contextmanager
@@ -52,9 +56,9 @@ def claimed(experiment: PreparedExperiment, request: Request) -> Iterator[None]:
     workdir = request.workdir
 
     def claim() -> None:
-        check(experiment, request)
+        _check_folder(experiment, request)  # Even the lock may not be written to a wrong folder.
         stack.enter_context(runs.locked(workdir))
-        check(experiment, request)  # Another process may have come and gone meanwhile.
+        check(experiment, request)
         runs.remove_drafts(workdir)
         if not runs.stored_run(workdir):
             experiment.metadata.write(workdir)
