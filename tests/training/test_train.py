@@ -290,7 +290,7 @@ assert "jax" not in sys.modules
 import jax
 before = dict(jax.config.values)
 vit_jax.load, vit_jax.models.ViT
-assert before == dict(jax.config.values)
+assert before.items() <= jax.config.values.items()  # A library may define further options.
 vit_jax.load({str(trained)!r}).predict({str(colours / "test/red/0.png")!r})
 assert not [name for name in sys.modules if name.startswith("vit_jax.training")]
 from vit_jax.cli import main
