@@ -123,7 +123,6 @@ def test_the_updates_are_the_packages(package, own_run):
     for name, own in flatten_dict(own_run.params, sep="/").items():
         if "key/bias" not in name:  # Its gradient is only rounding, which Adam magnifies.
             error = np.linalg.norm(own - last[name]) / np.linalg.norm(last[name] - first[name])
-            print(name, error)
             assert error < 2e-3, name  # Without weight decay, a matrix's would be over 4e-3.
 
 
