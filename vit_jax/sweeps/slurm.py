@@ -72,7 +72,8 @@ def _minutes(time: object) -> int:
     has_hours = found[1] or len(parts) == 3
     if not has_hours:
         parts.insert(0, 0)
-    hours, minutes, seconds = [*parts, 0, 0][:3]
+    parts += [0] * (3 - len(parts))  # The minutes and the seconds may be left out.
+    hours, minutes, seconds = parts
     days = int(found[1] or 0)
     return (days * 24 + hours) * 60 + minutes + math.ceil(seconds / 60)
 

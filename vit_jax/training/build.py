@@ -151,14 +151,7 @@ def image_experiment(
             f"data.image_size, which is {fit.size[0]}x{fit.size[1]}."
         )
     train = data.splits["train"]
-    sampler = Sampler(
-        train.labels,
-        config.train.batch_size,
-        config.seed,
-        repeats=config.augment.repeats,
-        balance=config.data.balance_classes,
-        window=data.window,
-    )
+    sampler = image_sampler(config, train.labels, data.window)
     return Experiment(
         config=config,
         permissions=inputs.permissions,
@@ -170,6 +163,17 @@ def image_experiment(
         augment=Views.of(config, task, fit, model.module),
         helper=task.helper(model.module, fit.size),
         callbacks=data.callbacks,
+    )
+
+
+def image_sampler(config: ConfigDict, labels: np.ndarray, window: Any = None) -> Sampler:
+    return Sampler(
+        labels,
+        config.train.batch_size,
+        config.seed,
+        repeats=config.augment.repeats,
+        balance=config.data.balance_classes,
+        window=window,
     )
 
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from vit_jax.cache import checksum
 from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.loader import Loader, Sampler
+from vit_jax.data.loader import Loader
 from vit_jax.data.summaries import UNREADABLE, content_hashes
 from vit_jax.datasets.dataset import ImageData, load_images
 from vit_jax.datasets.memory import Memory
@@ -19,7 +19,7 @@ from vit_jax.inference.image_runner import ImageRunner, inference_runtime
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.models.wrapped import wraps_backbone
 from vit_jax.tasks.task import Task
-from vit_jax.training.build import image_experiment, new_model
+from vit_jax.training.build import image_experiment, image_sampler, new_model
 from vit_jax.training.dataset import normalised, preprocessing_for
 from vit_jax.training.experiment import Experiment, Inputs
 from vit_jax.transfer import probe, weights
@@ -76,13 +76,7 @@ def _on_features(
 ) -> Experiment:
     """Returns the experiment that trains only the head, on each image's cached features."""
     model = ProbeModel.of(config, task, data, whole)
-    sampler = Sampler(
-        data.splits["train"].labels,
-        config.train.batch_size,
-        config.seed,
-        repeats=config.augment.repeats,
-        balance=config.data.balance_classes,
-    )
+    sampler = image_sampler(config, data.splits["train"].labels)
     return Experiment(
         config=config,
         permissions=inputs.permissions,
