@@ -148,6 +148,12 @@ def read_step(folder: Path, step: int, *names: str) -> tuple[dict[str, Weights],
     return items, record
 
 
+class _Manager(ocp.CheckpointManager):
+    def reached_preemption(self, step: int) -> bool:
+        """Orbax 0.11 would ask JAX's preemption service, which is off: we handle SIGTERM."""
+        return False
+
+
 @contextlib.contextmanager
 def _manager(folder: Path, *, read_only: bool) -> Iterator[ocp.CheckpointManager]:
     this_host_alone = ocp.options.MultiprocessingOptions()
@@ -163,7 +169,7 @@ def _manager(folder: Path, *, read_only: bool) -> Iterator[ocp.CheckpointManager
             enable_async_checkpointing=False,  # The caller runs the whole save on a thread.
             multiprocessing_options=this_host_alone,
         )
-        with ocp.CheckpointManager(plain_folder, options=options) as manager:
+        with _Manager(plain_folder, options=options) as manager:
             yield manager
 
 
