@@ -121,3 +121,11 @@ def is_fraction(score: str) -> bool:
 def as_text(score: str, value: float) -> str:
     """Formats a score's value for people to read."""
     return f"{value:.2%}" if is_fraction(score) else f"{value:.4g}"
+
+
+def note_on_accuracy(scores: dict[str, Any], prefix: str = "") -> str:
+    """Returns a note if the accuracy is 5 points or more above the balanced accuracy."""
+    balanced = scores.get(f"{prefix}balanced_accuracy", 1.0)
+    if scores.get(f"{prefix}accuracy", 0.0) - balanced < 0.05:
+        return ""
+    return f"The accuracy hides mistakes on rare classes: balanced accuracy is {balanced:.1%}."

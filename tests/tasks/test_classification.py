@@ -23,6 +23,10 @@ def test_scores_equal_scikit_learns_on_unbalanced_classes():
     actual = [list(row.values()) for row in report["per_class"].values()]
     np.testing.assert_allclose(actual, np.transpose(expected))
     assert report["accuracy"] == metrics.accuracy_score(labels, guesses)
+    assert report["balanced_accuracy"] == pytest.approx(
+        metrics.balanced_accuracy_score(labels, guesses)
+    )
+    assert "auroc" not in report
     assert report["top_k_accuracy"] == metrics.top_k_accuracy_score(labels, logits, k=2)
     assert report["loss"] == pytest.approx(
         metrics.log_loss(labels, softmax(logits, axis=-1)), rel=1e-5

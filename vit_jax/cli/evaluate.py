@@ -6,7 +6,7 @@ from typing import Any
 
 from vit_jax.cli.arguments import named_model, table_options_of
 from vit_jax.inference import Classifier
-from vit_jax.messages import InputError, as_text, printable
+from vit_jax.messages import InputError, as_text, note_on_accuracy, printable
 
 MAX_MATRIX_CLASSES = 20
 
@@ -78,6 +78,8 @@ def _print_classification(scores: dict[str, Any]) -> None:
     has_groups = scores["groups"] < scores["examples"]
     counted = f", counting {scores['groups']:,} groups" if has_groups else ""
     print(f"The accuracy's 95% interval is {low:.2%} to {high:.2%}{counted}.")
+    if note := note_on_accuracy(scores):
+        print(note)
     if "voters" in scores:
         print(f"With no head, each image's nearest among {scores['voters']:,} others vote on it.")
     _print_classes(scores)

@@ -13,7 +13,7 @@ from vit_jax import __version__
 from vit_jax.cli.flags import Parser, add_code_flags, split_overrides
 from vit_jax.config import load_config, packaged_configs
 from vit_jax.config.keys import flatten
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, note_on_accuracy, say
 
 _KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
 
@@ -101,6 +101,8 @@ def run_train(arguments: argparse.Namespace) -> None:
         results = fit(experiment, request)
         if hosts.is_primary():
             print(json.dumps(results, indent=2))
+            if note := note_on_accuracy(results, "test_") or note_on_accuracy(results, "val_"):
+                say(f"Note: {note}")
         return
 
     if request:

@@ -31,6 +31,7 @@ from vit_jax.inference import neighbours
 from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.messages import InputError, say
 from vit_jax.pretrained import imagenet
+from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.mistakes import accuracy_interval, where_it_fails
 from vit_jax.workdir.metadata import OUT_OF_FOLD_FILE
 from vit_jax.workdir.same_run import require_same_data
@@ -257,12 +258,18 @@ def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
     return [model.out_of_fold.of(data.hashes)]
 
 
+def groups_of(data: ImageSplit) -> np.ndarray:
+    """Returns each image's group. Related images, such as copies, share one."""
+    examples = data.examples
+    if "group" in examples.columns:
+        return examples.columns["group"]
+    is_compared = not examples.curated and len(examples) <= MAX_SCANNED
+    return group_numbers(examples)[0] if is_compared else data.hashes
+
+
 def _with_groups(scores: dict[str, Any], data: ImageSplit) -> dict[str, Any]:
     """Widens the accuracy's interval: a group of related images counts as one piece of evidence."""
-    examples = data.examples
-    if (groups := examples.columns.get("group")) is None:
-        is_compared = not examples.curated and len(examples) <= MAX_SCANNED
-        groups = group_numbers(examples)[0] if is_compared else data.hashes
+    groups = groups_of(data)
     if "accuracy_interval" in scores and "accuracy" in scores:
         scores["accuracy_interval"] = accuracy_interval(scores["accuracy"], effective_size(groups))
     return scores | {"groups": len(np.unique(groups))}
@@ -281,10 +288,12 @@ def _by_neighbours(
     else:
         known = model.runner.cached(bank, "Features of train")
         votes = neighbours.votes(features, known, bank.labels, len(names))
-    accuracy = float((votes.argmax(axis=-1) == data.labels).mean())
+    task = Classification(names=list(names))
+    scores = task.score_split([votes], data)
     details = where_it_fails(votes, data.labels, names, data.examples.ids, top_k)
-    del details["calibration_error"], details["reliability"]  # Votes are not probabilities.
-    scores = {"accuracy": accuracy, "knn_accuracy": accuracy, "examples": len(data)}
+    # Votes are not probabilities.
+    del scores["loss"], details["calibration_error"], details["reliability"]
+    scores["knn_accuracy"] = scores["accuracy"]
     return scores | {"voters": len(bank) if bank else len(data) - 1} | as_plain(details)
 
 

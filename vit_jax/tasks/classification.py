@@ -45,7 +45,15 @@ class Classification(Task):
         labels = targets.argmax(axis=-1)
         losses = -special.log_softmax(outputs, axis=-1)[np.arange(len(labels)), labels]
         is_right = outputs.argmax(axis=-1) == labels
-        return {"accuracy": float(is_right.mean()), "loss": float(losses.mean(dtype=float))}
+        scores = {"accuracy": float(is_right.mean()), "loss": float(losses.mean(dtype=float))}
+        # In the balanced accuracy, a rare class counts as much as a common one.
+        recalls = [is_right[labels == label].mean() for label in np.unique(labels)]
+        scores["balanced_accuracy"] = float(np.mean(recalls))
+        if outputs.shape[-1] == 2:
+            from vit_jax.tasks.two_classes import auroc
+
+            scores["auroc"] = auroc(outputs, labels)
+        return scores
 
     def finish(self, outputs: Any) -> Any:
         return jax.nn.softmax(outputs)

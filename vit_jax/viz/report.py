@@ -12,18 +12,21 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code, registry
+from vit_jax.data.examples import Examples
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.loader import Sampler
 from vit_jax.data.sampling import sample
+from vit_jax.datasets.groups import effective_size
 from vit_jax.inference import evaluation
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, open_model
-from vit_jax.messages import InputError, as_text, say
+from vit_jax.messages import InputError, as_text, note_on_accuracy, say
 from vit_jax.sweeps.compare import Comparison, Trial, compare_trials, find_trials
 from vit_jax.sweeps.tables import cells
 from vit_jax.tasks.classification import Classification
 from vit_jax.tasks.mistakes import MISTAKES_KEPT
 from vit_jax.tasks.task import first_context
+from vit_jax.tasks.two_classes import flagged_at_thresholds
 from vit_jax.training.build import image_loader
 from vit_jax.training.helpers import bound_helpers
 from vit_jax.training.state import HELPER
@@ -164,10 +167,9 @@ def _add_scores(
     name = found.name
     examples = found.examples
     task = model.task
-    pixels = int(np.prod(model.preprocessing.size))
     # Out-of-fold outputs cost nothing, and a sample's IoU would say little of a rare class.
     is_whole = source or "fold" in examples.columns or examples.dense
-    limit = 0 if is_whole else max(MAX_SCORED_PIXELS // pixels, len(task.names))
+    limit = 0 if is_whole else _sample_size(model, examples)
     rows = sample(examples.labels * task.categorical, limit, 0)
     split = evaluation.read(model, name, examples.take(rows), skip_unreadable=True)
     if found.needs_check and len(rows) == len(examples):
@@ -183,10 +185,43 @@ def _add_scores(
     for wrong in mistakes[: MAX_MISTAKES if is_whole else MISTAKES_KEPT]:
         wrong["image"] = small(split.examples.read(wrong["path"]))
     about = kind | {"source": source, "whole": len(examples), "mistakes": mistakes}
-    run.parts["scores"] = scores | about
+    run.parts["scores"] = scores | about | {"note": note_on_accuracy(scores)}
+    if task.categorical and len(task.names) == 2 and "auroc" in scores:
+        probabilities = np.asarray(task.finish(outputs))
+        run.parts["thresholds"] = _threshold_tables(task.names, probabilities, split)
     if "confusion" in scores:
         run.parts["confusion"] = uri(figures.confusion_matrix(scores))
         run.parts["reliability"] = uri(figures.reliability(scores))
+
+
+def _sample_size(model: Classifier, examples: Examples) -> int:
+    """Returns how many images to score. With a rare class and a common one, that takes more."""
+    pixels = int(np.prod(model.preprocessing.size))
+    size = max(MAX_SCORED_PIXELS // pixels, len(model.task.names))
+    _, counts = np.unique(examples.labels, return_counts=True)
+    if model.task.categorical and len(counts) == 2:
+        return round(size * counts.mean() / counts.min())  # The rare class gets half of `size`.
+    return size
+
+
+def _threshold_tables(
+    names: list[str], probabilities: np.ndarray, split: ImageSplit
+) -> list[dict[str, Any]]:
+    """Returns a table for catching each of two classes, with the rarer class first."""
+    groups = evaluation.groups_of(split)
+
+    def column(label: int, scores: np.ndarray) -> list[dict[str, Any]]:
+        has_label = split.labels == label
+        return flagged_at_thresholds(scores[has_label], effective_size(groups[has_label]))
+
+    tables = []
+    for sought in np.argsort(np.bincount(split.labels), kind="stable"):
+        other = 1 - sought
+        caught = column(sought, probabilities[:, sought])
+        rejected = column(other, probabilities[:, sought])
+        rows = list(zip(caught, rejected, strict=True))
+        tables.append({"sought": names[sought], "other": names[other], "rows": rows})
+    return tables
 
 
 def _add_images(run: Run, model: Classifier) -> None:
