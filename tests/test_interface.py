@@ -37,6 +37,7 @@ def test_the_functions():
         "load",
         "load_config",
         "models",
+        "save",
         "search",
         "sweep",
         "train",
@@ -47,8 +48,9 @@ def test_the_functions():
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == (
-        "model module code allow_changed_code precision batch_size image_size bit_depth"
+        "model module code allow_changed_code precision batch_size image_size bit_depth num_classes"
     )
+    assert arguments(vit_jax.save) == "model folder"
     assert arguments(vit_jax.load_config) == "name overrides"
     assert arguments(vit_jax.train) == "config workdir data module code allow_changed_code extend"
     assert arguments(train_step).startswith("state batch key model task optimizer")

@@ -1,6 +1,6 @@
 """An annotated Vision Transformer in JAX and Flax.
 
-`load` opens a trained model, `train` runs an experiment, `load_config` reads a config for it,
+`load` and `save` open and write a model, `train` runs an experiment, `load_config` reads a config,
 `sweep` and `compare` say whether a change helped, `audit` and `search` look through images,
 `Labelling` labels them, and `models` holds the plain Flax modules. Each is imported on first use,
 so that importing this package neither starts JAX nor changes it.
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from vit_jax import models
     from vit_jax.config import load_config
+    from vit_jax.export.saving import save
     from vit_jax.inference import load
     from vit_jax.inference.audit import audit
     from vit_jax.inference.search import search
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Labelling", "RunError", "audit", "compare", "load", "load_config"]
-__all__ += ["models", "search", "sweep", "train"]
+__all__ += ["models", "save", "search", "sweep", "train"]
 
 _HOMES = {
     "InputError": "messages",
@@ -33,6 +34,7 @@ _HOMES = {
     "compare": "sweeps.compare",
     "load": "inference",
     "load_config": "config",
+    "save": "export.saving",
     "search": "inference.search",
     "sweep": "sweeps.sweep",
     "train": "training.train",

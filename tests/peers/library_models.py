@@ -1,4 +1,4 @@
-"""Runs under PEER_PYTHON: saves small random models with transformers and timm, into FOLDER.
+"""Runs under PEER_PYTHON: saves small random models with transformers, into FOLDER.
 
 Beside each goes `expected.npz`, with an input and the library's output for it.
 """
@@ -50,23 +50,3 @@ for name, model in {
     )
     (root / name / "preprocessor_config.json").write_text('{"size": 32}')
     record(name, model(images).logits)
-
-if "timm" in sys.argv:
-    import timm
-
-    arguments = {"img_size": 32, "patch_size": 8, "embed_dim": 24, "depth": 2}
-    for name in ("vit_small_patch16_224", "deit_tiny_distilled_patch16_224"):
-        model = timm.create_model(name, num_classes=5, **arguments)
-        timm.models._hub.save_for_hf(
-            randomized(model), root / name, model_args=arguments, safe_serialization=True
-        )
-        record(name, model(images))
-
-    # Its positions are for 56 pixels, and timm resizes them to the 32 that it is given.
-    arguments |= {"img_size": 56, "dynamic_img_size": True}
-    model = timm.create_model("vit_tiny_patch16_224", num_classes=5, **arguments)
-    model.pretrained_cfg["input_size"] = (3, 32, 32)
-    timm.models._hub.save_for_hf(
-        randomized(model), root / "dynamic", model_args=arguments, safe_serialization=True
-    )
-    record("dynamic", model(images))

@@ -96,11 +96,12 @@ def test_a_model_that_does_not_fit_is_explained(tmp_path, options, message):
     ("entries", "message"),
     [
         ({"architecture": "resnet18"}, "its architecture is 'resnet18'"),
-        ({"global_pool": "avg"}, "its global_pool is 'avg'"),
-        ({"model_args": {"global_pool": "avg"}}, "its global_pool is 'avg'"),
+        ({"architecture": "vit_base_patch16_rope_224"}, "is 'vit_base_patch16_rope_224'"),
+        ({"global_pool": "max"}, "its global_pool is 'max'"),
+        ({"model_args": {"global_pool": "max"}}, "its global_pool is 'max'"),
         ({"model_args": {"global_pool": "token", "in_chans": 1}}, "its in_chans is 1"),
-        ({"model_args": {"in_chans": 3, "pre_norm": True}}, "its pre_norm is True"),
-        ({"model_args": {"act_layer": "relu"}}, r"the model_args act_layer\."),
+        ({"model_args": {"in_chans": 3, "qk_norm": True}}, "its qk_norm is True"),
+        ({"model_args": {"norm_layer": "rmsnorm"}}, r"the model_args norm_layer\."),
     ],
 )
 def test_a_timm_model_that_computes_something_else_is_refused(tmp_path, entries, message):
@@ -244,12 +245,10 @@ def test_resizing_keeps_a_row_ramp_and_the_special_tokens():
 
 
 @pytest.mark.slow
-def test_logits_match_transformers_and_timm(tmp_path, peer_python):
-    subprocess.run(
-        [peer_python, ROOT / "tests/peers/library_models.py", tmp_path, "timm"], check=True
-    )
+def test_logits_match_transformers(tmp_path, peer_python):
+    subprocess.run([peer_python, ROOT / "tests/peers/library_models.py", tmp_path], check=True)
     folders = sorted(tmp_path.iterdir())
-    assert len(folders) == 10
+    assert len(folders) == 7
     for folder in folders:
         model, expected = vit_jax.load(folder), np.load(folder / "expected.npz")
 

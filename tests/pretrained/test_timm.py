@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ def save_timm(folder, logits, inner=(), prefix="", **outer):
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     inner = {"input_size": [3, 8, 8], "crop_pct": 1.0} | dict(inner)
     config = {"architecture": "vit_tiny_patch16_224", "pretrained_cfg": inner}
+    config["model_args"] = {"embed_dim": 6} | outer.pop("model_args", {})
     (folder / "config.json").write_text(json.dumps(config | outer))
     return folder
 
@@ -143,3 +145,64 @@ def test_a_split_in_memory_is_cropped_as_a_single_image_is(tmp_path):
     Image.fromarray(wide).save(tmp_path / "data" / "a" / "wide.png")
     (split,) = read_splits(open_source(str(tmp_path / "data")), preprocessing).values()
     np.testing.assert_array_equal(split.array[0], wide[:, 2:10])
+
+
+def test_a_config_that_does_not_give_the_heads_is_refused_until_it_does(tmp_path):
+    with pytest.raises(InputError, match=r'width of 6.*"num_heads": N'):
+        vit_jax.load(save_timm(tmp_path, [0], model_args={"embed_dim": 192}))
+    save_timm(tmp_path, [0], model_args={"embed_dim": 192, "num_heads": 2})
+    assert vit_jax.load(tmp_path).module.num_heads == 2
+
+
+def test_positions_that_fit_no_grid_are_refused_until_the_size_is_given(tmp_path):
+    file = save_timm(tmp_path, [0]) / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file) | {"pos_embed": np.ones((1, 7, 6), "f")}
+    safetensors.numpy.save_file(tensors, file)
+    with pytest.raises(InputError, match=r"7 positions.*img_size"):
+        vit_jax.load(tmp_path)
+    save_timm(tmp_path, [0], model_args={"img_size": [8, 12]})
+    safetensors.numpy.save_file(tensors, file)
+    assert vit_jax.load(tmp_path).preprocessing.size == (8, 12)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lacking"),
+    [
+        ("vit_tiny_patch16_clip_224", "first_norm"),
+        ("vit_tiny_patch16_siglip_224", "attention_pool"),
+    ],
+)
+def test_weights_that_lack_a_layer_of_their_family_are_refused(architecture, lacking, tmp_path):
+    with pytest.raises(InputError, match=f"{lacking}.*: missing"):
+        vit_jax.load(save_timm(tmp_path, [0], architecture=architecture))
+
+
+def test_an_unread_class_token_and_the_pooled_norm_survive_saving(tmp_path):
+    file = save_timm(tmp_path, [0, 0], global_pool="avg") / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    safetensors.numpy.save_file(
+        {re.sub("^norm", "fc_norm", n): x for n, x in tensors.items()}, file
+    )
+    model = vit_jax.load(tmp_path)
+    assert (model.module.pool, model.module.last_norm) == ("mean", "pooled")
+    np.testing.assert_array_equal(model.weights["params/register_tokens/tokens"], 2)
+    vit_jax.save(model, tmp_path / "saved")
+    assert vit_jax.load(tmp_path / "saved").module == model.module
+
+
+@pytest.mark.parametrize("has_timms_file", [False, True])
+def test_open_clips_file_is_fetched_only_where_timms_is_missing(has_timms_file, hub, tmp_path):
+    file = save_timm(tmp_path, [0] * 512, architecture="vit_tiny_patch16_clip_224")
+    file = file / "model.safetensors"
+    tensors = safetensors.numpy.load_file(file)
+    tensors |= {"norm_pre.weight": np.ones(6, "f"), "norm_pre.bias": np.ones(6, "f")}
+    safetensors.numpy.save_file(tensors, file)
+    towers = {f"visual.trunk.{name}": x for name, x in tensors.items() if name != "head.bias"}
+    towers["text.token_embedding.weight"] = np.ones(1, "f")
+    safetensors.numpy.save_file(towers, tmp_path / "open_clip_model.safetensors")
+    if not has_timms_file:
+        file.unlink()
+    hub.commit("main", tmp_path)
+    model = vit_jax.load("hf:a/b")
+    assert (model.class_names, model.module.projection) == ([], 512)
+    assert any("open_clip_model" in path for path in hub.asked) != has_timms_file

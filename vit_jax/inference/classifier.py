@@ -1,6 +1,7 @@
 """An image model with its weights, class names, preprocessing and task."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import types
@@ -74,11 +75,27 @@ class Classifier(HasWeights):
     code: Sequence[str | Path] = ()  # The user's files that may be run.
 
     def __post_init__(self) -> None:
-        self.class_names = self.metadata.class_names
         self.preprocessing = Preprocessing.from_json(self.metadata.preprocessing)
         self._with_labels = functools.lru_cache(maxsize=1)(self._zero_shot)
         self._loaded = self.module, dict(self.weights)
         self._runner: ImageRunner | None = None
+
+    @property
+    def class_names(self) -> list[str]:
+        """The name of each output. Assign a list to rename them."""
+        return self.metadata.class_names
+
+    @class_names.setter
+    def class_names(self, names: Sequence[str]) -> None:
+        names = [str(name) for name in names]
+        if not len(names) == len(set(names)) == len(self.class_names):
+            raise InputError(
+                f"The model has {len(self.class_names):,} outputs, so it needs that many distinct "
+                "class_names. For another number, load it with num_classes=."
+            )
+        self.metadata = dataclasses.replace(self.metadata, class_names=names)
+        self.task = copy.copy(self.task)
+        self.task.names = names
 
     @property
     def is_segmenter(self) -> bool:

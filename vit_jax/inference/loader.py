@@ -15,6 +15,7 @@ from vit_jax.files import local_path
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import Familiarity
+from vit_jax.inference.new_head import with_untrained_head
 from vit_jax.inference.onnx_graph import require_extra
 from vit_jax.inference.precision import require_known
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
@@ -83,6 +84,7 @@ def load(
     batch_size: int = 0,
     image_size: int | tuple[int, int] | None = None,
     bit_depth: int = 0,
+    num_classes: int | None = None,
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
@@ -91,10 +93,12 @@ def load(
     of "bfloat16" or "int8", an image model's methods are faster, and round more. `batch_size`
     is how many examples it takes at once, which by default follows from the model. With an
     `image_size`, it sees images at another resolution than it was trained at. `bit_depth` says
-    how many bits 16-bit image files use, such as 12.
+    how many bits 16-bit image files use, such as 12. With `num_classes`, a new and untrained head
+    replaces the model's own, and 0 leaves it with none.
     """
     options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size, bit_depth)
-    return open_model(model, options, module=module)
+    loaded = open_model(model, options, module=module)
+    return loaded if num_classes is None else with_untrained_head(loaded, num_classes)
 
 
 def load_classifier(

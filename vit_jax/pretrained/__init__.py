@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vit_jax.messages import InputError
-from vit_jax.pretrained import dinov3, google, huggingface, timm, two_towers
+from vit_jax.pretrained import dinov3, google, huggingface, open_clip, timm, two_towers
 from vit_jax.pretrained.adapters import adapter_files, refuse_adapter
 from vit_jax.pretrained.checkpoint import ImportedCheckpoint
 from vit_jax.workdir.metadata import read_json
@@ -42,7 +42,8 @@ def import_checkpoint(model: str) -> ImportedCheckpoint:
         )
         layout.check(config, model)
         if is_on_hub:
-            path = hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES)
+            fallback = open_clip.WEIGHTS_FILE if layout is timm else ""
+            path = hub.fetch_rest(name, path / "config.json", layout.OPTIONAL_FILES, fallback)
         return layout.read(path, config, model)
 
 

@@ -107,6 +107,10 @@ def read_safetensors(folder: Path, wanted: str = "") -> Weights:
     """Reads the tensors whose names start with the pattern `wanted`, from one file or shards."""
     if not (names := weight_files(folder)):
         raise InputError(_no_safetensors(str(folder), [file.name for file in folder.iterdir()]))
+    return read_files(folder, names, wanted)
+
+
+def read_files(folder: Path, names: list[str], wanted: str) -> Weights:
     tensors: Weights = {}
     for name in names:
         try:
@@ -179,8 +183,8 @@ def numbered_classes(count: int, origin: str) -> list[str]:
 def unsupported(origin: str, what: str) -> InputError:
     return InputError(
         f"{origin} is not supported: {what}. The importers read ViT, DeiT, MAE, DINOv2, DINOv3, "
-        "CLIP and SigLIP in the Hugging Face layout, ViT and DeiT in timm's, "
-        "and Google's ViT .npz files."
+        "CLIP and SigLIP in the Hugging Face layout, the timm families that docs/backbone.md "
+        "lists, and Google's ViT .npz files."
     )
 
 

@@ -39,12 +39,19 @@ def config_file(name: str) -> Path:
     return Path(cached) if isinstance(cached, str) else fetch_config(name)
 
 
-def fetch_rest(model: str, config: Path, optional: Sequence[str]) -> Path:
-    """Fetches the weights and any optional files of the config's commit. Returns their folder."""
+def fetch_rest(model: str, config: Path, optional: Sequence[str], fallback: str = "") -> Path:
+    """Fetches the weights and any optional files of the config's commit. Returns their folder.
+
+    `fallback` is another file of weights, which is fetched only if the usual ones are missing.
+    """
     name = model.partition("@")[0]
     files = (*optional, WEIGHTS_FILE, INDEX_FILE)
     with _explained(model):
         folder = _snapshot(name, config.parent.name, *files)
+        if fallback and not weight_files(folder):
+            _snapshot(name, folder.name, fallback)
+            if (folder / fallback).is_file():
+                return folder
         if not weight_files(folder):
             folder = _snapshot(name, _conversion(name, folder), *files)
         shards = weight_files(folder)

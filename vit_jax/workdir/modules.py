@@ -31,6 +31,7 @@ HOMES = {
     "ClipViT": "models.clip",
     "QuickMlp": "models.clip",
     "Dinov3ViT": "models.dinov3",
+    "NormPlacesViT": "models.norm_places",
 } | registry.MODULES
 CUSTOM = "custom"  # The "module" of a spec that only describes its model.
 

@@ -18,7 +18,7 @@ from vit_jax.runtime import jaxprs
 
 # How our classes call the layer of each name. Any other layer that is checked is a block.
 _ARGUMENTS = {"attn": "x, context, mask=None, *, train", "mlp": "x, *, train"}
-_NORMS = ("attn_norm", "mlp_norm", "norm", "first_norm")
+_NORMS = ("attn_norm", "mlp_norm", "norm", "first_norm", "pooled_norm")
 
 
 @contextlib.contextmanager
