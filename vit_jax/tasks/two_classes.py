@@ -7,7 +7,7 @@ import numpy as np
 from vit_jax.tasks.mistakes import accuracy_interval
 
 # The thresholds do not depend on the data, so each one's interval holds.
-THRESHOLDS = (0.001, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9, 0.99, 0.999)
+THRESHOLDS = (0.001, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.7, 0.9, 0.99)
 
 
 def auroc(logits: np.ndarray, labels: np.ndarray) -> float:
