@@ -30,6 +30,7 @@ class Table:
     path: int  # The column that names the images.
     unit: str = "line"  # What `lines` counts.
     usual_label: str = ""  # The header that the file's format itself gives to labels.
+    separator: str = ","  # Between the cells of a CSV.
     # The rest have an entry for each row, or none.
     files: list[Path] = dataclasses.field(default_factory=list)
     splits: list[str] = dataclasses.field(default_factory=list)  # By the name of the row's file.

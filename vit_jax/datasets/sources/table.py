@@ -21,6 +21,7 @@ from vit_jax.datasets.sources.columns import STATUS, Rows, read_columns, unwante
 from vit_jax.datasets.sources.folder import PassedOver, find_images
 from vit_jax.datasets.sources.indexed import usable_label
 from vit_jax.datasets.sources.label_columns import LABELS
+from vit_jax.datasets.sources.label_sheet import for_training
 from vit_jax.datasets.sources.names import plain, split_and_rest, split_named, tidy_label
 from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.messages import InputError, listed, say, say_once
@@ -35,7 +36,11 @@ class NoFileColumn(InputError):
 
 def open_table(file: Path, kind: str, options: TableOptions) -> Source:
     """Opens a table. Its paths are relative to its folder, and labels stay text: 007 is not 7."""
-    return source_of_table(read_table(file, options.path_column), kind, options)
+    table = read_table(file, options.path_column)
+    if table.known((plain(STATUS),)) and kind != "masks":  # The file that `label` writes.
+        paths = [as_written(file, name) for name in table.columns[table.path]]
+        table = for_training(table, paths, kind)
+    return source_of_table(table, kind, options)
 
 
 def source_of_table(table: Table, kind: str, options: TableOptions) -> Source:
@@ -163,7 +168,7 @@ def _read_csv(file: Path, wanted: tuple[str, ...]) -> Table:
         raise InputError(f"{file} has a header and no rows. Add a row for each image.")
     columns = [["".join(cells[n : n + 1]) for _, cells in rows] for n in range(len(header))]
     path = _path_column(header, wanted) or 0
-    table = Table(file, header, [line for line, _ in rows], columns, path)
+    table = Table(file, header, [line for line, _ in rows], columns, path, separator=separator)
     for row, (_, cells) in enumerate(rows):
         _check_row(table, row, cells, separator)
     _require_paths(table)
@@ -239,7 +244,7 @@ def _as_typed(
 ) -> list[tuple[int, list[str]]]:
     """Undoes what a table of ours adds: the apostrophes, and the rows of unreadable images."""
     named = [dict(zip(map(plain, header), cells, strict=False)) for _, cells in rows]
-    failed = [bool(row.get("error") and not row.get("label1")) for row in named]
+    failed = [bool(row.get("error")) and row.get("label1") == "" for row in named]
     if any(failed):
         say_once(f"Leaving out the {sum(failed)} row(s) of {file} that have an error and no label.")
     return [
