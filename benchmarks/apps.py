@@ -2,17 +2,19 @@
 
 import argparse
 import http.client
+import io
 import json
 import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
+from PIL import Image
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
@@ -158,5 +160,67 @@ def serving() -> None:
     harness.print_table(header, rows)
 
 
+def huge() -> None:
+    """Sends `serve` four PNGs of 119 megapixels at once, and small requests beside them.
+
+    python -m benchmarks.apps huge MODEL SMALL_IMAGE [--mode=RGB]
+
+    The memory is the server's peak resident size, sampled every 20 ms.
+    """
+    parser = argparse.ArgumentParser(description=huge.__doc__)
+    parser.add_argument("model")
+    parser.add_argument("image", type=Path)
+    parser.add_argument("--mode", default="RGB", help="Pillow's, such as RGBA")
+    args = parser.parse_args()
+    small = args.image.read_bytes()
+    file = io.BytesIO()
+    blocks = Image.open(args.image).convert(args.mode).resize((119, 100))
+    blocks.resize((11_900, 10_000), Image.Resampling.NEAREST).save(file, "PNG", compress_level=1)
+    large = file.getvalue()
+
+    def seconds_for(body: bytes) -> float:
+        connection = http.client.HTTPConnection(address.hostname, address.port, timeout=300)
+        started = time.perf_counter()
+        connection.request("POST", "/predict", body)
+        answer = connection.getresponse()
+        if answer.status != 200:
+            sys.exit(f"A request got {answer.status}: {answer.read()!r}")
+        return time.perf_counter() - started
+
+    def peak_memory(until: list[Future[float]]) -> float:
+        peak = 0
+        while not all(job.done() for job in until):
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.02)
+        return peak / 1e9
+
+    command = [*harness.MAIN, "serve", args.model, "--port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            address = urlsplit(server.stdout.readline())
+            process = psutil.Process(server.pid)
+            alone = statistics.median(seconds_for(small) for _ in range(5))
+            idle = process.memory_info().rss / 1e9
+            waits = []
+            with ThreadPoolExecutor(5) as pool:
+                jobs = [pool.submit(seconds_for, large) for _ in range(4)]
+                peak = pool.submit(peak_memory, jobs)
+                while not all(job.done() for job in jobs):
+                    time.sleep(0.2)
+                    waits.append(seconds_for(small))
+        finally:
+            server.terminate()
+    print(harness.machine())
+    figures = {
+        "a small request, alone": f"{alone:.2f} s",
+        "beside the load, median": f"{statistics.median(waits):.2f} s",
+        f"beside the load, the longest of {len(waits)}": f"{max(waits):.2f} s",
+        "the last large request": f"{max(job.result() for job in jobs):.1f} s",
+        "memory, idle": f"{idle:.2f} GB",
+        "memory, peak": f"{peak.result():.2f} GB",
+    }
+    harness.print_table(["", f"{args.mode}, {len(large) / 1e6:.1f} MB each"], figures.items())
+
+
 if __name__ == "__main__":
-    harness.choose(choosing, serving)
+    harness.choose(choosing, serving, huge)

@@ -2,11 +2,10 @@
 
 import asyncio
 import base64
-import contextlib
 import dataclasses
+import functools
 import io
-import os
-from collections.abc import AsyncIterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
@@ -14,13 +13,16 @@ import numpy as np
 from fastapi import FastAPI, HTTPException, Query, Request
 from PIL import Image
 from pydantic import BaseModel
+from python_multipart.exceptions import FormParserError
 from starlette.requests import ClientDisconnect
 
 import vit_jax
+from vit_jax.app.lanes import Lanes, Queue
 from vit_jax.app.server import new_app
 
 MAX_BYTES = 32 * 2**20
 MAX_WAITING = 64  # Requests at once, from their first byte to their answer.
+MAX_EXPLAINING = 8  # Those of them that ask for evidence.
 UPLOAD_SECONDS = 30
 BATCH = 16  # The most images in one pass, unless the model has a `batch_size`.
 MASKS_BATCH = 4  # The same for a segmenter.
@@ -80,12 +82,17 @@ class Batcher:
                 else:
                     request.answer.set_result(job.result()[row])
 
-    def outputs(self, images: Any) -> np.ndarray:
+    def outputs(self, images: Any, is_abandoned: Callable[[], bool]) -> np.ndarray:
         """Runs many images from another thread, a few at a time, between the requests' batches."""
         rows = np.arange(len(images))
         size = min(self.sizes[-1], 4)
-        parts = (images[rows[start : start + size]] for start in rows[::size])
-        return np.concatenate([self.thread.submit(self.model.outputs, x).result() for x in parts])
+        outputs = []
+        for start in rows[::size]:
+            if is_abandoned():
+                raise HTTPException(408, "The client has gone.")
+            part = images[rows[start : start + size]]
+            outputs.append(self.thread.submit(self.model.outputs, part).result())
+        return np.concatenate(outputs)
 
 
 class Prediction(BaseModel, extra="allow"):
@@ -103,8 +110,12 @@ class Refusal(BaseModel):
     error: str
 
 
+_FILE = {"type": "string", "format": "binary"}
 _IMAGE = {
-    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+    "content": {
+        "application/octet-stream": {"schema": _FILE},
+        "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _FILE}}},
+    }
 }
 _TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": _IMAGE | {"required": True}}}
 _REFUSALS: dict[int | str, Any] = {
@@ -114,7 +125,7 @@ _REFUSALS: dict[int | str, Any] = {
         408: f"The body took over {UPLOAD_SECONDS} s to arrive.",
         413: f"The body is over {MAX_BYTES >> 20} MiB.",
         422: "A parameter is not valid.",
-        503: f"{MAX_WAITING} requests are waiting already.",
+        503: "Too many requests are waiting already.",
     }.items()
 }
 
@@ -123,35 +134,29 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
     """Warms the model up, and returns the app that serves it."""
     app = new_app("serve.html", host, MAX_BYTES, title=name, version=vit_jax.__version__)
     batcher = Batcher(model)
-    decoders = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
-    # A segmenter's images are decoded whole, so only a few decoded images may wait at once.
-    room_to_decode = asyncio.Semaphore(2 * batcher.sizes[-1])
-    admitted = list[Request]()
+    lanes = Lanes(model, most_decoded=2 * batcher.sizes[-1])
+    requests = Queue(MAX_WAITING, "requests")
+    awaiting_evidence = Queue(MAX_EXPLAINING, "requests for evidence")
     explaining = asyncio.Lock()
-
-    @contextlib.asynccontextmanager
-    async def image_of(request: Request) -> AsyncIterator[Any]:
-        if len(admitted) >= MAX_WAITING:
-            raise _busy(f"The queue is full, with {MAX_WAITING} requests.")
-        admitted.append(request)
-        try:
-            body = await _body(request)
-            async with room_to_decode:
-                yield await asyncio.wrap_future(decoders.submit(model.prepare, body))
-        finally:
-            admitted[:] = [x for x in admitted if x is not request]
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
         """Says that the model is ready, and what it is."""
         about = {"model": name, "classes": model.class_names, "segmenter": model.is_segmenter}
-        return {"status": "ok", "waiting": len(admitted), "max_bytes": MAX_BYTES} | about
+        return {"status": "ok", "waiting": requests.waiting, "max_bytes": MAX_BYTES} | about
 
     @app.post("/predict", responses={200: {"model": Prediction}} | _REFUSALS, **_TAKES_AN_IMAGE)
     async def predict(request: Request, top_k: Annotated[int, Query(ge=1)] = 5) -> Any:
-        """The body is an image file. A segmenter's `mask` is a PNG of class indices, in base 64."""
-        async with image_of(request) as image:
-            found = await batcher.predict(image, top_k)
+        """The body is an image file, or a form with one.
+
+        A segmenter's `mask` is a PNG of class indices, in base 64.
+        """
+        async with requests.place(), lanes.decoded(await _body(request)) as (image, lane):
+            if model.is_segmenter and lane is not lanes.small:
+                # A large mask takes many passes. Other requests' batches run between them.
+                (found,) = await lane.run(model.predict_prepared, [image], top_k)
+            else:
+                found = await batcher.predict(image, top_k)
             if model.is_segmenter:
                 return found | {"mask": await asyncio.to_thread(_png, found["mask"])}
             return found
@@ -160,15 +165,24 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
     async def evidence(request: Request, label: Annotated[list[str], Query()]) -> dict[str, Any]:
         """Gives each patch's part in each label's score, and the `image` that the model saw.
 
-        Measuring takes some hundred forward passes, so it is done for one request at a time.
+        Measuring takes some hundred forward passes, so it is done for one request at a time, and
+        stops if the client leaves.
         """
+        if model.is_segmenter:
+            raise vit_jax.InputError("A segmenter has no evidence beyond its mask.")
         if unknown := [name for name in label if name not in model.class_names]:
             raise vit_jax.InputError(f"The model has no class {unknown[0]!r}.")
-        async with image_of(request) as image:
-            if explaining.locked():
-                raise _busy("Another image's evidence is being measured.")
+        async with requests.place(), awaiting_evidence.place():
+            async with lanes.decoded(await _body(request)) as (image, _):
+                pass  # The lane is free again while the evidence is measured.
             async with explaining:
-                maps = await asyncio.to_thread(model.evidence, image, batcher.outputs)
+                # After the body, all that is left to receive is the news that the client has gone.
+                leaving = asyncio.create_task(request.receive())
+                outputs = functools.partial(batcher.outputs, is_abandoned=leaving.done)
+                try:
+                    maps = await asyncio.to_thread(model.evidence, image, outputs)
+                finally:
+                    leaving.cancel()
         wanted = [maps[model.class_names.index(name)].tolist() for name in label]
         return {"image": _png(model.preprocessing.shown(image)), "evidence": wanted}
 
@@ -176,16 +190,24 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
 
 
 async def _body(request: Request) -> bytes:
-    if request.headers.get("content-type", "").startswith("multipart/"):
-        raise HTTPException(415, "Send the file itself as the body, as curl --data-binary does.")
+    """Returns the image file, which is the whole body or the one file of a form."""
+    is_form = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
     try:
-        return await asyncio.wait_for(request.body(), UPLOAD_SECONDS)
+        async with asyncio.timeout(UPLOAD_SECONDS):
+            return await (_file_of_form(request) if is_form else request.body())
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"The body did not arrive within {UPLOAD_SECONDS} s.") from None
 
 
-def _busy(cause: str) -> HTTPException:
-    return HTTPException(503, f"{cause} Try again shortly.", {"Retry-After": "1"})
+async def _file_of_form(request: Request) -> bytes:
+    try:
+        async with request.form(max_files=1) as form:
+            for _, field in form.multi_items():
+                if not isinstance(field, str):
+                    return await field.read()
+    except FormParserError as error:
+        raise vit_jax.InputError(f"The form is damaged: {error}.") from error
+    raise vit_jax.InputError("The form has no file. Send one, as curl -F file=@cat.jpg does.")
 
 
 def _png(array: np.ndarray) -> str:

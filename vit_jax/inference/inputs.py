@@ -9,9 +9,10 @@ import numpy as np
 from PIL import Image
 
 from vit_jax.data.bands import AnyImage
-from vit_jax.data.decoding import DecodeOptions, decoded, read_image
+from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.data.threads import on_all_cores
+from vit_jax.inference.huge_images import shrunk_if_huge
 from vit_jax.messages import InputError, UnreadableImage
 
 
@@ -45,7 +46,8 @@ def as_batch(images: Any) -> tuple[list[Any], bool]:
 
 def fitted(image: Any, preprocessing: Preprocessing) -> np.ndarray:
     """Returns one image as pixels of the model's size."""
-    return preprocessing.fit(_as_image(image, DecodeOptions(**preprocessing.reading)))
+    reading = DecodeOptions(**preprocessing.reading)
+    return preprocessing.fit(_as_image(shrunk_if_huge(image, reading), reading))
 
 
 def whole(image: Any, preprocessing: Preprocessing) -> AnyImage:
@@ -59,7 +61,8 @@ def at_own_size(preprocessing: Preprocessing) -> DecodeOptions:
 
 def fitted_file(path: str, preprocessing: Preprocessing) -> np.ndarray:
     """Like `fitted`, but raises `UnreadableImage`, for callers that go on to the next file."""
-    return preprocessing.fit(read_image(path, DecodeOptions(**preprocessing.reading)))
+    reading = DecodeOptions(**preprocessing.reading)
+    return preprocessing.fit(decoded(shrunk_if_huge(path, reading), reading))
 
 
 def _as_image(image: Any, reading: DecodeOptions) -> AnyImage:

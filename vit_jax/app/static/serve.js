@@ -5,7 +5,7 @@ import { byId, count, element, request, showProblem } from "./shared.js";
 const model = await request("health");
 const canvas = byId("canvas");
 const MAX_SIDE = 1024;
-let latest; // The file whose answer is wanted. One that comes late for another is dropped.
+let latest = new AbortController(); // A new image stops the work on the one before it.
 
 const percent = (value) => `${(100 * value).toFixed(1)}%`;
 const caption = (text) => (byId("caption").textContent = text);
@@ -35,8 +35,9 @@ function row(name, text, fraction, colour = "#a8cdf0") {
 // Each class's hue is far from those of the classes before it.
 const colourOf = (number) => [0, 2.1, 4.2].map((phase) => 150 + 105 * Math.cos(2.4 * number + phase));
 
-async function showMask({ labels, fractions, mask }, photo) {
+async function showMask({ labels, fractions, mask }, photo, signal) {
   const indices = await decoded(mask);
+  signal.throwIfAborted();
   draw(photo ?? indices);
   const context = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
   Object.assign(context, { imageSmoothingEnabled: false }).drawImage(indices, 0, 0, canvas.width, canvas.height);
@@ -52,7 +53,7 @@ async function showMask({ labels, fractions, mask }, photo) {
   byId("table").replaceChildren(...rows);
 }
 
-async function showClasses(found, file) {
+async function showClasses(found, file, signal) {
   const names = found.labels ?? model.classes.filter((name) => name in found).slice(0, 5);
   const buttons = names.map((name) => element("button", { disabled: true }, name));
   const rows = found.labels
@@ -63,10 +64,11 @@ async function showClasses(found, file) {
 
   caption("Measuring which parts of the image gave this answer…");
   const query = new URLSearchParams(names.map((name) => ["label", name]));
-  const { image, evidence, error } = await request(`evidence?${query}`, { method: "POST", body: file }).catch((error) => ({ error }));
-  if (file !== latest) return;
+  const { image, evidence, error } = await request(`evidence?${query}`, { method: "POST", body: file, signal }).catch((error) => ({ error }));
+  signal.throwIfAborted();
   if (error) return caption(`There is no evidence for this image. ${error.message}`);
   const seen = await decoded(image);
+  signal.throwIfAborted();
   const show = (chosen) => {
     const values = evidence[chosen].flat();
     const most = Math.max(...values.map(Math.abs)) || 1;
@@ -81,29 +83,37 @@ async function showClasses(found, file) {
 
 async function ask(file) {
   if (!file) return;
-  latest = file;
+  latest.abort();
+  latest = new AbortController();
+  const { signal } = latest;
   showProblem();
+  byId("shown").textContent = file.name;
+  byId("shown").hidden = false;
+  byId("table").replaceChildren();
   byId("answer").hidden = byId("unfamiliar").hidden = true;
   try {
     if (file.size > model.max_bytes) throw new Error(`The file is over the limit of ${model.max_bytes / 2 ** 20} MiB.`);
-    const found = await request("predict", { method: "POST", body: file });
+    const found = await request("predict", { method: "POST", body: file, signal });
     const photo = await createImageBitmap(file).catch(() => null); // A browser cannot show every format.
-    if (file !== latest) return;
+    signal.throwIfAborted();
     photo ? draw(photo) : (canvas.height = 0);
     caption("");
     byId("answer").hidden = false;
     byId("unfamiliar").hidden = found.familiar !== false;
-    await (model.segmenter ? showMask(found, photo) : showClasses(found, file));
+    await (model.segmenter ? showMask(found, photo, signal) : showClasses(found, file, signal));
   } catch (error) {
-    if (file === latest) showProblem(`${file.name}: ${error.message}`);
+    if (!signal.aborted) showProblem(`${file.name}: ${error.message}`);
   }
 }
 
 document.title = byId("name").textContent = model.model;
 const more = model.classes.length > 12 ? `, and ${count(model.classes.length - 12)} more` : "";
 byId("about").textContent = `It knows ${model.classes.slice(0, 12).join(", ")}${more}.`;
-byId("command").textContent = `curl --data-binary @image.jpg ${new URL("predict", location)}`;
-byId("file").onchange = ({ target }) => ask(target.files[0]);
+byId("command").textContent = `curl -F file=@image.jpg ${new URL("predict", location)}`;
+byId("file").onchange = ({ target }) => {
+  ask(target.files[0]);
+  target.value = ""; // So that the same file can be chosen again.
+};
 addEventListener("paste", (event) => ask(event.clipboardData.files[0]));
 for (const kind of ["dragover", "dragleave", "drop"]) {
   addEventListener(kind, (event) => {
