@@ -1,6 +1,7 @@
-"""How well the audit finds planted faults, and a probe knows what it never saw, on CIFAR-10."""
+"""How well the audit finds planted faults, and a probe knows what it never saw."""
 
 import argparse
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -10,8 +11,11 @@ from sklearn.metrics import roc_auc_score
 
 import vit_jax
 from benchmarks import harness
+from benchmarks.honesty import sample_into
 from vit_jax.data.sampling import sample
 from vit_jax.datasets.sources import open_source
+from vit_jax.inference.loader import LoadOptions
+from vit_jax.labelling.audit import judge_of
 
 
 def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
@@ -26,7 +30,7 @@ def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
 
 
 def audit() -> None:
-    """The audit at its defaults, on 2,000 images with 160 changed labels and 100 copies.
+    """The audit at its defaults, on 2,000 of CIFAR-10 with 160 changed labels and 100 copies.
 
     python -m benchmarks.curation audit [--split=train] [--seed=0]
 
@@ -68,6 +72,37 @@ def audit() -> None:
     harness.print_table(["", f"{args.split}, seed {args.seed}"], figures.items())
 
 
+def outliers() -> None:
+    """The audit on small folders of classes, with a few other photographs among their images.
+
+    python -m benchmarks.curation outliers FOLDER_OF_CLASSES OTHER_PHOTOGRAPHS [--seeds=10]
+    """
+    parser = argparse.ArgumentParser(description=outliers.__doc__)
+    parser.add_argument("classes", type=Path)
+    parser.add_argument("others", type=Path)
+    parser.add_argument("--seeds", type=int, default=10)
+    args = parser.parse_args()
+    files = sorted(args.classes.glob("*/*"))
+    others = sorted(args.others.iterdir())
+    model = judge_of(None, LoadOptions())
+    rows = []
+    for size, planted in ((30, 2), (60, 5), (60, 10), (200, 5)):
+        hits = 0
+        listed = 0
+        for seed in range(args.seeds):
+            random = np.random.default_rng(seed)
+            with tempfile.TemporaryDirectory() as scratch:
+                homes = sorted({x.parent for x in sample_into(Path(scratch), files, size, seed)})
+                chosen = random.choice(others, planted, replace=False)
+                paths = {str(shutil.copy(file, random.choice(homes))) for file in chosen}
+                found = {x["path"] for x in vit_jax.audit(scratch, model) if x["kind"] == "outlier"}
+            hits += len(found & paths)
+            listed += len(found)
+        recall = hits / (planted * args.seeds)
+        rows.append([size, planted, f"{recall:.2f}", f"{(listed - hits) / args.seeds:.1f}"])
+    harness.print_table(["images", "others", "recall", "own images listed, per folder"], rows)
+
+
 def familiarity() -> None:
     """`linear_probe` on 1,000 images of five classes, shown 2,000 of all ten.
 
@@ -100,4 +135,4 @@ def familiarity() -> None:
 
 
 if __name__ == "__main__":
-    harness.choose(audit, familiarity)
+    harness.choose(audit, outliers, familiarity)

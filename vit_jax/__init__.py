@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from vit_jax.config import load_config
     from vit_jax.export.saving import save
     from vit_jax.inference import load
-    from vit_jax.inference.audit import audit
     from vit_jax.inference.search import search
+    from vit_jax.labelling.audit import audit
     from vit_jax.labelling.session import Labelling
     from vit_jax.messages import InputError, RunError
     from vit_jax.sweeps.compare import compare
@@ -30,7 +30,7 @@ _HOMES = {
     "InputError": "messages",
     "Labelling": "labelling.session",
     "RunError": "messages",
-    "audit": "inference.audit",
+    "audit": "labelling.audit",
     "compare": "sweeps.compare",
     "load": "inference",
     "load_config": "config",

@@ -44,7 +44,8 @@ def tab(browser):
         def open_page(address):
             page = context.new_page()
             page.on("pageerror", trouble.append)
-            page.on("request", lambda x: x.url.startswith((address, "data:")) or trouble.append(x))
+            own = (address.partition("#")[0], "data:")
+            page.on("request", lambda x: x.url.startswith(own) or trouble.append(x))
             page.goto(address)
             page.wait_for_selector("body[data-ready]")
             return page

@@ -4,12 +4,14 @@ import csv
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
 import vit_jax
 from tests.app.conftest import Client
-from tests.support import MAIN, write_colours
+from tests.labelling.spreadsheet import Spreadsheet
+from tests.support import MAIN, save, scene, write_colours
 from vit_jax.app.label import labelling_app
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -110,6 +112,153 @@ def test_a_user_labels_by_mouse_and_keys_accepts_and_undoes(start, session, tab)
     expect(page.locator(".cell .labelled")).to_have_count(0)
     page.set_viewport_size({"width": 390, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+@pytest.fixture
+def page_of(start, tab):
+    """Opens tabs on the view of all images, with the classes cat and dog."""
+
+    def open_tabs(session, count=1):
+        session.add_class("cat")
+        session.add_class("dog")
+        address = start(labelling_app(session, "labels.csv")).address
+        pages = [tab(f"{address}/#kind=all") for _ in range(count)]
+        return pages if count > 1 else pages[0]
+
+    return open_tabs
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
+def expect_caption(page, cell, text):
+    from playwright.sync_api import expect
+
+    expect(page.locator(f"#cell-{cell} div")).to_have_text(text, timeout=20_000)
+
+
+@pytest.mark.slow
+def test_a_tag_stays_after_a_double_click_and_a_second_tab(session, page_of):
+    session.sheet.tags = True
+    one, other = page_of(session, 2)
+    one.click("#cell-0")
+    one.dblclick("#classes >> text=cat", delay=150)
+    expect_caption(one, 0, "cat")
+    press(other, "1", "2")
+    expect_caption(one, 0, "cat, dog")
+    press(one, "Shift+Digit2")
+    expect_caption(other, 0, "cat")
+    assert Spreadsheet(session.sheet.file).rows[0]["tags"] == "cat"
+
+
+@pytest.mark.slow
+def test_accept_writes_no_class_but_the_one_that_is_shown(session, page_of):
+    page = page_of(session)
+    list(session.compute_features())
+    session.label(range(5), "cat")
+    session.label(range(40, 45), "dog")
+    page.click("#suggestions >> text=dog")
+    expect_caption(page, 0, "dog?")
+    session.label(range(5), "dog")  # Another tab swaps the classes, and so the suggestions.
+    session.label(range(40, 45), "cat")
+    expect_caption(page, 0, "cat?")
+    press(page, "Control+a", "Enter")
+    page.wait_for_selector("text=no longer")
+    assert not set(session.having(status="accepted")) & set(range(40, 60))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_selected", [True, False], ids=["selected", "cursor"])
+def test_a_key_first_shows_an_image_that_has_scrolled_out_of_sight(session, page_of, is_selected):
+    page = page_of(session)
+    if is_selected:
+        page.click("#cell-0")
+    page.evaluate("document.getElementById('grid').scrollTop = 1e6")
+    press(page, "1")
+    page.wait_for_selector("text=out of sight")
+    press(page, "2")
+    expect_caption(page, 0, "dog")
+    assert (session.having("cat"), session.having("dog")) == ([], [0])
+
+
+@pytest.mark.slow
+def test_a_key_asks_before_it_labels_a_forgotten_part_of_the_selection(session, page_of):
+    page = page_of(session)
+    page.click("#cell-0")
+    page.evaluate("document.getElementById('grid').scrollTop = 1e6")
+    page.click("#cell-59")
+    press(page, "1")
+    page.wait_for_selector("text=1 of 2 had scrolled out of sight")
+    assert session.having("cat") == []
+
+
+@pytest.mark.slow
+def test_the_key_after_an_undo_corrects_that_image_however_fast_it_comes(session, page_of):
+    page = page_of(session)
+    real = session.sheet.save
+    session.sheet.save = lambda *given: (time.sleep(0.2), real(*given))
+    press(page, "1", "1", "Control+z", "2", "1")
+    expect_caption(page, 2, "cat")
+    assert [label for label, _ in stored(session.sheet.file)[:4]] == ["cat", "dog", "cat", ""]
+
+
+@pytest.mark.slow
+def test_an_undo_returns_to_the_last_image_of_a_finished_batch(session, page_of):
+    page = page_of(session)
+    list(session.compute_features())
+    batch = session.worth_labelling(24)
+    press(page, "n")
+    page.wait_for_selector("text=Worth labelling")
+    page.wait_for_selector("#cell-0")
+    press(page, *"1" * 24)
+    page.wait_for_selector("text=24 of 60")
+    press(page, "Control+z", "2")
+    expect_caption(page, 0, "dog")
+    assert session.having("dog") == batch[-1:]
+
+
+@pytest.mark.slow
+def test_a_typo_in_the_file_shows_its_line_after_a_reload(session, page_of):
+    page = page_of(session)
+    spreadsheet = Spreadsheet(session.sheet.file)
+    spreadsheet.edit("1.png", label="cat", label_status="labeled").save()
+    page.reload()
+    page.wait_for_selector("#problem >> text=line 3 has the label_status 'labeled'")
+    page.wait_for_selector("body[data-ready]")
+    press(page, "2")
+    page.wait_for_selector("#notices >> text=Not saved. dog: 1")
+    spreadsheet.edit("1.png", label_status="").save()
+    expect_caption(page, 1, "cat")
+    assert page.is_hidden("#problem")
+    page.click("text=Undo the edit")
+    page.wait_for_selector("#totals >> text=0 of 60")
+
+
+@pytest.mark.slow
+def test_a_missing_image_is_shown_and_can_be_removed(session, page_of):
+    page = page_of(session)
+    session.label([1], "cat")
+    Path(session.paths[1]).unlink()
+    page.click("#views >> text=Missing")
+    expect_caption(page, 0, "cat")
+    press(page, "x")
+    expect_caption(page, 0, "removed")
+    assert stored(session.sheet.file)[1] == ("cat", "removed")
+
+
+@pytest.mark.slow
+def test_the_audit_asks_about_copies_and_says_what_it_did_not_check(start, trained, tab, tmp_path):
+    save(scene(1), tmp_path / "images/cat/first.png")
+    save(scene(1), tmp_path / "images/dog/copy.png")
+    with vit_jax.Labelling(tmp_path / "images", tmp_path / "labels.csv", trained) as session:
+        page = tab(start(labelling_app(session, "labels.csv")).address + "/#kind=audit")
+        page.wait_for_selector("text=Which is right?", timeout=60_000)
+        press(page, "y", "a")  # No answer is the default.
+        page.wait_for_selector("text=The labels were not checked")
+        assert "Nothing is left" not in page.inner_text("#finding")
+        assert stored(session.sheet.file) == [("dog", "labelled"), ("dog", "removed")]
 
 
 @pytest.mark.slow

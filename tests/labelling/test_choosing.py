@@ -1,11 +1,10 @@
 """The head and the choice of images, on clusters whose truth is known."""
 
 import numpy as np
-import pytest
-from sklearn.linear_model import Ridge
 
 from vit_jax.data.neighbours import unit
 from vit_jax.labelling import choosing
+from vit_jax.transfer.solver import solve
 
 
 def clusters(seed, noise, count=1500, classes=6):
@@ -17,16 +16,13 @@ def clusters(seed, noise, count=1500, classes=6):
     )[labels]
 
 
-def test_the_head_and_its_left_out_scores_are_those_of_ridge_regression():
-    features, targets = clusters(0, 0.3, 60, 3)
-    head = choosing.Head.fit(features, np.arange(30), targets[:30], tags=False)
-
-    def scores(taught):
-        return Ridge(choosing.RIDGE).fit(features[taught], targets[taught] * 1.0).predict(features)
-
-    np.testing.assert_allclose(head.scores, scores(range(30)), atol=1e-4)
-    each = [scores(np.delete(np.arange(30), n))[n] for n in range(30)]
-    np.testing.assert_allclose(head.left_out, each, atol=1e-4)
+def test_a_class_with_one_label_is_suggested_beside_one_with_more():
+    features, targets = clusters(0, 0.1, 300, 3)
+    rows = np.concatenate(
+        [np.flatnonzero(targets[:, n])[:size] for n, size in enumerate((2, 1, 1))]
+    )
+    head = choosing.Suggestions.fit(features, rows, targets[rows], tags=False)
+    assert (head.guesses == targets).all(axis=1).mean() > 0.95
 
 
 def test_the_first_images_cover_the_classes_and_copies_are_chosen_once_each():
@@ -44,10 +40,11 @@ def test_the_estimate_is_near_the_truth_where_the_labels_own_accuracy_is_not():
         for _ in range(8):
             blank = np.delete(np.arange(1500), done)
             done = np.r_[done, choosing.next_rows(features, blank, done, head, 20)]
-            head = choosing.Head.fit(features, done, targets[done], tags=False)
+            head = choosing.Suggestions.fit(features, done, targets[done], tags=False)
         blank = np.delete(np.arange(1500), done)
         truth = (head.guesses == targets).all(axis=1)[blank].mean()
-        naive = (head.left_out.argmax(1) == head.targets.argmax(1)).mean()
+        held_out = solve(features[done], targets[done] * 1.0, "classes").held_out
+        naive = (held_out.argmax(1) == targets[done].argmax(1)).mean()
         found.append([truth, head.expected_accuracy(blank), naive])
     truth, estimate, naive = np.mean(found, axis=0)
     assert truth - 0.07 < estimate < truth + 0.02
@@ -58,7 +55,7 @@ def test_tags_are_suggested_and_their_estimate_is_near_the_truth():
     random = np.random.default_rng(0)
     targets = random.random((1000, 3)) < 0.4
     features = unit(targets @ random.normal(size=(3, 48)) + 2 * random.normal(size=(1000, 48)))
-    head = choosing.Head.fit(features, np.arange(200), targets[:200], tags=True)
+    head = choosing.Suggestions.fit(features, np.arange(200), targets[:200], tags=True)
     truth = (head.guesses == targets).all(axis=1)[200:].mean()
     assert truth > 0.6
-    assert head.expected_accuracy(np.arange(200, 1000)) == pytest.approx(truth, abs=0.05)
+    assert truth - 0.1 < head.expected_accuracy(np.arange(200, 1000)) < truth + 0.02

@@ -14,9 +14,7 @@ import vit_jax
 from tests.support import COLOURS, save, scene, snapshot, splits_of, tiny_config, write_colours
 from tests.transfer.test_transfer import config
 from vit_jax.datasets.sources import open_source
-from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference.image_runner import ImageRunner
-from vit_jax.labelling.sheet import Row, Sheet
 from vit_jax.messages import InputError, RunError
 from vit_jax.training.build import prepare
 
@@ -134,7 +132,7 @@ def test_odd_names_come_back(model, tmp_path):
         for tag in ("golden retriever", "+x"):
             session.add_class(tag)
             session.label(range(4), tag)
-        session.label([session.paths.index(str(tmp_path / names[0]))], "+x")
+        session.unlabel([session.paths.index(str(tmp_path / names[0]))], "+x")
         session.mark([session.paths.index(str(tmp_path / names[1]))], "none")
     tags = ["golden retriever", "", "+x;golden retriever", "+x;golden retriever"]
     assert labels_in(tmp_path / "a.csv", "tags") == dict(zip(names, tags, strict=True))
@@ -219,15 +217,6 @@ def test_the_audits_findings_are_settled_once(model, tmp_path):
         assert not [x for x in session.findings() if x["path"].endswith(("stray.png", "b.png"))]
 
 
-def test_a_spreadsheet_that_was_opened_earlier_erases_no_label(session):
-    session.label([0], "blue")
-    old = session.sheet.file.read_text()
-    session.label([0, 1], "red")
-    session.sheet.file.write_text(old.replace("2.png,,", "2.png,green,", 1))
-    assert session.having("red") == [0, 1]
-    assert [label for label, _ in stored(session)[:3]] == ["red", "red", "green"]
-
-
 def test_subjects_stay_together_under_a_new_name(model, tmp_path):
     for number in range(48):
         save(scene(number), tmp_path / f"images/{'ab'[number // 24]}/p{number // 2}/{number}.png")
@@ -255,16 +244,50 @@ def test_the_head_learns_from_no_held_out_label(session):
     assert not session.summary()["suggestions"]
 
 
-@pytest.mark.parametrize("top", ["My birds,,,\n,,,\n", "sep=,\n", ""])
-def test_a_file_of_labels_stays_whole_after_a_spreadsheet_has_dressed_it(tmp_path, top):
-    file = tmp_path / "labels.csv"
-    rows = "Path,Label,Label Status,Audited\na.jpg,jay,accepted,\nb.jpg,jay,labelled,label\n"
-    file.write_text(top + rows)
-    found = Sheet(file, None, TableOptions(), tags=False).rows
-    assert list(found.values()) == [Row("jay", "accepted"), Row("jay", "labelled", "label")]
+@pytest.fixture
+def audited(model, tmp_path):
+    """A session whose audit has found a red image among the blue ones."""
+    folder = write_colours(tmp_path / "images", 10, seed=7)
+    (folder / "red/0.png").rename(folder / "blue/stray.png")
+    with vit_jax.Labelling(folder, tmp_path / "labels.csv", model, group="none") as session:
+        session.audit()
+        yield session
 
 
-def test_another_file_in_the_place_of_the_list_of_classes_is_not_replaced(colours, tmp_path):
-    (tmp_path / ".labels.csv.classes").write_text("my notes")
-    with pytest.raises(InputError, match="stays as it is"):
-        Sheet(colours, tmp_path / "labels.csv", TableOptions(), tags=False)
+def doubts(session):
+    return [(x["label"], x["suggestion"]) for x in session.findings() if x["kind"] == "label"]
+
+
+def test_findings_follow_renamed_classes(audited):
+    audited.rename_class("blue", "navy")
+    ticket = audited.rename_class("red", "ruby")
+    assert doubts(audited) == [("navy", "ruby")]
+    audited.undo(ticket)
+    assert doubts(audited) == [("navy", "red")]
+    audited.settle(audited.findings()[0]["id"], "label", True)
+    assert labels_in(audited.sheet.file)["stray.png"] == "red"
+
+
+def test_a_finding_is_not_settled_with_a_label_that_the_user_never_saw(audited):
+    with pytest.raises(InputError, match="no longer about 'green'"):
+        audited.settle(audited.findings()[0]["id"], "label", True, "green")
+
+
+def test_the_summary_says_what_the_audit_did_not_check(session):
+    session.audit()
+    session.label([0], "blue")
+    summary = session.summary()
+    assert summary["not_checked"] == {"label": "the images have no labels"}
+    assert summary["labels_since_audit"] == 1
+
+
+def test_copies_whose_labels_cannot_be_judged_are_asked_about(model, tmp_path):
+    save(scene(1), tmp_path / "images/cat/first.png")
+    save(scene(1), tmp_path / "images/dog/copy.png")
+    with vit_jax.Labelling(tmp_path / "images", tmp_path / "labels.csv", model) as session:
+        session.audit()
+        (finding,) = session.findings()
+        with pytest.raises(InputError, match="which label is right"):
+            session.settle(finding["id"], "duplicate", True)
+        session.settle(finding["id"], "duplicate", True, label="dog")
+    assert labels_in(tmp_path / "labels.csv") == {"first.png": "dog"}

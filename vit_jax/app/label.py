@@ -15,10 +15,22 @@ BATCH = 24  # How many images to offer next. The number fills rows of 2, 3, 4, 6
 
 
 class Action(BaseModel):
-    do: Literal["add_class", "rename_class", "delete_class", "label", "mark", "accept", "settle"]
+    """What the user wants, in full, so that the server has nothing to fill in."""
+
+    do: Literal[
+        "add_class",
+        "rename_class",
+        "delete_class",
+        "label",
+        "unlabel",
+        "mark",
+        "restore",
+        "accept",
+        "settle",
+    ]
     ids: list[int] = []
     name: str = ""
-    to: str = ""
+    to: str = ""  # A class's new name, or the label that settles a finding.
     agree: bool = False
 
 
@@ -65,13 +77,16 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
 
     @app.get("/api/state")
     def state() -> dict[str, Any]:
+        summary = session.summary()
+        if summary["features"] < summary["images"] and not background.problem:
+            background.start(audit=False)  # An edit of the file has brought new images.
         about = {
             "start": start,
             "out": out,
             "doing": background.doing,
             "problem": background.problem,
         }
-        return session.summary() | about
+        return summary | about
 
     @app.get("/api/view")
     def view(kind: str, name: str = "", like: int = 0) -> Response:
@@ -83,6 +98,7 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
             "suggested": lambda: session.suggested(name),
             "like": lambda: session.search(like=like),
             "text": lambda: session.search(text=name),
+            "missing": session.missing,
             "unreadable": lambda: sorted(session.unreadable),
         }
         if kind not in views:
@@ -102,20 +118,26 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
         return Response(session.thumbnail(number, side), media_type="image/jpeg", headers=cached)
 
     @app.post("/api/do")
-    def do(action: Action, x_start: Annotated[str, Header()]) -> dict[str, str]:
+    def do(action: Action, x_start: Annotated[str, Header()]) -> dict[str, Any]:
+        """Makes a change, and returns its ticket with the images that it was made to."""
         require_current(x_start)
+        ids = action.ids
+        if action.do == "accept":  # The page has not shown each image's latest suggestion.
+            still_suggested = set(session.suggested(action.name))
+            ids = [number for number in ids if number in still_suggested]
         special: dict[str, list[Any]] = {
             "add_class": [action.name],
             "delete_class": [action.name],
             "rename_class": [action.name, action.to],
-            "settle": [next(iter(action.ids), -1), action.name, action.agree],
+            "restore": [ids],
+            "settle": [next(iter(ids), -1), action.name, action.agree, action.to or None],
         }
-        arguments = special.get(action.do, [action.ids, action.name])
-        return {"ticket": getattr(session, action.do)(*arguments)}
+        arguments = special.get(action.do, [ids, action.name])
+        return {"ticket": getattr(session, action.do)(*arguments), "ids": ids}
 
     @app.post("/api/undo/{ticket}")
-    def undo(ticket: str) -> None:
-        session.undo(ticket)
+    def undo(ticket: str) -> list[int]:
+        return session.undo(ticket)
 
     @app.post("/api/audit")
     def audit() -> None:

@@ -8,7 +8,7 @@ import os
 from threadpoolctl import threadpool_limits
 
 from vit_jax.cli.arguments import load_options_of, named_classifier, table_options_of, with_labels
-from vit_jax.inference.audit import judge_of
+from vit_jax.labelling.audit import judge_of
 from vit_jax.labelling.session import Labelling
 from vit_jax.messages import InputError, listed, printable, say
 from vit_jax.runtime.startup import keep_freed_memory
@@ -30,7 +30,8 @@ def run_label(arguments: argparse.Namespace) -> None:
     if arguments.next:
         with opened() as session:
             chosen = session.next(arguments.next)
-        if problems := [f"{session.paths[n]}: {why}" for n, why in session.unreadable.items()]:
+            causes = dict.fromkeys(session.missing(), "it is missing") | session.unreadable
+        if problems := [f"{session.paths[n]}: {why}" for n, why in causes.items()]:
             say(f"Warning: passing over {len(problems):,} that cannot be read:{listed(problems)}")
         if not chosen:
             say("No image is left to label. To ignore the labels, add --label-column=none.")

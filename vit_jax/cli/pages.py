@@ -13,8 +13,8 @@ from vit_jax.cli.outputs import FIGURE, PAGE, Output
 from vit_jax.datasets.sources.folder import named_images
 from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference import Classifier
-from vit_jax.inference.audit import audit_source
 from vit_jax.inference.inputs import fitted
+from vit_jax.labelling.audit import audit_source
 from vit_jax.messages import InputError, listed, printable, say
 from vit_jax.viz.explain import explain_image
 from vit_jax.viz.figures import plain_text

@@ -1,1 +1,1 @@
-"""Labelling a folder: the file of labels, what to label next, and the session that joins them."""
+"""Labelling a folder: the file of labels, what to label next, the audit, and their session."""

@@ -11,12 +11,12 @@ import warnings
 from typing import Self
 
 import numpy as np
-from scipy import linalg, optimize, special
+from scipy import special
 from sklearn.cluster import KMeans
 
 from vit_jax.data.neighbours import nearest, unit
+from vit_jax.transfer.solver import Kind, solve
 
-RIDGE = 0.2  # The ridge penalty, which suits features of unit length.
 MAX_FITTED = 8000  # More labels would take the head over a second, and teach it little.
 MAX_CLUSTERED = 4000
 TYPICAL_FIRST = 20  # So many typical images are labelled before the head chooses any.
@@ -25,17 +25,16 @@ LEAST_TO_ESTIMATE = 100  # With 40 labels, the estimated accuracy was up to 27 p
 
 
 @dataclasses.dataclass(frozen=True)
-class Head:
-    """Ridge regression on targets of 0 and 1, with leave-one-out scores in closed form."""
+class Suggestions:
+    """What a linear head that was fitted to the user's labels says of every image."""
 
-    scores: np.ndarray  # [images, classes]
+    logits: np.ndarray  # [images, classes]
     tags: bool
-    targets: np.ndarray  # [labelled images, classes]
-    left_out: np.ndarray  # Each labelled image's scores from a head that never saw it.
+    labels_fitted: int
 
     @classmethod
     def fit(cls, features: np.ndarray, rows: np.ndarray, targets: np.ndarray, tags: bool) -> Self:
-        """Fits a head. `targets` are [rows, classes], True for the user's labels."""
+        """Fits the head. `targets` are [rows, classes], True for the user's labels."""
         if len(rows) > MAX_FITTED:  # A sample is fitted, which favours the rare classes.
             class_sizes = (targets * targets.sum(axis=0)).max(axis=1)
             rarity = 1 / np.maximum(class_sizes, 1)
@@ -43,62 +42,46 @@ class Head:
             kept = random.choice(len(rows), MAX_FITTED, replace=False, p=rarity / rarity.sum())
             rows = rows[kept]
             targets = targets[kept]
-        mean = features[rows].mean(axis=0)
-        prior = targets.mean(axis=0, dtype=np.float32)
-        x = features[rows] - mean
-        y = targets - prior
-        solved = x @ linalg.inv(x.T @ x + RIDGE * np.eye(x.shape[1], dtype=np.float32))
-        weights = solved.T @ y
-        # Leaving a row out multiplies its residual by 1 / (1 - its leverage).
-        leverage = (solved * x).sum(axis=1, keepdims=True) + 1 / len(x)
-        left_out = targets - (y - x @ weights) / np.maximum(1 - leverage, 1e-6)
-        bias = prior - mean @ weights
-        return cls(features @ weights + bias, tags, targets, left_out)
+        # The first few labels say nothing of how common a class is, so each class counts equally.
+        weights = None if tags else 1 / (targets @ targets.sum(axis=0))
+        kind: Kind = "tags" if tags else "classes"
+        head = solve(features[rows], targets.astype(np.float32), kind, weights=weights)
+        return cls(head.outputs(features), tags, len(rows))
 
     @property
     def guesses(self) -> np.ndarray:
         """Returns [images, classes], with True for each image's class or for each of its tags."""
         if self.tags:
-            return self.scores >= 0.5
-        return np.arange(self.scores.shape[1]) == self.scores.argmax(axis=1)[:, None]
+            return self.logits >= 0
+        return np.arange(self.logits.shape[1]) == self.logits.argmax(axis=1)[:, None]
 
     @functools.cached_property
     def margins(self) -> np.ndarray:
         """Returns how far each image is from getting another answer."""
         if self.tags:
-            return np.abs(self.scores - 0.5).min(axis=1)
-        return np.diff(np.partition(self.scores, -2, axis=1)[:, -2:])[:, 0]
+            return np.abs(self.logits).min(axis=1)
+        return np.diff(np.partition(self.logits, -2, axis=1)[:, -2:])[:, 0]
 
     def expected_accuracy(self, rows: np.ndarray) -> float | None:
         """Estimates the fraction of these images' suggestions that are right.
 
-        The labelled images were chosen for being hard, so their own accuracy is far too low. They
-        are used only to fit a temperature, which turns scores into probabilities (Guo et al. 2017,
-        arXiv:1706.04599). The estimate is the mean probability of the suggestions.
+        The labelled images were chosen for being hard, so their own accuracy is far too low. The
+        estimate is the mean probability of the suggestions, which the solver has calibrated.
         """
-        if len(self.targets) < LEAST_TO_ESTIMATE or not len(rows):
+        if self.labels_fitted < LEAST_TO_ESTIMATE or not len(rows):
             return None
-
-        def log_probabilities(scores: np.ndarray, answers: np.ndarray, gain: float) -> np.ndarray:
-            if self.tags:
-                return special.log_expit(gain * (scores - 0.5) * (2 * answers - 1)).sum(axis=1)
-            return special.log_softmax(gain * scores, axis=1)[answers]
-
-        def loss(gain: float) -> float:
-            # The second term is a weak prior, for when no left-out image is wrong.
-            return gain / 20 - log_probabilities(self.left_out, self.targets, gain).sum()
-
-        gain = optimize.minimize_scalar(loss, bounds=(0.1, 100), method="bounded").x
-        return float(np.exp(log_probabilities(self.scores[rows], self.guesses[rows], gain)).mean())
+        if self.tags:
+            return float(special.expit(np.abs(self.logits[rows])).prod(axis=1).mean())
+        return float(special.softmax(self.logits[rows], axis=1).max(axis=1).mean())
 
 
 def next_rows(
-    features: np.ndarray, blank: np.ndarray, done: np.ndarray, head: Head | None, count: int
+    features: np.ndarray, blank: np.ndarray, done: np.ndarray, head: Suggestions | None, count: int
 ) -> np.ndarray:
     """Chooses among the `blank` rows. The user has labelled those that are `done`."""
     if len(blank) <= count:
         return blank
-    if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.scores.shape[1]):
+    if head is None or len(done) < max(TYPICAL_FIRST, 2 * head.logits.shape[1]):
         return _typical(features, blank, done, count)
     unsure = blank[np.argsort(head.margins[blank], kind="stable")[: CANDIDATES * count]]
     centres, _ = _centres(features[unsure], count)

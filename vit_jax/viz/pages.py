@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from vit_jax.data.bands import AnyImage
-from vit_jax.inference.audit import Audit
+from vit_jax.labelling.audit import Audit
 from vit_jax.own_code import PACKAGE
 
 
@@ -50,8 +50,9 @@ KINDS = {
     "less sure": ("Less sure", "It prefers another class for these too, but often wrongly."),
     "duplicate": (
         "Copies",
-        "Keep the one on the right: it is rightly labelled, or larger. Those across splits come "
-        "first. A likeness is the cosine of their features, and 1 is the most.",
+        "Keep the one on the right. It is the larger, or has the label that a classifier is sure "
+        "of. Where a caption asks which label is right, decide that first. Those across splits "
+        "come first. A likeness is the cosine of their features, and 1 is the most.",
     ),
     "outlier": (
         "Like no other image",
@@ -85,7 +86,9 @@ def describe(finding: dict[str, Any]) -> str:
     if finding["kind"] == "outlier":
         return f"in {finding['label']}" if finding["label"] else "no label"
     notes = ["in another split"] if finding["across_splits"] else []
-    if finding["other_label"] != finding["label"]:
+    if finding["unclear"]:
+        notes.append(f"which label is right, {finding['label']!r} or {finding['other_label']!r}?")
+    elif finding["other_label"] != finding["label"]:
         notes.append(f"labelled {finding['other_label']!r}, and not {finding['label']!r}")
     own, other = ("{}x{}".format(*finding[key]) for key in ("size", "other_size"))
     return ", ".join([f"a {own} copy of {finding['same_as']} ({other})", *notes])

@@ -10,6 +10,7 @@ export class Grid {
   cursor = 0; // An index into `ids`, as is the anchor from which shift selects.
   isSpent = false; // Whether the selection has been used, so that the next press starts another.
   #anchor = 0;
+  #mayBeUnseen = false; // Whether the user knows that the selection goes beyond what is in sight.
   #cells = new Map(); // By index.
   #painting = null; // Whether a drag selects or deselects.
 
@@ -34,15 +35,43 @@ export class Grid {
   show(ids) {
     for (const cell of this.#cells.values()) cell.remove();
     this.#cells.clear();
-    [this.selected, this.isSpent] = [new Set(), false];
-    [this.ids, this.cursor, this.#anchor, this.root.scrollTop] = [ids, 0, 0, 0];
-    this.draw();
+    this.ids = ids;
+    this.cursor = this.#anchor = this.root.scrollTop = 0;
+    this.selectAll(false);
+  }
+
+  // Puts the cursor on the first of these images, and selects them if they are several.
+  turnTo(ids) {
+    const wanted = new Set(ids);
+    this.selectAll(false);
+    if (wanted.size > 1) this.selected = wanted;
+    this.moveTo(this.ids.findIndex((id) => wanted.has(id)));
     this.changed();
   }
 
   // What an action applies to: the selection, or else the image under the keyboard's cursor.
   get targets() {
     return this.selected.size ? [...this.selected] : this.ids.slice(this.cursor, this.cursor + 1);
+  }
+
+  // Returns how many targets the user may have forgotten, being out of sight, and shows the first
+  // of them if no other is in sight. Asked again, it returns 0, since the user has then been told.
+  revealTargets() {
+    const targets = new Set(this.targets);
+    const indices = this.ids.flatMap((id, index) => (targets.has(id) ? [index] : []));
+    const unseen = indices.filter((index) => !this.#isInSight(index));
+    const isNoneInSight = unseen.length > 0 && unseen.length === indices.length;
+    if (isNoneInSight) this.moveTo(unseen[0]);
+    else if (this.#mayBeUnseen) return 0;
+    this.#mayBeUnseen = unseen.length > 0;
+    return unseen.length;
+  }
+
+  #isInSight(index) {
+    const { scrollTop, clientHeight } = this.root;
+    const top = Math.floor(index / this.columns) * this.height;
+    const least = this.height / 4; // A thinner strip of an image cannot be made out.
+    return top + this.height - least > scrollTop && top + least < scrollTop + clientHeight;
   }
 
   get shown() {
@@ -54,7 +83,9 @@ export class Grid {
   }
 
   selectAll(on) {
-    [this.selected, this.isSpent] = [new Set(on ? this.ids : []), false];
+    this.selected = new Set(on ? this.ids : []);
+    this.isSpent = false;
+    this.#mayBeUnseen = on;
     this.draw();
     this.changed();
   }
@@ -93,6 +124,7 @@ export class Grid {
   }
 
   #mark(from, to, on) {
+    if (on) this.#mayBeUnseen = from !== to; // A range is chosen with all that lies within it.
     for (const id of this.ids.slice(Math.min(from, to), Math.max(from, to) + 1)) this.selected[on ? "add" : "delete"](id);
     this.cursor = to;
     this.draw();

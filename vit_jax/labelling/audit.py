@@ -2,11 +2,12 @@
 
 import collections
 import dataclasses
-import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
+from threadpoolctl import threadpool_limits
 
 from vit_jax.config import load_config
 from vit_jax.data.examples import UNSPLIT, Examples
@@ -22,17 +23,21 @@ from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.inference.search import readable
 from vit_jax.messages import InputError, listed, say
+from vit_jax.transfer.solver import solve
 
 Finding = dict[str, Any]  # One line of `audit --json`.
 
-FOLDS = 5
-# A label is surely wrong if its probability is under this fraction of the best class's,
-DOUBT = 0.1
-SOME_DOUBT = 0.8  # and is listed as less sure if it is under this fraction.
+MIN_IN_CLASS = 5  # A class needs so many unrelated images before the others can judge one of them.
+# A label is judged by its probability, as a fraction of the best class's.
+SURELY_WRONG = 0.03
+DOUBTED = 0.1  # Such a label hardly counts in the second round.
+PERHAPS_WRONG = 0.6
+DOUBTED_WEIGHT = 0.01
 CROP_DISTANCE = 0.1  # Only images whose features are this near are searched for a crop.
 MIN_CROPPED_SIDE = 96
 MIN_FOR_OUTLIERS = 20
-FAR = 4.0  # An outlier is this many standard deviations further from its neighbours than is usual.
+FAR = 4.0  # An outlier is this many standard deviations further from its neighbours than is usual,
+UNLIKE = 1 / 3  # or its cosine to them is under this fraction of the usual one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +115,8 @@ def audit_source(
         for row, better, score, sure in doubted
         if row not in outlier_scores  # No other class would suit an outlier either.
     ]
-    duplicates = _duplicates(images, copies, {row for row, *_ in doubted})
+    refuted = {row: examples.class_names[better] for row, better, _, sure in doubted if sure}
+    duplicates = _duplicates(images, copies, refuted)
     unusual = [images.finding(row, "outlier", score) for row, score in outlier_scores.items()]
     findings = _ranked(wrong) + _ranked(duplicates) + _ranked(unusual)
     return Audit(examples, findings, not_checked, unreadable)
@@ -162,22 +168,26 @@ def _why_labels_cannot_be_checked(
         return "some images have several labels"
     distinct_pairs = set(zip(labels, groups[labelled], strict=True))
     groups_in_class = collections.Counter(label for label, _ in distinct_pairs)
-    if len(groups_in_class) < 2 or max(groups_in_class.values()) < FOLDS:
-        return f"it needs two classes, and {FOLDS} unrelated images in one"
+    if len(groups_in_class) < 2 or max(groups_in_class.values()) < MIN_IN_CLASS:
+        return f"it needs two classes, and {MIN_IN_CLASS} unrelated images in one"
     if model.class_names and np.isin(images.hashes[labelled], model.seen.body.hashes).mean() > 0.5:
         return "this model was trained on them, and would defend them. Leave out --model"
     return ""
 
 
-def _duplicates(images: _Images, copies: np.ndarray, doubted: set[int]) -> list[Finding]:
-    """Returns a finding for each image in a group of copies, except the one to keep."""
+def _duplicates(images: _Images, copies: np.ndarray, refuted: dict[int, str]) -> list[Finding]:
+    """Returns a finding for each image in a group of copies, except the one to keep.
+
+    `refuted` has the better label for each row whose own is surely wrong.
+    """
     features = unit(images.features)
     whole_images = images.examples.read_with(side=0)
     findings = []
     for group in np.flatnonzero(np.bincount(copies) > 1):
         rows = np.flatnonzero(copies == group).tolist()
         sizes = {row: list(whole_images.read(whole_images.ids[row]).size) for row in rows}
-        kept = _best_copy(images.labels, sizes, doubted)
+        right_label = _right_label(images.labels, rows, refuted)
+        kept = _best_copy(images.labels, sizes, right_label)
         findings += [
             images.finding(
                 row,
@@ -186,6 +196,7 @@ def _duplicates(images: _Images, copies: np.ndarray, doubted: set[int]) -> list[
                 size=sizes[row],
                 same_as=images.examples.ids[kept],
                 other_label=images.labels[kept],
+                unclear=right_label is None and images.labels[row] not in ("", images.labels[kept]),
                 other_size=sizes[kept],
                 across_splits=images.splits[row] != images.splits[kept],
             )
@@ -195,14 +206,26 @@ def _duplicates(images: _Images, copies: np.ndarray, doubted: set[int]) -> list[
     return findings
 
 
-def _best_copy(labels: list[str], sizes: dict[int, list[int]], doubted: set[int]) -> int:
+def _right_label(labels: list[str], rows: list[int], refuted: dict[int, str]) -> str | None:
+    """Returns the label of copies, or None if theirs differ and the audit cannot tell.
+
+    A label is right only if each of the others is surely wrong in its favour.
+    """
+    labelled = [row for row in rows if labels[row]]
+    for label in {labels[row] for row in labelled}:
+        others = [row for row in labelled if labels[row] != label]
+        is_refuted = others and any(labels[row] == label and row in refuted for row in labelled)
+        if not is_refuted and all(refuted.get(row) == label for row in others):
+            return label
+    return None
+
+
+def _best_copy(labels: list[str], sizes: dict[int, list[int]], right_label: str | None) -> int:
     """Returns which of the rows in `sizes` to keep: a rightly labelled one, then the largest."""
-    labels_differ = len({labels[row] for row in sizes}) > 1
 
     def merit(row: int) -> tuple[bool, bool, int, int]:
-        seems_wrong = labels_differ and row in doubted
         width, height = sizes[row]
-        return not seems_wrong, bool(labels[row]), width * height, -row
+        return labels[row] == right_label, bool(labels[row]), width * height, -row
 
     return max(sizes, key=merit)
 
@@ -259,52 +282,28 @@ def wrong_labels(
     """Returns (row, a better label, its probability less the given one's, whether that is sure).
 
     Each image is judged by a linear classifier that saw neither it nor a related image.
-    A second round leaves out what the first doubted, and so learns from cleaner labels.
+    A second round all but ignores what the first doubted, and so learns from cleaner labels.
     """
-    from sklearn.model_selection import StratifiedGroupKFold
-    from threadpoolctl import threadpool_limits
-
     classes, labels = np.unique(labels, return_inverse=True)
-    # A class needs a few unrelated images before any of them can be judged by the others.
-    can_be_judged = groups_in_each_class(labels, groups)[labels] >= FOLDS
-    inputs = unit(features - features.mean(axis=0))
+    can_be_judged = groups_in_each_class(labels, groups)[labels] >= MIN_IN_CLASS
+    targets = np.eye(len(classes), dtype=np.float32)[labels]
+    balanced = 1 / np.bincount(labels)[labels]
     doubted = np.zeros(len(labels), bool)
     # The products are small, and on a busy machine BLAS threads spin as they wait for each other.
-    with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
-        splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
-        folds = list(splitter.split(inputs, labels, groups))
+    with threadpool_limits(1):
         for _ in range(2):
-            probabilities = _out_of_fold(inputs, labels, folds, left_out=doubted)
+            weights = np.where(doubted, DOUBTED_WEIGHT * balanced, balanced)
+            logits = solve(features, targets, "classes", groups, weights).held_out
+            probabilities = special.softmax(logits, axis=1)
             given = probabilities[np.arange(len(labels)), labels]
             best = probabilities.max(axis=1)
-            doubted = (given < 3 * DOUBT * best) & can_be_judged
+            doubted = (given < DOUBTED * best) & can_be_judged
     better = classes[probabilities.argmax(axis=1)]
-    is_sure = given < DOUBT * best
+    is_sure = given < SURELY_WRONG * best
     return [
         (row, int(better[row]), float(best[row] - given[row]), bool(is_sure[row]))
-        for row in np.flatnonzero((given < SOME_DOUBT * best) & can_be_judged).tolist()
+        for row in np.flatnonzero((given < PERHAPS_WRONG * best) & can_be_judged).tolist()
     ]
-
-
-def _out_of_fold(
-    inputs: np.ndarray,
-    labels: np.ndarray,
-    folds: list[tuple[np.ndarray, np.ndarray]],
-    left_out: np.ndarray,
-) -> np.ndarray:
-    """Returns each row's probabilities, from a classifier that was trained on the other folds."""
-    from sklearn.linear_model import LogisticRegression
-
-    probabilities = np.zeros((len(labels), labels.max() + 1))
-    for train, held_out in folds:
-        train = train[~left_out[train]]
-        if len(set(labels[train])) < 2 or not len(held_out):
-            continue
-        classifier = LogisticRegression(C=10, class_weight="balanced", max_iter=300)
-        classifier.fit(inputs[train], labels[train])
-        cells = np.ix_(held_out, classifier.classes_)
-        probabilities[cells] = classifier.predict_proba(inputs[held_out])
-    return probabilities
 
 
 def outliers(features: np.ndarray, groups: np.ndarray) -> list[tuple[int, float]]:
@@ -315,5 +314,8 @@ def outliers(features: np.ndarray, groups: np.ndarray) -> list[tuple[int, float]
     usual = np.median(distances)
     # 1.4826 times the median absolute deviation estimates the standard deviation.
     deviation = max(1.4826 * np.median(np.abs(distances - usual)), 1e-3)
-    scores = ((distances - usual) / deviation)[group_of]
-    return [(row, float(scores[row])) for row in np.flatnonzero(scores > FAR).tolist()]
+    scores = (distances - usual) / deviation
+    # In a small or varied set the deviation is so large that no distance could reach FAR.
+    is_outlier = (scores > FAR) | (1 - distances < UNLIKE * (1 - usual))
+    rows = np.flatnonzero(is_outlier[group_of]).tolist()
+    return [(row, float(scores[group_of[row]])) for row in rows]

@@ -3,13 +3,14 @@ import shutil
 import tracemalloc
 
 import numpy as np
+import pytest
 from PIL import Image
 
 import vit_jax
-from tests.support import snapshot, write_colours
+from tests.support import save, scene, snapshot, write_colours
 from vit_jax.data import neighbours
-from vit_jax.inference import audit
 from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.labelling import audit
 
 
 def clusters(count, classes=4):
@@ -40,6 +41,31 @@ def test_outliers_stand_out_even_with_their_copies():
     features = np.r_[clusters(100)[0], [np.random.default_rng(1).normal(size=32)] * 7]
     found = audit.outliers(features, np.minimum(np.arange(107), 100))
     assert [row for row, _ in found] == list(range(100, 107))
+
+
+def test_an_outlier_stands_out_among_few_and_varied_images():
+    random = np.random.default_rng(0)
+    shared = np.linspace(0.6, 3, 40)[:, None] * np.ones((1, 400))
+    features = np.r_[shared, np.zeros((2, 400))] + random.normal(size=(42, 400))
+    features[:40, :200] *= np.resize([1, -1], (40, 1))
+    found = dict(audit.outliers(features, np.arange(42)))
+    assert list(found) == [40, 41]
+
+
+@pytest.mark.parametrize(
+    ("refuted", "expected"),
+    [({}, None), ({0: "dog"}, "dog"), ({0: "owl"}, None), ({0: "dog", 1: "owl"}, None)],
+)
+def test_a_copys_label_is_right_only_if_the_other_is_surely_wrong_in_its_favour(refuted, expected):
+    assert audit._right_label(["cat", "dog", ""], [0, 1, 2], refuted) == expected
+
+
+def test_the_command_asks_about_copies_that_it_cannot_judge(cli, trained, tmp_path):
+    save(scene(1), tmp_path / "cat/first.png")
+    save(scene(1), tmp_path / "dog/copy.png")
+    assert (
+        "which label is right, 'dog' or 'cat'?" in cli("audit", tmp_path, f"--model={trained}")[1]
+    )
 
 
 def test_the_nearest_need_no_matrix_of_all_pairs(monkeypatch):
