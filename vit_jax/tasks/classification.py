@@ -1,6 +1,5 @@
 """Classification: one class for each image, learned by cross-entropy."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +24,7 @@ class Classification(Task):
 
     def targets(self, labels: list[str]) -> np.ndarray:
         """Returns a one-hot row for each label: 1 for its class, and 0 for the others."""
-        numbers = _class_numbers(tuple(self.names))
+        numbers = {name: number for number, name in enumerate(self.names)}
         targets = np.zeros((len(labels), len(self.names)), np.float32)
         targets[np.arange(len(labels)), [numbers[label] for label in labels]] = 1
         return targets
@@ -82,9 +81,3 @@ class Classification(Task):
         from vit_jax.tasks.mistakes import every_mistake
 
         return every_mistake(outputs, targets.argmax(axis=-1), self.names, paths)
-
-
-@functools.lru_cache(maxsize=4)
-def _class_numbers(names: tuple[str, ...]) -> dict[str, int]:
-    """Numbers the classes. The result is cached, since every batch needs it."""
-    return {name: number for number, name in enumerate(names)}
