@@ -61,7 +61,8 @@ NAMED_CORPORA = ["toy"]  # These are sentences, and their task's builder opens t
 FILE_SOURCES = {
     "class folders": "datasets.sources.mask_files:open_folder_without_masks",
     "folder with tables": "datasets.sources.folder_tables:open_folder_with_tables",
-    "mask folders": "segmentation.source:open_segmented",
+    "mask folders": "segmentation.source:open_mask_folder",
+    "mask tables": "segmentation.source:open_mask_table",
     ".csv": "datasets.sources.table:open_table",
     ".tsv": "datasets.sources.table:open_table",
     ".txt": "datasets.sources.table:open_table",

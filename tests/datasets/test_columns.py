@@ -333,7 +333,13 @@ def test_a_split_of_class_folders_that_no_metadata_lists_is_not_dropped(tmp_path
 # Keys that a source cannot use.
 
 
-@pytest.mark.parametrize("key", vars(TableOptions()))
+@pytest.mark.parametrize("key", ["images", "masks"])
+def test_a_classifier_refuses_the_patterns_for_masks(key, colours):
+    with pytest.raises(InputError, match="for a segmenter"):
+        open_source(colours, table=TableOptions(**{key: "*.png"}))
+
+
+@pytest.mark.parametrize("key", [x for x in vars(TableOptions()) if x not in ("images", "masks")])
 def test_a_source_without_columns_refuses_their_keys(key, colours):
     options = TableOptions(**{key: "yes"})
     for source in (colours, "digits"):

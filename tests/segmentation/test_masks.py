@@ -1,16 +1,20 @@
 """Masks as people have them all give the same classes, and move with their images."""
 
+import itertools
+import re
+
 import jax
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageFilter
 
-from tests.support import assert_equal, save
+from tests.support import assert_equal
 from vit_jax import InputError, load_config
 from vit_jax.config import typed
-from vit_jax.datasets.sources import open_source
 from vit_jax.segmentation.augment import MaskAugmentation
-from vit_jax.segmentation.masks import COLOUR, IGNORED, read_legend
+from vit_jax.segmentation.drawing import class_colours
+from vit_jax.segmentation.legend import COLOUR, read_legend
+from vit_jax.segmentation.masks import IGNORED
 from vit_jax.tasks import Segmentation
 
 CLASSES = np.arange(48).reshape(6, 8) % 3
@@ -28,13 +32,13 @@ def grey(*values, dtype="uint8"):
     return Image.fromarray(np.array(values, dtype)[CLASSES])
 
 
-def studied(tmp_path, images, legend="", ignore=-1, name="classes.txt"):
-    paths = [str(tmp_path / f"{number}.png") for number in range(len(images))]
+def studied(tmp_path, images, legend="", ignore=-1, name="classes.txt", extension="png"):
+    paths = [str(tmp_path / f"{number}.{extension}") for number in range(len(images))]
     for path, image in zip(paths, images, strict=True):
         image.save(path)
     if legend:
         (tmp_path / name).write_text(legend, encoding="utf-8")
-    task = Segmentation(read_legend(tmp_path), ignore)
+    task = Segmentation(read_legend(tmp_path / name) if legend else [], ignore)
     task.study(paths)
     return task, task.targets(paths)
 
@@ -105,17 +109,159 @@ def test_a_doubtful_mask_is_named(images, legend, cause, tmp_path):
         studied(tmp_path, images, legend)
 
 
-def test_a_missing_mask_is_named(tmp_path):
-    for name in ("images/a.jpg", "images/b.jpg", "masks/a.jpg"):
-        save(grey(0, 128, 255), tmp_path / "train" / name)
-    with pytest.raises(InputError, match=r"no mask(?s:.*)b\.jpg"):
-        open_source(tmp_path, labels="masks")
+def test_the_table_gives_each_values_class_and_fraction(tmp_path, capsys):
+    studied(tmp_path, [grey(0, 1, 255)], "sky\nroad")
+    rows = [line.split(maxsplit=2) for line in capsys.readouterr().err.splitlines()[-3:]]
+    assert rows[:2] == [["0", "33.33%", "sky"], ["1", "33.33%", "road"]]
+    assert rows[2][:2] == ["255", "33.33%"]
+    assert "no label" in rows[2][2]
 
 
-def test_a_lossy_mask_is_named(tmp_path):
-    save(grey(0, 128, 255), tmp_path / "train/masks/a.jpg")
-    with pytest.raises(InputError, match=r"a\.jpg cannot be used: it is saved with loss"):
-        Segmentation().study([str(tmp_path / "train/masks/a.jpg")])
+@pytest.mark.parametrize(("legend", "index"), [("", 15), ("background\nperson", 1)])
+def test_a_palettes_few_indices_are_no_grey_levels(legend, index, tmp_path):
+    palette = np.random.default_rng(0).integers(256, size=(256, 3))
+    image = with_palette(np.array([0, 15, 255])[CLASSES], palette)
+    assert_equal(studied(tmp_path, [image], legend)[1][0], np.array([0, index, IGNORED])[CLASSES])
+
+
+def disc(row=20, column=20, radius=11):
+    rows, columns = np.indices((64, 64))
+    return np.uint8(np.hypot(rows - row, columns - column) < radius)
+
+
+def blurred(values):
+    return Image.fromarray(np.uint8(values)).filter(ImageFilter.GaussianBlur(0.8))
+
+
+def halved(values):
+    doubled = np.kron(values, np.ones((2, 2), np.uint8))
+    return Image.fromarray(np.roll(doubled, (1, 1), (0, 1))).reduce(2)
+
+
+@pytest.mark.parametrize("legend", ["", "leaf\nrust", "leaf 0,0,0\nrust 255,255,255"])
+@pytest.mark.parametrize(
+    ("soften", "extension"), [(blurred, "png"), (halved, "png"), (Image.fromarray, "jpg")]
+)
+def test_two_classes_with_soft_edges_are_cut_at_the_middle(soften, extension, legend, tmp_path):
+    images = [soften(255 * disc()), soften(0 * disc())]
+    task, targets = studied(tmp_path, images, legend, extension=extension)
+    assert len(task.names) == 2
+    assert_equal(targets[0], np.asarray(Image.open(tmp_path / f"0.{extension}")) >= 128)
+    assert (targets[0] == disc()).mean() > 0.98
+    assert not targets[1].any()
+
+
+def test_a_jpeg_mask_that_was_saved_again_as_png_has_two_classes(tmp_path):
+    Image.fromarray(255 * disc()).save(tmp_path / "mask.jpg", quality=95)
+    assert_equal(studied(tmp_path, [Image.open(tmp_path / "mask.jpg")])[1][0], disc())
+
+
+def test_a_held_out_mask_may_be_soft_where_the_training_masks_are_not(tmp_path):
+    task, _ = studied(tmp_path, [Image.fromarray(255 * disc())])
+    blurred(255 * disc()).save(tmp_path / "held.png")
+    assert (task.mask(str(tmp_path / "held.png")) == disc()).mean() > 0.99
+
+
+@pytest.mark.parametrize(
+    ("image", "extension", "cause"),
+    [
+        (Image.fromarray(255 * disc() + 128 * disc(44, 44)), "jpg", "saved with loss"),
+        (Image.fromarray(disc() + 2 * disc(44, 44)), "jpg", "saved with loss"),
+        (Image.fromarray(COLOURS[disc() + 2 * disc(44, 44)]), "jpg", "saved with loss"),
+        (blurred(255 * disc() + 128 * disc(44, 44)), "png", "resized with blending"),
+        (blurred(255 * disc() + 2 * disc(44, 44)), "png", "resized with blending"),
+    ],
+)
+def test_three_blurred_classes_are_refused(image, extension, cause, tmp_path):
+    with pytest.raises(InputError, match=cause) as refusal:
+        studied(tmp_path, [image], extension=extension)
+    assert "ignore_index" not in str(refusal.value)
+
+
+def test_thin_classes_are_no_soft_edges(tmp_path):
+    values = 255 * disc()
+    values[50] = 85
+    values[:, 50] = 170
+    assert_equal(studied(tmp_path, [Image.fromarray(values)])[1][0], values // 85)
+
+
+def refusal_of(*arguments):
+    with pytest.raises(InputError) as refusal:
+        studied(*arguments)
+    return str(refusal.value)
+
+
+def test_masks_of_1_and_of_255_are_one_class_by_the_refusals_list(tmp_path):
+    images = [Image.fromarray(disc()), Image.fromarray(255 * disc())]
+    lines = re.findall(r"^  (.*)", refusal_of(tmp_path, images), re.MULTILINE)
+    task, targets = studied(tmp_path, images, "\n".join(lines))
+    assert task.names == ["background", "object"]
+    assert_equal(targets, np.array([disc()] * 2))
+    assert_equal(studied(tmp_path, images, ignore=255)[1][1], -disc().astype(int))
+
+
+@pytest.mark.parametrize(("void", "first"), [(0, 1), (3, 0)])
+def test_the_advice_for_one_value_too_many_shifts_no_name(void, first, tmp_path):
+    values = np.uint8(CLASSES + first)
+    values[0] = void
+    images = [Image.fromarray(values)]
+    (advised,) = re.findall(r"ignore_index=(\d+)", refusal_of(tmp_path, images, NAMES))
+    task, targets = studied(tmp_path, images, NAMES, int(advised))
+    assert task.names == NAMES.splitlines()
+    assert_equal(targets[0, 1:], CLASSES[1:])
+    assert (targets[0, 0] == IGNORED).all()
+
+
+def test_an_unnamed_background_is_the_first_advice_where_0_is_most_pixels(tmp_path):
+    images = [Image.fromarray(disc() + 2 * disc(44, 44))]
+    advice = re.findall(r"^If .*", refusal_of(tmp_path, images, "rust\nscab"), re.MULTILINE)
+    assert "name 0 at the top" in advice[0]
+    assert_equal(studied(tmp_path, images, "leaf\nrust\nscab")[1][0], np.asarray(images[0]))
+
+
+def test_the_advice_for_an_unknown_value_leaves_255_without_a_label(tmp_path):
+    images = [grey(0, 1, 255), grey(0, 1, 7)]
+    (advised,) = re.findall(r"ignore_index=(\d+)", refusal_of(tmp_path, images, "sky\nroad"))
+    _, targets = studied(tmp_path, images, "sky\nroad", int(advised))
+    assert_equal(targets, np.array([np.array([0, 1, IGNORED])[CLASSES]] * 2))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sep=;\nname;r;g;b\nsky;1.28E+02;64;0\nroad;4;5;6",
+        "Street survey, March\nname,r,g,b\nsky,128,64,0\nroad,4,5,6",
+        "Classes\n\nsky 128,64,0\nroad 4,5,6",
+    ],
+)
+def test_a_list_with_a_title_or_a_sep_line_reads_as_a_clean_one(text, tmp_path):
+    (tmp_path / "classes.csv").write_text(text)
+    expected = [("sky", COLOUR | 0x804000), ("road", COLOUR | 0x040506)]
+    assert read_legend(tmp_path / "classes.csv") == expected
+
+
+@pytest.mark.parametrize("title", ["Classes of the survey\n", "Street:\n\n", "sep=,\n"])
+def test_a_title_above_plain_names_shifts_none(title, tmp_path):
+    assert studied(tmp_path, [grey(0, 1, 2)], title + NAMES)[0].names == NAMES.splitlines()
+
+
+def colours_of(count, legend=()):
+    task = Segmentation(legend, names=list(map(str, range(count))), indices={}, palette={})
+    return class_colours(task).astype(int)
+
+
+def test_twenty_classes_have_colours_far_from_each_other_and_from_black():
+    colours = [*colours_of(20), np.zeros(3)]
+    assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(colours, 2)) > 60
+
+
+def test_255_classes_have_255_colours():
+    assert len(np.unique(colours_of(255), axis=0)) == 255
+
+
+def test_a_lists_colours_are_kept_and_its_numbers_are_no_colours():
+    assert colours_of(2, [("0", COLOUR | 0x804000), ("1", COLOUR)]).tolist()[0] == [128, 64, 0]
+    assert_equal(colours_of(2, [("0", 7), ("1", 26)]), colours_of(2))
 
 
 @pytest.mark.parametrize("fill", ["black_noise", "mirror_grey"])
@@ -144,7 +290,10 @@ def test_augmentation_moves_a_mask_with_its_image_and_blends_no_index(fill):
 )
 def test_a_colour_table_as_a_spreadsheet_saves_it(tmp_path, text):
     (tmp_path / "class_dict.csv").write_text(text)
-    assert read_legend(tmp_path) == [("sky", COLOUR | 0x010203), ("road 2", COLOUR | 0x040506)]
+    assert read_legend(tmp_path / "class_dict.csv") == [
+        ("sky", COLOUR | 0x010203),
+        ("road 2", COLOUR | 0x040506),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """From a folder of masks to a segmenter's own masks."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -12,10 +13,21 @@ from PIL import Image
 from sklearn.metrics import jaccard_score
 
 import vit_jax
-from tests.support import ROOT, TINY, assert_equal, ctrl_c_at, last_state, save, tiny_config
+from tests.support import (
+    ROOT,
+    TINY,
+    assert_equal,
+    ctrl_c_at,
+    last_state,
+    save,
+    snapshot,
+    tiny_config,
+)
 from vit_jax import InputError
 from vit_jax.data.cropping_loader import CroppingLoader
 from vit_jax.inference.image_runner import ImageRunner
+from vit_jax.segmentation.confusion import Confusion
+from vit_jax.segmentation.meaning import Meaning
 from vit_jax.training.build import prepare
 
 PAINTS = np.array([[30, 30, 220], [30, 220, 30], [220, 30, 30]])
@@ -78,18 +90,89 @@ def test_the_miou_is_that_of_the_written_masks_at_their_own_size(
     results = json.loads((segmenter / "results.json").read_text())
     assert results["test_miou"] == pytest.approx(expected.mean(), abs=1e-3) == scores["miou"]
     assert expected.mean() > 0.65
+    palette = Image.open(tmp_path / "12.png").getpalette()
+    assert palette[:9] == np.ravel(vit_jax.load(segmenter).class_colours).tolist()
+
+
+def test_an_interrupted_predict_finishes_the_rest(segmenter, paintings, tmp_path, cli):
+    images = shutil.copytree(paintings / "test/images", tmp_path / "images")
+    words = "predict", segmenter, images, f"--out={images}/found", "--overlay", "--json"
+    _, output, _ = cli(*words)
+    whole = snapshot(images)
+    for name in ("13.png", "overlays/13.jpg", "overlays/15.jpg"):
+        (images / "found" / name).unlink()
+    kept = (images / "found/12.png").stat().st_mtime_ns
+    assert cli(*words)[:2] == (0, output)
+    assert snapshot(images) == whole
+    assert (images / "found/12.png").stat().st_mtime_ns == kept
+
+
+@pytest.mark.parametrize("changed", ["found/12.png", "images/12.png"])
+def test_predict_keeps_no_mask_of_another_origin(changed, segmenter, paintings, tmp_path, cli):
+    save(painting(12)[0], tmp_path / "images/12.png")
+    words = "predict", segmenter, tmp_path / "images", f"--out={tmp_path}/found"
+    assert cli(*words)[0] == 0
+    save(painting(50)[0], tmp_path / changed)
+    before = snapshot(tmp_path)
     status, _, message = cli(*words)
     assert (status, "exist already" in message) == (2, True)
+    assert snapshot(tmp_path) == before
 
 
-def test_a_far_larger_image_goes_through_in_tiles(segmenter):
+def test_a_far_larger_image_is_refused_until_large_says_how_to_read_it(segmenter, tmp_path, cli):
+    save(painting(1)[0], tmp_path / "images/usual.png")
     image, mask = painting(99, (130, 171), cell=24)
-    assert (vit_jax.load(segmenter).predict(image).mask == mask).mean() > 0.9
+    save(image, tmp_path / "images/mosaic.png")
+    words = "predict", segmenter, tmp_path / "images", f"--out={tmp_path}/found"
+    status, _, message = cli(*words)
+    assert (status, "--large=whole" in message, "--large=tiles" in message) == (2, True, True)
+    assert [file.name for file in tmp_path.glob("found/*")] == ["usual.png"]
+    assert cli(*words, "--large=tiles")[0] == 0
+    assert (np.asarray(Image.open(tmp_path / "found/mosaic.png")) == mask).mean() > 0.9
+    assert cli(*words, "--large=whole")[0] == 2  # The mask that is there was made in tiles.
+
+
+def test_large_whole_gives_the_mask_of_the_same_view(segmenter):
+    image, _ = painting(7)
+    photograph = image.resize((360, 240), Image.Resampling.NEAREST)
+    with pytest.raises(InputError, match="large="):
+        vit_jax.load(segmenter).predict(photograph)
+    model = vit_jax.load(segmenter, large="whole")
+    assert (model.predict(photograph).mask[5::10, 5::10] == model.predict(image).mask).mean() > 0.95
+
+
+def test_evaluate_matches_another_sources_classes_by_name(segmenter, paintings, tmp_path):
+    data = shutil.copytree(paintings / "test", tmp_path / "data")
+    for file in data.glob("masks/*"):
+        mask = np.asarray(Image.open(file))
+        Image.fromarray(np.where(mask == 255, mask, (mask + 1) % 3)).save(file)
+    (data / "classes.txt").write_text("\n".join([NAMES[2], *NAMES[:2]]))
+    model = vit_jax.load(segmenter)
+    assert model.evaluate(data)["per_class"] == model.evaluate()["per_class"]
+    (data / "classes.txt").write_text("\n".join(["pink", *NAMES[:2]]))
+    with pytest.raises(InputError, match="not trained on:\n  pink"):
+        model.evaluate(data)
+
+
+def test_the_images_in_which_a_class_is_missed_or_falsely_found_are_counted():
+    true = np.array([[0, 1, 1], [0, 1, 1], [0, 0, 0], [0, 0, -1], [0, 1, 0]])
+    predicted = np.array([[0, 1, 0], [0, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 1]])
+    meaning = Meaning(["sound", "crack"], {0: 0, 1: 1}, {}, [], are_soft=False)
+    crack = Confusion.of(zip(true, predicted, strict=True), meaning).details("abcde")["per_class"][
+        "crack"
+    ]
+    assert (crack["images"], crack["missed"], crack["falsely_found"]) == (3, 2, 1)
+
+
+def test_evaluate_prints_those_counts(segmenter, cli):
+    row = vit_jax.load(segmenter).evaluate()["per_class"]["red"]
+    counts = rf"{row['images']} +{row['missed']} +{row['falsely_found']}  red"
+    assert re.search(rf"missed in  falsely found in(?s:.*) {counts}", cli("evaluate", segmenter)[1])
 
 
 @pytest.mark.slow
 def test_50_megapixels_take_little_memory(segmenter):
-    model = vit_jax.load(segmenter)
+    model = vit_jax.load(segmenter, large="tiles")
     model.task.tile, model.task.largest = [500, 500], 500 * 500
     image = Image.fromarray(np.uint8(PAINTS)[None]).resize((8160, 6120), Image.Resampling.NEAREST)
     tracemalloc.start()
@@ -183,6 +266,9 @@ def test_the_report_and_the_export(segmenter, paintings, tmp_path, cli):
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert page.count('alt="The prediction"') == 4
     assert "&lt;b&gt;green" in page and NAMES[1] not in page
+    assert "missed in" in page
+    for colour in vit_jax.load(segmenter).class_colours:
+        assert f"color: #{bytes(colour).hex()}" in page
     assert cli("export", segmenter, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
     image = paintings / "test/images/12.png"
     assert_equal(*(vit_jax.load(x).predict(image).mask for x in (segmenter, tmp_path / "export")))

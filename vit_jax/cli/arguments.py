@@ -17,9 +17,10 @@ def load_options_of(arguments: argparse.Namespace) -> LoadOptions:
     batch_size = getattr(arguments, "batch_size", 0)
     size = getattr(arguments, "image_size", None)
     bit_depth = getattr(arguments, "bit_depth", 0)
-    return LoadOptions.of(
+    options = LoadOptions.of(
         arguments.code, arguments.allow_changed_code, precision, batch_size, size, bit_depth
     )
+    return dataclasses.replace(options, large=getattr(arguments, "large", ""))
 
 
 def table_options_of(arguments: argparse.Namespace) -> dict[str, str]:

@@ -80,6 +80,18 @@ def _add_image_size(parser: Parser) -> None:
     parser.add_argument("--image-size", metavar="N", help=about)
 
 
+def _add_large(parser: Parser) -> None:
+    about = "how a segmenter reads an image that is far larger than its training images"
+    parser.add_argument("--large", choices=("whole", "tiles"), default="", help=about)
+
+
+def _add_mask_flags(parser: Parser) -> None:
+    add = parser.add_argument_group("for a segmenter, as the config's data keys do").add_argument
+    add("--images", metavar="PATTERN", help="the images in --data, such as 'JPEGImages/*.jpg'")
+    add("--masks", metavar="PATTERN", help="their masks, such as 'SegmentationClass/*.png'")
+    _add_large(parser)
+
+
 def _add_skip_unreadable(parser: Parser) -> None:
     about = "leave out images that cannot be read"
     parser.add_argument("--skip-unreadable", action="store_true", help=about)
@@ -159,6 +171,7 @@ def _evaluate(parser: Parser) -> None:
     add("--json", action="store_true", help="print one JSON object")
     _add_image_size(parser)
     _add_table_flags(parser)
+    _add_mask_flags(parser)
     _add_bit_depth(parser)
     _add_same_subjects(parser)
 
@@ -175,6 +188,7 @@ def _predict(parser: Parser) -> None:
     add("--min-probability", type=float, metavar="P", help=about)
     add("--out", metavar="DIR", help="for a segmenter: where its masks go")
     add("--overlay", action="store_true", help="also draw them, in DIR/overlays")
+    _add_large(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each image")
     form.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
@@ -233,6 +247,7 @@ def _label(parser: Parser) -> None:
 def _serve(parser: Parser) -> None:
     _add_model(parser)
     _add_address(parser, port=8000)
+    _add_large(parser)
     _add_zero_shot_flags(parser)
     _add_image_size(parser)
     _add_bit_depth(parser)
@@ -256,6 +271,7 @@ def _report(parser: Parser) -> None:
     add("--data", metavar="SOURCE", help="show the mistakes on this, and not on the run's own")
     add("--out", required=True, metavar="FILE.html")
     _add_table_flags(parser)
+    _add_mask_flags(parser)
     _add_bit_depth(parser)
     _add_same_subjects(parser)
 

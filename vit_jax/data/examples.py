@@ -16,6 +16,7 @@ T = TypeVar("T")
 THREADED_PIXELS = 100 * 100
 MAX_SCANNED = 100_000  # A larger split is not read before the first step.
 NO_LABEL = -1
+LABEL_SEPARATOR = "\0"  # Between the parts of a mask's label, such as the paths of several files.
 UNSPLIT = "all"  # The name of the only split of a source that has none.
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -40,7 +41,7 @@ class Examples:
     # A hash of each source that has an index, and is not loose files. It does not depend on a path.
     identities: frozenset[str] = frozenset()
     curated: bool = False  # Whether this is a packaged dataset, whose makers chose its examples.
-    dense: bool = False  # Whether each label is the path of a mask.
+    dense: bool = False  # Whether each label says where a mask is.
     label_column: str = ""  # The header of the column that held the labels, if one did.
 
     @classmethod

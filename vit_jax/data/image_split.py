@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from vit_jax.cache import Arrays, cached_arrays, digest, file_checksums
 from vit_jax.data.decoding import DECODER, DecodeOptions, both_hashes
-from vit_jax.data.examples import Examples
+from vit_jax.data.examples import LABEL_SEPARATOR, Examples
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.messages import InputError, UnreadableImage, listed, progress_bar, say
 
@@ -100,7 +101,8 @@ class ImageSplit:
     def fingerprint(self) -> str:
         labels = self.labels
         if self.examples.dense:
-            labels = file_checksums([self.label(row) for row in range(len(self))])
+            parts = [x for row in range(len(self)) for x in self.label(row).split(LABEL_SEPARATOR)]
+            labels = file_checksums(list(filter(os.path.isabs, parts)))
         return f"{len(self)} images, fingerprint {digest(self.hashes, labels)[:16]}"
 
 

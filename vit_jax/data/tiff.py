@@ -2,9 +2,12 @@
 
 A page that is an overview (a smaller copy) or a mask is no channel. A pixel is missing if it has
 the value that the tag GDAL_NODATA names, or if it is 0 in a mask page.
+
+A decoded GeoTIFF's `info` has its "georeference", and as "missing" the pixels that have no data.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 
 MAX_VALUES = 2**29  # In one image: 2 GiB as floats.
 GDAL_NODATA = 42113
+# The tags that place a GeoTIFF on the ground, with the type of each in tifffile's notation.
+GEO_TAGS = {33550: "d", 33922: "d", 34264: "d", 34735: "H", 34736: "d", 34737: "s"}
 
 
 def read_tiff(stream: BinaryIO, reading: "DecodeOptions") -> AnyImage:
@@ -31,15 +36,45 @@ def read_tiff(stream: BinaryIO, reading: "DecodeOptions") -> AnyImage:
     may_have_missing = GDAL_NODATA in image.tag_v2 or image.is_animated
     is_as_stored = orientation_of(image) == 1  # Pillow turns the image, but would not turn a mask.
     missing = _missing_in_first_page(stream) if may_have_missing and is_as_stored else None
+    info = _map_info(image.tag_v2.get, missing)
     if missing is None:
-        return to_rgb(image, reading, stream)
-    if is_deep(image):
-        return to_rgb(image, reading, stream, lambda values: _filled(values, missing))
-    as_stored = to_rgb(image)
-    whole_pixels = np.all(missing, axis=-1)[..., None]
-    result = Image.fromarray(_filled(np.asarray(as_stored), whole_pixels))
-    result.info["to_hash"] = lambda: as_stored
+        result = to_rgb(image, reading, stream)
+    elif is_deep(image):
+        result = to_rgb(image, reading, stream, lambda values: _filled(values, missing))
+    else:
+        as_stored = to_rgb(image)
+        whole_pixels = np.all(missing, axis=-1)[..., None]
+        result = Image.fromarray(_filled(np.asarray(as_stored), whole_pixels))
+        result.info["to_hash"] = lambda: as_stored
+    result.info.update(info.items())
     return result
+
+
+def missing_pixels(stream: BinaryIO) -> np.ndarray | None:
+    """Says which pixels lack data in every band. Returns None if none does, or for no TIFF."""
+    try:
+        file = _opened(stream)
+    except tifffile.TiffFileError:
+        return None
+    with file:
+        if GDAL_NODATA not in file.pages.first.tags and not _masks(file):
+            return None
+        missing = _missing_values(file, _read_array(file, ANY_CHANNELS, first_page=False)[0])
+    return _map_info(lambda code: None, missing).get("missing")
+
+
+def _map_info(tag: Callable[[int], Any], missing: np.ndarray | None) -> dict[str, Any]:
+    """Returns what an image's `info` says of it as a map. `tag` gives a tag's value, or None."""
+    info: dict[str, Any] = {}
+    tags = {code: value for code in GEO_TAGS if (value := tag(code)) is not None}
+    if tags:
+        info["georeference"] = {
+            code: value.encode() if isinstance(value, str) else np.ravel(value).tolist()
+            for code, value in tags.items()
+        }
+    if missing is not None and (in_every_band := np.all(missing, axis=-1)).any():
+        info["missing"] = in_every_band
+    return info
 
 
 def _read_bands(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
@@ -49,10 +84,11 @@ def _read_bands(stream: BinaryIO, channels: int, first_page: bool) -> Bands:
             raise UnreadableImage(f"more than the limit of {MAX_VALUES:,} values; cut it in tiles")
         array, layout = _read_array(file, channels, first_page)
         missing = _missing_values(file, array)
+        info = _map_info(file.pages.first.tags.valueof, missing)
     if missing is None:
-        return Bands.of(array, channels, layout)
+        return dataclasses.replace(Bands.of(array, channels, layout), info=info)
     bands = Bands.of(_filled(array, missing), channels, layout)
-    return dataclasses.replace(bands, stored=array)
+    return dataclasses.replace(bands, stored=array, info=info)
 
 
 def _read_array(file: Any, channels: int, first_page: bool) -> tuple[np.ndarray, str]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from vit_jax import registry
 from vit_jax.cache import digest, recall, remember
 from vit_jax.data.decoding import EXTENSIONS
-from vit_jax.data.examples import Examples, Source
+from vit_jax.data.examples import LABEL_SEPARATOR, Examples, Source
 from vit_jax.data.joining import joined
 from vit_jax.data.sources import is_files
 from vit_jax.datasets.sources import is_loose, open_source, usable_options
@@ -35,7 +35,7 @@ def listing(
     train = splits["train"]
     if not isinstance(train, Examples):
         return StoredSplits(contents_of(data, {}, scanned), ids, {}, [], {}, left_out, [], scanned)
-    masks = [_relative(path, root) for path in train.class_names] if train.dense else []
+    masks = _each_part(_relative, train.class_names, root) if train.dense else []
     return dataclasses.replace(
         StoredSplits.of(splits, left_out),
         contents=contents_of(data, ids | {"masks": masks}, scanned),
@@ -84,8 +84,8 @@ def restore(stored: StoredSplits, data: DataOptions, kind: str) -> Source | None
     rows |= {id: row for row, id in enumerate(files, len(rows))}
     whole = joined([*parts, Examples.of_files(files)] if files else parts)
     names = stored.class_names
-    if is_dense:  # Each image's label is the path of its mask.
-        names = [_absolute(path, root) for path in names]
+    if is_dense:  # Each image's label has the path of its mask.
+        names = _each_part(_absolute, names, root)
     whole = dataclasses.replace(whole, class_names=names, dense=is_dense)
     splits = {}
     for name, labels in stored.labels.items():
@@ -133,6 +133,12 @@ def _root(data: DataOptions) -> str:
     return os.path.dirname(data.source) if os.path.isfile(data.source) else data.source
 
 
+def _each_part(convert: Callable[[str, str], str], labels: Sequence[str], root: str) -> list[str]:
+    """Converts the paths in masks' labels."""
+    parts = (label.split(LABEL_SEPARATOR) for label in labels)
+    return [LABEL_SEPARATOR.join(convert(part, root) for part in each) for each in parts]
+
+
 def _relative(id: str, root: str) -> str:
     """Makes an id portable. A file's starts with "./", unlike that of a dataset's row."""
     if not os.path.isabs(id):
@@ -161,7 +167,8 @@ def contents_of(
     named = (data.source, data.unlabelled)
     sources = [x for x in named if is_loose(x) or (is_files(x) and is_text)]
     if sources and scanned:
-        used = [_absolute(id, root) for each in ids.values() for id in each if id.startswith("./")]
+        parts = (x for each in ids.values() for id in each for x in id.split(LABEL_SEPARATOR))
+        used = [_absolute(part, root) for part in parts if part.startswith("./")]
     for source in sources:
         if os.path.isfile(source):
             used.append(source)

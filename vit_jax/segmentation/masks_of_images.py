@@ -4,21 +4,22 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from vit_jax.data.bands import AnyImage, Bands
-from vit_jax.data.examples import Source
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.threads import on_all_cores
-from vit_jax.inference.classifier import Classifier
-from vit_jax.messages import InputError, progress_bar
-from vit_jax.segmentation.masks import read_values
-from vit_jax.segmentation.task import Confusion, Segmentation
+from vit_jax.messages import UnreadableImage, progress_bar
+from vit_jax.segmentation.maps import NO_CLASS, is_map, pixel_metres
+from vit_jax.segmentation.task import Segmentation
 
-FAR_LARGER = 2  # An image with over this many times the largest training image's area is tiled.
+if TYPE_CHECKING:
+    from vit_jax.segmentation.model import SegmentationModel
+
+FAR_LARGER = 2  # An image is far larger if it has so many times the largest training image's area.
+MIN_TILE = 16  # In pixels.
 # Tiles overlap by this fraction of their side. A pixel gets its class from the tile whose edge is
 # farthest from it.
 OVERLAP = 0.25
@@ -27,13 +28,14 @@ AT_ONCE = 8  # The least number of tiles that the model is given together.
 
 @dataclasses.dataclass(frozen=True)
 class MaskPrediction:
-    mask: np.ndarray  # uint8 [rows, columns]: each pixel's index into the model's `class_names`.
+    mask: np.ndarray  # uint8 [rows, columns]: indices into `class_names`, or 255 without data.
     labels: list[str]  # The classes in the mask, with the largest first.
-    fractions: list[float]  # How much of the image each of those classes covers.
+    fractions: list[float]  # How much of the pixels that have data each of those classes covers.
 
     @classmethod
     def of(cls, mask: np.ndarray, names: list[str]) -> "MaskPrediction":
-        fractions = np.array(Image.fromarray(mask).histogram()) / mask.size
+        pixels = np.array(Image.fromarray(mask).histogram()[: len(names)])
+        fractions = pixels / max(pixels.sum(), 1)
         order = np.argsort(-fractions, kind="stable")[: np.count_nonzero(fractions)]
         return cls(mask, [names[n] for n in order], fractions[order].tolist())
 
@@ -50,6 +52,14 @@ class _Span:
         return slice(self.kept.start - self.seen.start, self.kept.stop - self.seen.start)
 
 
+class _Tile(NamedTuple):
+    pixels: np.ndarray  # At the model's size.
+    down: _Span
+    across: _Span
+    mask: np.ndarray  # The whole image's, which its tiles fill in.
+    missing: np.ndarray | None  # The whole image's pixels that have no data.
+
+
 def _spans(length: int, tile: int) -> list[_Span]:
     tile = min(tile, length)
     count = math.ceil((length - tile) / (tile * (1 - OVERLAP))) + 1
@@ -58,29 +68,60 @@ def _spans(length: int, tile: int) -> list[_Span]:
     return [_Span(slice(x, x + tile), slice(*borders[n : n + 2])) for n, x in enumerate(starts)]
 
 
-def _is_far_larger(task: Segmentation, rows: int, columns: int) -> bool:
+def is_far_larger(task: Segmentation, rows: int, columns: int) -> bool:
     return rows * columns > FAR_LARGER * task.largest
 
 
-def segment(model: Classifier, images: Iterable[AnyImage]) -> Iterator[np.ndarray]:
-    """Yields each image's mask. Tiles have the size of the training images, and so their scale."""
-    task: Any = model.task
+def tile_size(task: Segmentation, image: AnyImage, large: str) -> tuple[int, int]:
+    """Returns the rows and columns that the model sees at once. `large` is the flag `--large`.
 
-    def tiles() -> Iterator[tuple[np.ndarray, _Span, _Span, np.ndarray]]:
+    A far larger image may be the same view from a better camera, which must be resized whole, or a
+    mosaic of many views, which must be cut into tiles. Its pixels do not say which.
+    """
+    columns, rows = image.size
+    if large == "whole" or not is_far_larger(task, rows, columns):
+        return rows, columns
+    if large == "tiles" or is_map(image) or task.pixel_metres:
+        # A tile covers as much ground as a training image did, if both scales are known.
+        metres = pixel_metres(image)
+        scale = task.pixel_metres / metres if task.pixel_metres and metres else 1.0
+        least = min(MIN_TILE, *task.tile)
+        tile_rows, tile_columns = (max(round(side * scale), least) for side in task.tile)
+        is_one_tile = rows * columns <= FAR_LARGER * task.largest * scale**2
+        return (rows, columns) if is_one_tile else (tile_rows, tile_columns)
+    if task.has_many_sizes:  # The model learned from images of any size, each resized whole.
+        return rows, columns
+    raise UnreadableImage(
+        f"at {columns}x{rows} pixels, it is far larger than the training images, which have about "
+        f"{task.tile[1]}x{task.tile[0]}. If it shows the same kind of view in more detail, add "
+        "--large=whole. If it shows a wider area at the same scale, as a mosaic or a slide does, "
+        "add --large=tiles (from Python, load's large=)"
+    )
+
+
+def segment(model: "SegmentationModel", images: Iterable[AnyImage]) -> Iterator[np.ndarray]:
+    """Yields each image's mask, in which a pixel that has no data gets NO_CLASS."""
+    task = model.task
+
+    def tiles() -> Iterator[_Tile]:
         for image in images:
-            mask = np.empty(size := image.size[::-1], np.uint8)
-            spans = list(map(_spans, size, task.tile if _is_far_larger(task, *size) else size))
+            mask = np.empty(image.size[::-1], np.uint8)
+            spans = map(_spans, mask.shape, tile_size(task, image, model.large))
             options = {"desc": "Tiles", "leave": False, "delay": 3}
             for down, across in progress_bar(list(itertools.product(*spans)), **options):
-                yield mask, down, across, model.preprocessing.fit(_cut(image, down, across))
+                pixels = model.preprocessing.fit(_cut(image, down, across))
+                yield _Tile(pixels, down, across, mask, image.info.get("missing"))
 
     waiting = tiles()
     while some := list(itertools.islice(waiting, max(AT_ONCE, model.batch_size))):
-        outputs = model.outputs(np.stack([pixels for *_, pixels in some]))
-        for (mask, down, across, _), logits in zip(some, outputs, strict=True):
+        outputs = model.outputs(np.stack([tile.pixels for tile in some]))
+        for (_, down, across, mask, missing), logits in zip(some, outputs, strict=True):
             found = task.as_mask(logits, mask[down.seen, across.seen].shape)
             mask[down.kept, across.kept] = found[down.inner, across.inner]
-            if (down.kept.stop, across.kept.stop) == mask.shape:
+            is_last_tile = (down.kept.stop, across.kept.stop) == mask.shape
+            if is_last_tile and missing is not None:
+                mask[missing] = NO_CLASS
+            if is_last_tile:
                 yield mask
 
 
@@ -92,45 +133,3 @@ def _cut(image: AnyImage, down: _Span, across: _Span) -> AnyImage:
 
 def whole_image(split: ImageSplit, row: int) -> AnyImage:
     return split.open(row, dataclasses.replace(split.examples.reading, side=0))[1]
-
-
-def assess(model: Classifier, split: ImageSplit) -> dict[str, Any]:
-    """Scores the very masks that `predict` would write."""
-    task: Any = model.task
-    check_masks(task, split, whole=False)
-    rows = progress_bar(range(len(split)), desc="Evaluating", leave=False, delay=3)
-    masks = segment(model, (whole_image(split, row) for row in rows))
-    pairs = ((task.mask(split.label(row)), mask) for row, mask in enumerate(masks))
-    confusion = Confusion.of(pairs, task)
-    return confusion.scores() | confusion.details(split.examples.ids)
-
-
-def check_masks(task: Segmentation, split: ImageSplit, *, whole: bool) -> None:
-    """Refuses a mask that does not fit its image. With `whole`, no image may need tiles."""
-
-    def check(row: int) -> None:
-        path = split.label(row)
-        name = split.examples.ids[row]
-        rows, columns = task.mask(path).shape
-        # A large JPEG has only been decoded at a smaller scale.
-        is_same = tuple(split.sizes()[row]) == (columns, rows)
-        if not is_same and (size := whole_image(split, row).size) != (columns, rows):
-            raise InputError(
-                f"The mask {path} is {columns} wide and {rows} high, and its image {name} is "
-                f"{size[0]} by {size[1]}, once upright. Make them the same size."
-            )
-        if whole and _is_far_larger(task, rows, columns):
-            raise InputError(
-                f"{name} is far larger than any training image. Cut the held-out images to the "
-                "size of those, or leave them out, and score them afterwards with evaluate --data."
-            )
-
-    list(on_all_cores(check, range(len(split))))
-
-
-def usual_aspect(source: Source) -> float:
-    """Returns the median of the training masks' columns for each row, from a sample of them."""
-    examples = source.get("train") or next(iter(source.values()))
-    few = examples.spread(16)
-    shapes = [read_values(few.label(row), by_colour=False)[0].shape for row in range(len(few))]
-    return float(np.median([columns / rows for rows, columns in shapes]))

@@ -1,19 +1,34 @@
 """What `vit_jax.load` gives for a segmenter: an image model whose predictions are masks."""
 
+import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from vit_jax.data.bands import AnyImage
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.inference import zero_shot
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.inputs import as_batch, whole
-from vit_jax.messages import InputError
-from vit_jax.segmentation.masks_of_images import MaskPrediction, assess, segment
+from vit_jax.messages import InputError, UnreadableImage
+from vit_jax.segmentation.assessing import assess
+from vit_jax.segmentation.drawing import class_colours
+from vit_jax.segmentation.masks_of_images import MaskPrediction, segment, tile_size
+from vit_jax.segmentation.task import Segmentation
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class SegmentationModel(Classifier):
+    task: Segmentation
+    large: str = ""  # The flag `--large`: "whole", "tiles", or "" if the user has not said.
+
+    @property
+    def class_colours(self) -> list[list[int]]:
+        """Each class's red, green and blue, as every command draws it."""
+        return class_colours(self.task).tolist()
+
     def predict(
         self,
         images: Any,
@@ -31,7 +46,17 @@ class SegmentationModel(Classifier):
         return predictions[0] if is_single else predictions
 
     def prepare(self, image: Any) -> Any:
-        return whole(image, self.preprocessing)
+        decoded = whole(image, self.preprocessing)
+        is_path = isinstance(image, str | os.PathLike)
+        self.require_known_scale(decoded, image if is_path else "this image")
+        return decoded
+
+    def require_known_scale(self, image: AnyImage, name: object) -> None:
+        """Refuses a large image of which it is not known whether to resize it or to tile it."""
+        try:
+            tile_size(self.task, image, self.large)
+        except UnreadableImage as error:
+            raise InputError(f"Cannot segment {name}: {error}.") from error
 
     def predict_prepared(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
         """Returns what `predict --json` prints for each image, with the `mask` as an array."""

@@ -3,15 +3,19 @@
 from typing import Any
 
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.inference.classifier import Classifier
+from vit_jax.segmentation.assessing import meaning_for
 from vit_jax.segmentation.drawing import class_colours, overlay
 from vit_jax.segmentation.masks_of_images import segment, whole_image
+from vit_jax.segmentation.model import SegmentationModel
 from vit_jax.viz.pages import small
 
 
-def worst_masks(model: Classifier, split: ImageSplit, scores: dict[str, Any]) -> dict[str, Any]:
+def worst_masks(
+    model: SegmentationModel, split: ImageSplit, scores: dict[str, Any]
+) -> dict[str, Any]:
     """Adds drawings to the scores' `worst_images`, and returns each class's colour."""
-    task: Any = model.task
+    task = model.task
+    meaning = meaning_for(task, split)
     colours = class_colours(task)
     worst = scores["worst_images"]
     rows = [split.examples.ids.index(each["path"]) for each in worst]
@@ -20,7 +24,7 @@ def worst_masks(model: Classifier, split: ImageSplit, scores: dict[str, Any]) ->
         image = whole_image(split, row)
         drawings = {
             "image": image.convert("RGB"),
-            "mask": overlay(image, task.mask(split.label(row)), colours),
+            "mask": overlay(image, meaning.classes(split.label(row)), colours),
             "prediction": overlay(image, predicted, colours),
         }
         each["images"] = {title: small(drawing, 320) for title, drawing in drawings.items()}

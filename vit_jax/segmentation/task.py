@@ -1,12 +1,10 @@
-"""Semantic segmentation: a class for each pixel. An image's label is the path of its mask.
+"""Semantic segmentation: a class for each pixel. An image's label says where its mask is.
 
 The score is the mean over the classes of the intersection over union (IoU): the overlap of the true
 and the predicted region, divided by their union.
 """
 
-import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import flax.linen as nn
@@ -18,22 +16,17 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from vit_jax.config.keys import changed
-from vit_jax.datasets.sources import is_loose
-from vit_jax.messages import InputError
+from vit_jax.messages import InputError, say
 from vit_jax.segmentation.augment import MaskAugmentation
-from vit_jax.segmentation.masks import (
-    IGNORED,
-    Legend,
-    Survey,
-    classes_of,
-    has_colours,
-    read_legend,
-    read_mask,
-)
+from vit_jax.segmentation.confusion import Confusion
+from vit_jax.segmentation.legend import Legend, names_of
+from vit_jax.segmentation.masks import IGNORED
+from vit_jax.segmentation.meaning import VOID, Meaning, Survey
 from vit_jax.segmentation.segmenter import Segmenter
 from vit_jax.tasks.task import Metrics, Task
 
-WORST_KEPT = 12
+MAX_CLASSES = 255
+MANY_SIZES = 4  # Training images whose areas differ by this factor teach no scale in pixels.
 
 
 class Segmentation(Task):
@@ -47,6 +40,11 @@ class Segmentation(Task):
     # The mIoU counts all classes alike, so the loss weighs each by its rarity, to this power.
     balance: float = 0.35
     limits: ClassVar = {"balance": (0, 1)}
+    # What `study` and the builder learn of the training data, where it differs from this.
+    has_soft_edges = False
+    has_void = False  # Whether 255 marks pixels without a label.
+    has_many_sizes = False
+    pixel_metres = 0.0  # The side of a pixel on the ground, if the images are maps.
 
     def __init__(self, legend: Legend = (), ignore_index: int = -1, **attributes: Any) -> None:  # type: ignore[assignment]
         super().__init__(**attributes)
@@ -58,26 +56,45 @@ class Segmentation(Task):
         keys = ("augment.mixup", "augment.cutmix", "train.image_sizes", "data.crop_", "data.resize")
         if unfit := [key for key in changed(config, *keys) if key != "data.resize=squash"]:
             raise InputError(f"{', '.join(unfit)} does not work with masks. Leave it out.")
-        source = config.data.source
-        legend = read_legend(Path(source)) if is_loose(source) else []
-        return cls(**attributes, legend=legend, ignore_index=config.data.ignore_index)
+        return cls(**attributes, ignore_index=config.data.ignore_index)
 
     def wrap_backbone(self, backbone: nn.Module) -> nn.Module:
         return Segmenter(backbone, len(self.names))
 
     def study(self, labels: list[str]) -> None:
-        survey = Survey.of(labels, by_colour=has_colours(self.legend))
-        self.names, self.indices = classes_of(survey, self.legend, self.ignore_index)
-        self.palette = survey.palette
-        classes = np.array([self.indices[value] for value in survey.pixels]) - IGNORED
-        pixels = np.bincount(classes, list(survey.pixels.values()), len(self.names) + 1)[1:]
+        survey = Survey.of(labels, self.legend)
+        meaning = Meaning.of(survey, self.legend, self.ignore_index)
+        say(meaning.table(survey))
+        self.names = meaning.names
+        self.indices = meaning.indices
+        self.palette = meaning.palette
+        self.has_soft_edges = meaning.are_soft
+        self.has_void = VOID in survey.pixels and meaning.indices[VOID] == IGNORED
+
+        pixels = np.zeros(len(self.names))
+        for value in survey.values:
+            if self.indices[value] != IGNORED:
+                pixels[self.indices[value]] += survey.pixels[value]
+        if np.count_nonzero(pixels) < 2 or len(self.names) > MAX_CLASSES:
+            raise InputError(f"The training masks must have from 2 to {MAX_CLASSES} classes.")
         self.weights = (np.maximum(pixels / pixels.sum(), 1e-4) ** -self.balance).astype("f")
-        # A far larger image than these is cut into tiles of their usual size.
+
+        # `masks_of_images.py` reads a far larger image than these by what is noted here.
+        areas = survey.sizes.prod(axis=1)
+        small, large = np.percentile(areas, [25, 75])
         self.tile = np.median(survey.sizes, axis=0).astype(int).tolist()
-        self.largest = int(survey.sizes.prod(axis=1).max())
+        self.largest = int(areas.max())
+        self.has_many_sizes = bool(large >= MANY_SIZES * small)
+
+    @property
+    def meaning(self) -> Meaning:
+        """What the values in the training data's masks mean."""
+        shape_names = names_of(self.legend)
+        return Meaning(self.names, self.indices, self.palette, shape_names, self.has_soft_edges)
 
     def mask(self, label: str) -> np.ndarray:
-        return read_mask(label, self.indices, self.palette)
+        """Returns each pixel's class, or IGNORED."""
+        return self.meaning.classes(label)
 
     def targets(self, labels: list[str]) -> np.ndarray:
         return np.stack([self.mask(label) for label in labels])
@@ -141,54 +158,4 @@ class Segmentation(Task):
                 true = self.mask(split.label(row))
                 yield true, self.as_mask(logits, true.shape)
 
-        return Confusion.of(pairs(), self).scores()
-
-
-@dataclasses.dataclass(frozen=True)
-class Confusion:
-    """Counts of pixels at the masks' own size, in one matrix for a whole split."""
-
-    matrix: np.ndarray  # [true, predicted]
-    each: list[float]  # Each image's own mIoU, only to find the worst by.
-    names: list[str]
-    scored: np.ndarray  # False for a class that stands for "no label".
-
-    @classmethod
-    def of(cls, pairs: Iterable[tuple[np.ndarray, np.ndarray]], task: Segmentation) -> "Confusion":
-        count = len(task.names)
-        scored = np.isin(np.arange(count), list(task.indices.values()))
-        found = cls(np.zeros((count, count), np.int64), [], task.names, scored)
-        for true, predicted in pairs:
-            cells = (true.astype(np.int32) * count + predicted)[true != IGNORED]
-            matrix = np.bincount(cells, minlength=count**2).reshape(count, count)
-            found.matrix[:] += matrix
-            found.each.append(_mean(found._ious(matrix)))
-        return found
-
-    def _ious(self, matrix: np.ndarray) -> dict[int, float]:
-        """A class that no pixel has or is given has no IoU."""
-        either = matrix.sum(axis=0) + matrix.sum(axis=1) - matrix.diagonal()
-        return {
-            int(n): float(matrix[n, n] / either[n]) for n in np.flatnonzero(either * self.scored)
-        }
-
-    def scores(self) -> dict[str, float]:
-        accuracy = float(self.matrix.trace() / max(self.matrix.sum(), 1))
-        miou = _mean(self._ious(self.matrix)) if self.matrix.any() else 0.0
-        return {"miou": miou, "pixel_accuracy": accuracy, "examples": len(self.each)}
-
-    def details(self, paths: Sequence[str]) -> dict[str, Any]:
-        ious = self._ious(self.matrix)
-        worst = np.argsort(self.each, kind="stable")[:WORST_KEPT]
-        return {
-            "per_class": {
-                self.names[n]: {"iou": iou, "pixels": int(self.matrix[n].sum())}
-                for n, iou in ious.items()
-            },
-            "confusion": self.matrix[np.ix_([*ious], [*ious])].tolist(),
-            "worst_images": [{"path": paths[row], "miou": self.each[row]} for row in worst],
-        }
-
-
-def _mean(ious: dict[int, float]) -> float:
-    return float(np.mean(list(ious.values()))) if ious else 1.0
+        return Confusion.of(pairs(), self.meaning).scores()

@@ -32,6 +32,8 @@ def open_source(
 ) -> Source:
     """Finds a source's examples. `labels` is `Task.labels`. A missing label is the class ""."""
     table = table or TableOptions()
+    if labels != "masks" and (table.images or table.masks):
+        raise InputError("--images and --masks are for a segmenter. Leave them out.")
     if not isinstance(source, str | os.PathLike):
         return open_objects(source, FROM_PYTHON, labels, table, open_source)
     source = os.fspath(source)
@@ -82,6 +84,7 @@ def _unusable_keys(kind: str, options: TableOptions) -> dict[str, str]:
     usable = {*vars(TableOptions()).items(), *((key, NONE) for key in settings)}
     if kind in registry.FILE_SOURCES:
         usable |= {("group", FOLDER), ("label_column", FOLDER)}
+        usable |= {("images", options.images), ("masks", options.masks)}
     return {key: value for key, value in settings.items() if (key, value) not in usable}
 
 

@@ -31,6 +31,8 @@ _GAP = r'[\s,;"]+'
 _COLOUR = (
     rf"(?:#([0-9a-fA-F]{{6}})|(?<![\w.])({_NUMBER}){_GAP}({_NUMBER}){_GAP}({_NUMBER}))(?![\w.])"
 )
+# A line such as "Classes of the survey" or "Defects:" is a title, even above plain names.
+_TITLE = re.compile(r"(?i)\b(classes|labels|categories|legend|(class|label) (list|names))\b|:$")
 _PUNCTUATION = ' \t,;:="'
 
 
@@ -60,7 +62,9 @@ def read_class_list(file: Path) -> dict[int, ListedClass]:
         classes = _without_header(file, lines)
     while classes and not classes[-1].name:
         classes.pop()
-    if any(x.number is not None or x.colour is not None for x in classes):
+    has_numbers = any(entry.number is not None for entry in classes)
+    has_colours = any(entry.colour is not None for entry in classes)
+    if has_numbers or has_colours:
         # Only where nothing else says what a line stands for does a blank one take a place.
         classes = [x for x in classes if x != ListedClass(x.line, "")]
 
@@ -69,9 +73,12 @@ def read_class_list(file: Path) -> dict[int, ListedClass]:
         where = f"{file}, line {entry.line}"
         if not entry.name:
             raise InputError(f"{where} is empty. Each line names a class. Remove any title.")
-        if (entry.colour is None) != (classes[0].colour is None):
-            raise InputError(f"{where}: all or none must give a colour, as in road 128,64,128.")
-        if (entry.number is None) != (classes[0].number is None):
+        if entry.colour is None and has_colours:
+            raise InputError(
+                f"{where}: all or none must give a colour, as in road 128,64,128, and this line "
+                "has none. If it is no class, remove it."
+            )
+        if entry.number is None and has_numbers:
             raise InputError(f"{where}: all or none must give a number, as in 3 road.")
         number = place if entry.number is None else entry.number
         if found.setdefault(number, entry) is not entry:
@@ -145,7 +152,7 @@ def _rows(
 
 
 def _without_header(file: Path, lines: dict[int, str]) -> list[ListedClass]:
-    """Reads plain lines. A title may stand above lines that have numbers or colours."""
+    """Reads plain lines. A title may stand above them."""
     classes = []
     for line, text in lines.items():
         name, colour = _name_and_colour(text)
@@ -167,6 +174,8 @@ def _without_header(file: Path, lines: dict[int, str]) -> list[ListedClass]:
         raise InputError(f"{file}, line {first.line} has no number. Give it one, or remove it.")
     if may_be_title and all(entry.colour is not None for entry in filled[1:]):
         classes.remove(first)
+    elif first.colour is None and _TITLE.search(first.name) and len(filled) > 2:
+        classes = classes[classes.index(filled[1]) :]
     return [entry._replace(name=_unquoted(entry.name)) for entry in classes]
 
 
@@ -184,7 +193,9 @@ def _with_numbers(classes: list[ListedClass]) -> list[ListedClass] | None:
         # After only a space, a number may be part of a name, as in "grade 1" or "50 mph".
         may_be_names = any(match["gap"] == " " for match in found)
         are_counted = bool({0, 1} & set(numbers)) and len(set(numbers)) == len(numbers)
-        if may_be_names and not (are_counted and len(set(names)) > 0.9 * len(names)):
+        # Masks may give one class two values, such as 1 and 255.
+        names_differ = len(set(names)) > 0.9 * len(names) or 255 in numbers
+        if may_be_names and not (are_counted and names_differ):
             continue
         rows = zip(classes, names, numbers, strict=True)
         return [entry._replace(name=name, number=number) for entry, name, number in rows]

@@ -58,8 +58,8 @@ def split_tags(text: str, separator: str) -> str | list[str]:
 def labels_are_masks(where: object) -> InputError:
     return InputError(
         f"The labels of {where} are images, and look like masks. For a class for each pixel, use "
-        "--config=segmentation, with files in train/images/ and train/masks/ or in a table. For a "
-        "class for each image, name its column, with --config.data.label_column=NAME."
+        "--config=segmentation. For a class for each image, name its column, with "
+        "--config.data.label_column=NAME."
     )
 
 

@@ -8,6 +8,7 @@ from vit_jax.datasets.sources.names import split_and_rest
 from vit_jax.messages import InputError
 
 SHARDS = (".parquet", ".tar", ".npz")  # Files that hold the images themselves.
+MASK_TABLES = (".csv", ".tsv", ".txt", ".jsonl", ".parquet")
 SPLIT_TABLE = "_classes.csv"  # Roboflow's name. The others are Hugging Face's.
 FOLDER_TABLES = (SPLIT_TABLE, "metadata.csv", "metadata.jsonl", "metadata.parquet")
 
@@ -19,11 +20,13 @@ def layout_of(path: Path, labels: str) -> str:
     """Returns a path's key in `registry.FILE_SOURCES`, or something else if it has none."""
     if path.is_file():
         suffix = path.suffix.lower()
-        return "" if labels == "masks" and suffix in SHARDS else suffix
+        if labels == "masks":
+            return "mask tables" if suffix in MASK_TABLES else ""
+        return suffix
     if not path.is_dir():
         return ""
     if labels == "masks":
-        return "mask folders"
+        return "mask tables" if _suffix_of_shards(path) == ".parquet" else "mask folders"
     return _suffix_of_shards(path) or (
         "folder with tables" if tables_below(path) else "class folders"
     )
@@ -67,8 +70,8 @@ def unknown_source(source: str, labels: str) -> InputError:
     if labels == "masks":
         return InputError(
             f"There are no images with masks at {source!r}. Give --config.data.source (or --data) "
-            "a folder with train/images/ and train/masks/, or a table with the columns path and "
-            "mask."
+            "the folder that holds the images with their masks or polygons, parquet files, or a "
+            "table with the columns path and mask."
         )
     if path.is_file():
         cause = f"{source} is not a kind of data that is read"

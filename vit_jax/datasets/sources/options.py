@@ -1,4 +1,4 @@
-"""The keys that say how to read a source's columns."""
+"""The keys that say how to read a source's columns, and to find its masks."""
 
 import dataclasses
 
@@ -16,3 +16,5 @@ class TableOptions:
     tag_separator: str = ""
     minus_one: str = ""
     group: str = "auto"
+    images: str = ""
+    masks: str = ""

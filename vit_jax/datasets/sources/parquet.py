@@ -1,8 +1,9 @@
 """Parquet files in the Hugging Face layout: a column of encoded images, and one of labels."""
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from vit_jax.cache import digest
+from vit_jax.cache import digest, file_stamp
 from vit_jax.data.decoding import DecodeOptions, decoded
 from vit_jax.data.examples import Source
 from vit_jax.data.joining import BLOCK_BYTES
@@ -57,6 +58,26 @@ def read_values(file: Path) -> dict[str, list[Any]]:
     """Returns every column of a parquet file that is a table of file names."""
     with _reading(file):
         return pyarrow.parquet.read_table(file).to_pydict()
+
+
+def encoded_columns(file: Path) -> list[str]:
+    """Returns the names of the columns that hold files, such as images."""
+    with _reading(file):
+        return [field.name for field in pyarrow.parquet.read_schema(file) if _holds_bytes(field)]
+
+
+def read_cell(file: str, column: str, row: int) -> bytes:
+    """Returns the content of the file in one cell."""
+    stamp = file_stamp(file)
+    cell = _cached_reader(file, column, stamp)(row)
+    return (Path(file).parent / cell).read_bytes() if isinstance(cell, str) else cell
+
+
+@functools.lru_cache(maxsize=256)
+def _cached_reader(file: str, column: str, stamp: object) -> Callable[[int], bytes | str]:
+    with _reading(Path(file)):
+        footer = pyarrow.parquet.read_metadata(file)
+    return _cell_reader(Path(file), footer, column, digest(stamp))[0]
 
 
 @contextlib.contextmanager
@@ -143,7 +164,22 @@ def _class_names(feature: Any, header: str = "") -> dict[str, ClassNames]:
 
 
 def _shard(path: Path, footer: Any, image: str, split: str, identity: str) -> Shard:
-    """Makes a shard that reads a row group at a time, which is parquet's smallest unit."""
+    cell_in, columns = _cell_reader(path, footer, image, identity)
+
+    def read(row: int, reading: DecodeOptions) -> Any:
+        cell = cell_in(row)
+        return decoded(path.parent / cell if isinstance(cell, str) else cell, reading)
+
+    return Shard(str(path), split, digest(identity, image)[:16], read, columns=columns)
+
+
+def _cell_reader(
+    path: Path, footer: Any, image: str, identity: str
+) -> tuple[Callable[[int], bytes | str], dict[str, np.ndarray]]:
+    """Returns a function from a row to its cell in the column `image`, and each row's block.
+
+    The function reads a row group at a time, which is parquet's smallest unit.
+    """
     groups = [footer.row_group(n) for n in range(footer.num_row_groups)]
     counts = np.array([group.num_rows for group in groups], int)
     sizes = [group.total_byte_size for group in groups]
@@ -166,15 +202,15 @@ def _shard(path: Path, footer: Any, image: str, split: str, identity: str) -> Sh
         # A cell has the image's bytes, or else the name of its file.
         return [(x["bytes"] or x.get("path")) if isinstance(x, dict) else x for x in cells]
 
-    def read(row: int, reading: DecodeOptions) -> Any:
+    def read(row: int) -> bytes | str:
         number = int(starts.searchsorted(row, "right")) - 1
         cells = CACHE.get(blocks[number], sizes[number], lambda: read_group(number))
         if not (cell := cells[row - int(starts[number])]):
             raise UnreadableImage(f"its column {image} is empty")
-        return decoded(path.parent / cell if isinstance(cell, str) else cell, reading)
+        return cell
 
     columns = {
         BLOCK: np.repeat(np.array(blocks, np.int64), counts),
         BLOCK_BYTES: np.repeat(np.array(sizes, np.int64), counts),
     }
-    return Shard(str(path), split, digest(identity, image)[:16], read, columns=columns)
+    return read, columns
