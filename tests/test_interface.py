@@ -48,7 +48,8 @@ def test_the_functions():
     assert issubclass(vit_jax.InputError, ValueError)
     assert issubclass(vit_jax.RunError, RuntimeError)
     assert arguments(vit_jax.load) == (
-        "model module code allow_changed_code precision batch_size image_size bit_depth num_classes"
+        "model module code allow_changed_code precision batch_size image_size bit_depth "
+        "num_classes large"
     )
     assert arguments(vit_jax.save) == "model folder"
     assert arguments(vit_jax.load_config) == "name overrides"

@@ -23,4 +23,6 @@ def test_a_segmenter_gives_its_mask(start, tab, colours):  # noqa: F811
     np.testing.assert_array_equal(mask, model.predict(file).mask)
     page = tab(client.address)
     page.set_input_files("#file", file)
-    page.wait_for_selector(f"tr:has-text('{found['labels'][0]}')")
+    swatch = page.wait_for_selector(f"tr:has-text('{found['labels'][0]}') [aria-hidden]")
+    colour = tuple(model.class_colours[model.class_names.index(found["labels"][0])])
+    assert swatch.evaluate("swatch => swatch.style.color") == f"rgb{colour}"

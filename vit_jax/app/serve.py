@@ -143,6 +143,8 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
     async def health() -> dict[str, Any]:
         """Says that the model is ready, and what it is."""
         about = {"model": name, "classes": model.class_names, "segmenter": model.is_segmenter}
+        if model.is_segmenter:
+            about["colours"] = model.class_colours
         return {"status": "ok", "waiting": requests.waiting, "max_bytes": MAX_BYTES} | about
 
     @app.post("/predict", responses={200: {"model": Prediction}} | _REFUSALS, **_TAKES_AN_IMAGE)

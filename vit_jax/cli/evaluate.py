@@ -113,9 +113,10 @@ def _print_classes(scores: dict[str, Any]) -> None:
 
 
 def _print_masks(scores: dict[str, Any]) -> None:
-    print("\n    IoU       pixels  class")
+    print("\n    IoU       pixels  in images  missed in  falsely found in  class")
     for name, row in scores["per_class"].items():
-        print(f"{row['iou']:7.1%} {row['pixels']:12,}  {printable(name)}")
+        images = f"{row['images']:10,} {row['missed']:10,} {row['falsely_found']:17,}"
+        print(f"{row['iou']:7.1%} {row['pixels']:12,} {images}  {printable(name)}")
     print("\nWorst images, by their own mIoU")
     for worst in scores["worst_images"][:10]:
         print(f"{worst['miou']:7.1%}  {printable(worst['path'])}")

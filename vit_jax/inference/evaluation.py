@@ -142,6 +142,8 @@ def find(
         options = usable_options(given, typed(TableOptions, model.metadata.as_config().data))
         if options.split_column != NONE and config.get("data.source") != absolute_source(source):
             options = dataclasses.replace(options, split_column="")
+        if config.get("data.source") != absolute_source(source):  # Its files have other names.
+            options = dataclasses.replace(options, images="", masks="")
         options = dataclasses.replace(options, **table)
         matching = Matching(options.group, same_subjects, task.categorical)
         labels = "required" if task.labels == "optional" else task.labels

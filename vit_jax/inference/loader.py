@@ -52,6 +52,7 @@ class LoadOptions:
     image_size: tuple[int, ...] = ()  # By default, the model's own.
     aspect: float = 0.0  # Columns for each row. `image_size` takes this shape, and keeps its area.
     bit_depth: int = 0  # How many bits 16-bit files use. By default, the model's own.
+    large: str = ""  # How a segmenter reads a far larger image: "whole" or "tiles".
 
     @classmethod
     def of(
@@ -85,6 +86,7 @@ def load(
     image_size: int | tuple[int, int] | None = None,
     bit_depth: int = 0,
     num_classes: int | None = None,
+    large: str | None = None,
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
@@ -94,10 +96,11 @@ def load(
     is how many examples it takes at once, which by default follows from the model. With an
     `image_size`, it sees images at another resolution than it was trained at. `bit_depth` says
     how many bits 16-bit image files use, such as 12. With `num_classes`, a new and untrained head
-    replaces the model's own, and 0 leaves it with none.
+    replaces the model's own, and 0 leaves it with none. `large` is "whole" or "tiles", and says how
+    a segmenter reads an image that is far larger than its training images.
     """
     options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size, bit_depth)
-    loaded = open_model(model, options, module=module)
+    loaded = open_model(model, dataclasses.replace(options, large=large or ""), module=module)
     return loaded if num_classes is None else with_untrained_head(loaded, num_classes)
 
 
@@ -131,6 +134,11 @@ def open_model(
         raise InputError(f"{model} translates text, and has no image size. Leave that out.")
     elif load_options.precision != "float32":
         say(f"Note: {load_options.precision} is for image models. Translation stays in float32.")
+    if load_options.large and not hasattr(loaded, "large"):
+        raise InputError(f"--large is for a segmenter, and {model} is none. Leave it out.")
+    if load_options.large:
+        segmenter: Any = loaded
+        segmenter.large = checked("large", keys.one_of("whole", "tiles"), load_options.large)
     return loaded
 
 

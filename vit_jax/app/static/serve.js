@@ -32,9 +32,6 @@ function row(name, text, fraction, colour = "#a8cdf0") {
   return element("tr", {}, element("td", {}, name), cell);
 }
 
-// Each class's hue is far from those of the classes before it.
-const colourOf = (number) => [0, 2.1, 4.2].map((phase) => 150 + 105 * Math.cos(2.4 * number + phase));
-
 async function showMask({ labels, fractions, mask }, photo, signal) {
   const indices = await decoded(mask);
   signal.throwIfAborted();
@@ -42,12 +39,12 @@ async function showMask({ labels, fractions, mask }, photo, signal) {
   const context = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
   Object.assign(context, { imageSmoothingEnabled: false }).drawImage(indices, 0, 0, canvas.width, canvas.height);
   const { data } = context.getImageData(0, 0, canvas.width, canvas.height);
-  const colours = model.classes.map((_, number) => [...colourOf(number), photo ? 150 : 255]);
-  cover(canvas.width, canvas.height, (index) => colours[data[4 * index]]);
+  const colours = model.colours.map((colour) => [...colour, photo ? 150 : 255]);
+  cover(canvas.width, canvas.height, (index) => colours[data[4 * index]] ?? [0, 0, 0, 0]); // 255 has no data.
   caption("The mask. The table has the part of the image that each class covers.");
   const rows = labels.map((name, n) => {
     const swatch = element("span", { ariaHidden: "true" }, "■ ");
-    swatch.style.color = `rgb(${colourOf(model.classes.indexOf(name))})`;
+    swatch.style.color = `rgb(${model.colours[model.classes.indexOf(name)]})`;
     return row(element("span", {}, swatch, name), percent(fractions[n]), fractions[n]);
   });
   byId("table").replaceChildren(...rows);
