@@ -204,6 +204,18 @@ def test_each_kind_of_model_gets_a_page_that_is_true_of_it(visit, module, stages
 
 
 @pytest.mark.slow
+def test_the_focus_follows_a_link_to_its_stage_for_the_second_image_too(visit):
+    page = visit(image_page(random_model(VIT), "A", [("a", PIXELS[::-1].copy()), ("b", PIXELS)]))
+    page.keyboard.press("Tab")
+    page.keyboard.press("ArrowRight")
+    page.press("nav a:last-child", "Enter")
+    page.wait_for_selector("nav [aria-current]:has-text('Evidence')")
+    page.keyboard.press("Tab")
+    assert page.evaluate("document.activeElement.closest('section').id") == "evidence"
+    assert page.url.endswith("#evidence/2")
+
+
+@pytest.mark.slow
 def test_the_report_opens_with_all_its_images(visit, cli, trained, tmp_path):
     assert cli("report", trained, f"--out={tmp_path}/a.html")[0] == 0
     page = visit((tmp_path / "a.html").read_text(), scripted=False)

@@ -165,8 +165,8 @@ def _exact_cells(table: Table) -> tuple[list[list[str]], list[str], list[list[st
     text = read_text(table.file, MAX_TABLE_BYTES)
 
     def by_line(skips_spaces: bool) -> dict[int, list[str]]:
-        options = {"delimiter": table.separator, "skipinitialspace": skips_spaces}
-        reader = csv.reader(io.StringIO(text), **options)  # type: ignore[arg-type]
+        stream = io.StringIO(text)
+        reader = csv.reader(stream, delimiter=table.separator, skipinitialspace=skips_spaces)
         rows = {}
         line = 1
         for cells in reader:
@@ -176,9 +176,10 @@ def _exact_cells(table: Table) -> tuple[list[list[str]], list[str], list[list[st
 
     # `read_table` takes a quote after a space to open a cell, as in: a.jpg, "red, large".
     rows = by_line(skips_spaces=True)
-    for line, cells in by_line(skips_spaces=False).items():
-        if [cell.lstrip(" ") for cell in cells] == [x.lstrip(" ") for x in rows.get(line, ())]:
-            rows[line] = cells
+    with contextlib.suppress(csv.Error):
+        for line, cells in by_line(skips_spaces=False).items():
+            if [x.lstrip(" ") for x in cells] == [x.lstrip(" ") for x in rows.get(line, ())]:
+                rows[line] = cells
     above = [cells for line, cells in rows.items() if line < table.lines[0]]
     header_index = [[cell.strip() for cell in cells] for cells in above].index(table.header)
     title = [cells for cells in above[:header_index] if not "".join(cells).startswith("sep=")]

@@ -117,6 +117,7 @@ function guideTour(open) {
   };
   const links = sections.map((section, index) => {
     const title = `${index + 1}. ${section.dataset.title}`;
+    section.tabIndex = -1;
     section.prepend(element("h2", {}, title));
     sections[index - 1]?.append(linkTo(section, `Next: ${section.dataset.title}`));
     return linkTo(section, title);
@@ -152,6 +153,7 @@ function guideTour(open) {
     if (index !== chosen.case || !document.body.dataset.ready) open(index);
     const section = sections.find((each) => each.id === id);
     section ? section.scrollIntoView() : scrollTo(0, 0);
+    section?.focus({ preventScroll: true }); // The browser does so for #evidence, but not for #evidence/2.
     mark();
   };
   history.scrollRestoration = "manual"; // The sections are empty until the numbers are unpacked.
