@@ -249,6 +249,16 @@ def test_a_missing_image_is_shown_and_can_be_removed(session, page_of):
 
 
 @pytest.mark.slow
+def test_an_image_that_was_just_renamed_is_shown(session, page_of):
+    page = page_of(session)
+    file = Path(session.paths[59])
+    file.rename(file.with_name("renamed.png"))
+    press(page, "End")
+    page.wait_for_function("() => document.querySelector('#cell-59 img').naturalWidth")
+    assert "renamed.png" in page.get_attribute("#cell-59", "title")
+
+
+@pytest.mark.slow
 def test_the_audit_asks_about_copies_and_says_what_it_did_not_check(start, trained, tab, tmp_path):
     save(scene(1), tmp_path / "images/cat/first.png")
     save(scene(1), tmp_path / "images/dog/copy.png")

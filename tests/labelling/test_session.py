@@ -189,7 +189,7 @@ def test_a_probes_score_owes_nothing_to_accepted_suggestions(session, trained, t
 
     file = with_suggestions(session)
     (results, right) = probe("right")
-    file.write_text(file.read_text().replace("blue,accepted", "red,accepted"))
+    file.write_text(file.read_text().replace("blue,accepted,,blue", "red,accepted,,red"))
     other, wrong = probe("wrong")
     assert (results["val_examples"], results["folds"]) == (15, 5)
     assert other["val_loss"] == results["val_loss"] == pytest.approx(right.evaluate()["loss"])

@@ -179,7 +179,7 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
                 pass  # The lane is free again while the evidence is measured.
             async with explaining:
                 # After the body, all that is left to receive is the news that the client has gone.
-                leaving = asyncio.create_task(request.receive())
+                leaving = asyncio.ensure_future(request.receive())
                 outputs = functools.partial(batcher.outputs, is_abandoned=leaving.done)
                 try:
                     maps = await asyncio.to_thread(model.evidence, image, outputs)

@@ -19,12 +19,12 @@ class Findings:
 
     def __init__(self, audit: Audit, numbers: dict[str, int]) -> None:
         self.not_checked = audit.not_checked
-        self._found = [
-            finding | {"id": numbers[finding["path"]], "other_id": numbers.get(other)}
-            for finding in audit.findings
-            if finding["path"] in numbers
-            and ((other := finding.get("same_as", "")) in numbers or not other)
-        ]
+        self._found: list[Finding] = []
+        for finding in audit.findings:
+            other = finding.get("same_as", "")
+            if finding["path"] in numbers and (other in numbers or not other):
+                ids = {"id": numbers[finding["path"]], "other_id": numbers.get(other)}
+                self._found.append(finding | ids)
         self._members: dict[str, list[int]] = collections.defaultdict(list)  # Of each class.
         for row, path in enumerate(audit.images.ids):
             if path in numbers and (label := audit.images.label(row)):

@@ -51,7 +51,6 @@ const grid = new Grid(byId("grid"), () => (fillTimer ??= setTimeout(() => fillCe
 async function fillCells(all) {
   fillTimer = undefined;
   const cells = grid.shown.filter(([, cell]) => all || !cell.title);
-  for (const [id, { firstChild }] of cells) if (!firstChild.src) firstChild.src = imageUrl(id);
   const found = cells.length ? await post("api/images", cells.map(([id]) => id)) : [];
   found.forEach((image, n) => {
     const [id, cell] = cells[n];
@@ -60,7 +59,11 @@ async function fillCells(all) {
     shownSuggestions.set(id, image.suggestion);
     cell.lastChild.className = isMissing ? "missing" : image.status;
     cell.lastChild.textContent = captionOf(image);
-    cell.firstChild.alt = image.missing ? `${image.name} is missing` : "";
+    // The image is asked for only now, once the server has looked for renamed files.
+    const thumbnail = cell.firstChild;
+    const isLoadedOrLoading = thumbnail.src && (thumbnail.naturalWidth || !thumbnail.complete);
+    if (cell.isConnected && !image.missing && !isLoadedOrLoading) thumbnail.src = imageUrl(id);
+    thumbnail.alt = image.missing ? `${image.name} is missing` : "";
     cell.title = [image.name, image.error ?? captionOf(image)].filter(Boolean).join(": ");
   });
 }
@@ -200,7 +203,7 @@ function showState() {
     entry({ kind: "next" }, "Label next", null, "N"),
     entry({ kind: "all" }, "All images", images),
     ...byStatus.map((to) => entry(to, VIEWS.status(to)[0], statuses[to.name])),
-    entry({ kind: "audit" }, "Audit", state.findings),
+    entry({ kind: "audit" }, "Audit", state.findings || null),
     ...(state.missing ? [entry({ kind: "missing" }, "Missing", state.missing)] : []),
     ...(state.unreadable ? [entry({ kind: "unreadable" }, "Cannot be read", state.unreadable)] : []),
   ]);
