@@ -44,6 +44,9 @@ def peer(python: str) -> Iterator[Callable[..., float]]:
         yield ask
 
 
+EVERY_WEIGHT = {"transfer.from_probe": False, "transfer.lora_rank": 0}  # For `finetune`.
+
+
 def our_features(side: int, count: int) -> Callable[[], float]:
     model = vit_jax.load(DINO, image_size=side)
     pixels = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype="B")
@@ -52,10 +55,8 @@ def our_features(side: int, count: int) -> Callable[[], float]:
 
 def our_step(side: int, count: int) -> steps.Run:
     keys = {"data.source": "digits", "data.train_limit": 10, "data.eval_limit": 2}
-    keys |= {"data.image_size": side, "train.batch_size": count, "transfer.freeze_blocks": 0}
-    return steps.Run(
-        prepare(vit_jax.load_config("finetune", keys | {"transfer.from_probe": False}))
-    )
+    keys |= {"data.image_size": side, "train.batch_size": count}
+    return steps.Run(prepare(vit_jax.load_config("finetune", keys | EVERY_WEIGHT)))
 
 
 def speed() -> None:
@@ -103,8 +104,8 @@ def memory() -> None:
             rows.append([side, f"{peak:.2f} GB"])
     for row in rows:
         keys = {"data.source": "digits", "data.train_limit": 10, "data.eval_limit": 2}
-        keys |= {"data.image_size": row[0], "train.batch_size": 2, "transfer.freeze_blocks": 0}
-        experiment = prepare(vit_jax.load_config("finetune", keys | {"transfer.from_probe": False}))
+        keys |= {"data.image_size": row[0], "train.batch_size": 2}
+        experiment = prepare(vit_jax.load_config("finetune", keys | EVERY_WEIGHT))
         compiled = experiment.step.compiled(
             experiment.step.initial_state(), next(experiment.batches(range(1)))
         )

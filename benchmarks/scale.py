@@ -214,7 +214,7 @@ def checkpoint() -> None:
         request = run.Request(Path(folder))
         stack.enter_context(run.claimed(experiment, request))
         saver = stack.enter_context(saving(experiment, run.begin(experiment, request, {})))
-        state = experiment.first_state()
+        state = experiment.step.initial_state()
         steps = itertools.count(1)
 
         def wait(for_all: bool) -> float:

@@ -1,4 +1,4 @@
-"""Your own images, thoroughly: DINOv2-S with a new head and its last blocks trained.
+"""Your own images, in ten minutes: DINOv2-S is fine-tuned, and kept if it beats `classify`.
 
 python main.py --config=finetune --config.data.source=FOLDER --workdir=/tmp/finetune
 """
@@ -11,20 +11,30 @@ from vit_jax.config import default_config
 def get_config() -> ConfigDict:
     config = default_config()
     config.init_from = "hf:facebook/dinov2-small"
-    config.transfer.freeze_blocks = 9  # Of 12. Frozen blocks need no backward pass.
-    config.transfer.layer_decay = 0.2  # The last block gets 0.2 of the head's learning rate.
     config.data.source = "tfds:cifar10"
-    config.transfer.image_size = 196  # A start that was trained here keeps its own size.
-    config.transfer.resize = "crop"
 
-    config.augment.crop_padding = 12
-    config.train.epochs = 3
-    config.train.batch_size = 32
+    # The probe to beat is that of `classify`.
+    config.transfer.features = "auto"
+    config.transfer.precision = "auto"
+    config.transfer.probe_size = 196
+    config.transfer.resize = "squash"
+
+    # Smaller images and fewer blocks buy more steps. LoRA spares most of the gradients.
+    config.transfer.image_size = 112
+    config.transfer.choose_blocks = True
+    config.transfer.lora_rank = 8
+
+    config.augment.flip = "auto"
+    config.augment.crop_padding = 8
+    config.augment.fill = "mirror_grey"
+    config.train.epochs = 9
+    config.train.batch_size = 16
     config.train.label_smoothing = 0.1
     config.train.log_every = 10
-    config.train.checkpoint_every = 100
+    config.train.eval_every_epochs = 0
+    config.train.checkpoint_every = 200
     config.optimizer.learning_rate = 1e-3
-    config.optimizer.warmup_epochs = 0.3
+    config.optimizer.weight_decay = 0.0
     # Adam's first steps move every weight by the learning rate. On a small folder, which gives
     # only a few steps, that would wreck the pretrained features.
     config.optimizer.min_warmup_steps = 30

@@ -1,4 +1,4 @@
-"""Your own images, by LoRA: DINOv2-S stays frozen, and every block learns a low-rank update.
+"""Your own images, by LoRA in every block of DINOv2-S. It takes longer than `finetune`.
 
 python main.py --config=lora --config.data.source=FOLDER --workdir=/tmp/lora
 """
@@ -10,10 +10,6 @@ from vit_jax.config import load_config
 
 def get_config() -> ConfigDict:
     config = load_config("finetune")
-    config.transfer.lora_rank = 8
-    config.transfer.freeze_blocks = 0
-    config.transfer.layer_decay = 1.0
-    config.train.label_smoothing = 0.0
-    config.train.epochs = 6
-    config.optimizer.learning_rate = 5e-4
+    config.transfer.choose_blocks = False
+    config.optimizer.learning_rate = 5e-4  # The late blocks are easily disturbed.
     return config

@@ -15,13 +15,12 @@ def get_config() -> ConfigDict:
     config.model.depth = 6
     config.transfer.drop = "block_[6-9],block_1[01]"
     config.model.drop_path = 0.1
-    config.transfer.image_size = 112
+    config.transfer.resize = "crop"
 
     config.augment.flip = "dihedral"
-    config.augment.fill = "mirror_grey"
+    config.augment.crop_padding = 12
     config.train.epochs = 16
-    config.train.batch_size = 16
-    config.train.label_smoothing = 0.1
-    config.train.eval_every_epochs = 0
     config.optimizer.learning_rate = 1e-3
+    config.optimizer.weight_decay = 0.05
+    config.optimizer.warmup_epochs = 0.3
     return config

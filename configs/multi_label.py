@@ -9,4 +9,4 @@ from vit_jax.config import load_config
 
 
 def get_config() -> ConfigDict:
-    return load_config("linear_probe", {"task": "multi_label", "optimizer.learning_rate": 3e-3})
+    return load_config("linear_probe", {"task": "multi_label"})

@@ -68,7 +68,7 @@ def test_a_mixer_trains_is_explained_and_carries_a_probe(cli, colours, tmp_path)
     assert model.embed(image).shape == (16,)
     assert cli("explain", run, image, f"--out={tmp_path}/a.png", f"--code={MIXER}")[0] == 0
 
-    keys = {"init_from": run, "data.source": colours, "data.image_size": "", "train.epochs": 3}
+    keys = {"init_from": run, "data.source": colours, "data.image_size": ""}
     probe = vit_jax.load_config("linear_probe", keys | {"runtime.tensorboard": False})
     loss = vit_jax.train(probe, tmp_path / "probe", code=MIXER)["test_loss"]
     assert vit_jax.load(tmp_path / "probe", code=MIXER).evaluate()["loss"] == pytest.approx(

@@ -15,7 +15,7 @@ import platformdirs
 Arrays = dict[str, np.ndarray]
 
 MAX_ARRAY_BYTES = 5 * 2**30  # For all entries together.
-MAX_ROW_BYTES = 2**28  # Past this, an entry keeps only the rows that were last asked for.
+MAX_ROW_BYTES = 2**29  # Past this, an entry keeps only the rows that were last asked for.
 
 
 def cache_folder(name: str) -> Path:

@@ -43,10 +43,11 @@ COMPLETERS = {
     "transfer.resize": "transfer.config:completed",
 }
 
-# An override of the first key sets the second, a recipe's suggestion for it, back to its default.
+# A recipe's suggestions. An override of the key on the right sets one back to its default.
 SUGGESTIONS = {
-    "data.image_size": "transfer.image_size",
-    "data.resize": "transfer.resize",
+    "transfer.image_size": "data.image_size",
+    "transfer.probe_size": "data.image_size",
+    "transfer.resize": "data.resize",
 }
 
 # Sources with a name: `KIND`, or `KIND:ARGUMENT` where the key ends in a colon. Each function gets

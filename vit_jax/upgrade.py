@@ -19,7 +19,7 @@ from ml_collections import ConfigDict
 from PIL import Image
 
 from vit_jax.cache import digest, recall, remember
-from vit_jax.config.keys import typed
+from vit_jax.config.keys import nest, typed
 from vit_jax.data import decoding
 from vit_jax.data.examples import SPLIT_NAMES, UNSPLIT, Examples, Source
 from vit_jax.data.joining import joined, source_of_files
@@ -38,6 +38,7 @@ from vit_jax.messages import InputError
 from vit_jax.own_code import meaning_of
 from vit_jax.tasks import Task
 from vit_jax.text_files import MAX_CORPUS_BYTES, read_text
+from vit_jax.transfer.config import SOLVED_TASKS, architecture_changes
 
 Json = dict[str, Any]
 _VIT_OPTIONS = {
@@ -61,7 +62,28 @@ def metadata(fields: Json) -> Json:
             entry["files"] = {
                 n: x for n, x in entry["files"].items() if not n.startswith(_NOT_TRAINING)
             }
-    return fields | {"config": {key: x for key, x in fields["config"].items() if key != "rules"}}
+    config = {key: x for key, x in fields["config"].items() if key != "rules"}
+    return fields | {"config": config | _without_first_probe(fields)}
+
+
+def _without_first_probe(fields: Json) -> Json:
+    """Returns the keys with which older fine-tuning goes on, since it has no probe beside it.
+
+    Format 3 began from a probe's head, and kept its best weights by `val`.
+    """
+    config = fields["config"]
+    if not (config.get("init_from") and config["task"] in SOLVED_TASKS):
+        return {}
+    values = {key: tuple(x) if isinstance(x, list) else x for key, x in config.items()}
+    would_have_probe = (
+        config.get("transfer.method") == "finetune"
+        and not (config.get("teacher") or config.get("data.labelled"))
+        and not architecture_changes(nest(values))
+    )
+    if not would_have_probe:
+        return {}
+    kept_best = config.get("transfer.from_probe", False) and "val data" in fields["inputs"]
+    return {"transfer.from_probe": False} | ({"train.keep_best": True} if kept_best else {})
 
 
 def _module(spec: Any) -> Any:

@@ -245,7 +245,7 @@ assert knowing > 0.8 and blind < 0.6
 # | `step` | `train_step`, in [`step.py`](../../vit_jax/training/step.py) | many devices, and micro-batches |
 # | `shifted` | `objective.augment`, in that step | flips and stronger augmentations |
 # | `loss_of` | `total_loss`, which calls the `loss` in [`classification.py`](../../vit_jax/tasks/classification.py) | other objectives |
-# | `model.init`, `optimizer.init` | `experiment.first_state`, in [`train.py`](../../vit_jax/training/train.py) | resuming from a checkpoint |
+# | `model.init`, `optimizer.init` | `experiment.step.initial_state`, in [`train.py`](../../vit_jax/training/train.py) | resuming from a checkpoint |
 # | the two `for` lines | `for batch in ...`, in that file's `loop` | a batch that follows from the seed and the step |
 # | `accuracy` | `experiment.evaluate`, in the loop | scores on each held-out split |
 # | `losses.append` | `callback.on_log` and `saver.save`, in the loop | curves, TensorBoard and checkpoints |

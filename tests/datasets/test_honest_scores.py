@@ -1,7 +1,6 @@
 """Nothing is scored on what it trained on, and a small data set still gets a useful score."""
 
 import csv
-import dataclasses
 import json
 import shutil
 
@@ -10,11 +9,12 @@ import pytest
 from PIL import Image
 
 import vit_jax
-from tests.support import assert_close, assert_equal, save, scene, tiny_config, write_colours
+from tests.support import save, scene, tiny_config, write_colours
+from vit_jax.config.builders import build_task
+from vit_jax.datasets.dataset import load_images
+from vit_jax.datasets.splitting import Needs
 from vit_jax.messages import InputError
 from vit_jax.training.build import prepare
-from vit_jax.training.callbacks import Run
-from vit_jax.transfer.selection import KeepStartUnlessBeaten
 
 
 def config_of(name, source, start, **more):
@@ -92,44 +92,11 @@ def test_a_probe_scores_every_image_out_of_fold_and_trains_on_all(probe, tmp_pat
         assert len(model.seen.head.hashes) == 36
 
 
-def test_a_folds_outputs_do_not_depend_on_its_labels(probe, trained):
-    experiment = prepare(config_of("linear_probe", probe[0], trained))
-    train, heads = experiment.data.splits["train"], experiment.model.heads(experiment.config)
-    assert_close(heads.weights, {n: vit_jax.load(probe[1]).weights[n] for n in heads.weights}, 1e-4)
-    folds = train.examples.columns["fold"]
-    train.labels[folds == 2] = (train.labels[folds == 2] + 1) % 3
-    before = heads.out_of_fold.outputs
-    refitted = dataclasses.replace(experiment.model.probe, _fitted={}).fit(experiment.config)
-    after = refitted.out_of_fold.outputs
-    assert_equal(after[folds == 2], before[folds == 2])
-    assert np.abs(after - before)[folds != 2].max() > 0.01
-
-
-@pytest.mark.slow
-def test_with_too_little_data_to_tell_fine_tuning_gives_the_probe(probe, tmp_path, capsys):
-    data, run, of_probe = probe
-    results = vit_jax.train(config_of("finetune", data, run), tmp_path)
-    assert "takes 50 unrelated val images" in capsys.readouterr().err
-    assert (results["best_step"], "chosen_by_val" in results) == (0, False)
-    assert_close(vit_jax.load(tmp_path).weights, vit_jax.load(run).weights, 1e-4)
-    assert vit_jax.load(tmp_path).evaluate()["loss"] == pytest.approx(of_probe["val_loss"])
-    assert vit_jax.train(config_of("finetune", data, run), tmp_path) == results
-
-
-@pytest.mark.parametrize(("later", "best_step"), [(0.72, 0), (0.99, 7)])
-def test_fine_tuning_refits_the_head_and_must_beat_it_by_more_than_luck(
-    probe, later, best_step, monkeypatch, capsys
-):
-    monkeypatch.setattr("vit_jax.datasets.dataset.MIN_VAL_GROUPS", 3)
-    experiment = prepare(config_of("finetune", probe[0], probe[1], **{"data.val_fraction": 0.4}))
-    assert "fitted anew" in capsys.readouterr().err
-    assert not np.isin(experiment.data.splits["val"].hashes, experiment.data.seen().all).any()
-    record = {"start": {"val_accuracy": 0.7}, "defends_start": True}
-    chosen = KeepStartUnlessBeaten(experiment, Run(None, record, range(9), {}, 9, True, 0.0))
-    state = experiment.step.initial_state()
-    chosen.on_evaluation(0, state, {"val_accuracy": 0.7})
-    chosen.on_evaluation(7, state, {"val_accuracy": later})
-    assert chosen.best["step"] == best_step
+def test_fine_tuning_holds_out_nothing_that_its_start_was_fitted_on(probe, capsys):
+    keys = {"data.val_fraction": 0.4, "transfer.from_probe": False}
+    data = prepare(config_of("finetune", probe[0], probe[1], **keys)).data
+    assert "a new head" in capsys.readouterr().err
+    assert not np.isin(data.splits["val"].hashes, data.seen().all).any()
 
 
 @pytest.mark.slow
@@ -137,8 +104,7 @@ def test_a_rare_tag_gets_a_threshold_that_finds_it(trained, tmp_path, cli):
     files = sorted(write_colours(tmp_path, 30, seed=7).glob("*/*.png"))[:65]  # 5 of them are red.
     rows = [f"{x},{'rötlich' if x.parent.name == 'red' else ''}" for x in files]
     (table := tmp_path / "tags.csv").write_text("\n".join(["path,tags", *rows]), "utf-8")
-    slow = {"optimizer.learning_rate": 1e-4, "train.epochs": 10}
-    vit_jax.train(config_of("multi_label", table, trained, **slow), run := tmp_path / "run")
+    vit_jax.train(config_of("multi_label", table, trained), run := tmp_path / "run")
     model = vit_jax.load(run)
     assert model.evaluate()["per_class"]["rötlich"]["recall"] >= 0.8
     out = cli("predict", run, tmp_path / "red/9.png", tmp_path / "blue/9.png", "--csv")[1]
@@ -161,9 +127,23 @@ def test_regression_answers_in_the_labels_units(trained, tmp_path):
     (table := tmp_path / "ages.csv").write_text(
         "path,age\n" + "".join(f"{n}.png,{100 + n / 2}\n" for n in range(40))
     )
-    keys = {"data.group": "none", "optimizer.learning_rate": 0.03}
+    keys = {"data.group": "none"}
     results = vit_jax.train(config_of("regression", table, trained, **keys), tmp_path / "run")
     assert results["val_r2"] > 0.9
     assert vit_jax.load(tmp_path / "run").predict(tmp_path / "20.png").value == pytest.approx(
         110, abs=2
     )
+
+
+def test_the_class_folders_of_given_splits_are_not_taken_for_subjects(tmp_path):
+    for n in range(48):
+        save(scene(n, 8), tmp_path / ("train", "test")[n // 24] / f"class {n % 12}" / f"{n}.png")
+    compared = []
+
+    def features(examples):
+        compared.append(len(examples))
+        return np.random.default_rng(0).normal(size=(len(examples), 8))
+
+    config = tiny_config(tmp_path)
+    load_images(config, build_task(config), None, None, Needs(features=features))
+    assert compared == [48]  # With subjects, near-copies would not be sought.

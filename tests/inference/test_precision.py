@@ -276,10 +276,10 @@ def test_a_probe_learns_from_rounded_features(
 ):
     def probe(name, *flags):
         values = {"init_from": trained, "data.source": colours, "data.image_size": 8}
-        values |= {"runtime.tensorboard": False, "optimizer.learning_rate": 0.05}
+        values |= {"runtime.tensorboard": False}
         words = [f"--config.{key}={value}" for key, value in values.items()]
         return json.loads(
-            cli("--config=linear_probe", f"--workdir={tmp_path / name}", *words, *flags)[1]
+            cli("--config=classify", f"--workdir={tmp_path / name}", *words, *flags)[1]
         )
 
     exact, rounded = probe("exact"), probe("rounded", f"--config.transfer.precision={precision}")

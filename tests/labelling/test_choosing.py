@@ -58,4 +58,4 @@ def test_tags_are_suggested_and_their_estimate_is_near_the_truth():
     head = choosing.Suggestions.fit(features, np.arange(200), targets[:200], tags=True)
     truth = (head.guesses == targets).all(axis=1)[200:].mean()
     assert truth > 0.6
-    assert truth - 0.1 < head.expected_accuracy(np.arange(200, 1000)) < truth + 0.02
+    assert truth - 0.07 < head.expected_accuracy(np.arange(200, 1000)) < truth + 0.02

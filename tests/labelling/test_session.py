@@ -177,7 +177,7 @@ def test_a_probe_computes_no_feature_that_labelling_has(session, trained):
     file = with_suggestions(session)
     with mock.patch.object(ImageRunner, "run", side_effect=AssertionError):
         run = prepare(config("linear_probe", file, trained, {"data.group": "none"}))
-        assert len(run.model.features["train"].features) == 27
+        assert len(run.probe.train_outputs) == 27
 
 
 @pytest.mark.slow

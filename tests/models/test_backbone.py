@@ -42,7 +42,10 @@ def test_an_own_model_is_frozen_probed_and_explained(colours, tmp_path, cli):
     before = vit_jax.load(start, code=file).weights
 
     def changed(config, **more):
-        config = vit_jax.load_config(config, keys | {"init_from": start} | more)
+        kept = {
+            k: x for k, x in keys.items() if config == "finetune" or k.startswith(("data", "run"))
+        }
+        config = vit_jax.load_config(config, kept | {"init_from": start} | more)
         vit_jax.train(config, workdir := tmp_path / config.transfer.method, code=file)
         after = vit_jax.load(workdir, code=file).weights
         return {n.split("/")[1] for n in before if not np.array_equal(before[n], after[n])}

@@ -140,15 +140,15 @@ def test_timms_layer_scale_is_used_and_an_unknown_layer_is_refused(tmp_path):
     tensors |= {f"{name}.bias": np.ones(shape[0], "f") for name, shape in shapes.items()}
     tensors |= {"cls_token": np.ones((1, 1, 6), "f"), "pos_embed": np.ones((1, 5, 6), "f")}
     tensors |= {f"blocks.0.ls{n}.gamma": np.full(6, n, "f") for n in (1, 2)}
-    config = {"architecture": "vit_tiny_patch16_224", "model_args": None}
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": {"num_heads": 3}}
     config["pretrained_cfg"] = {"input_size": [3, 8, 8], "mean": [0.5] * 3, "std": [0.5] * 3}
     (tmp_path / "config.json").write_text(json.dumps(config))
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
     weights = vit_jax.load(tmp_path).weights
     assert [weights[f"params/block_0/{name}_scale"][0] for name in ("attn", "mlp")] == [1, 2]
-    tensors["norm_pre.weight"] = np.ones(6, "f")
+    tensors["gate.weight"] = np.ones(6, "f")
     safetensors.numpy.save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(InputError, match=r"our ViT lacks \(norm_pre\.weight\)"):
+    with pytest.raises(InputError, match=r"our ViT lacks \(gate\.weight\)"):
         vit_jax.load(tmp_path)
 
 

@@ -67,7 +67,7 @@ def test_the_result_is_an_ordinary_model_without_its_decoder(pretrained, colours
     assert cli("explain", pretrained, image, f"--out={tmp_path}/seen.png")[0] == 0
 
     keys = {"data.source": str(colours), "data.image_size": 8, "runtime.tensorboard": False}
-    keys |= {"init_from": str(tmp_path / "export"), "optimizer.learning_rate": 0.05}
+    keys |= {"init_from": str(tmp_path / "export")}
     results = vit_jax.train(vit_jax.load_config("linear_probe", keys), tmp_path / "probe")
     assert results["test_accuracy"] == 1
 
@@ -93,7 +93,7 @@ def test_a_stopped_and_streamed_run_ends_with_the_same_bits(task, colours, tmp_p
 @pytest.mark.slow
 def test_pretraining_starts_from_a_model_on_a_flat_folder(trained, colours, tmp_path):
     keys = {"task": "simclr", "init_from": str(trained), "data.image_size": 8, "train.epochs": 1}
-    keys |= {"data.source": str(colours / "train/red"), "transfer.freeze_blocks": 0}
+    keys |= {"data.source": str(colours / "train/red"), "transfer.lora_rank": 0}
     vit_jax.train(vit_jax.load_config("finetune", keys | {"augment.crop_padding": 1}), tmp_path)
     before, after = (vit_jax.load(run).weights for run in (trained, tmp_path))
     assert before.keys() - after.keys() == {"params/head/kernel", "params/head/bias"}

@@ -67,7 +67,7 @@ PATCHES, BLOCK, HEAD = 4 * 48 * 16, 5 * 12 * 16 * 16 + 2 * 5 * 5 * 16, 16 * 3
 def test_frozen_blocks_and_a_teacher_cost_a_forward_pass(trained, colours):
     keys = {"init_from": trained, "data.source": colours, "data.image_size": ""}
     keys |= {"transfer.freeze_blocks": 1, "augment.crop_padding": 0, "runtime.devices": 1}
-    keys |= {"transfer.from_probe": False}
+    keys |= {"transfer.from_probe": False, "transfer.lora_rank": 0}
     assert per_image(vit_jax.load_config("finetune", keys)) == PATCHES + BLOCK + 3 * HEAD
     student = 2 * PATCHES + 3 * (BLOCK + HEAD)
     assert per_image(tiny_config(colours, {"teacher": trained})) == student + PATCHES + BLOCK + HEAD

@@ -52,7 +52,7 @@ def test_a_start_that_is_never_beaten_stays_the_model(trained, colours, tmp_path
     keys = {"init_from": trained, "data.source": colours, "data.image_size": "", "train.epochs": 1}
     keys |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 0, "data.val_fraction": 0.2}
     keys |= {"optimizer.learning_rate": 300, "train.keep_best": True, "runtime.tensorboard": False}
-    keys |= {"data.score_seen": True, "transfer.from_probe": False}
+    keys |= {"data.score_seen": True, "transfer.from_probe": False, "transfer.lora_rank": 0}
     results = vit_jax.train(
         vit_jax.load_config("finetune", keys | {"runtime.devices": 1}), tmp_path
     )

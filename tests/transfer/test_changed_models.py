@@ -40,7 +40,14 @@ def test_a_changed_model_gets_what_matches_and_lists_the_rest(trained, colours, 
     keys = {"model.registers": 2, "model.attention": own, "model.depth": 2, "model.pool": "mean"}
     with pytest.raises(InputError, match=r"no place for these weights of init_from:\s+cls_token"):
         prepare(config("finetune", colours, trained, keys))
-    run = prepare(config("finetune", colours, trained, keys | {"transfer.drop": "cls_token"}))
+    run = prepare(
+        config(
+            "finetune",
+            colours,
+            trained,
+            keys | {"transfer.drop": "cls_token", "transfer.layer_decay": 0.2},
+        )
+    )
     listed = capsys.readouterr().err
     assert "block_{0,1}/attn/log_temperature\n" in listed
     assert "Unused weights (16):\n  cls_token" in listed

@@ -10,11 +10,13 @@ import vit_jax
 from tests.support import assert_close, tiny_config
 from tests.transfer.test_transfer import RUNTIME, config
 from vit_jax.config.builders import resolved_for_run
+from vit_jax.config.keys import flatten
 from vit_jax.messages import InputError
 from vit_jax.training.build import prepare
+from vit_jax.transfer.config import HEAD_TRAINING, probe_config
 from vit_jax.workdir.metadata import read_json, sealed, write_json
 
-RECIPES = ["linear_probe", "finetune", "lora"]
+RECIPES = ["linear_probe", "classify", "finetune", "lora"]
 
 
 @pytest.fixture
@@ -34,7 +36,7 @@ def reading_of(recipe, start, source, overrides=None):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_run_reads_images_as_its_start_does(recipe, padded, colours):
-    crops = {} if recipe == "linear_probe" else {"augment.crop_padding": 1}
+    crops = {"augment.crop_padding": 1} if recipe in ("finetune", "lora") else {}
     assert reading_of(recipe, padded, colours, crops) == ((8, 8), "pad")
 
 
@@ -52,6 +54,19 @@ def test_the_user_may_ask_for_an_imported_checkpoints_own_size_and_resizing():
     keys = {"init_from": "hf:a/b", "data.image_size": "", "data.resize": "auto"}
     data = resolved_for_run(vit_jax.load_config("finetune", keys), None).data
     assert (data.image_size, data.resize) == ((), "auto")
+
+
+def test_the_users_size_is_the_probes_too():
+    keys = {"data.image_size": 336, "data.resize": "pad"}
+    recipe = resolved_for_run(vit_jax.load_config("finetune", keys), None)
+    assert probe_config(recipe).data.image_size == (336, 336)
+
+
+def test_the_probe_to_beat_is_that_of_classify():
+    finetune, classify = (resolved_for_run(name, None) for name in ("finetune", "classify"))
+    of_probe = flatten(probe_config(finetune))
+    differing = {key for key, value in flatten(classify).items() if of_probe[key] != value}
+    assert differing == {*HEAD_TRAINING, "transfer.image_size"}  # These decide nothing.
 
 
 def test_mean_pooling_leaves_the_patches_tokens_as_they_were(trained, colours):
@@ -80,10 +95,24 @@ def test_the_crop_is_checked_against_the_starts_size(trained, colours):
         prepare(config("finetune", colours, trained, {"augment.crop_padding": 8}))
 
 
+@pytest.mark.parametrize(
+    ("key", "size"), [("transfer.image_size", (12, 12)), ("data.image_size", None)]
+)
+def test_a_recipes_size_is_rounded_to_whole_patches_and_the_users_is_refused(
+    key, size, trained, colours, monkeypatch
+):
+    monkeypatch.setattr("vit_jax.transfer.config._trained_here", lambda _: None)
+    if size:
+        assert reading_of("classify", trained, colours, {key: 13})[0] == size
+    else:
+        with pytest.raises(InputError, match="must be a multiple of 4"):
+            reading_of("classify", trained, colours, {key: 13})
+
+
 def test_fine_tuning_reads_no_other_config(trained, colours, monkeypatch):
     recipe = config("finetune", colours, trained, {"transfer.from_probe": True})
     monkeypatch.delattr(runpy, "run_path")  # Config files are read with this.
-    assert prepare(recipe).first_state().step == 0
+    assert prepare(recipe).probe.chosen
 
 
 @pytest.mark.slow

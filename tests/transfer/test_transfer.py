@@ -12,19 +12,16 @@ from vit_jax.inference.loader import LoadOptions
 from vit_jax.messages import InputError
 from vit_jax.training.build import prepare
 
-RUNTIME = {key: value for key, value in TINY.items() if key.startswith(("runtime", "optimizer"))}
+RUNTIME = {key: value for key, value in TINY.items() if key.startswith("runtime")}
 
 
 def config(name, source, start, overrides=None):
-    values = {
-        "data.source": source,
-        "init_from": start,
-        "data.image_size": "",
-        "train.batch_size": 10,
-    }
+    values = {"data.source": source, "init_from": start}
+    if name in ("finetune", "lora"):
+        values |= {"train.batch_size": 10, "train.epochs": 3, "optimizer.learning_rate": 0.01}
+        values |= {"augment.crop_padding": 1, "transfer.from_probe": False}
     if name == "finetune":
-        values |= {"transfer.freeze_blocks": 0, "augment.crop_padding": 1}
-        values |= {"transfer.from_probe": False}
+        values |= {"transfer.lora_rank": 0}
     return vit_jax.load_config(name, RUNTIME | values | (overrides or {}))
 
 

@@ -80,7 +80,7 @@ def test_features_are_computed_again_after_an_edit(workdir, colours, monkeypatch
         run = ImageRunner.run
         with mock.patch.object(ImageRunner, "run", autospec=True, side_effect=run) as compute:
             experiment = prepare(vit_jax.load_config("linear_probe", keys))
-            assert len(experiment.loader.split.features) == 30
+            assert len(experiment.probe.train_outputs) == 30
         return compute.called
 
     monkeypatch.setenv("ANNOTATED_VIT_CACHE", str(workdir / "cache"))

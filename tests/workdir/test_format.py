@@ -122,7 +122,7 @@ def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, m
         assert results[f"val_{score}"] == pytest.approx(
             expected[f"val_{score}"], rel=1e-3 * rounding
         )
-    if name != "probe":  # That one was finished, and is left as it is.
+    if name not in ("probe", "classify"):  # Those were finished, and are left as they are.
         assert read_json(workdir / "metadata.json")["format_version"] == FORMAT_VERSION
         assert "rules" not in Metadata.read(workdir).config
         scores = vit_jax.load(workdir, **options).evaluate()

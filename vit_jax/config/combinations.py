@@ -50,6 +50,8 @@ def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "augment.mixup_alpha and augment.cutmix_alpha need two different images in a batch. "
             f"Raise train.batch_size to {2 * augment.repeats} or more."
         )
+    if augment.flip == "auto" and not config.init_from:
+        yield "augment.flip=auto is for fine-tuning. Set it to random, dihedral or none."
     if config.data.resize == "pad" and 0 < config.data.crop_fraction < 1:
         yield "data.resize=pad keeps the whole image. Leave out it or data.crop_fraction."
     # A model of the user's own checks itself, and a pretrained one is checked once it is loaded.

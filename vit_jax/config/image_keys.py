@@ -77,7 +77,8 @@ KEYS = {
     "augment.crop_area": between(0.01, 1, 1.0),
     "augment.crop_uniform": one_of("area", "side"),  # Which of its sizes is drawn uniformly.
     # alternate: every other epoch. dihedral: also upside down and turned, for images with no "up".
-    "augment.flip": one_of("random", "alternate", "dihedral", "none"),
+    # auto: fine-tuning finds out which of these the data allows.
+    "augment.flip": one_of("random", "alternate", "dihedral", "none", "auto"),
     "augment.colour_jitter": between(0, 1, 0.0),  # Of brightness, contrast, saturation and hue.
     "augment.greyscale": between(0, 1, 0.0),  # The probability that an image loses its colours.
     "augment.randaugment_ops": between(0, 64, 0),  # Operations drawn for each image.

@@ -13,7 +13,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from vit_jax import registry
-from vit_jax.config.keys import Key, flatten, nest
+from vit_jax.config.keys import Key, flatten, image_size, nest
 from vit_jax.config.own_keys import FUNCTIONS, REQUIRED, keys_for
 from vit_jax.messages import InputError
 from vit_jax.own_code import is_reference
@@ -90,7 +90,7 @@ def resolve(
 
         written = without_vit_keys(written, keys, overrides)
     given = written | _without_rivals(written, keys, overrides)
-    for name, suggestion in registry.SUGGESTIONS.items():
+    for suggestion, name in registry.SUGGESTIONS.items():
         if name in overrides and suggestion not in overrides:
             given.pop(suggestion, None)
     given.setdefault("task", "classification")
@@ -131,7 +131,7 @@ def checked(name: str, key: Key, given: Any) -> Any:
     except (ValueError, TypeError, KeyError, OverflowError, SyntaxError):
         expected = _TYPES[kind] + (f" ({key.expected})" if key.expected else "")
         raise InputError(f"{name}={given!r} is not valid. It must be {expected}.") from None
-    if name in ("image_size", "data.image_size", "transfer.image_size") and len(value) == 1:
+    if key.expected == image_size().expected and len(value) == 1:
         value *= 2
     if not key.accepts(value):
         raise InputError(f"{name}={given!r} is not valid. It must be {key.expected}.")

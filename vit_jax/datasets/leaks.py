@@ -57,7 +57,7 @@ def _leaks(
         links = copy_links(whole)
         # A `val` that was held out here has groups already, though with a limit not by features.
         is_grouped = "group" in whole.columns and not (data.train_limit and needs.features)
-        if data.group == "auto" and not is_grouped and not _has_subjects(whole, needs):
+        if data.group == "auto" and not is_grouped and not _has_subjects(train.examples, needs):
             features = needs.features(whole) if needs.features else None
             guesses = guessed_links(whole, features, needs.categorical)
             # A wrong guess would cost a training image, so the pixels must bear it out.

@@ -196,7 +196,8 @@ def _difference(model: Any, workdir: Path, results: dict[str, Any], precision: s
     metadata = model.metadata
     if precision != "float32":
         return f"this file is in {precision}"
-    if (scored_in := metadata.config.get("transfer.precision", "float32")) != "float32":
+    scored_in = results.get("precision") or metadata.config.get("transfer.precision")
+    if scored_in in ("bfloat16", "int8"):
         return f"the run was scored in {scored_in}"
     if [results.get("step")] != Checkpoints(workdir).steps()[-1:]:
         return "the run's last checkpoint is not the one that it scored"

@@ -18,7 +18,7 @@ from vit_jax.datasets.sources.options import NONE, TableOptions
 from vit_jax.export.card import onnx_snippet
 from vit_jax.inference import evaluation, int8
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.image_runner import pick_from, pick_outputs_and_head_inputs
+from vit_jax.inference.image_runner import pick_from, pick_outputs_and_summary
 from vit_jax.inference.onnx_graph import (
     OPSET,
     check,
@@ -47,7 +47,7 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     def forward(images: jax.Array) -> Any:
         if not model.familiarity:
             return finished(model.module.apply(variables, images, train=False))
-        both = pick_from(model.module, pick_outputs_and_head_inputs, variables, images)
+        both = pick_from(model.module, pick_outputs_and_summary, variables, images)
         count = len(model.class_names)
         return finished(both[:, :count]), model.familiarity.traced(both[:, count:])
 

@@ -89,6 +89,8 @@ def _obstacles(model: Classifier, dino: bool) -> Iterator[str]:
     for name, field in fields_of(vit).items():
         if name not in _FREE and (value := getattr(vit, name)) != field.default:
             yield {
+                "head_blocks": "a head that reads several blocks (linear_probe's reads the last)",
+                "head_grid": "a head that reads a grid",
                 "stem": "a convolutional stem",
                 "block_cls": "its own block, attention or MLP",
             }.get(name, f"model.{name}={value}")

@@ -28,7 +28,7 @@ from vit_jax.inference.image_runner import (
     inference_runtime,
     pick_features,
     pick_outputs,
-    pick_outputs_and_head_inputs,
+    pick_outputs_and_summary,
 )
 from vit_jax.inference.inputs import FittedImages, as_batch, fitted
 from vit_jax.inference.weights import HasWeights, are_same
@@ -300,7 +300,7 @@ class Classifier(HasWeights):
             return []
         if not self.familiarity:
             return self.predictions_from(self.outputs(pixels), top_k)
-        both = self.runner.run(pick_outputs_and_head_inputs, pixels)
+        both = self.runner.run(pick_outputs_and_summary, pixels)
         outputs, features = np.split(both, [len(self.class_names)], axis=1)
         predictions = self.predictions_from(outputs, top_k)
         pairs = zip(predictions, self.familiarity.of(features), strict=True)
@@ -335,7 +335,7 @@ class Classifier(HasWeights):
             by_name = "Name some, with predict --labels=cat,dog. Or: " if self.text_tower else ""
             raise InputError(
                 f"This model has no classification head, so it knows no classes. {by_name}Train "
-                "one first: --config=linear_probe "
+                "one first: --config=classify "
                 "--config.init_from=MODEL --config.data.source=FOLDER"
             )
 

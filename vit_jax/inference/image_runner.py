@@ -50,8 +50,14 @@ def pick_head_inputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.A
     return head_inputs[0] if head_inputs else sown.get("features", [outputs])[0]
 
 
-def pick_outputs_and_head_inputs(*found: Any) -> jax.Array:
-    return jax.numpy.concatenate([pick_outputs(*found), pick_head_inputs(*found)], axis=-1)
+def pick_summary(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
+    """Picks the vector that familiarity compares: what the head reads, unless that is many."""
+    pick = pick_features if "blocks" in sown else pick_head_inputs
+    return pick(outputs, sown, head_inputs)
+
+
+def pick_outputs_and_summary(*found: Any) -> jax.Array:
+    return jax.numpy.concatenate([pick_outputs(*found), pick_summary(*found)], axis=-1)
 
 
 def picked(
@@ -97,6 +103,7 @@ class ImageRunner:
         self.weights = weights
         self.preprocessing = preprocessing
         self.precision = precision
+        self._runtime = runtime
         size = sum(array.nbytes for array in weights.values())
         micro_batch = cpu_micro_batch(module, preprocessing.size)
         placement = Placement.choose(runtime, micro_batch, size)
@@ -107,6 +114,9 @@ class ImageRunner:
         self._identity = functools.cache(self.identity)
         in_jax = functools.partial(forward_of, module, preprocessing, placement)
         self._forward = functools.cache(self._in_int8 if precision == "int8" else in_jax)
+
+    def with_model(self, module: nn.Module, weights: Weights) -> "ImageRunner":
+        return ImageRunner(module, weights, self.preprocessing, self._runtime, self.precision)
 
     @functools.cached_property
     def _placed(self) -> Any:
@@ -122,7 +132,7 @@ class ImageRunner:
         if self.precision != "int8":
             return batches_of(forward, self._placed, pixels, title)
         read = pixels.pixels if isinstance(pixels, ImageSplit) else pixels.__getitem__
-        return [forward(read, len(pixels), title)]
+        return forward(read, len(pixels), title)
 
     def identity(self, pick: Pick) -> str:
         """Hashes the operations and weights that `pick` depends on, as a key for the cache."""

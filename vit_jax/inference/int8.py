@@ -7,6 +7,7 @@ hundred times the size of the rest, and one scale for all would round the others
 import functools
 import importlib.metadata
 import importlib.util
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -117,4 +118,6 @@ class Int8Forward:
 
         options = {"desc": title, "disable": not title, "leave": False, "delay": 3}
         outputs = on_all_cores(one, range(count))
-        return np.stack(list(progress_bar(outputs, total=count, unit=" images", **options)))
+        rows = iter(progress_bar(outputs, total=count, unit=" images", **options))
+        while batch := list(itertools.islice(rows, 256)):
+            yield np.stack(batch)

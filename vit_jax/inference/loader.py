@@ -24,7 +24,7 @@ from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_in
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
 from vit_jax.workdir.changed_code import ReferenceOutputs
-from vit_jax.workdir.exported import with_data
+from vit_jax.workdir.exported import model_folder, with_data
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     METADATA_FILE,
@@ -143,7 +143,7 @@ def open_model(
 
 
 def _stored(model: str | Path, options: LoadOptions, module: nn.Module | None) -> Any:
-    folder = local_path(model, "A MODEL")
+    folder = model_folder(local_path(model, "A MODEL"))
     metadata, weights = read_stored(model)
     metadata = with_data(metadata)
 
@@ -198,7 +198,7 @@ def _imported(model: str, options: LoadOptions) -> Classifier:
 
 def read_stored(model: str | Path) -> tuple[Metadata, Weights]:
     """Reads the metadata and weights of a workdir or an export, and builds no module."""
-    path = local_path(model, "A MODEL")
+    path = model_folder(local_path(model, "A MODEL"))
     if (path / METADATA_FILE).is_file():
         metadata = Metadata.read(path)
         if (path / WEIGHTS_FILE).exists():
@@ -226,7 +226,7 @@ def _at_size(
     table = "params/backbone/positions" if wraps_backbone(model.module) else "params/positions"
     size = options.image_size or model.preprocessing.size
     stride = getattr(module, "patch_stride", 1)
-    if size[0] % stride or size[1] % stride:
+    if not options.aspect and (size[0] % stride or size[1] % stride):
         raise InputError(
             f"An image size of {size[0]}x{size[1]} must be a multiple of {stride}, the side of "
             "this model's patches."

@@ -60,20 +60,28 @@ def cpu_has_bfloat16() -> bool:
         return False
 
 
+def resolved_precision(precision: str, weights: Weights) -> str:
+    """Turns "auto" into bfloat16 where that is faster, and otherwise into float32."""
+    if precision != "auto":
+        return precision
+    return "float32" if _why_slower("bfloat16", weights) else "bfloat16"
+
+
 def warn_if_slower(precision: str, weights: Weights) -> None:
-    if precision == "float32":
-        return
+    if precision != "float32" and (why := _why_slower(precision, weights)):
+        say_once(f"Note: {precision} is likely to be slower than float32 here: {why}.")
+
+
+def _why_slower(precision: str, weights: Weights) -> str:
     on_cpu = jax.default_backend() == "cpu"
     widest = max((min(x.shape) for x in weights.values() if x.ndim == 2), default=0)
     if precision == "int8" and not on_cpu:
-        why = "it runs on the CPU. On an accelerator, use bfloat16"
-    elif precision == "bfloat16" and on_cpu and not cpu_has_bfloat16():
-        why = "this processor lists no bfloat16 instructions that XLA uses. Try int8"
-    elif widest < LEAST_WIDTH:
-        why = "this model's dense layers are too small to gain from it"
-    else:
-        return
-    say_once(f"Note: {precision} is likely to be slower than float32 here: {why}.")
+        return "it runs on the CPU. On an accelerator, use bfloat16"
+    if precision == "bfloat16" and on_cpu and not cpu_has_bfloat16():
+        return "this processor lists no bfloat16 instructions that XLA uses. Try int8"
+    if widest < LEAST_WIDTH:
+        return "this model's dense layers are too small to gain from it"
+    return ""
 
 
 # Products of bfloat16 numbers, summed in float32. Norms, softmax and residuals stay in float32.

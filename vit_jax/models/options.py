@@ -174,6 +174,8 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
     lora_rank: int = 0
     patch_pool: int = 1
     norm_cls: Layer = nn.LayerNorm  # Another class replaces every norm outside the stem.
+    head_blocks: tuple[int, ...] = ()  # If any are given, the head reads these blocks' outputs,
+    head_grid: int = 0  # each pooled to a grid with so many cells on a side (`taps.py`).
 
     choices: ClassVar = {
         "head": ("linear", "mlp"),
@@ -191,7 +193,9 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
 
     @nn.compact
     def __call__(self, images: Images, *, train: bool) -> Float[Array, "batch outputs"]:
-        if not (self.patch_dropout or self.positions_in_attention or self.window):
+        if not (
+            self.patch_dropout or self.positions_in_attention or self.window or self.head_blocks
+        ):
             return _body_of(VisionTransformer.__call__)(self, images, train=train)
         from vit_jax.models.places import forward_with_coords
 
@@ -253,6 +257,7 @@ class ViT(VisionTransformer, _VIT_ORDER):  # type: ignore[misc, valid-type]
         self.sow("outputs", "heads", (logits, other))
         return (logits + other) / 2
 
+    @nn.compact
     def pooled(self, x: Tokens, *, train: bool) -> Float[Array, "batch features"]:
         if self.pool == "cls":
             return super().pooled(x, train=train)

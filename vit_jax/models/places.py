@@ -1,7 +1,7 @@
 """Tells a ViT's encoder where each token is in the image.
 
 Rotary and relative positions and windows act inside attention, so attention needs the tokens' rows
-and columns. Patch dropout changes which tokens there are.
+and columns. Patch dropout changes which tokens there are, and a head may read a grid of them.
 """
 
 from typing import Any
@@ -33,6 +33,10 @@ def forward_with_coords(vit: Any, images: Array, *, train: bool) -> Float[Array,
         coords = coords[0, kept]
     where: dict[str, Any] = {"coords": coords} if vit.positions_in_attention else {}
     where |= {"grid": (rows, columns)} if vit.window else {}
+    if vit.head_blocks:
+        from vit_jax.models.taps import encode_and_read
+
+        return encode_and_read(vit, x, (rows, columns), train=train, **where)
     x = vit.encode(x, train=train, **where)
     return vit.readout(x, train=train)
 

@@ -1,6 +1,5 @@
 """From a config to an experiment: the task, the data, the model and the batches."""
 
-import dataclasses
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from vit_jax.runtime import startup
 from vit_jax.runtime.placement import cpu_micro_batch, explain_out_of_memory
 from vit_jax.tasks.task import Task
 from vit_jax.training.dataset import Dataset, load_dataset
-from vit_jax.training.experiment import Experiment, Inputs, Model, Permissions
+from vit_jax.training.experiment import Experiment, Inputs, Model, Permissions, Solved
 from vit_jax.training.logs import Logs
 from vit_jax.training.prepared import PreparedExperiment
 from vit_jax.training.state import Variables
@@ -43,7 +42,7 @@ def prepare(
     *,
     given_data: Any = None,
     dry_run: bool = False,
-) -> PreparedExperiment:
+) -> Any:
     """Builds and checks everything that a run needs. It writes nothing, and compiles no step."""
     config = resolved_for_run(config, module, given_data)
     check_combinations(config, own_module=module is not None)
@@ -52,11 +51,13 @@ def prepare(
     task = build_task(config)
     inputs = Inputs(module, given_data, permissions or Permissions(), workdir, dry_run)
     experiment = _builder(config, task)(config, task, inputs)
-    experiment = dataclasses.replace(experiment, callbacks=(*experiment.callbacks, Logs))
-    values = flatten(config)
+    experiment = experiment.with_callback(Logs)
+    values = flatten(experiment.config)
     for key, (off, extension) in registry.EXTENSIONS.items():
         if values.get(key, off) != off:
             experiment = registry.find(extension)(experiment)
+    if isinstance(experiment, Solved):
+        return experiment
 
     prepared = PreparedExperiment.of(experiment).checked()
     if config.train.tflop:

@@ -43,7 +43,6 @@ class Outcome:
     """What a finished run has come to."""
 
     step: int
-    state: TrainState
     model: dict[str, Any]  # The weights that `load` will give, on the devices.
     results: dict[str, Any]  # The content of `results.json`.
 

@@ -65,8 +65,8 @@ class CompiledStep:
         """The new state takes over the old one's memory, so the old one cannot be used again."""
         return self.compiled(state, batch)(state, batch, *self._arguments())
 
-    def initial_state(self, stored: Weights | None = None, inputs: Any = None) -> TrainState:
-        """Returns the stored state or a new one. `inputs` replace the model's `init_inputs`."""
+    def initial_state(self, stored: Weights | None = None) -> TrainState:
+        """Returns the stored state, or else a new one, on the devices."""
         if stored is not None:
             return self.placement.put_weights(jax.tree.map(np.asarray, self.shapes.filled(stored)))
         if "create" not in self._cache:
@@ -75,7 +75,7 @@ class CompiledStep:
             self._cache["create"] = jax.jit(
                 self._create, out_shardings=self.shardings, compiler_options=hasty
             )
-        inputs = self.experiment.model.init_inputs if inputs is None else inputs
+        inputs = self.experiment.model.init_inputs
         return jax.block_until_ready(self._cache["create"](self.seed, inputs))
 
     def compiled(self, state: TrainState, batch: Batch) -> Any:

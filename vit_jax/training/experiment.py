@@ -18,7 +18,7 @@ from vit_jax.runtime.placement import Placement
 from vit_jax.tasks.task import Task
 from vit_jax.training.callbacks import Callback
 from vit_jax.training.dataset import Dataset
-from vit_jax.training.state import TrainState, Variables
+from vit_jax.training.state import Variables
 
 # From variables, a split and a title for the progress bar to the model's outputs, in batches.
 Predictor = Callable[[Variables, Any, str], Iterable[Any]]
@@ -64,14 +64,6 @@ class Model:
         """The module that the step runs."""
         return self.module
 
-    def first_inputs(self, config: ConfigDict) -> Any:
-        """Returns the `init_inputs` for a new run. They may be slow to compute."""
-        return self.init_inputs
-
-    def weights_of(self, state: TrainState, config: ConfigDict) -> dict[str, Any]:
-        """Returns the weights that are evaluated and stored."""
-        return state.weights()
-
     def predictor(self, experiment: "Experiment", placement: Placement) -> Predictor:
         normalize = experiment.data.preprocessing.normalize
 
@@ -109,3 +101,11 @@ class Experiment:
 
     def with_callback(self, callback: type[Callback]) -> "Experiment":
         return dataclasses.replace(self, callbacks=(*self.callbacks, callback))
+
+
+class Solved:
+    """What a builder gives in place of an `Experiment` if a formula fits the model."""
+
+    def fit(self, request: Any) -> dict[str, Any]:
+        """Writes the workdir, and returns the results."""
+        raise NotImplementedError

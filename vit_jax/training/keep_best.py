@@ -29,16 +29,9 @@ class KeepBest(Callback):
             self.gave_up = False
             self.waited = 0
         self.weights: Weights | None = None  # The best step's weights, if they are kept.
-        if self.best and self.keeps_weights():
+        if self.best and experiment.config.train.keep_best:
             stored = StoredCheckpoints(run.workdir).newest_model()[0] if hosts.is_primary() else {}
             self.weights = from_primary(stored, experiment.step.shapes.weights())
-
-    def keeps_weights(self) -> bool:
-        return self.experiment.config.train.keep_best
-
-    def is_clearly_better(self, step: int, score: float) -> bool:
-        """Says whether the highest score so far is high enough to count as the best."""
-        return True
 
     def on_evaluation(self, step: int, state: TrainState, scores: dict[str, float]) -> None:
         """Keeps these weights if they are the best so far. Of equal scores, the lower loss wins."""
@@ -48,11 +41,11 @@ class KeepBest(Callback):
         rank = [self.sign * score, -scores.get("val_loss", 0.0)]
         is_highest = math.isfinite(score) and (not self.best or rank > self.best["rank"])
         self.waited += 1
-        if is_highest and self.is_clearly_better(step, score):
+        if is_highest:
             self.best = {"step": step, "rank": rank}
             self.waited = 0
-            if self.keeps_weights():
-                (self.weights,) = host_copies(self.experiment.weights_of(state))
+            if self.experiment.config.train.keep_best:
+                (self.weights,) = host_copies(state.weights())
         is_out_of_patience = 0 < self.experiment.config.train.patience <= self.waited
         self.gave_up = is_out_of_patience and step < self.experiment.total_steps
 

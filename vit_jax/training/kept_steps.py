@@ -17,7 +17,7 @@ class KeptSteps(Callback):
         if checkpoint.step % self.experiment.config.train.keep_every:
             return checkpoint
         # The checkpoint's own model may be an earlier, better one.
-        (weights,) = host_copies(self.experiment.weights_of(checkpoint.state))
+        (weights,) = host_copies(checkpoint.state.weights())
         write = functools.partial(self._write, checkpoint.step, weights)
         return dataclasses.replace(checkpoint, write_first=(*checkpoint.write_first, write))
 

@@ -21,7 +21,7 @@ from vit_jax.training.experiment import Experiment, Predictor
 from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.state import TrainState, Variables
 from vit_jax.workdir.changed_code import ReferenceOutputs
-from vit_jax.workdir.metadata import Metadata, Weights
+from vit_jax.workdir.metadata import Metadata
 from vit_jax.workdir.modules import spec_of
 
 MAX_STEPS = 2**31 - 1  # The step is counted in 32 bits.
@@ -41,7 +41,7 @@ class PreparedExperiment(Experiment):
         steps_per_epoch = experiment.loader.sampler.steps_per_epoch
         optimizer = build_optimizer(config, steps_per_epoch, experiment.model.learning_rate_scales)
         step = CompiledStep(experiment, optimizer)
-        metadata = _metadata(experiment)
+        metadata = metadata_of(experiment, experiment.model.module)
         own = own_references(config)
         functions = [own_code.find(own[key]) for key in FUNCTIONS if key in own]
         return cls(
@@ -74,23 +74,14 @@ class PreparedExperiment(Experiment):
         # Each is fetched a step early, so that an unreadable image is known before it is needed.
         return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [Batch()])))
 
-    def first_state(self, stored: Weights | None = None) -> TrainState:
-        """Returns the stored state, or else a new one, on the devices."""
-        if stored is not None:
-            return self.step.initial_state(stored)
-        return self.step.initial_state(inputs=self.model.first_inputs(self.config))
-
     def compile(self, state: TrainState, run: Run) -> None:
         """Compiles the step before the loop, so that until then a Ctrl-C stops at once."""
         for batch in self.batches(run.steps[:1], run.planned_steps):
             self.step.compiled(state, batch)
 
-    def weights_of(self, state: TrainState) -> dict[str, Any]:
-        return self.model.weights_of(state, self.config)
-
     def evaluate(self, state: TrainState, *, last: bool) -> dict[str, float]:
         """Returns the scores on the held-out splits, each named SPLIT_SCORE."""
-        variables = unflatten_dict(self.weights_of(state), sep="/")
+        variables = unflatten_dict(state.weights(), sep="/")
         scores = self.model.scores(self, variables, last=last)
         if state.ema:  # Beside their average, the trained weights themselves are scored.
             raw = self.model.scores(self, state.variables(averaged=False), last=False)
@@ -136,7 +127,7 @@ class PreparedExperiment(Experiment):
         )
 
 
-def _metadata(experiment: Experiment) -> Metadata:
+def metadata_of(experiment: Any, module: Any) -> Metadata:
     config = experiment.config
     task = experiment.task
     is_own = own_code.is_reference(config.task)
@@ -147,7 +138,7 @@ def _metadata(experiment: Experiment) -> Metadata:
         attributes = attributes_of(task)
     return Metadata(
         task=(is_own and own_code.name_of(type(task))) or config.task,
-        model=spec_of(experiment.model.module),
+        model=spec_of(module),
         preprocessing=dataclasses.asdict(experiment.data.preprocessing),
         class_names=task.names,
         config=flatten(config),

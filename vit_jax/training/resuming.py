@@ -14,6 +14,7 @@ from vit_jax.config.own_keys import REQUIRED, keys_for
 from vit_jax.messages import InputError
 from vit_jax.runtime import hosts
 from vit_jax.training.budget import steps_within
+from vit_jax.training.experiment import Solved
 from vit_jax.training.prepared import PreparedExperiment
 from vit_jax.workdir import runs, same_run
 from vit_jax.workdir.metadata import (
@@ -36,6 +37,9 @@ def require_same_run(experiment: PreparedExperiment, workdir: Path, extend: bool
             f"{workdir} holds a finished run whose checkpoints are gone. Training again would "
             "overwrite its results: choose another --workdir."
         )
+    if isinstance(experiment, Solved):
+        experiment.require_same_run(workdir)  # type: ignore[attr-defined]
+        return
     same_run.require_same_run(workdir, as_resumed(experiment, workdir, extend), experiment.metadata)
     if saved := checkpoints.newest_intact_model():
         weights, outputs = saved

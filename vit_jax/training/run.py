@@ -33,7 +33,7 @@ class Request:
     started: float = dataclasses.field(default_factory=time.perf_counter)
 
 
-def check(experiment: PreparedExperiment, request: Request) -> None:
+def check(experiment: Any, request: Request) -> None:
     """Refuses a workdir that holds another run, or this run from other code."""
     _check_folder(experiment, request)
     if runs.stored_run(request.workdir):
@@ -51,7 +51,7 @@ def _check_folder(experiment: PreparedExperiment, request: Request) -> None:
 
 
 @contextlib.contextmanager
-def claimed(experiment: PreparedExperiment, request: Request) -> Iterator[None]:
+def claimed(experiment: Any, request: Request) -> Iterator[None]:
     """Holds the workdir for this process, and explains what goes wrong in it."""
     workdir = request.workdir
 
@@ -139,7 +139,7 @@ def finish(
     """Writes `results.json`, and returns its content."""
     results: dict[str, Any] = {"step": monitor.step, "parameters": experiment.parameters}
     results |= monitor.record()["scores"] | experiment.data.left_out
-    outcome = Outcome(monitor.step, state, experiment.weights_of(state), results)
+    outcome = Outcome(monitor.step, state.weights(), results)
     for callback in callbacks:
         outcome = callback.on_end(outcome)
 

@@ -40,7 +40,7 @@ class Saver:
         """Begins a checkpoint. Unless it is to `wait`, the loop goes on while that is written."""
         self.poll(wait=True)
         step = record["step"]
-        checkpoint = Checkpoint(step, state, self._experiment.weights_of(state), record)
+        checkpoint = Checkpoint(step, state, state.weights(), record)
         for callback in callbacks:
             checkpoint = callback.on_checkpoint(checkpoint)
 

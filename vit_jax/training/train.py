@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from vit_jax.training.build import prepare
 from vit_jax.training.callbacks import Callback, Run, opened
-from vit_jax.training.experiment import Permissions
+from vit_jax.training.experiment import Permissions, Solved
 from vit_jax.training.monitor import monitored
 from vit_jax.training.prepared import PreparedExperiment
 from vit_jax.training.run import Request, begin, claimed, finish, restore, results_if_finished
@@ -41,8 +41,10 @@ def train(
     return fit(experiment, request)
 
 
-def fit(experiment: PreparedExperiment, request: Request) -> dict[str, Any]:
+def fit(experiment: PreparedExperiment | Solved, request: Request) -> dict[str, Any]:
     """Trains the experiment in a workdir, from its newest checkpoint if it has one."""
+    if isinstance(experiment, Solved):  # Such a model takes no steps.
+        return experiment.fit(request)
     with claimed(experiment, request):  # No other process may write to the workdir meanwhile.
         record, stored_state = restore(experiment, request.workdir)
         if results := results_if_finished(experiment, request.workdir, record):
@@ -50,7 +52,7 @@ def fit(experiment: PreparedExperiment, request: Request) -> dict[str, Any]:
 
         run = begin(experiment, request, record)
         with opened(experiment, run) as callbacks:
-            state = experiment.first_state(stored_state)
+            state = experiment.step.initial_state(stored_state)
             del stored_state  # The devices have a copy now.
             return loop(experiment, run, state, callbacks)
 

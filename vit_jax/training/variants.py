@@ -7,6 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from vit_jax.config.keys import flatten
+from vit_jax.training.experiment import Solved
 from vit_jax.training.optimizer import build_optimizer
 from vit_jax.training.prepared import PreparedExperiment
 
@@ -18,6 +19,8 @@ def with_config(
 
     The two share their data and everything that has been compiled.
     """
+    if isinstance(experiment, Solved):
+        return experiment.with_seed(config.seed)  # type: ignore[attr-defined]
     sampler = dataclasses.replace(experiment.loader.sampler, seed=config.seed)
     scales = experiment.model.learning_rate_scales
     total = steps or experiment.total_steps

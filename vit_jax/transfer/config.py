@@ -6,8 +6,9 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from vit_jax.config.keys import changed
+from vit_jax.config.keys import changed, flatten, keys_of, nest
 from vit_jax.files import local_path
+from vit_jax.workdir.exported import model_folder
 from vit_jax.workdir.metadata import METADATA_FILE, Metadata
 
 # A probe computes each image's features once, so nothing may change them from step to step.
@@ -29,12 +30,23 @@ _NOT_FOR_A_PROBE = (
     "augment.function",
 )
 
+SOLVED_TASKS = ("classification", "multi_label", "regression", "values")
+# The solver has no use for any of these keys.
+TRAINING_KEYS = ("train.", "optimizer.")
+# The recipes of probes set these, for a task whose own loss has to be minimised by the loop.
+HEAD_TRAINING = {
+    "train.epochs": 50,
+    "train.eval_every_epochs": 10,
+    "train.checkpoint_every": 100_000,  # The features are cached, and the rest takes seconds.
+    "optimizer.learning_rate": 1e-3,
+}
+
 
 def completed(values: dict[str, Any]) -> dict[str, Any]:
     """Fills `data.image_size` and `data.resize` in, where a recipe leaves them to the start.
 
     An imported checkpoint gets the recipe's `transfer` keys. A model that was trained here keeps
-    its own size and resizing. The run records only the result.
+    its own size and resizing.
     """
     size = values["transfer.image_size"]
     resize = values["transfer.resize"]
@@ -44,19 +56,44 @@ def completed(values: dict[str, Any]) -> dict[str, Any]:
     if start and resize != "auto":
         # Naming a way to resize would also undo the start's `crop_fraction`, which "auto" keeps.
         resize = start["resize"] if start["crop_fraction"] == 1 else "auto"
-    return values | {
+    changes = {
         "data.image_size": values["data.image_size"] or size,
         "data.resize": resize if values["data.resize"] == "auto" else values["data.resize"],
-        "transfer.image_size": (),
         "transfer.resize": "auto",
     }
+    if start or changes["data.image_size"] != size:
+        changes["transfer.image_size"] = ()  # If it stays, it marks the size as the recipe's.
+    if start:
+        changes["transfer.probe_size"] = ()
+    return values | changes
+
+
+def probe_config(config: ConfigDict) -> ConfigDict:
+    """Returns the config of the probe beside a fine-tuning run: the same data, and no training."""
+    keys = keys_of(config.task)
+    of_training = (*TRAINING_KEYS, *_NOT_FOR_A_PROBE, "augment.", "transfer.choose", "transfer.new")
+    values = {
+        name: keys[name].default if name in keys and name.startswith(of_training) else value
+        for name, value in flatten(config).items()
+    }
+    return nest(
+        values
+        | {
+            "transfer.method": "linear_probe",
+            "transfer.probe_size": (),
+            "data.image_size": config.transfer.probe_size or config.data.image_size,
+            "augment.crop_padding": 0,
+            "augment.flip": "none",
+            "runtime.tensorboard": False,
+        }
+    )
 
 
 def _trained_here(model: str) -> dict[str, Any] | None:
     """Returns the preprocessing of an image model that one of our runs has trained."""
     if not model or model.startswith("hf:"):
         return None
-    folder = local_path(model, "init_from")
+    folder = model_folder(local_path(model, "init_from"))
     if not (folder / METADATA_FILE).is_file():
         return None
     metadata = Metadata.read(folder)
@@ -87,8 +124,15 @@ def problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
             "sets them, use --config=finetune."
         )
     is_probe = config.transfer.method == "linear_probe"
-    if not is_probe and changed(config, "transfer.precision"):
-        yield "transfer.precision is for a linear probe. To fine-tune, set train.precision."
+    if not is_probe and config.transfer.precision == "int8":
+        yield "transfer.precision=int8 is for a linear probe. To fine-tune, set train.precision."
+    of_recipes = {f"{name}={value}" for name, value in HEAD_TRAINING.items()}
+    idle = [key for key in changed(config, *TRAINING_KEYS) if key not in of_recipes]
+    if is_probe and config.task in SOLVED_TASKS and idle:
+        yield (
+            f"{', '.join(idle)} would have no effect. A probe's head is solved by a formula, with "
+            "no training steps, and chooses its own penalty. Leave that out."
+        )
     unused = changed(config, *_NOT_FOR_A_PROBE)
     is_augmented = config.augment.crop_padding or config.augment.flip != "none"
     if is_probe and (unused or is_augmented):

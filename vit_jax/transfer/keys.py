@@ -19,9 +19,14 @@ KEYS = {
     "transfer.image_size": image_size(),
     "transfer.resize": one_of("auto", "crop", "pad", "squash"),
     "transfer.method": one_of("finetune", "linear_probe"),
-    "transfer.precision": one_of(*PRECISIONS),  # Of the features that only a head is trained on.
-    # Fine-tuning fits the head first, and keeps that model unless it beats it on `val`.
-    "transfer.from_probe": Key(True),
+    # What a probe's head reads (`features.py`). auto: whichever has the least held-out loss.
+    "transfer.features": one_of("last", "auto", "last_third", "first_half", "all", "grid"),
+    "transfer.precision": one_of(*PRECISIONS, "auto"),  # Of those features. auto: the faster float.
+    "transfer.from_probe": Key(True),  # Fine-tuning fits a probe too, and must beat it on `val`.
+    "transfer.probe_size": image_size(),  # That probe's image size, if it has its own.
+    # Train only the blocks whose features that probe finds most useful, and drop any later ones.
+    # `transfer.freeze_blocks` goes before this.
+    "transfer.choose_blocks": Key(False),
     "transfer.new_head": Key(False),  # Replace the head even if it has the data's classes.
     "transfer.layer_decay": between(0, 1, 1.0),  # Each block's learning rate over the next one's.
     "transfer.freeze_blocks": at_least(0, 0),  # The first N, and all that comes before them.

@@ -1,281 +1,232 @@
-"""A linear probe: a head that is trained on the backbone's cached features.
+"""A linear probe: the solver's head on a frozen model, with the features that suit the data best.
 
-That takes so little time that it can be done once for each fold. So every image gets a prediction
-from a head that never saw it, and the model itself is still trained on all of them.
+Under cross-validation, everything that is chosen is chosen again without each fold: the features,
+the penalty and the temperature. So no image's score profits from a choice that it took part in.
 """
 
 import dataclasses
-import functools
-import time
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from typing import Any
 
-import flax.linen as nn
-import jax
 import numpy as np
-import optax
-from flax.traverse_util import unflatten_dict
 from ml_collections import ConfigDict
 
 from vit_jax import own_code
-from vit_jax.config import default_config, resolve
-from vit_jax.config.builders import total_steps
-from vit_jax.config.keys import flatten
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.data.loader import Batch, Loader, Sampler
+from vit_jax.data.sampling import sample
+from vit_jax.datasets.blocks import blocks_of
 from vit_jax.datasets.dataset import ImageData
-from vit_jax.datasets.splitting import NO_FOLD, with_folds
+from vit_jax.datasets.groups import group_numbers, groups_in_each_class
+from vit_jax.datasets.sources.columns import ACCEPTED
+from vit_jax.datasets.splitting import NO_FOLD
 from vit_jax.inference.evaluation import OutOfFold
-from vit_jax.inference.image_runner import ImageRunner, inference_runtime, pick_head_inputs, picked
+from vit_jax.inference.familiarity import Familiarity
+from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.messages import InputError
-from vit_jax.models.backbone import recording_head
-from vit_jax.models.wrapped import wraps_backbone
-from vit_jax.runtime.jaxprs import needed, product_flops
+from vit_jax.models.conventions import HEADS
 from vit_jax.tasks.task import Task
-from vit_jax.training.optimizer import build_optimizer
-from vit_jax.training.step import TrainState, train_step
-from vit_jax.transfer.config import architecture_changes
+from vit_jax.transfer import solver
+from vit_jax.transfer.familiarity import fit_familiarity
+from vit_jax.transfer.features import LAST, Features, FeatureSet, feature_sets
+from vit_jax.transfer.head import head_of
+from vit_jax.transfer.weights import shapes_of
 from vit_jax.workdir.metadata import Weights
 
-TASKS_THAT_FIT_ON_FEATURES = ("classification", "multi_label", "regression", "values")
-
-
-def judges_each_image(task: Task) -> bool:
-    """Says whether every image has a label, and a loss that does not depend on the others."""
-    return task.labels in ("required", "tags") and not task.whole_batch
-
-
-def comes_first(config: ConfigDict, task: Task) -> bool:
-    """Says whether a run fine-tunes from a fitted head, and keeps that unless it does better."""
-    return (
-        bool(config.init_from)
-        and config.transfer.method == "finetune"
-        and config.transfer.from_probe
-        and (config.task in TASKS_THAT_FIT_ON_FEATURES or task.fits_on_features)
-        and judges_each_image(task)
-        and not config.teacher
-        and not config.data.labelled  # A val split would need more labels than that allows.
-        and not architecture_changes(config)  # A changed model would give other features.
-    )
-
-
-def first_head_config(config: ConfigDict, task: Task) -> ConfigDict:
-    """Returns the recipe for the head that fine-tuning starts from."""
-    recipe = {
-        "seed": config.seed,
-        "data.balance_classes": config.data.balance_classes,
-        "train.epochs": 50,
-        "optimizer.learning_rate": 3e-3 if task.labels == "tags" else 1e-3,
-    }
-    return resolve(default_config(), recipe)
-
-
-class Head(nn.Module):
-    """The model's own last layer, alone. Its parameters have the same names as in the model."""
-
-    features: int
-    use_bias: bool
-    gain: float
-
-    @nn.compact
-    def __call__(self, features: jax.Array, *, train: bool) -> jax.Array:
-        return self.gain * nn.Dense(self.features, self.use_bias, name="head")(features)
-
-
-def head_of(backbone: ImageRunner) -> Any:
-    """Returns the model's head as a module. Refuses a model whose outputs are not its head's."""
-    module: Any = backbone.module
-    fit = backbone.preprocessing
-    weights = dict(backbone.weights)
-    if wraps_backbone(module):
-        features = picked(module, fit, pick_head_inputs)
-        maps = jax.eval_shape(features, unflatten_dict(weights, sep="/"), fit.noise(1))
-        return module.head_alone(fit.shape, maps.shape[1:3])
-
-    shape = weights["params/head/kernel"].shape
-    weights["params/head/kernel"] = np.random.RandomState(0).normal(size=shape).astype(np.float32)
-    is_unchanged = []
-
-    def run(variables: Any, pixels: jax.Array) -> Any:
-        with recording_head() as calls:
-            outputs = module.apply(variables, fit.normalize(pixels), train=False)
-        is_unchanged.append(outputs is calls[0][1])
-        return outputs, calls[0][1]
-
-    inputs = (unflatten_dict(weights, sep="/"), fit.noise(2))
-    outputs, of_head = jax.eval_shape(run, *inputs)
-    head = Head(shape[-1], "params/head/bias" in weights, gain=1.0)
-    if all(is_unchanged):
-        return head
-    if outputs.shape == of_head.shape:  # A constant factor is fine: DeiT averages two heads.
-        outputs, of_head = map(np.float64, jax.jit(run)(*inputs))
-        gain = (outputs * of_head).sum() / (of_head * of_head).sum()
-        if np.abs(outputs - gain * of_head).max() <= 1e-4 * np.abs(outputs).max():
-            return head.clone(gain=float(f"{gain:.6g}"))
-    raise InputError(
-        'A linear probe needs a model whose outputs are those of its layer "head", and this one '
-        "changes them afterwards. Use --config=finetune."
-    )
-
-
-def head_inputs(backbone: ImageRunner, images: ImageSplit, title: str) -> np.ndarray:
-    """Returns what the head reads of each image: a vector, or for a wrapped backbone a map."""
-    cached = backbone.cached_maps if wraps_backbone(backbone.module) else backbone.cached
-    return cached(images, title, pick_head_inputs)
-
-
-def pooled_features(backbone: ImageRunner, images: ImageSplit) -> np.ndarray:
-    """Returns one vector for each image."""
-    found = head_inputs(backbone, images, "Features")
-    if not wraps_backbone(backbone.module):
-        return found
-    return np.stack(list(map(head_of(backbone).pooled, found)))
-
-
-def features_as_inputs(key: jax.Array, batch: Batch) -> Batch:
-    """A probe's `augment`. A task gives the model `batch["images"]`, which here are features."""
-    return {"images": batch["features"], "targets": batch["targets"]}
-
-
-@dataclasses.dataclass
-class FeatureSplit:
-    """A split whose examples have `features` in place of pixels. They are computed on first use."""
-
-    images: ImageSplit
-    backbone: ImageRunner
-    name: str
-    seconds: float = 0.0  # How long decoding and the backbone took.
-    _features: np.ndarray | None = None
-    streamed: ClassVar = False
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, row: int) -> dict[str, Any]:
-        size = self.images.preprocessing.size
-        return {"features": np.asarray(self.features[row]), "label": self.label(row), "size": size}
-
-    def label(self, row: int) -> str:
-        return self.images.label(row)
-
-    def take(self, rows: np.ndarray) -> "FeatureSplit":
-        return FeatureSplit(self.images.take(rows), self.backbone, self.name)
-
-    @property
-    def features(self) -> np.ndarray:
-        if self._features is None:
-            started = time.perf_counter()
-            self._features = head_inputs(self.backbone, self.images, f"Features of {self.name}")
-            self.seconds = self.images.seconds + time.perf_counter() - started
-        return self._features
-
-
-@dataclasses.dataclass(frozen=True)
-class FittedHeads:
-    weights: Weights  # Of the head that was trained on every image.
-    thresholds: np.ndarray | None  # See `Task.thresholds`.
-    out_of_fold: OutOfFold  # Each training image's outputs, from a head that never saw its fold.
-
-    def with_thresholds(self, weights: dict[str, Any]) -> dict[str, Any]:
-        if self.thresholds is None:
-            return weights
-        return weights | {"params/head/bias": weights["params/head/bias"] - self.thresholds}
+MAX_FOR_CHOOSING = 1000  # The features are chosen on a sample of so many images.
 
 
 @dataclasses.dataclass(frozen=True)
 class Probe:
-    head: Any
-    task: Task
-    data: ImageData
-    splits: dict[str, FeatureSplit]
-    _fitted: dict[str, FittedHeads] = dataclasses.field(default_factory=dict)  # By their config.
+    module: Any
+    weights: Weights
+    chosen: FeatureSet
+    head: solver.Head
+    features: Features
+    train_outputs: np.ndarray
+    out_of_fold: OutOfFold | None  # Only cross-validated data has these.
+    losses: dict[str, float]  # The held-out loss of each set that was tried, by its name.
+    flops: float  # Of the training images' pass through the model.
 
-    @classmethod
-    def of(
-        cls, config: ConfigDict, task: Task, data: ImageData, module: nn.Module, weights: Weights
-    ) -> Self:
-        runtime = inference_runtime(config)
-        precision = config.transfer.precision
-        backbone = ImageRunner(module, weights, data.preprocessing, runtime, precision)
-        splits = {
-            name: FeatureSplit(images, backbone, name) for name, images in data.splits.items()
-        }
-        return cls(head_of(backbone), task, data, splits)
+    def outputs(self, images: ImageSplit, title: str) -> Iterator[np.ndarray]:
+        self.features.compute(images, [self.chosen], title)
+        return map(self.head.outputs, self.features.batches(images.hashes, self.chosen))
 
-    def feature_flops(self) -> float:
-        """Counts the one pass of each training image through the backbone."""
-        train = self.splits["train"]
-        backbone = train.backbone
-        forward = picked(backbone.module, backbone.preprocessing, pick_head_inputs)
-        variables = unflatten_dict(backbone.weights, sep="/")
-        traced = jax.make_jaxpr(forward)(variables, train.images.pixels(np.zeros(1, int)))
-        return product_flops(needed(traced)) * len(train)
+    def scores(self, task: Task, splits: dict[str, ImageSplit]) -> dict[str, float]:
+        """Returns the task's scores on `train` and on the held-out splits."""
+        on_train = task.score_split([self.train_outputs], splits["train"])
+        scores = {f"train_{name}": x for name, x in on_train.items() if name != "examples"}
+        if folds := self.out_of_fold:
+            return scores | task.evaluate(lambda split, _: [folds.of(split.hashes)], splits)
+        return scores | task.evaluate(self.outputs, splits)
 
-    def fit(self, config: ConfigDict) -> FittedHeads:
-        """Returns the heads that this config's optimiser gives. They are trained only once."""
-        key = repr(flatten(config))
-        if key not in self._fitted:
-            examples = self.data.splits["train"].examples
-            if "fold" not in examples.columns:
-                examples = with_folds(examples, self.data.options, self.task.categorical)
-            with own_code.blamed():
-                self._fitted[key] = self._fit(config, examples.columns["fold"])
-        return self._fitted[key]
+    def familiarity(self, config: ConfigDict, data: ImageData) -> Familiarity:
+        def summaries(images: ImageSplit) -> np.ndarray:
+            self.features.compute(images, [self.chosen], "Features")
+            return self.features.read(images.hashes, self.chosen.summary)
 
-    def _fit(self, config: ConfigDict, folds: np.ndarray) -> FittedHeads:
-        train = self.splits["train"]
-        task = self.task
-        is_scored = folds != NO_FOLD
-        # [heads, images]. The first head is trained on every image, and each other lacks one fold.
-        is_used = (folds != np.arange(-1, folds.max() + 1)[:, None]) & is_scored
-        is_used[0] = True
-        states = self._train_side_by_side(config, is_used)
+        return fit_familiarity(config, data, summaries)
 
-        def outputs_of(state: TrainState) -> Any:
-            return self.head.apply(state.variables(), train.features, train=False)
 
-        outputs = np.asarray(jax.vmap(outputs_of)(states))[folds + 1, np.arange(len(folds))]
-        weights = {name: np.asarray(x)[0] for name, x in states.weights().items()}
-        targets = np.asarray(task.targets([train.label(row) for row in range(len(train))]))
-        thresholds = None
-        if task.thresholds and self.head.use_bias:
-            thresholds = task.thresholds(outputs[is_scored], targets[is_scored])
-        if thresholds is not None:
-            thresholds = thresholds / self.head.gain
-            # A fold is scored by thresholds that were set without it, so that none flatters it.
-            of_folds = [task.thresholds(outputs[used], targets[used]) for used in is_used[1:]]
-            outputs = outputs - np.stack(of_folds)[folds]
-        return FittedHeads(weights, thresholds, OutOfFold(train.images.hashes, outputs))
+def kind_of(task: Task) -> solver.Kind:
+    if task.labels == "tags":
+        return "tags"
+    return "classes" if task.categorical else "numbers"
 
-    def _train_side_by_side(self, config: ConfigDict, is_used: np.ndarray) -> TrainState:
-        """Trains one head for each row of `is_used`, on the images that the row marks."""
-        train = self.splits["train"]
-        keys = config.train
-        balance = config.data.balance_classes
-        sampler = Sampler(train.images.labels, keys.batch_size, config.seed, balance=balance)
-        loader = Loader(train, self.task.collate, sampler)
-        indices = np.arange(sampler.largest_batch)
-        optimizer = build_optimizer(config, sampler.steps_per_epoch).transformation()
-        step = functools.partial(
-            train_step,
-            model=self.head,
-            task=self.task,
-            optimizer=optimizer,
-            augment=features_as_inputs,
-            ema_decay=keys.ema_decay,
-            precision=keys.precision,
+
+def fit_probe(config: ConfigDict, task: Task, data: ImageData, features: Features) -> Probe:
+    """Fits the head. `features` runs the frozen model, whose own head is not used."""
+    train = data.splits["train"]
+    sets = feature_sets(config.transfer.features, features.runner.module, data.preprocessing.size)
+    problem = _Problem(config, task, data, features)
+    losses = problem.losses(sets)
+    best = np.argmin(list(losses.values()), axis=0)
+    fits = problem.fits([list(sets.values())[number] for number in best])
+    chosen, head = fits[0]
+
+    out_of_fold = None
+    if data.is_cross_validated:
+        outputs = np.zeros_like(problem.targets, np.float32)
+        for fold, (of_fold, fold_head) in enumerate(fits[1:]):
+            rows = np.flatnonzero(problem.folds == fold)
+            batches = features.batches(train.hashes[rows], of_fold)
+            outputs[rows] = np.concatenate([outputs[:0], *map(fold_head.outputs, batches)])
+        out_of_fold = OutOfFold(train.hashes, outputs)
+
+    module = chosen.read_by(features.runner.module).clone(num_classes=len(task.names))
+    return Probe(
+        module=module,
+        weights=_with_head(features.runner, module, chosen, head),
+        chosen=chosen,
+        head=head,
+        features=features,
+        train_outputs=np.concatenate([*map(head.outputs, features.batches(train.hashes, chosen))]),
+        out_of_fold=out_of_fold,
+        losses={name: each[0] for name, each in losses.items()},
+        flops=features.flops(sets.values()) * len(train),
+    )
+
+
+def _with_head(runner: ImageRunner, module: Any, chosen: FeatureSet, head: solver.Head) -> Weights:
+    """Returns the head's weights, with those of the frozen model that `module` needs."""
+    gain = 1.0 if chosen.blocks else head_of(runner).gain
+    weights = {}
+    for name, x in shapes_of(module, runner.preprocessing).items():
+        weights[name] = (
+            np.zeros(x.shape, x.dtype) if name.startswith(HEADS) else runner.weights[name]
         )
+    weights["params/head/kernel"] = head.kernel / np.float32(gain)
+    weights["params/head/bias"] = head.bias / np.float32(gain)
+    return weights
 
-        def one_step(state: TrainState, mask: jax.Array, batch: Batch) -> TrainState:
-            after, _ = step(state, batch | {"example_mask": mask}, jax.random.key(0))
-            return optax.tree.where(mask.any(), after, state)
 
-        init = functools.partial(self.head.init, train=False)
-        zeros = optax.tree.zeros_like(jax.eval_shape(init, jax.random.key(0), train.features[:1]))
-        create = jax.vmap(lambda _: TrainState.create(zeros, optimizer, ema=keys.ema_decay > 0))
-        states = create(np.arange(len(is_used)))
-        all_steps = jax.jit(jax.vmap(one_step, (0, 0, None)))
-        for number in range(total_steps(config, sampler.steps_per_epoch)):
-            batch = loader.batch(number, indices)
-            rows = np.resize(sampler.rows(number), len(indices))
-            states = all_steps(states, batch["example_mask"][None] & is_used[:, rows], batch)
-        return states
+class _Problem:
+    """The training images as the solver sees them."""
+
+    def __init__(
+        self,
+        config: ConfigDict,
+        task: Task,
+        data: ImageData,
+        features: Features,
+    ) -> None:
+        self.config = config
+        self.task = task
+        self.data = data
+        self.features = features
+        self.train = data.splits["train"]
+        self.folds = self.train.examples.columns.get("fold", np.zeros(len(self.train), int))
+        with own_code.blamed():
+            labels = [self.train.label(row) for row in range(len(self.train))]
+            self.targets = np.asarray(task.targets(labels))
+        if self.targets.shape != (len(self.train), len(task.names)):
+            raise InputError("fits_on_features needs a task with one target for each output.")
+
+        columns = self.train.examples.columns
+        is_suggestion = columns.get(ACCEPTED, np.zeros(len(self.train), bool)).astype(bool)
+        self.is_own_label = ~is_suggestion & (self.folds != NO_FOLD)
+        # One head is fitted to every image, and under cross-validation one more without each fold.
+        self.subsets = [np.ones(len(self.train), bool)]
+        for fold in range(self.folds.max() + 1 if data.is_cross_validated else 0):
+            self.subsets.append(self.is_own_label & (self.folds != fold))
+
+    def losses(self, sets: dict[str, FeatureSet]) -> dict[str, list[float]]:
+        """Returns each set's held-out loss on a sample of each subset. One set needs no trial."""
+        if len(sets) == 1:
+            return {name: [0.0] * len(self.subsets) for name in sets}
+        rows = np.flatnonzero(self.is_own_label)
+        labels = self.train.labels[rows] * self.task.categorical
+        rows = rows[sample(labels, MAX_FOR_CHOOSING, 0, blocks_of(self.train.examples.take(rows)))]
+        self.features.compute(self.train.take(rows), sets.values(), "Features to choose from")
+        return {
+            name: [head.loss for head in self._heads(each, rows, self.subsets)]
+            for name, each in sets.items()
+        }
+
+    def fits(self, chosen: list[FeatureSet]) -> list[tuple[FeatureSet, solver.Head]]:
+        """Fits each subset's head to the features that were chosen for it."""
+        needed = [*chosen, LAST] if self._must_find_groups else chosen
+        self.features.compute(self.train, needed, "Features of train")
+        fits = {}
+        for each in dict.fromkeys(chosen):
+            numbers = [number for number, x in enumerate(chosen) if x == each]
+            subsets = [self.subsets[number] for number in numbers]
+            heads = self._heads(each, np.arange(len(self.train)), subsets)
+            for number, subset, head in zip(numbers, subsets, heads, strict=True):
+                fits[number] = each, self._with_thresholds(head, subset)
+        return [fits[number] for number in range(len(chosen))]
+
+    def _heads(
+        self, chosen: FeatureSet, rows: np.ndarray, subsets: list[np.ndarray]
+    ) -> Iterator[solver.Head]:
+        """Yields a head for each subset's part of these rows."""
+        hashes = self.train.hashes[rows]
+        some = np.random.default_rng(0).permutation(hashes)[: solver.MAX_RANK]
+        basis = solver.Basis.of(self.features.read(some, chosen.taps))  # It has seen no label.
+        reduced = np.concatenate([*map(basis.reduced, self.features.batches(hashes, chosen))])
+        groups = self._groups(rows)
+        for subset in subsets:
+            # A sample may lie wholly in one fold, whose scores then profit a little from it.
+            is_used = subset[rows] if subset[rows].any() else np.ones(len(rows), bool)
+            used = rows[is_used]
+            head = solver.ridge(
+                reduced if is_used.all() else reduced[is_used],
+                self.targets[used],
+                kind_of(self.task),
+                self._left_out_together(groups[is_used], used),
+                self._weights(used),
+                is_scored=self.is_own_label[used],
+            )
+            yield basis.expanded(head)
+
+    @property
+    def _must_find_groups(self) -> bool:
+        """Related images are left out together, also where the user has made the splits."""
+        return not ("group" in self.train.examples.columns or self.train.examples.curated)
+
+    def _groups(self, rows: np.ndarray) -> np.ndarray:
+        examples = self.train.examples.take(rows)
+        if not self._must_find_groups:
+            return examples.columns.get("group", np.arange(len(rows)))
+        how = self.config.data.group
+        if self.data.options.is_large(self.train):
+            return group_numbers(examples, how, None, self.task.categorical, by_pixels=False)[0]
+        pooled = self.features.read(self.train.hashes[rows], LAST.taps)
+        return group_numbers(examples, how, pooled, self.task.categorical)[0]
+
+    def _left_out_together(self, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Dissolves a group that is all of a class. Without it, a head would not know the class."""
+        labels = self.train.labels[rows] * self.task.categorical
+        is_only_group = groups_in_each_class(labels, groups)[labels] == 1
+        return np.where(is_only_group, groups.max() + 1 + np.arange(len(rows)), groups)
+
+    def _weights(self, rows: np.ndarray) -> np.ndarray | None:
+        labels = self.train.labels[rows]
+        return 1 / np.bincount(labels)[labels] if self.config.data.balance_classes else None
+
+    def _with_thresholds(self, head: solver.Head, subset: np.ndarray) -> solver.Head:
+        """Shifts the outputs by `Task.thresholds`, as found on this head's held-out outputs."""
+        if not self.task.thresholds:
+            return head
+        is_own_label = self.is_own_label[subset]
+        found = head.held_out[is_own_label], self.targets[subset][is_own_label]
+        return dataclasses.replace(head, bias=head.bias - np.float32(self.task.thresholds(*found)))

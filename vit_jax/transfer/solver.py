@@ -20,7 +20,7 @@ from scipy import linalg, optimize, special
 Kind = Literal["classes", "tags", "numbers"]
 
 PENALTIES = 10.0 ** np.arange(-3, 2.1, 0.5)  # As multiples of the features' total variance.
-MAX_RANK = 2500  # Wider features are projected onto the span of so many images.
+MAX_RANK = 2000  # Wider features are projected onto the span of so many images.
 MAX_GAIN = 100.0
 
 
@@ -93,8 +93,12 @@ def ridge(
     kind: Kind,
     groups: np.ndarray | None = None,
     weights: np.ndarray | None = None,
+    is_scored: np.ndarray | bool = True,
 ) -> Head:
-    """Like `solve`, for features that a `Basis` has reduced. Tries each of the `PENALTIES`."""
+    """Like `solve`, for features that a `Basis` has reduced. Tries each of the `PENALTIES`.
+
+    Only the images that are scored have a say in the penalty and the temperature.
+    """
     weights = np.ones(len(features)) if weights is None else weights / weights.mean()
     roots = np.sqrt(weights, dtype=np.float32)[:, None]
     mean = (weights.astype(np.float32) @ features) / len(features)
@@ -116,9 +120,9 @@ def ridge(
     for index, shrinkage in enumerate(shrinkages):
         residuals = y - directions @ (shrinkage[:, None] * along)
         held_out = targets - hats.held_out(index, residuals) / roots
-        gain, offset = _calibration(held_out, targets, prior, kind, weights)
+        gain, offset = _calibration(held_out, targets, prior, kind, weights * is_scored)
         held_out = (gain * held_out + offset).astype(np.float32)
-        loss = float(weights @ losses(held_out, targets, kind) / len(features))
+        loss = float(np.average(losses(held_out, targets, kind), weights=weights * is_scored))
         if best is None or loss < best.loss:
             kernel = axes @ ((shrinkage / np.sqrt(values))[:, None] * along)
             bias = gain * (prior - mean @ kernel) + offset
@@ -194,6 +198,16 @@ def losses(outputs: np.ndarray, targets: np.ndarray, kind: Kind) -> np.ndarray:
     return ((outputs - targets) ** 2).mean(axis=1)
 
 
+def loss_of_guessing(targets: np.ndarray, kind: Kind) -> float:
+    """Returns the mean loss of a head that knows only the targets' mean."""
+    mean = targets.mean(axis=0)
+    if kind == "classes":
+        return float(special.entr(mean).sum())
+    if kind == "tags":
+        return float((special.entr(mean) + special.entr(1 - mean)).mean())
+    return float(targets.var(axis=0).mean())
+
+
 def best_gain(
     scores: np.ndarray,
     targets: np.ndarray,
@@ -229,7 +243,14 @@ def _calibration(
     if kind == "numbers":
         return 1.0, np.zeros_like(prior)
     frequencies = (prior * len(scores) + 0.5) / (len(scores) + 1)
-    base = np.log(frequencies) if kind == "classes" else special.logit(frequencies)
-    evidence = (scores - prior).astype(np.float32)
-    gain = best_gain(evidence, targets, kind, weights, base.astype(np.float32))
-    return gain, base - gain * prior
+    # Each anchor is a score, and the logit that this score is to have.
+    anchors = [(prior, np.log(frequencies))]
+    if kind == "tags":  # Where a tag is easy to tell, a score of a half means even odds.
+        anchors = [(prior, special.logit(frequencies)), (np.full_like(prior, 0.5), 0 * prior)]
+    tried = []
+    for score, logit in anchors:
+        evidence = (scores - score).astype(np.float32)
+        gain = best_gain(evidence, targets, kind, weights, logit.astype(np.float32))
+        loss = weights @ losses(gain * evidence + logit, targets, kind)
+        tried.append((loss, gain, logit - gain * score))
+    return min(tried, key=lambda each: each[0])[1:]

@@ -11,6 +11,8 @@ from vit_jax.config import patterns
 from vit_jax.config.keys import changed
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference.classifier import Classifier
+from vit_jax.inference.image_runner import ImageRunner, inference_runtime
+from vit_jax.inference.precision import resolved_precision
 from vit_jax.messages import InputError, cause_of, listed, say, say_once
 from vit_jax.models import ViT
 from vit_jax.models.backbone import Backbone
@@ -35,6 +37,9 @@ def fitted(
     """
     module: Any = source.module
     weights = _adapted(source, fit)
+    if getattr(module, "head_blocks", ()):  # A probe chose these for its own data and head.
+        module = module.clone(head_blocks=(), head_grid=0, num_classes=0)
+        weights = {name: x for name, x in weights.items() if not name.startswith(HEADS)}
     if as_pretrained and architecture_changes(config):
         return module, weights
     if wraps_backbone(module):
@@ -82,6 +87,20 @@ def _with_position_rows(weights: Weights, before: list[str], after: list[str]) -
     return weights | {"params/positions": np.hstack([*rows, table[:, len(before) :]])}
 
 
+def first_blocks(vit: Any, weights: Weights, depth: int) -> tuple[nn.Module, Weights]:
+    """Returns the ViT without the blocks after the first `depth`."""
+    dropped = tuple(f"params/block_{index}/" for index in range(depth, vit.depth))
+    return vit.clone(depth=depth), {n: x for n, x in weights.items() if not n.startswith(dropped)}
+
+
+def frozen_runner(
+    config: ConfigDict, module: nn.Module, weights: Weights, fit: Preprocessing
+) -> ImageRunner:
+    """Returns the runner that computes a probe's features, in `transfer.precision`."""
+    precision = resolved_precision(config.transfer.precision, weights)
+    return ImageRunner(module, weights, fit, inference_runtime(config), precision)
+
+
 def with_lora(module: Any, rank: int) -> nn.Module:
     if wraps_backbone(module):
         return module.clone(backbone=with_lora(module.backbone, rank))
@@ -126,18 +145,23 @@ def matching(config: ConfigDict, shapes: dict[str, Any], weights: Weights) -> We
 
 
 def learning_rate_scales(
-    keys: ConfigDict, names: Collection[str], new: Collection[str], backbone: Callable[[], Backbone]
+    keys: ConfigDict,
+    frozen_blocks: int,
+    has_lora: bool,
+    names: Collection[str],
+    new: Collection[str],
+    backbone: Callable[[], Backbone],
 ) -> dict[str, float]:
     """Returns each parameter's multiple of the learning rate, by the `transfer` keys. 0 freezes."""
     scales = dict.fromkeys(names, 1.0)
     frozen = dict.fromkeys(names, False)
-    if keys.lora_rank:
+    if has_lora:
         frozen = {name: name not in new and not name.startswith(HEADS) for name in names}
-    if keys.freeze_blocks or keys.layer_decay != 1:
+    if frozen_blocks or keys.layer_decay != 1:
         found = backbone()
-        if keys.freeze_blocks > len(found.blocks):
+        if frozen_blocks > len(found.blocks):
             raise InputError(
-                f"transfer.freeze_blocks={keys.freeze_blocks}, but init_from has "
+                f"transfer.freeze_blocks={frozen_blocks}, but init_from has "
                 f"{len(found.blocks)} blocks. Set it lower: 0 trains everything."
             )
         for name in names:
@@ -146,7 +170,7 @@ def learning_rate_scales(
             is_old = name not in new or "/lora_" in name
             layer = found.layers[name] if is_old else len(found.blocks) + 1
             scales[name] = keys.layer_decay ** (len(found.blocks) + 1 - layer)
-            frozen[name] |= bool(keys.freeze_blocks) and layer <= keys.freeze_blocks
+            frozen[name] |= bool(frozen_blocks) and layer <= frozen_blocks
     frozen |= patterns.chosen("transfer.freeze", keys.freeze, names)
     return {name: 0.0 if frozen[name] else scales[name] for name in names}
 

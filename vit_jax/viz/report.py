@@ -37,7 +37,7 @@ from vit_jax.viz.figures import against, caption, plain_text
 from vit_jax.viz.pages import render, small, uri
 from vit_jax.workdir import runs
 from vit_jax.workdir.curves import draw_curves, metric_names
-from vit_jax.workdir.metadata import Metadata
+from vit_jax.workdir.metadata import Metadata, read_json
 from vit_jax.workdir.restoring import StoredCheckpoints
 from vit_jax.workdir.same_run import require_same_data
 
@@ -247,6 +247,10 @@ def training_views(model: Classifier, workdir: Path, split: ImageSplit) -> dict[
     weights = dict(model.weights)
     config = model.metadata.as_config()
     config.augment.function = evaluation.if_allowed(config.augment.function, model)
+    if config.augment.flip == "auto":  # A finished run's results have the flips that it chose.
+        file = workdir / runs.RESULTS_FILE
+        results = read_json(file) if file.is_file() else {}
+        config.augment.flip = results.get("flip", "none")
     views = Views.of(config, task, preprocessing, model.module)
     helper = task.helper(model.module, preprocessing.size)
     for name, array in (StoredCheckpoints(workdir).newest_state() if helper else {}).items():

@@ -6,7 +6,18 @@ from pathlib import Path
 import numpy as np
 
 from vit_jax.cache import digest, recall, remember
-from vit_jax.workdir.metadata import WEIGHTS_FILE, Metadata, Weights, write_arrays
+from vit_jax.workdir.metadata import WEIGHTS_FILE, Metadata, Weights, read_json, write_arrays
+from vit_jax.workdir.runs import RESULTS_FILE
+
+PROBE_FOLDER = "first_probe"  # In the workdir of a fine-tuning run.
+
+
+def model_folder(folder: Path) -> Path:
+    """Returns the folder that holds a MODEL. Fine-tuning that lost to its probe names that one."""
+    has_probe = (folder / PROBE_FOLDER).is_dir() and (folder / RESULTS_FILE).is_file()
+    if has_probe and read_json(folder / RESULTS_FILE).get("model") == PROBE_FOLDER:
+        return folder / PROBE_FOLDER
+    return folder
 
 
 def write_exported(folder: Path, metadata: Metadata, weights: Weights) -> None:

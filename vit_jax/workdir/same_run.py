@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from vit_jax import registry
 from vit_jax.messages import InputError, listed
 from vit_jax.own_code import is_reference
 from vit_jax.workdir.metadata import LOCATIONS, Metadata, length_key
 
 # A run may resume with other values of these keys, and of the `runtime` keys.
-MAY_CHANGE = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
+MAY_CHANGE: tuple[str, ...] = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
+MAY_CHANGE += tuple(registry.SUGGESTIONS)  # What these suggest is compared in their place.
 
 
 def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:
