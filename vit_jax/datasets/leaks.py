@@ -58,12 +58,22 @@ def _leaks(
         # A `val` that was held out here has groups already, though with a limit not by features.
         is_grouped = "group" in whole.columns and not (data.train_limit and needs.features)
         if data.group == "auto" and not is_grouped and not _has_subjects(train.examples, needs):
-            features = needs.features(whole) if needs.features else None
-            guesses = guessed_links(whole, features, needs.categorical)
+            guesses = guessed_links(whole, _features(whole, parts, needs), needs.categorical)
             # A wrong guess would cost a training image, so the pixels must bear it out.
             links += overlapping(whole, _across(guesses, len(train), len(whole)))
     groups = components(sum(map(len, parts)), links)
     return np.isin(groups[: len(train)], groups[len(train) :])
+
+
+def _features(whole: Examples, parts: list[ImageSplit], needs: Needs) -> np.ndarray | None:
+    """Returns a vector for each image of all the splits, if the run has a pretrained model."""
+    if not needs.features:
+        return None
+    # A segmenter's feature maps are cached only for a set that is not too large, so each split goes
+    # alone. Images that are not RGB must go together, since they are normalised by their own mean.
+    if whole.dense and not whole.reading.channels:
+        return np.concatenate([needs.features(part.examples) for part in parts])
+    return needs.features(whole)
 
 
 def _across(links: Links, trained: int, count: int) -> Links:
