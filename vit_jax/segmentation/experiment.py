@@ -9,6 +9,7 @@ from vit_jax.data.image_split import ImageSplit
 from vit_jax.datasets.splitting import DataOptions
 from vit_jax.messages import InputError
 from vit_jax.segmentation.assessing import check_masks
+from vit_jax.segmentation.few_masks import with_crops
 from vit_jax.segmentation.labels import MaskLabel
 from vit_jax.segmentation.legend import legend_of
 from vit_jax.segmentation.maps import pixel_metres
@@ -31,6 +32,8 @@ def build(config: ConfigDict, task: Segmentation, inputs: Inputs) -> Experiment:
     task.pixel_metres = _usual_pixel_metres(experiment.data.splits["train"])
     for split in experiment.data.splits.values():
         _check(task, split)
+    if config.init_from and config.transfer.method == "linear_probe":
+        return with_crops(experiment, inputs)
     return experiment
 
 
