@@ -4,10 +4,9 @@ import contextlib
 import hashlib
 import os
 import secrets
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -21,12 +20,6 @@ MAX_ROW_BYTES = 2**29  # Past this, an entry keeps only the rows that were last 
 def cache_folder(name: str) -> Path:
     root = os.environ.get("ANNOTATED_VIT_CACHE") or platformdirs.user_cache_dir("annotated-vit")
     return Path(root).expanduser().absolute() / name
-
-
-def scratch_file() -> IO[bytes]:
-    """Opens a nameless file on the cache's disk. The system's temporary folder may be in memory."""
-    cache_folder("arrays").mkdir(parents=True, exist_ok=True)
-    return tempfile.TemporaryFile(dir=cache_folder("arrays"))
 
 
 def digest(*parts: object) -> str:

@@ -104,7 +104,9 @@ def test_a_rare_tag_gets_a_threshold_that_finds_it(trained, tmp_path, cli):
     files = sorted(write_colours(tmp_path, 30, seed=7).glob("*/*.png"))[:65]  # 5 of them are red.
     rows = [f"{x},{'rötlich' if x.parent.name == 'red' else ''}" for x in files]
     (table := tmp_path / "tags.csv").write_text("\n".join(["path,tags", *rows]), "utf-8")
-    vit_jax.train(config_of("multi_label", table, trained), run := tmp_path / "run")
+    vit_jax.train(
+        config_of("multi_label", table, trained, **{"data.group": "none"}), run := tmp_path / "run"
+    )
     model = vit_jax.load(run)
     assert model.evaluate()["per_class"]["rötlich"]["recall"] >= 0.8
     out = cli("predict", run, tmp_path / "red/9.png", tmp_path / "blue/9.png", "--csv")[1]

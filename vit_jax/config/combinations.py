@@ -41,19 +41,8 @@ def _common_problems(config: ConfigDict) -> Iterator[str]:
 
 
 def _image_problems(config: ConfigDict, own_module: bool) -> Iterator[str]:
-    augment = config.augment
-    batch_size = config.train.batch_size
-    if augment.repeats > batch_size:
-        yield f"augment.repeats={augment.repeats} must be at most train.batch_size={batch_size}."
-    if (augment.mixup_alpha or augment.cutmix_alpha) and batch_size < 2 * augment.repeats:
-        yield (
-            "augment.mixup_alpha and augment.cutmix_alpha need two different images in a batch. "
-            f"Raise train.batch_size to {2 * augment.repeats} or more."
-        )
-    if augment.flip == "auto" and not config.init_from:
-        yield "augment.flip=auto is for fine-tuning. Set it to random, dihedral or none."
-    if config.data.resize == "pad" and 0 < config.data.crop_fraction < 1:
-        yield "data.resize=pad keeps the whole image. Leave out it or data.crop_fraction."
+    if changed(config, "augment.", "data.crop_fraction"):
+        yield from registry.module("config.image_checks").image_problems(config)
     # A model of the user's own checks itself, and a pretrained one is checked once it is loaded.
     if not (own_module or config.init_from) and "size" in config.model and not _is_preset(config):
         yield from registry.module("config.architecture_checks").architecture_problems(config)

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import IO, Any
 
 import flax.linen as nn
 import jax
@@ -13,7 +14,7 @@ from flax.traverse_util import unflatten_dict
 from jax.interpreters.partial_eval import dce_jaxpr
 from ml_collections import ConfigDict
 
-from vit_jax.cache import MAX_ARRAY_BYTES, cached_rows, digest, recall, remember, scratch_file
+from vit_jax.cache import MAX_ARRAY_BYTES, cache_folder, cached_rows, digest, recall, remember
 from vit_jax.config.builders import build_runtime
 from vit_jax.data.decoding import DECODER
 from vit_jax.data.image_split import ImageSplit
@@ -200,6 +201,12 @@ class ImageRunner:
             fit = dataclasses.replace(fit, first_page=True)
         fitting = dataclasses.astuple(fit)
         return digest(self._identity(pick), DECODER, fitting, jax.default_backend())
+
+
+def scratch_file() -> IO[bytes]:
+    """Opens a nameless file on the cache's disk. The system's temporary folder may be in memory."""
+    cache_folder("arrays").mkdir(parents=True, exist_ok=True)
+    return tempfile.TemporaryFile(dir=cache_folder("arrays"))
 
 
 def inference_runtime(config: ConfigDict, batch_size: int = 0) -> Runtime:

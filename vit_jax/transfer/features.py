@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 
-from vit_jax.cache import MAX_ROW_BYTES, scratch_file
+from vit_jax.cache import MAX_ROW_BYTES
 from vit_jax.data.image_split import ImageSplit
-from vit_jax.inference.image_runner import ImageRunner, Pick, pick_head_inputs, picked
+from vit_jax.inference.image_runner import ImageRunner, Pick, pick_head_inputs, picked, scratch_file
 from vit_jax.messages import InputError, cannot_write
 from vit_jax.models import ViT
 from vit_jax.models.taps import tap

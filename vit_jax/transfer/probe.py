@@ -16,7 +16,7 @@ from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.sampling import sample
 from vit_jax.datasets.blocks import blocks_of
 from vit_jax.datasets.dataset import ImageData
-from vit_jax.datasets.groups import group_numbers, groups_in_each_class
+from vit_jax.datasets.groups import group_numbers
 from vit_jax.datasets.sources.columns import ACCEPTED
 from vit_jax.datasets.splitting import NO_FOLD
 from vit_jax.inference.evaluation import OutOfFold
@@ -214,9 +214,13 @@ class _Problem:
         return group_numbers(examples, how, pooled, self.task.categorical)[0]
 
     def _left_out_together(self, groups: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """Dissolves a group that is all of a class. Without it, a head would not know the class."""
-        labels = self.train.labels[rows] * self.task.categorical
-        is_only_group = groups_in_each_class(labels, groups)[labels] == 1
+        """Dissolves a group that is all of a class or a tag, which no other group could teach."""
+        if kind_of(self.task) == "numbers":
+            return groups
+        is_only_group = np.zeros(len(rows), bool)
+        for has_label in self.targets[rows].T > 0:
+            if len(np.unique(groups[has_label])) == 1:
+                is_only_group |= has_label
         return np.where(is_only_group, groups.max() + 1 + np.arange(len(rows)), groups)
 
     def _weights(self, rows: np.ndarray) -> np.ndarray | None:
