@@ -14,11 +14,13 @@ from vit_jax.config import packaged_configs
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.training.build import prepare
 
+SOLVED = ("classify", "linear_probe", "multi_label", "regression")  # These have no step.
 CASES = [
     pytest.param(
         name, platform, marks=[] if (name, platform) == ("mini_vit", "cuda") else pytest.mark.slow
     )
     for name in packaged_configs()
+    if name not in SOLVED
     for platform in ("cuda", "tpu")
 ]
 
@@ -30,7 +32,7 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch, tmp_path
         monkeypatch.setattr(cudnn, "cuda_versions", stand_in)
     jax.clear_caches()
     config = vit_jax.load_config(name, {"train.precision": "bfloat16", "runtime.devices": 2})
-    sources = {"translation": "toy", "regression": "digits"}
+    sources = {"translation": "toy"}
     if config.task == "segmentation":
         make.write_data(tmp_path / "data")
         sources[config.task] = str(tmp_path / "data" / "masked")
@@ -40,6 +42,7 @@ def test_the_step_lowers(name, platform, colours, trained, monkeypatch, tmp_path
         if config.init_from:
             config.init_from, config.transfer.freeze_blocks = str(trained), 0
             config.data.image_size, config.transfer.drop = 16, ""
+            config.transfer.from_probe = False
     experiment = prepare(config)
     layers = LayerOptions({"cuda": "gpu"}.get(platform, platform))
     step, rows = experiment.step, len(experiment.step.indices)

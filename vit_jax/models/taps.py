@@ -45,9 +45,11 @@ def tap(vit: Any, x: Tokens, grid: tuple[int, int], cells: int) -> Float[Array, 
     x = x / jnp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6)
     patches = x[:, len(vit.learned) : x.shape[1] - vit.registers]
     if not cells:
-        return jnp.concatenate([*x.swapaxes(0, 1)[: len(vit.learned)], patches.mean(axis=1)], -1)
+        learned = [x[:, index] for index in range(len(vit.learned))]
+        return jnp.concatenate([*learned, patches.mean(axis=1)], axis=-1)
     shares = np.kron(_shares(grid[0], cells), _shares(grid[1], cells))  # [cells^2, patches]
-    return jnp.matmul(shares[None], patches).reshape(len(x), -1)
+    pooled = jnp.matmul(shares[None], patches)  # [batch, cells^2, width]
+    return pooled.reshape(x.shape[0], cells * cells * x.shape[-1])
 
 
 def _shares(patches: int, cells: int) -> np.ndarray:
