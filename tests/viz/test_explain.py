@@ -22,7 +22,8 @@ PIXELS = np.random.default_rng(0).integers(256, size=(8, 16, 3), dtype=np.uint8)
 
 def random_model(module):
     variables = random_variables(module, np.zeros((1, 8, 16, 3), "f"), train=False)
-    metadata = Metadata("classification", specs.to_spec(module), {"size": [8, 16]}, ["a", "b"])
+    names = ["a", "b"] if getattr(module, "num_classes", 2) else []
+    metadata = Metadata("classification", specs.to_spec(module), {"size": [8, 16]}, names)
     return Classifier(
         module, flatten_dict(variables, sep="/"), metadata, Classification(names=["a", "b"])
     )

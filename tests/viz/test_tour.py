@@ -195,7 +195,6 @@ def test_a_reader_gets_the_models_numbers_by_menu_pointer_and_keyboard(visit):
 )
 def test_each_kind_of_model_gets_a_page_that_is_true_of_it(visit, module, stages, words):
     model = random_model(module)
-    model.class_names = model.class_names[: module.num_classes]
     page = visit(image_page(model, "A", [("a", PIXELS)]))
     text = page.inner_text("body")
     assert (page.locator("nav a").count(), words in text) == (stages, True)
