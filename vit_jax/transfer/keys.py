@@ -23,7 +23,7 @@ KEYS = {
     "transfer.features": one_of("last", "auto", "last_third", "first_half", "all", "grid"),
     "transfer.precision": one_of(*PRECISIONS, "auto"),  # Of those features. auto: the faster float.
     "transfer.from_probe": Key(True),  # Fine-tuning fits a probe too, and must beat it on `val`.
-    "transfer.probe_size": image_size(),  # That probe's image size, if it has its own.
+    "transfer.probe_size": image_size(),  # The probe's image size, if it has its own.
     # Train only the blocks whose features that probe finds most useful, and drop any later ones.
     # `transfer.freeze_blocks` goes before this.
     "transfer.choose_blocks": Key(False),

@@ -181,7 +181,7 @@ class _Problem:
         """Yields a head for each subset's part of these rows."""
         hashes = self.train.hashes[rows]
         some = np.random.default_rng(0).permutation(hashes)[: solver.MAX_RANK]
-        basis = solver.Basis.of(self.features.read(some, chosen.taps))  # It has seen no label.
+        basis = solver.Basis.of(self.features.read(some, chosen.taps))  # A basis uses no label.
         reduced = np.concatenate([*map(basis.reduced, self.features.batches(hashes, chosen))])
         groups = self._groups(rows)
         for subset in subsets:
