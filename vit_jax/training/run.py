@@ -89,7 +89,7 @@ def restore(experiment: PreparedExperiment, workdir: Path) -> tuple[dict[str, An
 
 
 def results_if_finished(
-    experiment: PreparedExperiment, workdir: Path, record: dict[str, Any]
+    experiment: Any, workdir: Path, record: dict[str, Any]
 ) -> dict[str, Any] | None:
     file = workdir / runs.RESULTS_FILE
     if _remaining_steps(experiment, record) or not hosts.on_primary(file.exists):

@@ -11,7 +11,6 @@ from ml_collections import ConfigDict
 
 from vit_jax.cache import checksum
 from vit_jax.config.keys import flatten, nest
-from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.datasets.dataset import ImageData, load_images
 from vit_jax.datasets.memory import Memory
 from vit_jax.datasets.seen import Seen
@@ -154,8 +153,9 @@ def _beside_probe(inputs: Inputs, data: ImageData, frozen: FrozenStart) -> Exper
     start = frozen.start
     if of_probe.data.image_size != config.data.image_size:
         start = _load_start(of_probe, inputs)
-    for_probe = frozen.for_config(of_probe, start)
-    probe = _probe_run(for_probe, _resized(data, for_probe.preprocessing_like(data.preprocessing)))
+    # The copy shares the features that have been computed so far.
+    for_probe = dataclasses.replace(frozen, config=of_probe, start=start)
+    probe = _probe_run(for_probe, _resized(data, start.preprocessing.size))
     if data.is_too_small_to_tune:
         say(
             "There are too few images to fine-tune, so this run fits a probe, as --config=classify "
@@ -208,8 +208,9 @@ def _fingerprints(start: Classifier) -> dict[str, str]:
     return {"init_from's weights": checksum(dict(start.weights))[:16]}
 
 
-def _resized(data: ImageData, fit: Preprocessing) -> ImageData:
+def _resized(data: ImageData, size: tuple[int, int]) -> ImageData:
     """Returns the same splits at another image size. They are decoded as they are needed."""
+    fit = dataclasses.replace(data.preprocessing, size=size)
     if fit == data.preprocessing:
         return data
     splits = {

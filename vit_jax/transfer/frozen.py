@@ -33,13 +33,6 @@ class FrozenStart:
     start: Classifier
     _features: dict[Preprocessing, Features] = dataclasses.field(default_factory=dict)
 
-    def for_config(self, config: ConfigDict, start: Classifier) -> "FrozenStart":
-        """Returns the start of a run on the same data, which shares any features that fit."""
-        return dataclasses.replace(self, config=config, start=start)
-
-    def preprocessing_like(self, fit: Preprocessing) -> Preprocessing:
-        return dataclasses.replace(fit, size=self.start.preprocessing.size)
-
     def has_plain_head(self) -> bool:
         """Says whether the outputs are those of one dense layer with a bias, like the solver's."""
         try:

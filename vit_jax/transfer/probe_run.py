@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ml_collections import ConfigDict
 
@@ -17,7 +17,7 @@ from vit_jax.tasks.task import Task
 from vit_jax.training.callbacks import Callback, Outcome, Run, opened
 from vit_jax.training.experiment import Solved
 from vit_jax.training.prepared import metadata_of
-from vit_jax.training.run import Request, claimed
+from vit_jax.training.run import Request, claimed, results_if_finished
 from vit_jax.transfer.config import TRAINING_KEYS
 from vit_jax.transfer.features import Features
 from vit_jax.transfer.probe import Probe, fit_probe
@@ -28,7 +28,6 @@ from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
     OUT_OF_FOLD_FILE,
     Metadata,
-    read_json,
     write_arrays,
     write_json,
 )
@@ -42,6 +41,7 @@ class ProbeRun(Solved):
     features: Features
     fingerprints: dict[str, str]
     callbacks: tuple[type[Callback], ...] = ()
+    total_steps: ClassVar = 0
 
     @functools.cached_property
     def probe(self) -> Probe:
@@ -79,14 +79,9 @@ class ProbeRun(Solved):
             raise InputError(
                 "A probe takes no steps, so it cannot be extended. Leave out --extend."
             )
-        file = request.workdir / runs.RESULTS_FILE
         with claimed(self, request):
-            if hosts.on_primary(file.exists):
-                say(
-                    f"The run in {request.workdir} is finished. For a new one, choose another "
-                    "--workdir."
-                )
-                return hosts.on_primary(lambda: read_json(file))
+            if results := results_if_finished(self, request.workdir, record={}):
+                return results
             if hosts.is_primary() and not request.brief:
                 say(self.describe())
             return self.write(request, self.probe.scores(self.task, self.data.splits))
