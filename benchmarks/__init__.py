@@ -1,1 +1,1 @@
-"""The scripts behind the figures in docs/results.md. Run each as `python -m benchmarks.NAME`."""
+"""The scripts behind the figures in docs/results/. Run each as `python -m benchmarks.NAME`."""

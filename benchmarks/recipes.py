@@ -88,27 +88,27 @@ def table() -> None:
 
 # The name, parameters, TFLOP, the Transformer's share, the time and the accuracy.
 ROW = re.compile(r"^\| `(\w+)`[^|]* \| [\d,]+ \| ([\d,.]+) \| \d+% \|[^|]+\| \**([\d.]+)%", re.M)
-REFERENCE = 71.68
+REFERENCE = 71.68  # The test accuracy that the project's reference description of Mini-ViT gives.
 
 
-def published() -> list[tuple[str, str, str]]:
-    """Reads each recipe's name, TFLOP and accuracy from the table in docs/results.md."""
-    return ROW.findall((harness.ROOT / "docs" / "results.md").read_text(encoding="utf-8"))
+def measured() -> list[tuple[str, str, str]]:
+    """Reads each recipe's name, TFLOP and accuracy from the table in docs/results/recipes.md."""
+    return ROW.findall((harness.ROOT / "docs/results/recipes.md").read_text(encoding="utf-8"))
 
 
 def figure() -> None:
-    """Draws docs/figures/compute.png from the table of recipes in docs/results.md.
+    """Draws docs/figures/compute.png from the table of recipes in docs/results/recipes.md.
 
     python -m benchmarks.recipes figure
     """
-    rows = sorted(published(), key=lambda row: float(row[2]))
+    rows = sorted(measured(), key=lambda row: float(row[2]))
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for place, (_, _, accuracy) in enumerate(rows):
         axes.plot(float(accuracy), place, "C0o")
         axes.annotate(accuracy, (float(accuracy), place), (7, -3.5), textcoords="offset points")
     axes.set_yticks(range(len(rows)), [f"{name}, {tflop} TFLOP" for name, tflop, _ in rows])
-    axes.axvline(REFERENCE, color="grey", linestyle="--", label="the published reference")
+    axes.axvline(REFERENCE, color="grey", linestyle="--", label="Mini-ViT's reference figure")
     axes.set(xlabel="test accuracy (%)", xlim=(None, 99), title="CIFAR-10 from scratch")
     axes.grid(alpha=0.3)
     axes.legend(fontsize="small", loc="lower right")

@@ -93,11 +93,11 @@ def data_hunger() -> None:
         python -m benchmarks.studies data_hunger
 
     Draws docs/figures/data_hunger.png. Every size gets at least its config's epochs. The points for
-    all 50,000 images are those of the table of recipes in docs/results.md.
+    all 50,000 images are those of the table of recipes in docs/results/recipes.md.
     """
     curves = {}
     rows = []
-    published = {name: float(x) for name, _, x in recipes.published()}
+    on_all_images = {name: float(accuracy) for name, _, accuracy in recipes.measured()}
     for name, label in MODELS.items():
         scores = []
         cells = []
@@ -112,7 +112,7 @@ def data_hunger() -> None:
             cells.append(
                 f"{scores[-1]:.1f}% ({config.train.epochs} epochs, {results['tflop']:.0f} TFLOP)"
             )
-        curves[label] = [*scores, published[name]]
+        curves[label] = [*scores, on_all_images[name]]
         rows.append([f"`{name}`", *cells])
     harness.print_table(["config", *(f"{size:,} images" for size in SIZES)], rows)
     title = "CIFAR-10, 20 epochs or more at each size"

@@ -13,7 +13,7 @@ def get_config() -> ConfigDict:
     config.data.source = "tfds:cifar10"
     config.data.image_size = 32
 
-    # The published recipe fixes these.
+    # The reference recipe fixes these.
     config.model.size = "mini"  # 4x4 patches, 4 blocks of width 128 with 4 heads.
     config.train.epochs = 20
     config.optimizer.name = "adamw"
@@ -22,7 +22,7 @@ def get_config() -> ConfigDict:
     config.augment.crop_padding = 4  # Each image is shifted at random, by up to 4 pixels.
     config.augment.flip = "random"
 
-    # That recipe leaves these open. docs/results.md says how they were chosen.
+    # That recipe leaves these open. docs/results/recipes.md says how they were chosen.
     config.train.batch_size = 128
     config.optimizer.weight_decay = 0.05
     config.optimizer.warmup_epochs = 1.0

@@ -114,7 +114,7 @@ plt.show()
 # no news crosses a window's border. `model.window` therefore leaves every third block global. Swin
 # instead shifts the windows of every other block, as [this example](../../examples/swin.py) does.
 #
-# [Our measurement](../results.md#the-cost-of-attention) has the time, the memory and the accuracy of
+# [Our measurement](../results/speed.md#the-cost-of-attention) has the time, the memory and the accuracy of
 # each form.
 #
 # ![Time, memory and accuracy against the number of tokens](../figures/attention_cost.png)

@@ -90,7 +90,7 @@ assert sides["ViT", 0] == 32
 #
 # Training does not undo that reach. Here is how far from its query each head of Mini-ViT looks on
 # average, before and after its run on photographs. The heads look nearer than even attention would,
-# but they did not learn that: [our initial values](../results.md#mini-vit-on-cifar-10) favour near
+# but they did not learn that: [our initial values](../results/recipes.md#mini-vit-on-cifar-10) favour near
 # patches. Training moves them by about 2 pixels at most, and outwards. From the first layer on they look
 # 9 to 12 pixels away, as no small convolution can.
 #
@@ -179,11 +179,11 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 # when both have a good recipe.
 #
 # With all 50,000 images, the hybrids end level with the CNN. So does `modern_vit`, which
-# changes several things at once. [Added one by one](../results.md#the-parts-of-todays-vits), in shorter
+# changes several things at once. [Added one by one](../results/studies.md#the-parts-of-todays-vits), in shorter
 # runs of one seed, relative positions give a fifth of its gain, and a narrower, deeper shape gives the
 # most. `speedrun` goes on from there, with pooled patches and more tuning than the CNN had. (`distill` and
 # `sprint` are low because their runs are short.) With a tenth of the labels, a pretrained ViT [beats every model in
-# this figure](../results.md#transfer-to-5000-cifar-10-images).
+# this figure](../results/own-images.md#transfer-to-5000-cifar-10-images).
 #
 # A contest at that scale is beyond a laptop, so here we rely on the paper (sections 4.3 and 4.4).
 # Pretrained on 9 million images, its ViTs lose to CNNs of like cost. From 90 million on they win,

@@ -149,7 +149,7 @@ same(np.array(huge), np.array(usual), tolerance=1e-3)
 
 # %% [markdown]
 # Does any of this help? We [added `modern_vit`'s changes one by
-# one](../results.md#the-parts-of-todays-vits), at equal compute and with one seed. Relative positions
+# one](../results/studies.md#the-parts-of-todays-vits), at equal compute and with one seed. Relative positions
 # gave 2.0 points, attention pooling 2.6, and the overlap next to nothing. The most, 3.7 points, came from
 # no new part: a narrower and deeper model, which gets more epochs from the same compute.
 # [Lesson 10](10_experiments.md) shows how to find out for the other parts.

@@ -15,7 +15,7 @@ from vit_jax.config.builders import build_task
 from vit_jax.data.sources import open_packaged
 from vit_jax.training.dataset import load_dataset
 
-# The target is 8,000 lines (docs/results.md). Until that is met, this may only go down.
+# The target is 8,000 lines (docs/results/reliability.md). Until it is met, this may only go down.
 MAX_LINES = 9_400
 MAX_LINES_THAT_NAME_A_FEATURE = 50
 FEATURE_WORDS = re.compile(r"probe|teacher|\bfolds?\b|_fold\b|lora|segment|translat", re.IGNORECASE)
