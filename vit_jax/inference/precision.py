@@ -14,7 +14,7 @@ from jax import Array
 from vit_jax.config.keys import PRECISIONS
 from vit_jax.inference.onnx_graph import OPSET, PROVIDERS
 from vit_jax.messages import InputError, say_once
-from vit_jax.runtime.kernels import LayerOptions, blockwise, guard
+from vit_jax.runtime.kernels import LayerOptions, blockwise, gpu, guard
 from vit_jax.runtime.kernels.table import Kernel, attention_kernel
 from vit_jax.runtime.kernels.unread import kernel_for_each
 from vit_jax.workdir.metadata import Weights
@@ -79,6 +79,8 @@ def _why_slower(precision: str, weights: Weights) -> str:
         return "it runs on the CPU. On an accelerator, use bfloat16"
     if precision == "bfloat16" and on_cpu and not cpu_has_bfloat16():
         return "this processor lists no bfloat16 instructions that XLA uses. Try int8"
+    if jax.default_backend() == "gpu" and not gpu.has_fused_attention(jax.local_devices()):
+        return "of GPUs, only NVIDIA's from Ampere on are known to have bfloat16 instructions"
     if widest < LEAST_WIDTH:
         return "this model's dense layers are too small to gain from it"
     return ""
@@ -117,6 +119,17 @@ def bfloat16_attention(query: Array, key: Array, value: Array, mask: Array | Non
     return (_product(exps, value) / exps.sum(-1, keepdims=True)).swapaxes(1, 2)
 
 
+@kernel_for_each("query")
+def bfloat16_gpu_attention(
+    query: Array, key: Array, value: Array, mask: Array | None = None
+) -> Array:
+    """Uses cuDNN for the shapes that suit it."""
+    if not gpu.suits_cudnn(query, key, mask):
+        return bfloat16_attention(query, key, value, mask)
+    inputs = [x.astype(jnp.bfloat16) for x in (query, key, value)]
+    return gpu.fused_attention(*inputs).astype(jnp.float32)
+
+
 def _dense(layer: nn.Dense, x: Array) -> Array | None:
     params = nn.unbox(layer.variables["params"])
     if params["kernel"].dtype == jnp.bfloat16 and guard.only_sets(layer, "features", "use_bias"):
@@ -126,7 +139,9 @@ def _dense(layer: nn.Dense, x: Array) -> Array | None:
 
 def with_bfloat16(layers: LayerOptions) -> LayerOptions:
     def attention(query: Array, key: Array, *others: Any) -> Array | None:
-        """Leaves long sequences to the kernel that needs only linear memory."""
+        """On a CPU, leaves long sequences to the kernel that needs only linear memory."""
+        if layers.kernels_for == "gpu":
+            return bfloat16_gpu_attention(query, key, *others)
         is_long = layers.kernels_for == "cpu" and blockwise.is_faster(query, key)
         return None if is_long else bfloat16_attention(query, key, *others)
 
