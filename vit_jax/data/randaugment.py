@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from vit_jax.data.examples import NO_LABEL
+from vit_jax.data.indexing import histogram, look_up, resample
 
 Pixels = Float[Array, "rows columns channels"]
 Operation = Callable[[Pixels, Array], Pixels]
@@ -68,10 +69,10 @@ def equalize(image: Pixels, _: Array) -> Pixels:
 
     def channel(values: Array) -> Array:
         levels = values.astype(jnp.int32)
-        counts = jnp.bincount(levels.ravel(), length=256)
-        step = (levels.size - counts[levels.max()]) // 255
+        counts = histogram(levels, 256)
+        step = (levels.size - look_up(counts, levels.max())) // 255
         table = (jnp.cumsum(counts) - counts + step // 2) // jnp.maximum(step, 1)
-        return jnp.where(step > 0, jnp.minimum(table, 255)[levels], values)
+        return jnp.where(step > 0, look_up(jnp.minimum(table, 255), levels), values)
 
     return jax.vmap(channel, in_axes=2, out_axes=2)(image)
 
@@ -95,12 +96,8 @@ def warp(image: Pixels, levels: Float[Array, "5"]) -> Pixels:
     y, x = jnp.meshgrid(jnp.arange(rows) - middle_y, jnp.arange(columns) - middle_x, indexing="ij")
     from_x = jnp.cos(angle) * x - jnp.sin(angle) * y + shear_x * y + right * columns + middle_x
     from_y = jnp.sin(angle) * x + jnp.cos(angle) * y + shear_y * x + down * rows + middle_y
-
-    def channel(values: Array) -> Array:
-        order, fill = (0, NO_LABEL) if jnp.issubdtype(image.dtype, jnp.integer) else (1, FILL)
-        return jax.scipy.ndimage.map_coordinates(values, [from_y, from_x], order, cval=fill)
-
-    return jax.vmap(channel, in_axes=2, out_axes=2)(image)
+    order, fill = (0, NO_LABEL) if jnp.issubdtype(image.dtype, jnp.integer) else (1, FILL)
+    return resample(image, from_y, from_x, order, fill)
 
 
 def randaugment(
