@@ -179,7 +179,8 @@ def recording_heads() -> Iterator[Recorded]:
             found[path]["bias"] = output[0]
         return output
 
-    with nn.intercept_methods(intercept):
+    # The page checks the weights against the equation, and a GPU's TF32 would fail that check.
+    with nn.intercept_methods(intercept), jax.default_matmul_precision("highest"):
         yield found
 
 
