@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from vit_jax.sweeps.sweep import sweep
     from vit_jax.training.train import train
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
 __all__ = ["InputError", "Labelling", "RunError", "audit", "compare", "load", "load_config"]
 __all__ += ["models", "save", "search", "sweep", "train"]
 
