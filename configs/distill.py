@@ -1,4 +1,4 @@
-"""Mini-ViT with DeiT's distillation token, taught for one epoch by a convolutional model.
+"""Knowledge distillation: Mini-ViT with DeiT's token, taught by a CNN for one epoch.
 
 python main.py --config=distill --workdir=/tmp/distill --config.teacher=/tmp/sprint
 

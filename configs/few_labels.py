@@ -1,6 +1,8 @@
-"""The baseline for pretraining: a small hybrid that has 4,000 labels and nothing else.
+"""A small hybrid on 4,000 of CIFAR-10's labels: the baseline for simclr and semi_supervised.
 
 python main.py --config=few_labels --workdir=/tmp/few_labels
+
+This is a study that trains from scratch. If you have few labels of your own, use `classify`.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""The recipe of few_labels, for a small model that mae or simclr has pretrained.
+"""The recipe of few_labels, to fine-tune a model that mae or simclr pretrained on CIFAR-10.
 
 python main.py --config=few_labels_tune --config.init_from=/tmp/mae --workdir=/tmp/tuned
 

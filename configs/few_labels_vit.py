@@ -1,6 +1,8 @@
-"""The baseline for mae: the same plain ViT, on 4,000 labels and nothing else.
+"""A plain ViT on 4,000 of CIFAR-10's labels: the baseline for mae.
 
 python main.py --config=few_labels_vit --workdir=/tmp/few_labels_vit
+
+This is a study that trains from scratch. If you have few labels of your own, use `classify`.
 """
 
 from ml_collections import ConfigDict

@@ -1,4 +1,4 @@
-"""Convolutions, then a Transformer: under 1M parameters, on the reference's compute.
+"""Convolutions, then a Transformer: under 1M parameters, on the compute of mini_vit.
 
 python main.py --config=hybrid --workdir=/tmp/hybrid
 """

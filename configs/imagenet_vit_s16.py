@@ -1,6 +1,6 @@
 """ViT-S/16 on ImageNet, by big_vision's recipe (Beyer, Zhai and Kolesnikov 2022, arXiv:2205.01580).
 
-    python main.py --config=imagenet_vit_s16 --config.data.source=IMAGENET --workdir=/tmp/s16
+python main.py --config=imagenet_vit_s16 --config.data.source=IMAGENET --workdir=/tmp/s16
 
 IMAGENET is a folder of parquet files, of WebDataset tars, or of class folders, with a train and a
 validation split. A hundredth of the first is held out as `val`, and the second is scored as `test`.

@@ -1,4 +1,4 @@
-"""The papers' linear probe: a linear head on the last block of a frozen DINOv2-S.
+"""The linear probe of the papers: a linear head on the last block of a frozen DINOv2-S.
 
 python main.py --config=linear_probe --config.data.source=FOLDER --workdir=/tmp/probe
 """

@@ -1,4 +1,4 @@
-"""Pretraining without labels: a plain ViT reconstructs the patches that it is not shown.
+"""A masked autoencoder: a plain ViT learns to reconstruct the patches that it is not shown.
 
 python main.py --config=mae --workdir=/tmp/mae
 """

@@ -1,4 +1,4 @@
-"""Mini-ViT's own architecture and 20 epochs, with a modern recipe.
+"""Mini-ViT's own architecture and 20 epochs, with a better training recipe.
 
 python main.py --config=mini_vit_tuned --workdir=/tmp/mini_vit_tuned
 """

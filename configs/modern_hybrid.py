@@ -1,4 +1,4 @@
-"""`modern_vit` with convolutions in place of its first two blocks, on the reference's compute.
+"""modern_vit with convolutions in place of its first two blocks, on the compute of mini_vit.
 
 python main.py --config=modern_hybrid --workdir=/tmp/modern_hybrid
 """

@@ -1,4 +1,4 @@
-"""A ViT with no convolution after its patch embedding, on the reference's compute.
+"""A ViT with the parts of recent papers and no convolutional stem, on the compute of mini_vit.
 
 python main.py --config=modern_vit --workdir=/tmp/modern_vit
 """

@@ -1,4 +1,4 @@
-"""A tiny ViT on the embedded digits: offline, and done in under a minute.
+"""A tiny ViT on 8x8 digits, to check the installation: offline, and done in under a minute.
 
 python main.py --config=quickstart --workdir=/tmp/quickstart
 """

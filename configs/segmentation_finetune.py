@@ -1,8 +1,9 @@
-"""A segmenter, thoroughly: the one from `segmentation`, with its last blocks trained too.
+"""Improves a segmenter from `segmentation`, by training the backbone's last blocks too.
 
 python main.py --config=segmentation_finetune --config.data.source=FOLDER --workdir=/tmp/tuned
 
-Add --config.init_from=/tmp/segmenter. Its learning rate is too low to train a new head.
+Add `--config.init_from=/tmp/segmenter`, the workdir of that run. This recipe's learning rate is too
+low to train a new head.
 """
 
 from ml_collections import ConfigDict

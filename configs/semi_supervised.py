@@ -1,6 +1,8 @@
-"""4,000 labels, and the model's own pseudo-labels for CIFAR-10's other images.
+"""Trains on a few labels, and on the model's own pseudo-labels for the other images.
 
 python main.py --config=semi_supervised --workdir=/tmp/semi_supervised
+
+By default, the run keeps 4,000 of CIFAR-10's labels, and hides the others.
 """
 
 from ml_collections import ConfigDict

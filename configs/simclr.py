@@ -1,4 +1,4 @@
-"""Pretraining without labels: a small hybrid learns to match two views of each image.
+"""SimCLR: a small hybrid learns to match two augmented views of each image.
 
 python main.py --config=simclr --workdir=/tmp/simclr
 """

@@ -1,4 +1,4 @@
-"""Our most accurate ViT on the reference's compute. It has no convolution after its embedding.
+"""Our most accurate ViT on the compute of mini_vit. It has no convolutional stem.
 
 python main.py --config=speedrun --workdir=/tmp/speedrun
 """

@@ -1,4 +1,4 @@
-"""A small hybrid that aims at the reference's accuracy in about a minute.
+"""A small hybrid that aims at mini_vit's accuracy in about a minute, for trying ideas quickly.
 
 python main.py --config=sprint --workdir=/tmp/sprint
 """

@@ -1,4 +1,4 @@
-"""The Python names and arguments that `docs/python.md` promises. Breaks go in CHANGELOG.md."""
+"""The names and arguments that `docs/reference/python.md` promises. Breaks go in CHANGELOG.md."""
 
 import dataclasses
 import importlib

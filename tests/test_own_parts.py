@@ -209,7 +209,7 @@ def descent(learning_rate):
     [
         ("model.mlp", "class X(Mlp:", r"mine.py, line 5:\n    class X\(Mlp:\nSyntaxError"),
         ("model.mlp", "import nothing", r"line 5:\n    import nothing\nModuleNotFoundError"),
-        ("model.mlp", "class Y(Mlp): pass", "no class or function X. It has Y"),
+        ("model.mlp", "class Y(Mlp): pass", "no class or function X. The file has Y"),
         ("model.mlp", "class X: pass", "must be a subclass of flax.linen.Module"),
         ("model.mlp", "class X(nn.Module):\n  size: int = 1", "is built as Mlp is"),
         ("model.mlp", "class X(Mlp):\n  def activate(self, x): return x @ x", r"line 6:\n.*x @ x"),

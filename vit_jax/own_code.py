@@ -2,10 +2,7 @@
 
 import ast
 import contextlib
-import difflib
-import linecache
 import re
-import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,12 +33,7 @@ def find(reference: str, *, any_value: bool = False) -> Any:
     if any_value and name in names:
         return names[name]
     if not callable(names.get(name)):
-        own = [n for n, x in names.items() if getattr(x, "__module__", "") == names["__name__"]]
-        close = difflib.get_close_matches(name, own) or own
-        hint = f" It has {', '.join(close)}." if close else ""
-        raise InputError(
-            f"{file} defines no {'' if any_value else 'class or function '}{name}.{hint}"
-        )
+        raise script.lacks(file, name, any_value=any_value)
     _found[names[name]] = (script, name)
     return names[name]
 
@@ -109,20 +101,11 @@ def blamed() -> Iterator[None]:
     except (InputError, RunError, MemoryError):
         raise
     except Exception as error:
-        theirs = {str(file) for script in _scripts.values() for file in script.sources}
-        frames = traceback.extract_tb(error.__traceback__)
-        places = [(f.filename, f.lineno or 0) for f in frames if f.filename in theirs]
-        if isinstance(error, SyntaxError) and error.filename:
-            places.append((error.filename, error.lineno or 0))
-        if not places:
-            raise
-        file, line = places[-1]
-        linecache.checkcache(file)
-        cause = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
-        raise InputError(
-            f"Fix {file}, line {line}:\n    {linecache.getline(file, line).strip()}\n"
-            f"{type(error).__name__}: {cause}"
-        ) from error
+        from vit_jax.own_imports import error_with_users_line
+
+        if explained := error_with_users_line(error, _scripts.values()):
+            raise explained from error
+        raise
 
 
 def run_file(path: Path) -> "Script":

@@ -1,17 +1,20 @@
-"""Runs a file of the user's, and finds the other files of theirs that it imports."""
+"""Runs a file of the user's, finds their other files that it imports, and explains its errors."""
 
 import ast
 import builtins
 import contextlib
+import difflib
 import functools
 import importlib.machinery
 import importlib.util
 import inspect
 import itertools
+import linecache
 import os
 import re
 import sys
 import sysconfig
+import traceback
 import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -32,6 +35,24 @@ def sources_of(thing: Any) -> dict[Path, bytes]:
         with contextlib.suppress(TypeError, OSError):  # A notebook's class has no file.
             files |= _with_imports([Path(inspect.getfile(part))])
     return files
+
+
+def error_with_users_line(error: Exception, scripts: Iterable["Script"]) -> InputError | None:
+    """Returns an error that shows the last line of the user's in a traceback, if there is one."""
+    theirs = {str(file) for script in scripts for file in script.sources}
+    frames = traceback.extract_tb(error.__traceback__)
+    places = [(f.filename, f.lineno or 0) for f in frames if f.filename in theirs]
+    if isinstance(error, SyntaxError) and error.filename:
+        places.append((error.filename, error.lineno or 0))
+    if not places:
+        return None
+    file, line = places[-1]
+    linecache.checkcache(file)
+    cause = error.msg if isinstance(error, SyntaxError) else str(error).partition("\n")[0]
+    return InputError(
+        f"Fix {file}, line {line}:\n    {linecache.getline(file, line).strip()}\n"
+        f"{type(error).__name__}: {cause}"
+    )
 
 
 class Script:
@@ -65,6 +86,15 @@ class Script:
     def is_current(self) -> bool:
         files = self.sources.items()
         return self.has_run and all(x.is_file() and x.read_bytes() == text for x, text in files)
+
+    def lacks(self, file: str, name: str, *, any_value: bool) -> InputError:
+        """Returns the error for a name that the file does not define, with the closest names."""
+        names = vars(self.module)
+        own = [n for n, x in names.items() if getattr(x, "__module__", "") == names["__name__"]]
+        close = difflib.get_close_matches(name, own) or own
+        hint = f" The file has {', '.join(close)}." if close else ""
+        kind = "" if any_value else "class or function "
+        return InputError(f"{file} defines no {kind}{name}.{hint}")
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
         """Finds a module as Python would, and gives `_Loader` those that are the user's."""

@@ -1,1 +1,1 @@
-"""The pages of `label` and `serve`. They use only the names that `docs/python.md` lists."""
+"""The pages of `label` and `serve`. They use only the names in `docs/reference/python.md`."""

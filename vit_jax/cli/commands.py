@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import importlib
+import textwrap
 from collections.abc import Callable
 
 from vit_jax.cli.flags import Parser, add_code_flags, split_overrides
@@ -15,8 +16,21 @@ from vit_jax.messages import MODEL_KINDS, InputError
 class Command:
     module: str  # The file in `cli/` that has the function `run_COMMAND`.
     add_flags: Callable[[Parser], None]
-    description: str
+    summary: str
+    details: str
+    example: str  # What follows the command's name.
     takes_overrides: bool = False  # Whether it takes `--config.KEY=VALUE`.
+
+
+def command_parser(program: str, name: str) -> Parser:
+    command = COMMANDS[name]
+    parser = Parser(
+        prog=f"{program} {name}",
+        description=textwrap.fill(f"{command.summary} {command.details}", width=78),
+        epilog=f"example:\n  {program} {name} {command.example}",
+    )
+    command.add_flags(parser)
+    return parser
 
 
 def parse_command(program: str, name: str, argv: list[str]) -> argparse.Namespace:
@@ -29,8 +43,7 @@ def parse_command(program: str, name: str, argv: list[str]) -> argparse.Namespac
             "To train, give only --config=NAME --workdir=DIR."
         )
     command = COMMANDS[name]
-    parser = Parser(prog=f"{program} {name}", description=command.description)
-    command.add_flags(parser)
+    parser = command_parser(program, name)
     flags, overrides = split_overrides(argv) if command.takes_overrides else (argv, {})
     arguments = parser.parse_intermixed_args(flags)
     arguments.overrides = overrides
@@ -49,51 +62,65 @@ def _count(text: str) -> int:
 
 
 def _add_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_KINDS)
+    parser.add_argument("model", metavar="MODEL", help=f"the model: {MODEL_KINDS}")
     _add_load_flags(parser)
 
 
 def _add_load_flags(parser: Parser) -> None:
+    add = parser.add_argument
     add_code_flags(parser)
-    parser.add_argument(
-        "--precision",
-        choices=PRECISIONS,
-        default="float32",
-        help="the last two are faster, and round",
-    )
-    parser.add_argument(
-        "--batch-size",
-        type=_count,
-        default=0,
-        metavar="N",
-        help="examples to run at once (default: sized from the model)",
-    )
+    about = "the number format to run in. bfloat16 and int8 round more, for speed"
+    add("--precision", choices=PRECISIONS, default="float32", help=f"{about} (default: float32)")
+    about = "how many examples to run at once (default: chosen from the model's size)"
+    add("--batch-size", type=_count, default=0, metavar="N", help=about)
+
+
+def _add_paths(parser: Parser) -> None:
+    about = "image files, or folders to search for them at any depth"
+    parser.add_argument("paths", metavar="PATH", nargs="+", help=about)
+
+
+def _add_top_k(parser: Parser, about: str, default: int) -> None:
+    about = f"{about} (default: {default})"
+    parser.add_argument("--top-k", type=_count, default=default, metavar="K", help=about)
+
+
+def _add_json(parser: Parser, what: str) -> None:
+    parser.add_argument("--json", action="store_true", help=f"print {what}")
 
 
 def _add_bit_depth(parser: Parser) -> None:
-    about = "how many bits 16-bit image files use, such as 12 (default: the model's own)"
+    about = "how many bits of a 16-bit file hold the image, such as 12 (default: as in training)"
     parser.add_argument("--bit-depth", type=_count, default=0, metavar="N", help=about)
 
 
 def _add_image_size(parser: Parser) -> None:
-    about = "a side, or ROWSxCOLUMNS, in whole patches (default: the model's own)"
+    about = (
+        "run the model at this size in pixels: one side, or ROWSxCOLUMNS. Each side must be a "
+        "multiple of the patch size (default: the model's own size)"
+    )
     parser.add_argument("--image-size", metavar="N", help=about)
 
 
 def _add_large(parser: Parser) -> None:
-    about = "how a segmenter reads an image that is far larger than its training images"
+    about = (
+        "how a segmenter reads an image that is far larger than its training images: resized as a "
+        "whole, or cut into tiles"
+    )
     parser.add_argument("--large", choices=("whole", "tiles"), default="", help=about)
 
 
 def _add_mask_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("for a segmenter, as the config's data keys do").add_argument
-    add("--images", metavar="PATTERN", help="the images in --data, such as 'JPEGImages/*.jpg'")
-    add("--masks", metavar="PATTERN", help="their masks, such as 'SegmentationClass/*.png'")
+    add = parser.add_argument_group("finding a segmenter's images and masks").add_argument
+    about = "the pattern of the images in --data, such as 'JPEGImages/*.jpg'"
+    add("--images", metavar="PATTERN", help=about)
+    about = "the pattern of the masks in --data, such as 'SegmentationClass/*.png'"
+    add("--masks", metavar="PATTERN", help=about)
     _add_large(parser)
 
 
 def _add_skip_unreadable(parser: Parser) -> None:
-    about = "leave out images that cannot be read"
+    about = "leave out images that cannot be read, instead of stopping"
     parser.add_argument("--skip-unreadable", action="store_true", help=about)
 
 
@@ -103,30 +130,37 @@ def _add_same_subjects(parser: Parser) -> None:
 
 
 def _add_table_flags(parser: Parser) -> None:
-    add = parser.add_argument_group("reading a table, as the config's data keys do").add_argument
-    add("--path-column", metavar="NAME")
-    add("--label-column", metavar="NAME", help="or several columns of 0 and 1, or none")
-    add("--split-column", metavar="NAME", help="or none")
-    add("--tag-separator", metavar="TEXT", help="such as | or space")
-    add("--minus-one", choices=("no", "yes"), help="what -1 means in a tag's column")
-    add("--group", metavar="NAME", help="the column that relates images")
+    add = parser.add_argument_group("reading a table whose headers leave a doubt").add_argument
+    add("--path-column", metavar="NAME", help="the table's column of image paths")
+    about = "the table's column of labels, or several columns of 0 and 1, or none"
+    add("--label-column", metavar="NAME", help=about)
+    add("--split-column", metavar="NAME", help="the table's column of splits, or none")
+    about = "the text between the tags in a cell, such as | or the word space"
+    add("--tag-separator", metavar="TEXT", help=about)
+    add("--minus-one", choices=("no", "yes"), help="whether -1 in a tag's column means no or yes")
+    about = "what relates images, such as those of one patient: a column's name, folder, or none"
+    add("--group", metavar="NAME", help=about)
 
 
 def _add_zero_shot_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add("--labels", metavar="cat,dog", help="to choose from, for a model that reads text")
-    add("--prompt", metavar="TEXT", help='default: "an image of a {}."')
+    about = "the class names to choose among, for a model that reads text, such as CLIP or SigLIP"
+    add("--labels", metavar="cat,dog", help=about)
+    about = 'the sentence that each of the --labels is put into (default: "an image of a {}.")'
+    add("--prompt", metavar="TEXT", help=about)
 
 
 def _add_address(parser: Parser, port: int) -> None:
     add = parser.add_argument
-    add("--host", default="127.0.0.1", help="to listen on (default: only this machine)")
-    add("--port", type=int, default=port, metavar="N", help=f"default: {port}. 0 takes any")
+    about = "the address to listen on (default: 127.0.0.1, which only this machine can reach)"
+    add("--host", default="127.0.0.1", help=about)
+    about = f"the port to listen on. 0 takes any free port (default: {port})"
+    add("--port", type=int, default=port, metavar="N", help=about)
 
 
 def _add_comparison_forms(parser: Parser) -> None:
     forms = {
-        "json": "a JSON line for each group",
+        "json": "a JSON line for each group of runs",
         "csv": "a table for a spreadsheet",
         "latex": "a table for a paper",
     }
@@ -140,22 +174,34 @@ def _add_comparison_forms(parser: Parser) -> None:
 
 def _sweep(parser: Parser) -> None:
     add = parser.add_argument
-    add_code_flags(parser)
-    add("--config", required=True, metavar="NAME", help="as for training, with --config.KEY=VALUE")
-    add("--workdir", required=True, metavar="DIR", help="gets a workdir for each trial")
-    about = "the first values are the baseline. May be repeated"
+    about = "a packaged config, or a config file. --config.KEY=VALUE sets a key for every trial"
+    add("--config", required=True, metavar="NAME", help=about)
+    add("--workdir", required=True, metavar="DIR", help="the folder that gets each trial's workdir")
+    about = (
+        "a config key and the values to try, of which the first is the baseline. Repeat the flag "
+        "to try every combination. Put brackets around a value that has commas, as in "
+        "'stem.channels=(32,64),(64,128)'"
+    )
     add("--vary", action="append", default=[], metavar="KEY=V1,V2", help=about)
-    add("--seeds", type=_count, default=3, metavar="N", help="for each combination (default: 3)")
-    add("--shard", default="1/1", metavar="I/N", help="run only this part of the trials")
-    add("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help="run them as Slurm jobs")
+    about = "how many seeds to train each combination with, from the config's seed on (default: 3)"
+    add("--seeds", type=_count, default=3, metavar="N", help=about)
+    about = "run only every Nth trial, starting at the Ith, so that N machines share the sweep"
+    add("--shard", default="1/1", metavar="I/N", help=about)
+    about = "run each trial as a Slurm job, with these settings for submitit"
+    add("--slurm", nargs="?", const="", metavar="NAME=VALUE,...", help=about)
+    add_code_flags(parser)
     _add_comparison_forms(parser)
 
 
 def _compare(parser: Parser) -> None:
     add = parser.add_argument
     add("folders", metavar="DIR", nargs="+", help="workdirs or sweeps. The first is the baseline")
-    add("--metric", metavar="NAME", help="default: the task's main score on val, or else on test")
-    about = "compare each arm at its best value of this key. It may be repeated"
+    about = "the score to compare (default: the task's main score on val, or else on test)"
+    add("--metric", metavar="NAME", help=about)
+    about = (
+        "compare each variant at its own best value of this key, such as the learning rate. "
+        "Repeat the flag for more keys"
+    )
     add("--best-of", action="append", default=[], metavar="KEY", help=about)
     _add_comparison_forms(parser)
 
@@ -163,12 +209,13 @@ def _compare(parser: Parser) -> None:
 def _evaluate(parser: Parser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    add("--data", metavar="SOURCE", help="default: the data that the model was trained with")
-    add("--split", metavar="NAME", help="default: test, or else val")
-    add("--top-k", type=_count, default=5, metavar="K", help="for top-k accuracy (default: 5)")
-    add("--beam", type=_count, metavar="N", help="for a translation model (default: 5)")
+    about = "the labelled data to score (default: the held-out data of the model's own run)"
+    add("--data", metavar="SOURCE", help=about)
+    add("--split", metavar="NAME", help="the split to score (default: test, or else val)")
+    _add_top_k(parser, "the K of the top-K accuracy", default=5)
+    add("--beam", type=_count, metavar="N", help="a translation model's beam width (default: 5)")
     _add_skip_unreadable(parser)
-    add("--json", action="store_true", help="print one JSON object")
+    _add_json(parser, "the scores as one JSON object")
     _add_image_size(parser)
     _add_table_flags(parser)
     _add_mask_flags(parser)
@@ -179,15 +226,19 @@ def _evaluate(parser: Parser) -> None:
 def _predict(parser: Parser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    add("paths", metavar="PATH", nargs="+", help="images, folders or both")
-    add("--top-k", type=_count, default=5, metavar="K", help="default: 5")
-    about = "copy each image into DIR/CLASS, or _unsure or _unfamiliar"
+    _add_paths(parser)
+    _add_top_k(parser, "how many classes to list for each image", default=5)
+    about = "also copy each image into DIR/CLASS, or else into DIR/_unsure or DIR/_unfamiliar"
     add("--sort-into", metavar="DIR", help=about)
-    add("--link", action="store_true", help="make links there, and not copies")
-    about = "under it is unsure (0.8; for tags, 0.5)"
+    add("--link", action="store_true", help="with --sort-into, make links instead of copies")
+    about = (
+        "with --sort-into, the probability below which an image goes to _unsure "
+        "(default: 0.8, or 0.5 for tags)"
+    )
     add("--min-probability", type=float, metavar="P", help=about)
-    add("--out", metavar="DIR", help="for a segmenter: where its masks go")
-    add("--overlay", action="store_true", help="also draw them, in DIR/overlays")
+    add("--out", metavar="DIR", help="the folder that a segmenter writes its masks to")
+    about = "also draw each mask over its image, in the folder overlays within --out"
+    add("--overlay", action="store_true", help=about)
     _add_large(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print a JSON line for each image")
@@ -198,48 +249,52 @@ def _predict(parser: Parser) -> None:
 
 
 def _embed(parser: Parser) -> None:
-    add = parser.add_argument
     _add_model(parser)
-    add("paths", metavar="PATH", nargs="+", help="images, folders or both")
-    add("--out", required=True, metavar="FILE.npz", help="gets `paths` and `features`")
+    _add_paths(parser)
+    about = "the file to write, with the arrays `paths` and `features`"
+    parser.add_argument("--out", required=True, metavar="FILE.npz", help=about)
     _add_image_size(parser)
     _add_bit_depth(parser)
 
 
 def _search(parser: Parser) -> None:
-    add = parser.add_argument
     _add_model(parser)
-    add("folder", metavar="FOLDER")
-    query = parser.add_mutually_exclusive_group(required=True)
-    query.add_argument("--like", metavar="IMAGE")
-    query.add_argument("--text", metavar="WORDS", help="for a model that reads text")
-    add("--top-k", type=_count, default=10, metavar="K", help="default: 10")
+    parser.add_argument("folder", metavar="FOLDER", help="the folder of images to search")
+    add_query = parser.add_mutually_exclusive_group(required=True).add_argument
+    add_query("--like", metavar="IMAGE", help="find the images that are most like this one")
+    about = "find the images that these words describe, with a model such as CLIP or SigLIP"
+    add_query("--text", metavar="WORDS", help=about)
+    _add_top_k(parser, "how many images to list", default=10)
     _add_skip_unreadable(parser)
-    add("--json", action="store_true", help="print a JSON line for each image")
+    _add_json(parser, "a JSON line for each image")
     _add_bit_depth(parser)
 
 
 def _audit(parser: Parser) -> None:
     add = parser.add_argument
-    _add_load_flags(parser)
     add("source", metavar="SOURCE", help="a folder or a table of images")
-    add("--model", metavar="MODEL", help="whose features judge them (default: DINOv2-S)")
-    add("--json", action="store_true", help="print a JSON line for each finding")
-    add("--out", metavar="FILE.html", help="also write a page with the images")
+    about = "the model whose features the images are compared by (default: DINOv2-S)"
+    add("--model", metavar="MODEL", help=about)
+    _add_json(parser, "a JSON line for each finding")
+    add("--out", metavar="FILE.html", help="also write a page that shows the findings' images")
+    _add_load_flags(parser)
     _add_table_flags(parser)
     _add_bit_depth(parser)
 
 
 def _label(parser: Parser) -> None:
     add = parser.add_argument
-    _add_load_flags(parser)
     add("source", metavar="SOURCE", help="a folder or a table of images, with or without labels")
-    add("--out", metavar="FILE.csv", help="gets the labels. Give it again to go on")
-    add("--tags", action="store_true", help="an image may have several labels")
-    add("--model", metavar="MODEL", help="whose features suggest labels (default: DINOv2-S)")
-    add("--next", type=_count, metavar="N", help="open no page, and print N images to label next")
-    add("--json", action="store_true", help="with --next, print a JSON line for each")
+    about = "the file that the labels are saved in. To continue later, give the same file"
+    add("--out", metavar="FILE.csv", help=about)
+    add("--tags", action="store_true", help="let an image have several labels")
+    about = "the model whose features the suggestions come from (default: DINOv2-S)"
+    add("--model", metavar="MODEL", help=about)
+    about = "print the N images that are most worth labelling next, and open no page"
+    add("--next", type=_count, metavar="N", help=about)
+    _add_json(parser, "a JSON line for each image of --next")
     _add_address(parser, port=8001)
+    _add_load_flags(parser)
     _add_table_flags(parser)
     _add_bit_depth(parser)
 
@@ -256,20 +311,23 @@ def _serve(parser: Parser) -> None:
 def _explain(parser: Parser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    add("inputs", metavar="IMAGE", nargs="+", help="images or folders; for a translator, sentences")
-    add("--out", required=True, metavar="FILE.html", help="or a figure: .png, .jpg, .svg or .pdf")
-    add("--layer", type=int, metavar="N", help="show this layer, counted from 0")
-    add("--head", type=int, metavar="N", help="show this head, counted from 0")
-    add("--label", metavar="NAME", help="also draw the evidence for this class")
+    about = "image files or folders. For a translation model, give sentences in quotes"
+    add("inputs", metavar="IMAGE", nargs="+", help=about)
+    about = "the page to write. A name that ends in .png, .jpg, .svg or .pdf gives one figure"
+    add("--out", required=True, metavar="FILE.html", help=about)
+    add("--layer", type=int, metavar="N", help="the layer to show, counted from 0")
+    add("--head", type=int, metavar="N", help="the attention head to show, counted from 0")
+    add("--label", metavar="NAME", help="also show which patches speak for this class")
     _add_bit_depth(parser)
 
 
 def _report(parser: Parser) -> None:
     add = parser.add_argument
+    add("workdirs", metavar="DIR", nargs="+", help="the workdirs or sweeps to report on")
+    add("--out", required=True, metavar="FILE.html", help="the page to write")
+    about = "the labelled data to show mistakes on (default: each run's own held-out data)"
+    add("--data", metavar="SOURCE", help=about)
     _add_load_flags(parser)
-    add("workdirs", metavar="DIR", nargs="+", help="workdirs or sweeps")
-    add("--data", metavar="SOURCE", help="show the mistakes on this, and not on the run's own")
-    add("--out", required=True, metavar="FILE.html")
     _add_table_flags(parser)
     _add_mask_flags(parser)
     _add_bit_depth(parser)
@@ -279,47 +337,127 @@ def _report(parser: Parser) -> None:
 def _export(parser: Parser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    add("--format", required=True, choices=("safetensors", "onnx", "transformers"))
-    add("--out", required=True, metavar="PATH", help="a new folder, or for ONNX a new file")
-    add("--data", default="", metavar="SOURCE", help="to check int8 on (default: the run's own)")
-    add("--familiarity", action="store_true", help="for ONNX. It holds training images' features")
+    about = (
+        "safetensors is for this package, onnx for other runtimes, and transformers for Hugging "
+        "Face's library"
+    )
+    add("--format", required=True, choices=("safetensors", "onnx", "transformers"), help=about)
+    add("--out", required=True, metavar="PATH", help="the new folder to write, or for ONNX a file")
+    about = "the images to check an int8 export on (default: the run's own held-out images)"
+    add("--data", default="", metavar="SOURCE", help=about)
+    about = (
+        "give an ONNX file the output `familiarity`, which flags images unlike the training set. "
+        "The file then holds the features of training images"
+    )
+    add("--familiarity", action="store_true", help=about)
     _add_bit_depth(parser)
 
 
 def _translate(parser: Parser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    add("text", metavar="TEXT", nargs="*", default=[], help="default: each line of standard input")
-    add("--beam", type=_count, default=5, metavar="N", help="1 is greedy search (default: 5)")
+    about = "the sentences to translate (default: each line of standard input)"
+    add("text", metavar="TEXT", nargs="*", default=[], help=about)
+    about = "the beam width. 1 is greedy search (default: 5)"
+    add("--beam", type=_count, default=5, metavar="N", help=about)
 
 
 COMMANDS = {
-    "sweep": Command(
-        "sweep",
-        _sweep,
-        "Trains every combination of some values, and compares them.",
-        takes_overrides=True,
-    ),
-    "compare": Command("sweep", _compare, "Says which runs are better, with intervals."),
-    "evaluate": Command("evaluate", _evaluate, "Scores a model on labelled data."),
     "predict": Command(
-        "predict", _predict, "Names the class of each image, or of each of its pixels."
+        module="predict",
+        add_flags=_predict,
+        summary="Predicts the class of each image, or of each of its pixels.",
+        details="An image that cannot be read is reported, and the others are still predicted.",
+        example="/tmp/vit cat.jpg holiday/ --top-k=3",
     ),
-    "embed": Command("predict", _embed, "Writes the features of images to a file."),
-    "search": Command(
-        "predict", _search, "Finds the images that are like one, or like a sentence."
-    ),
-    "audit": Command("pages", _audit, "Lists wrong labels, duplicates and outliers."),
-    "label": Command("apps", _label, "Opens a page for labelling images."),
-    "serve": Command(
-        "apps", _serve, "Answers HTTP requests with a model, and has a page to try it."
+    "evaluate": Command(
+        module="evaluate",
+        add_flags=_evaluate,
+        summary="Scores a model on labelled data.",
+        details="Images that the model was trained on are left out of the score, and so are their "
+        "copies and other images of the same subjects.",
+        example="/tmp/vit --data=more-images/",
     ),
     "explain": Command(
-        "pages", _explain, "Shows what happens inside a model as it reads an image."
+        module="pages",
+        add_flags=_explain,
+        summary="Shows what happens inside a model as it reads an image.",
+        details="The page has the patches, the attention maps of every layer and head, and each "
+        "patch's contribution to the prediction.",
+        example="/tmp/vit cat.jpg --out=inside.html",
     ),
-    "report": Command("pages", _report, "Writes one HTML page about runs."),
+    "report": Command(
+        module="pages",
+        add_flags=_report,
+        summary="Writes a page with the curves, scores and mistakes of one run or several.",
+        details="The page is one HTML file that needs no network.",
+        example="/tmp/vit --out=report.html",
+    ),
+    "sweep": Command(
+        module="sweep",
+        add_flags=_sweep,
+        summary="Trains every combination of some config values, and compares the runs.",
+        details="A sweep scores the val split, and leaves the test split unseen. To resume a "
+        "sweep, run the same command again.",
+        example="--config=quickstart --workdir=/tmp/positions --vary=model.positions=learned,rope",
+        takes_overrides=True,
+    ),
+    "compare": Command(
+        module="sweep",
+        add_flags=_compare,
+        summary="Says which runs are better than a baseline, with confidence intervals.",
+        details="Runs that differ only in their seed form a group, and each group is compared "
+        "with the first.",
+        example="/tmp/before-my-edit /tmp/after-my-edit",
+    ),
+    "label": Command(
+        module="apps",
+        add_flags=_label,
+        summary="Serves a page in which you label images, helped by a model's suggestions.",
+        details="The labels are saved as you go, in a file that you can train on.",
+        example="images --out=labels.csv",
+    ),
+    "audit": Command(
+        module="pages",
+        add_flags=_audit,
+        summary="Lists the likely wrong labels, duplicates and outliers in a data set.",
+        details="The audit changes no image and no label.",
+        example="labels.csv --out=audit.html",
+    ),
+    "embed": Command(
+        module="predict",
+        add_flags=_embed,
+        summary="Writes each image's feature vector (its embedding) to a file.",
+        details="The features are those that the model's head reads.",
+        example="hf:facebook/dinov2-small holiday/ --out=features.npz",
+    ),
+    "search": Command(
+        module="predict",
+        add_flags=_search,
+        summary="Finds the images in a folder that are most like an image or a sentence.",
+        details="Give either --like or --text. Images are ranked by the cosine similarity of "
+        "their features.",
+        example="hf:facebook/dinov2-small holiday/ --like=cat.jpg",
+    ),
+    "serve": Command(
+        module="apps",
+        add_flags=_serve,
+        summary="Serves a model's predictions over HTTP, with a page to try them.",
+        details="Send an image file to POST /predict. The server has no login.",
+        example="/tmp/vit --port=8000",
+    ),
     "export": Command(
-        "export", _export, "Writes a model as files for other programs, and checks them."
+        module="export",
+        add_flags=_export,
+        summary="Writes a model as ONNX, as safetensors, or for the transformers library.",
+        details="Each export is checked against the model, and overwrites nothing.",
+        example="/tmp/vit --format=onnx --out=vit.onnx",
     ),
-    "translate": Command("translate", _translate, "Translates sentences."),
+    "translate": Command(
+        module="translate",
+        add_flags=_translate,
+        summary="Translates sentences with a translation model.",
+        details="Each translation is printed on a line of its own.",
+        example='/tmp/toy "the red cat sees a dog"',
+    ),
 }

@@ -25,12 +25,12 @@ def add_code_flags(parser: Parser) -> None:
         action="append",
         default=[],
         metavar="FILE.py",
-        help="a file of your own that a MODEL was trained with. It is run. May be repeated",
+        help="run this file of yours, which the model was trained with. Repeat for each file",
     )
     parser.add_argument(
         "--allow-changed-code",
         action="store_true",
-        help="go on even if the code no longer computes what the run's did",
+        help="use a stored model even if an edit to the code has changed its outputs",
     )
 
 

@@ -11,11 +11,11 @@ import time
 
 from vit_jax import __version__
 from vit_jax.cli.flags import Parser, add_code_flags, split_overrides
-from vit_jax.config import load_config, packaged_configs
+from vit_jax.config import load_config
 from vit_jax.config.keys import flatten
 from vit_jax.messages import InputError, note_on_accuracy, say
 
-_KEYS = "A config key is set as in --config.train.epochs=5, and --dry-run prints every key"
+_KEYS = "To set a config key, add a flag such as --config.train.epochs=5. --dry-run lists the keys"
 
 
 def parse(argv: list[str]) -> argparse.Namespace:
@@ -32,23 +32,32 @@ def parse(argv: list[str]) -> argparse.Namespace:
     return arguments
 
 
-def _parse_training(argv: list[str]) -> argparse.Namespace:
-    flags, overrides = split_overrides(argv)
+def training_parser(program: str) -> Parser:
     parser = Parser(
-        prog=_program(),
+        prog=program,
         usage="%(prog)s --config=NAME --workdir=DIR [--config.KEY=VALUE ...] [--dry-run]\n"
         "       %(prog)s COMMAND ...",
         description=f"Trains a model, or resumes the run that is in the workdir.\n{_KEYS}.",
     )
     add = parser.add_argument
-    add("--config", required=True, metavar="NAME", help="a config below, or a config file's path")
-    add("--workdir", metavar="DIR", help="where checkpoints, metrics and curves go")
-    add("--dry-run", action="store_true", help="check everything, and print every config key")
-    add("--extend", action="store_true", help="carry the run on, to more epochs or steps")
+    add("--config", required=True, metavar="NAME", help="a packaged config, or a config file")
+    add("--workdir", metavar="DIR", help="the folder for the run's checkpoints, metrics and curves")
+    about = "check the config, the data and the workdir, and print every key, but do not train"
+    add("--dry-run", action="store_true", help=about)
+    add("--extend", action="store_true", help="continue the run for more epochs or steps")
     add_code_flags(parser)
-    add("--version", action="version", version=f"annotated-vit {__version__}")
+    version = f"annotated-vit {__version__}"
+    add("--version", action="version", version=version, help="print the version")
+    return parser
+
+
+def _parse_training(argv: list[str]) -> argparse.Namespace:
+    flags, overrides = split_overrides(argv)
+    parser = training_parser(_program())
     if "--help" in flags or "-h" in flags:
-        parser.epilog = _configs_and_commands()
+        from vit_jax.cli.overview import overview
+
+        parser.epilog = overview()
 
     arguments, unknown = parser.parse_known_args(flags)
     if unknown:
@@ -57,19 +66,6 @@ def _parse_training(argv: list[str]) -> argparse.Namespace:
     arguments.overrides = overrides
     arguments.run = run_train
     return arguments
-
-
-def _configs_and_commands() -> str:
-    """Returns the end of --help: a line about each packaged config, and about each command."""
-    from vit_jax.cli.commands import COMMANDS
-
-    lines = ["configs:"]
-    for name, file in packaged_configs().items():
-        summary = file.read_text(encoding="utf-8").splitlines()[0].strip('"')
-        lines.append(f"  {name:23}{summary}")
-    lines += ["", "commands (each has --help):"]
-    lines += [f"  {name:23}{command.description}" for name, command in COMMANDS.items()]
-    return "\n".join(lines)
 
 
 def _program() -> str:

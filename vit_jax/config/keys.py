@@ -1,4 +1,7 @@
-"""What a config key is, and the keys that every run has. Other tables add more."""
+"""What a config key is, and the keys that every run has. Other tables add more.
+
+The comment beside or above a key is its meaning in `docs/reference/keys.md`.
+"""
 
 import dataclasses
 import math
@@ -80,59 +83,71 @@ ARCHITECTURE = ("model.", "stem.", "init.")  # The sections that describe one of
 PRECISIONS = ("float32", "bfloat16", "int8")  # A trained model can be run in any of these.
 
 COMMON = {
-    "seed": between(0, 2**32 - 1, 0),  # Initial weights, example order, augmentation, dropout.
+    # Draws the initial weights, the order of the examples, the augmentation and dropout.
+    "seed": between(0, 2**32 - 1, 0),
+    # The data to train on: a folder, a table, shards, `digits`, `tfds:NAME` or `FILE.py:name`.
     "data.source": Key(""),
     "data.val_fraction": fraction(0.0),  # The fraction of the training split to hold out as `val`.
-    "data.train_limit": at_least(0, 0),  # Use a sample of this many examples. 0: all.
+    "data.train_limit": at_least(0, 0),  # Train on a sample of this many examples. 0: on all.
+    # Score a sample of this many examples from each held-out split. 0: all of them.
     "data.eval_limit": at_least(0, 0),
-    "data.split_seed": between(0, 2**32 - 1, 0),  # Picks those three, whatever `seed` is.
-    # Turn this off while tuning, so that only `val` is seen. With no `val`, a tenth is held out.
+    # Picks `val`, the folds and the limits' samples, so that runs of any `seed` share them.
+    "data.split_seed": between(0, 2**32 - 1, 0),
+    # Score the test split. False while tuning: only `val` is seen, and is held out if need be.
     "data.score_test": Key(True),
     # Score examples even if they are in `train` too, or an earlier model trained on them.
     "data.score_seen": Key(False),
-    "train.epochs": at_least(1, 20),
-    "train.steps": at_least(0, 0),  # Above 0, the run's length, in place of the epochs.
-    "train.tflop": at_least(0, 0.0),  # Above 0, as many steps as fit in so much compute.
+    "train.epochs": at_least(1, 20),  # The number of passes over the training split.
+    "train.steps": at_least(0, 0),  # The run's length in steps, in place of the epochs. 0: unset.
+    # The run's length as a budget of compute, in place of the epochs or steps. 0: unset.
+    "train.tflop": at_least(0, 0.0),
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
-    "train.accumulate": between(1, 2**16, 1),  # Micro-batches for each update, to save memory.
-    "train.precision": one_of("float32", "bfloat16"),  # Of the activations. Weights stay float32.
+    # The number of micro-batches that a batch is cut into, to save memory.
+    "train.accumulate": between(1, 2**16, 1),
+    "train.precision": one_of("float32", "bfloat16"),  # The activations' type. Weights are float32.
+    # Label smoothing: the fraction of each target that is spread over all the classes.
     "train.label_smoothing": fraction(0.0),
-    "train.ema_decay": fraction(0.0),  # Above 0, the model is a moving average of the weights.
-    "train.log_every": at_least(1, 50),  # Steps.
-    "train.checkpoint_every": at_least(1, 500),  # Steps.
-    "train.keep_every": at_least(0, 0),  # Steps. Each such step's model stays, as kept/STEP.
-    "train.eval_every_epochs": at_least(0, 1),  # The last step is always evaluated.
-    "train.keep_best": Key(False),  # The MODEL is the best one by `val`, and not the last one.
+    # The decay of a moving average of the weights, which is then the model. 0: no average.
+    "train.ema_decay": fraction(0.0),
+    "train.log_every": at_least(1, 50),  # The number of steps between lines of `metrics.jsonl`.
+    "train.checkpoint_every": at_least(1, 500),  # The number of steps between checkpoints.
+    "train.keep_every": at_least(0, 0),  # Keep every Nth step's model, as `kept/STEP`. 0: none.
+    "train.eval_every_epochs": at_least(0, 1),  # Epochs between evaluations. 0: only at the end.
+    "train.keep_best": Key(False),  # Make the best weights on `val` the model, not the last ones.
     "train.patience": at_least(0, 0),  # Stop after N evaluations with no better `val`. 0: never.
+    # The optimiser. Muon trains the weight matrices, and leaves the other parameters to AdamW.
     "optimizer.name": Key("adamw", _is_optimizer, "adamw, muon, sgd, optax:NAME or FILE.py:name"),
-    "optimizer.learning_rate": positive(3e-4),  # With Muon, of what Muon leaves to AdamW.
-    # Multiples of the learning rate, by patterns of parameter names (`patterns.py`). 0 freezes.
+    # The peak learning rate. With Muon, this is the rate of the parameters that AdamW trains.
+    "optimizer.learning_rate": positive(3e-4),
+    # Multiples of the learning rate, by patterns of parameter names. A multiple of 0 freezes.
     "optimizer.learning_rate_scales": Key("", _are_factors, "a list such as head=10,block_*=0.1"),
-    "optimizer.muon_learning_rate": positive(0.02),
-    "optimizer.momentum": fraction(0.9),  # Also Adam's first beta.
-    "optimizer.momentum_dtype": one_of("float32", "bfloat16"),  # In which momentum is kept.
-    "optimizer.beta2": fraction(0.999),
-    "optimizer.weight_decay": at_least(0, 0.05),  # Decoupled, and on weight matrices only.
-    "optimizer.warmup_epochs": at_least(0, 1.0),  # Shrinks to a fifth of the run if it is longer.
-    "optimizer.warmup_steps": at_least(0, 0),  # Above 0, this takes the place of those epochs.
+    "optimizer.muon_learning_rate": positive(0.02),  # The peak learning rate of Muon.
+    "optimizer.momentum": fraction(0.9),  # The momentum of SGD and Muon, and Adam's first beta.
+    "optimizer.momentum_dtype": one_of("float32", "bfloat16"),  # The type that stores momentum.
+    "optimizer.beta2": fraction(0.999),  # Adam's second beta: the decay of the squared gradients.
+    "optimizer.weight_decay": at_least(0, 0.05),  # Decoupled weight decay, on the matrices only.
+    # The length of the learning rate's warm-up. It shrinks to a fifth of the run if it is longer.
+    "optimizer.warmup_epochs": at_least(0, 1.0),
+    "optimizer.warmup_steps": at_least(0, 0),  # The warm-up's length in steps instead. 0: unset.
     # The warm-up is never steeper than over this many steps, so a shorter run never peaks.
     "optimizer.min_warmup_steps": at_least(0, 0),
-    "optimizer.schedule": or_own("cosine", "linear", "constant"),  # After the warm-up.
+    # The shape of the learning rate's decay, after the warm-up.
+    "optimizer.schedule": or_own("cosine", "linear", "constant"),
     "optimizer.clip_norm": at_least(0, 0.0),  # The gradient's largest global norm. 0: no limit.
-    # How a run is executed. These may change when it resumes: they alter only the rounding, and
-    # which masks dropout draws.
-    "runtime.devices": between(0, 256, 0),  # On this host. 0: all, or one for each CPU core.
-    "runtime.micro_batch": at_least(0, 0),  # Examples at a time on one device. 0: choose.
-    "runtime.fast_layers": Key(True),  # Faster kernels for the same layers, for a CPU or a GPU.
+    # The number of devices to use on this host. 0: every accelerator, or one for each CPU core.
+    "runtime.devices": between(0, 256, 0),
+    "runtime.micro_batch": at_least(0, 0),  # Examples at a time on one device. 0: automatic.
+    "runtime.fast_layers": Key(True),  # Use faster kernels that compute the same layers.
     "runtime.remat": Key(False),  # Recompute each block in the backward pass, to save memory.
-    "runtime.shard_parameters": Key(False),  # Each device holds a slice of the training state.
-    "runtime.tensorboard": Key(True),  # Costs the import of TensorFlow.
-    "runtime.writer": or_own(""),  # From the workdir to a clu MetricWriter, for another tracker.
-    "runtime.coordinator": Key(""),  # For many hosts: "auto", or the first one's HOST:PORT.
-    # The address on which the first host listens. None: the coordinator's, and no other.
+    "runtime.shard_parameters": Key(False),  # Give each device a slice of the training state.
+    "runtime.tensorboard": Key(True),  # Write TensorBoard's logs, which imports TensorFlow.
+    "runtime.writer": or_own(""),  # Your function from the workdir to a clu `MetricWriter`.
+    "runtime.coordinator": Key(""),  # For many hosts: `auto`, or the first one's `HOST:PORT`.
+    # The address that the first host listens on. Empty: the coordinator's, and no other.
     "runtime.listen_on": Key(""),
-    "runtime.num_processes": between(0, 2**16, 0),  # With a HOST:PORT, the number of processes,
-    "runtime.process_id": at_least(0, 0),  # and which of them this is.
+    # The number of processes, if `runtime.coordinator` is a `HOST:PORT`.
+    "runtime.num_processes": between(0, 2**16, 0),
+    "runtime.process_id": at_least(0, 0),  # Which process this is, counted from 0.
 }
 
 
@@ -142,7 +157,7 @@ def keys_of(task: str) -> dict[str, Key]:
         raise InputError(
             f"task={task!r} is unknown. Use {', '.join(registry.TASKS)} or FILE.py:Name."
         )
-    keys = {"task": one_of(task)} | COMMON
+    keys = {"task": one_of(task)} | COMMON  # What the model learns: its targets, loss and scores.
     if task not in registry.OTHER_FEATURES:
         keys |= registry.module("config.image_keys").KEYS
     for feature in features_of(task):

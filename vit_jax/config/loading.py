@@ -1,6 +1,5 @@
 """Reads a config file, applies the overrides, and checks each key's type and range."""
 
-import ast
 import itertools
 import numbers
 import os
@@ -139,13 +138,8 @@ def checked(name: str, key: Key, given: Any) -> Any:
 
 
 def _convert(value: Any, kind: type) -> Any:
-    if kind is list:  # A user's tuple, of anything.
-        items = _convert(value, object)
-        return items if isinstance(items, tuple | None) else (items,)
-    if kind is object:
-        if isinstance(value, str) and not re.fullmatch(r"(?!None$|True$|False$)[^\W\d].*", value):
-            value = ast.literal_eval(value)
-        return tuple(value) if isinstance(value, list) else value
+    if kind in (list, object):  # Only the keys of a user's own code have these types.
+        return registry.module("config.signatures").as_literal(value, is_tuple=kind is list)
     if kind is str:
         return ",".join(value) if isinstance(value, tuple | list) else os.fspath(value)
     if kind is bool:

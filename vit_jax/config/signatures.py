@@ -1,5 +1,6 @@
 """Makes config keys of a user's class's fields, and of a user's function's arguments."""
 
+import ast
 import dataclasses
 import difflib
 import inspect
@@ -143,6 +144,18 @@ def argument_keys(key: str, name: str) -> Keys:
         if is_named and not is_ours and _is_simple(default):
             keys[f"{section}.{x.name}"] = _key(default, x.annotation)
     return keys
+
+
+def as_literal(value: Any, *, is_tuple: bool) -> Any:
+    """Reads the value of a key that takes any Python literal, or a tuple of literals."""
+    is_word = isinstance(value, str) and re.fullmatch(r"(?!None$|True$|False$)[^\W\d].*", value)
+    if isinstance(value, str) and not is_word:
+        value = ast.literal_eval(value)
+    if isinstance(value, list):
+        return tuple(value)
+    if is_tuple and not isinstance(value, tuple | None):
+        return (value,)
+    return value
 
 
 def _is_simple(default: Any) -> bool:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 class Preprocessing:
     """How a model's images are resized (`fit`, on the host) and normalised (on the device)."""
 
-    size: tuple[int, int]  # Rows, columns.
+    size: tuple[int, int]  # The rows and columns of the model's input.
     resize: str = "crop"  # "crop" keeps the middle, "pad" adds black bars, "squash" distorts.
     crop_fraction: float = 1.0  # Scale to size / crop_fraction first, then keep the middle.
     interpolation: str = "bicubic"

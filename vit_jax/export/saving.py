@@ -14,7 +14,10 @@ from vit_jax.workdir.rebuilding import weight_differences
 
 
 def save(model: Any, folder: str | Path) -> None:
-    """Writes the folder that `export --format=safetensors` does. Nothing is ever replaced."""
+    """Writes a loaded model, as it now is, to a new folder that `load` can open.
+
+    The folder is the same as that of `export --format=safetensors`. Nothing is overwritten.
+    """
     path = local_path(folder, "The folder")
     if os.path.lexists(path):
         raise InputError(f"{path} exists already. Delete it, or choose another folder.")

@@ -55,26 +55,31 @@ class FamiliarPrediction(Prediction):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Classifier(HasWeights):
-    """What `vit_jax.load` gives for an image model. `docs/python.md` lists its public names.
+    """An image model, as `vit_jax.load` returns it.
 
-    `predict` and `embed` take one image, or a list or array of them. An image is a path, a Pillow
-    image, or an array [rows, columns, channels] of integers from 0 to 255 or floats from 0 to 1.
-    A model that was trained on other channels than RGB takes values like those it was trained on.
+    A method's `images` is one image, or a list or array of them. An image is a path, a Pillow
+    image, or an array `[rows, columns]` or `[rows, columns, channels]`. An array has 1, 3 or 4
+    channels, and holds integers from 0 to 255 or floats from 0 to 1. Other values, and arrays with
+    the channels first, are refused.
+
+    A model with a `bit_depth` reads a `uint16` array at that depth. A model that was trained on
+    other channels than RGB takes values like those that it was trained on.
     """
 
-    module: nn.Module
+    module: nn.Module  # The Flax module.
     weights: Weights = dataclasses.field()  # No default. `HasWeights` keeps it.
-    metadata: Metadata
+    metadata: Metadata  # The content of `metadata.json`, as attributes.
     task: Task
     folder: Path | None = None  # The workdir or the export, unless the model was imported.
     familiarity: Familiarity | None = None
     out_of_fold: evaluation.OutOfFold | None = None  # Only a cross-validated probe has these.
     text_tower: Any = None  # Only CLIP and SigLIP have one.
     precision: str = "float32"
-    batch_size: int = 0
+    batch_size: int = 0  # How many examples run at once, as given to `load`. 0: automatic.
     code: Sequence[str | Path] = ()  # The user's files that may be run.
 
     def __post_init__(self) -> None:
+        # How images are resized and normalised for this model.
         self.preprocessing = Preprocessing.from_json(self.metadata.preprocessing)
         self._with_labels = functools.lru_cache(maxsize=1)(self._zero_shot)
         self._loaded = self.module, dict(self.weights)
@@ -99,6 +104,7 @@ class Classifier(HasWeights):
 
     @property
     def is_segmenter(self) -> bool:
+        """Whether the model predicts a mask, and not a class for the whole image."""
         return self.task.labels == "masks"
 
     @property
@@ -149,8 +155,12 @@ class Classifier(HasWeights):
     ) -> Any:
         """Returns the `top_k` most probable classes, for one image or as a list for several.
 
-        A model with a text tower chooses among any `labels`. With a task of the user's own, the
-        attributes are what its `predictions` gives.
+        A prediction has `labels` and `probabilities`, best first. If the run began from a
+        pretrained model, a prediction also has `familiarity` and `familiar`. With a task of your
+        own, its attributes are what the task's `predictions` returns.
+
+        A model that reads text, such as CLIP or SigLIP, chooses among any `labels`, each of which
+        is put into the `prompt`.
         """
         model = self if labels is None else self.with_labels(labels, prompt)
         batch, single = as_batch(images)
@@ -162,7 +172,7 @@ class Classifier(HasWeights):
         return predictions[0] if single else predictions
 
     def embed(self, images: Any) -> np.ndarray:
-        """Returns the features that the head reads, as [features] or [images, features]."""
+        """Returns the features that the head reads, as `[features]` or `[images, features]`."""
         batch, single = as_batch(images)
         if not batch:
             raise InputError("embed needs at least one image.")
@@ -178,10 +188,14 @@ class Classifier(HasWeights):
         skip_unreadable: bool = False,
         **table: str,
     ) -> dict[str, Any]:
-        """Scores a split of a SOURCE. By default, the test or val split that training scored.
+        """Scores a split of a source, and returns what `evaluate --json` prints.
 
-        Images that the model was trained on are left out, as are their copies and other images of
-        their subjects. `table` are keys such as `label_column` and `same_subjects`.
+        By default, the split is the test or val split that training scored. Images that the model
+        was trained on are left out, as are their copies and other images of their subjects.
+
+        `table` takes the keys for reading a table, such as `label_column`. It also takes
+        `same_subjects`, "yes" or "no", which says whether an id means the same subject as in the
+        training data.
         """
         source = "" if source is None else source
         return evaluation.evaluate(self, source, split, top_k, skip_unreadable, table)
@@ -193,9 +207,10 @@ class Classifier(HasWeights):
         *,
         replace: Mapping[str, Replacement] | None = None,
     ) -> dict[str, np.ndarray]:
-        """Returns the outputs of the named layers, or of all, as [images, ...] in float32.
+        """Returns the outputs of the named layers, or of all, as `[images, ...]` in float32.
 
-        `replace` has an array or a function for an activation. The images are one batch.
+        The images run as one batch. `replace` maps an activation's name to a number, an array or a
+        function in `jax.numpy`, which takes the activation's place.
         """
         batch, _ = as_batch(images)
         if not batch:
@@ -216,14 +231,14 @@ class Classifier(HasWeights):
     def replacing(
         self, replacements: Mapping[str, Replacement]
     ) -> contextlib.AbstractContextManager[None]:
-        """Within `with`, these activations are replaced, in the same way for every image."""
+        """Returns a context in which these activations are replaced, alike for every image."""
         self._require_replaceable(replacements)
         return activations.replacing(replacements)
 
     def without_heads(
         self, heads: Mapping[str, Sequence[int]]
     ) -> contextlib.AbstractContextManager[None]:
-        """Within `with`, these heads give zeros, as in `{"block_0/attn": [1, 3]}`."""
+        """Returns a context in which these heads give zeros, as in `{"block_0/attn": [1, 3]}`."""
         shapes = self._activation_shapes
         layers = [name.removesuffix("/heads") for name in shapes if name.endswith("/heads")]
         activations.require_known(heads, layers)
@@ -272,18 +287,19 @@ class Classifier(HasWeights):
     def prepare(self, image: Any) -> Any:
         """Decodes one image, which may be a file's bytes, for `predict_prepared` and `evidence`.
 
-        No device is used, so any thread may call this.
+        A server can thus predict in two steps. This step uses no device, so any thread may call it.
         """
         return fitted(image, self.preprocessing)
 
     def predict_prepared(self, images: Sequence[Any], top_k: int = 5) -> list[dict[str, Any]]:
-        """Returns what `predict --json` prints for each image."""
+        """Returns a dict for each image from `prepare`, as `predict --json` prints it."""
         return self.predict_pixels(np.array(images), top_k)
 
     def evidence(self, prepared: np.ndarray, outputs: Any = None) -> np.ndarray:
-        """Returns each patch's part in each class's score, as [classes, rows, columns].
+        """Returns each patch's contribution to each class's score, as `[classes, rows, columns]`.
 
-        `outputs` is a function that takes the place of the method `outputs`.
+        `prepared` is an image from `prepare`. `outputs` is a function to call in place of the
+        method `outputs`.
         """
         self.require_head()
         return evidence_in(self, prepared, outputs).maps

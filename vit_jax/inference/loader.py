@@ -90,14 +90,18 @@ def load(
 ) -> Any:
     """Opens a workdir, an export, `hf:OWNER/NAME`, a Hugging Face or timm folder, or an `.npz`.
 
-    Loading never runs stored code. So a run with parts of the user's own needs their files as
-    `code`, and one that was trained with a `module` needs that module again. With a `precision`
-    of "bfloat16" or "int8", an image model's methods are faster, and round more. `batch_size`
-    is how many examples it takes at once, which by default follows from the model. With an
-    `image_size`, it sees images at another resolution than it was trained at. `bit_depth` says
-    how many bits 16-bit image files use, such as 12. With `num_classes`, a new and untrained head
-    replaces the model's own, and 0 leaves it with none. `large` is "whole" or "tiles", and says how
-    a segmenter reads an image that is far larger than its training images.
+    Returns an image model, a segmenter or a translation model. Loading never runs stored code.
+
+    - `module`: the Flax module, if the run was trained with `train(..., module=...)`.
+    - `code`: the files of your own parts that the run was trained with. These files are run.
+    - `allow_changed_code`: open the model even if an edit to the code has changed its outputs.
+    - `precision`: "float32", or for an image model "bfloat16" or "int8", which round more.
+    - `batch_size`: how many examples to run at once. 0 chooses from the model's size.
+    - `image_size`: run the model at another resolution than it was trained at.
+    - `bit_depth`: how many bits of a 16-bit file hold the image, such as 12.
+    - `num_classes`: replace the head with a new, untrained one. 0 leaves the model no head.
+    - `large`: "whole" or "tiles", for how a segmenter reads an image that is far larger than its
+      training images.
     """
     options = LoadOptions.of(code, allow_changed_code, precision, batch_size, image_size, bit_depth)
     loaded = open_model(model, dataclasses.replace(options, large=large or ""), module=module)

@@ -25,7 +25,12 @@ def search(
     top_k: int = 10,
     skip_unreadable: bool = False,
 ) -> list[dict[str, Any]]:
-    """Returns each image's `path` with its `score`, the cosine of the features, best first."""
+    """Returns the images in a folder that are most like the image `like`, or like a `text`.
+
+    Each result has a `path` and a `score`, which is the cosine similarity of the features, and the
+    best comes first. `model` is a MODEL, or what `load` returned. An unreadable image is an error,
+    unless `skip_unreadable` is set.
+    """
     if (like is None) == (text is None):
         raise InputError("Give either an image (--like) or some words (--text).")
     if top_k < 1:

@@ -29,7 +29,7 @@ class HasWeights:
 
     @property
     def variables(self) -> dict[str, Any]:
-        """The arrays as Flax takes them, for `module.apply(variables, images, train=False)`."""
+        """The arrays as Flax takes them, to pass to `module.apply`."""
         self._share_edits()
         return self._variables
 

@@ -49,7 +49,11 @@ class Audit:
 
 
 def audit(source: Any, model: Classifier | str | Path | None = None, **table: str) -> list[Finding]:
-    """Audits a source, and returns the findings that `audit --json` prints."""
+    """Returns the likely wrong labels, duplicates and outliers, as `audit --json` prints them.
+
+    `source` is anything that `train` takes as `data`. `model` is a MODEL or what `load` returned,
+    and by default DINOv2-S. `table` takes the keys for reading a table, such as `label_column`.
+    """
     found = audit_source(source, model, LoadOptions(), TableOptions(**table))
     for kind, why in found.not_checked.items():
         say(f"The {kind}s were not checked, since {why}.")

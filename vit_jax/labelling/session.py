@@ -88,10 +88,14 @@ def _locked(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Labelling:
-    """Labels a source's images. Each change is in the file `out` before its method returns.
+    """A session of labelling a source's images, on which the page of `label` is built.
 
-    `model` gives the features, by default DINOv2-S. `table` are keys such as `label_column`.
-    `docs/python.md` lists the public names.
+    Use the session in a `with` statement. An image is known by its number, which is its position in
+    `paths`. Each change is in the file `out` before its method returns, and that method returns a
+    ticket for `undo`.
+
+    `model` gives the features, and is by default DINOv2-S. With `tags`, an image may have several
+    labels. `table` takes the keys for reading a table, such as `label_column`.
     """
 
     def __init__(
@@ -114,9 +118,9 @@ class Labelling:
                 held.enter_context(_claimed(file))
             self.sheet = Sheet(source, file, self._table, tags)
             self._held = held.pop_all()
-        self.paths: list[str] = []
+        self.paths: list[str] = []  # The path of each image.
         self.version = 0  # Counts the changes to labels and to features.
-        self.unreadable: dict[int, str] = {}
+        self.unreadable: dict[int, str] = {}  # By number, why an image cannot be read.
         self._files: list[tuple[str, int]] = []  # The paths, with their checksums.
         self._features = np.zeros((0, 0), np.float32)
         self._has_features = np.zeros(0, bool)
@@ -317,6 +321,7 @@ class Labelling:
 
     @_locked
     def images(self, numbers: Sequence[int]) -> list[dict[str, Any]]:
+        """Returns a dict for each of these images, with its name, label, status and suggestion."""
         rows = self._rows(numbers)
         return [
             {
@@ -377,6 +382,7 @@ class Labelling:
 
     @_locked
     def add_class(self, name: str) -> str:
+        """Adds a class that no image has yet."""
         return self._change({}, [*self.sheet.classes, self._new_name(name, self.sheet.classes)])
 
     @_locked
@@ -398,6 +404,7 @@ class Labelling:
 
     @_locked
     def delete_class(self, name: str) -> str:
+        """Deletes a class that no image has."""
         if any(self._known(name) in names_in(entry.row.label) for entry in self.sheet.entries):
             raise InputError(f"Some images are {name}. Give them another class first.")
         return self._change({}, [x for x in self.sheet.classes if x != name])

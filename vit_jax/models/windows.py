@@ -19,6 +19,8 @@ Heads = Float[Array, "batch tokens heads head_dim"]
 
 @dataclasses.dataclass(frozen=True)
 class Windows:
+    """Limits attention to square windows of patches. Give one to `Attention` as its `windows`."""
+
     side: int  # In patches.
     grid: tuple[int, int]
     before: int = 0  # How many learned tokens come before the patches. Any others come after.

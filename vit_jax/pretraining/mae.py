@@ -48,8 +48,8 @@ class Decoder(nn.Module):
 
 class Mae(Pretraining):
     mask_ratio: float = 0.75  # The fraction of the patches that is hidden.
-    decoder_heads: int = 2  # The decoder's width is HEAD_DIM times this.
-    decoder_depth: int = 2
+    decoder_heads: int = 2  # The decoder's number of heads, which also sets its width.
+    decoder_depth: int = 2  # The decoder's number of blocks.
     # Reconstruct each patch's pattern, without its brightness and contrast (the paper's table 1d).
     normalize_patches: bool = True
     limits: ClassVar = {

@@ -22,7 +22,7 @@ class SemiSupervised(Classification):
     threshold: float = 0.8  # The least probability at which a pseudo-label counts.
     temperature: float = 0.5  # A temperature below 1 sharpens the pseudo-labels.
     weight: float = 1.0  # The weight of the unlabelled images' loss. The labelled ones' is 1.
-    mixup_alpha: float = 0.0  # 0 turns mixup off.
+    mixup_alpha: float = 0.0  # The alpha of Mixup. 0: off.
     limits: ClassVar = {
         "threshold": (0, 1),
         "temperature": (0.01, 1),

@@ -34,9 +34,9 @@ class Projection(nn.Module):
 
 class Simclr(Pretraining):
     whole_batch = True
-    temperature: float = 0.5  # A lower temperature gives the hardest negatives more weight.
-    hidden: int = 512
-    projection: int = 128
+    temperature: float = 0.5  # The loss's temperature. A lower one stresses hard negatives.
+    hidden: int = 512  # The size of the projection head's hidden layer.
+    projection: int = 128  # The size of the vectors that the loss compares.
     limits: ClassVar = {"temperature": (0.01, 10), "hidden": (1, 2**16), "projection": (2, 2**16)}
 
     def helper(self, model: nn.Module, size: tuple[int, int]) -> nn.Module:

@@ -21,6 +21,8 @@ from vit_jax.segmentation.task import Segmentation
 
 @dataclasses.dataclass(eq=False, repr=False)
 class SegmentationModel(Classifier):
+    """A segmenter, as `vit_jax.load` returns it. A segmenter is an image model that gives masks."""
+
     task: Segmentation
     large: str = ""  # The flag `--large`: "whole", "tiles", or "" if the user has not said.
 
@@ -37,7 +39,11 @@ class SegmentationModel(Classifier):
         labels: Sequence[str] | str | None = None,
         prompt: str = zero_shot.PROMPT,
     ) -> Any:
-        """Returns a `mask` at the image's own size, for one image or as a list for several."""
+        """Returns a prediction for one image, or a list for several.
+
+        A prediction has a `mask` of class indices at the image's own size, the `labels` that occur
+        in the mask, and their `fractions` of the pixels.
+        """
         if labels is not None:
             self.require_text_tower("Classifying by name")
         batch, is_single = as_batch(images)

@@ -30,6 +30,8 @@ MANY_SIZES = 4  # Training images whose areas differ by this factor teach no sca
 
 
 class Segmentation(Task):
+    """The model gives each pixel a logit for each class. The main score is the mean IoU."""
+
     main_score = "miou"
     maximize = True
     labels = "masks"
@@ -37,7 +39,7 @@ class Segmentation(Task):
     slow_to_score = True
     augmentation = MaskAugmentation
     resize = "squash"  # A mask covers the whole image, so none of it may be cut off.
-    # The mIoU counts all classes alike, so the loss weighs each by its rarity, to this power.
+    # The loss weighs each class by its rarity to this power, since the mIoU counts all alike.
     balance: float = 0.35
     limits: ClassVar = {"balance": (0, 1)}
     # What `study` and the builder learn of the training data, where it differs from this.

@@ -118,9 +118,11 @@ class Comparison:
 def compare(
     *folders: str | Path, metric: str | None = None, best_of: str | Sequence[str] = ()
 ) -> list[Row]:
-    """Returns a row for each group of runs in these workdirs and sweeps, the baseline first.
+    """Compares the runs in these workdirs and sweeps, and returns what `compare --json` prints.
 
-    Groups that differ only in the keys `best_of` are an arm, whose row is that of its best group.
+    Runs that differ only in their seed are a group. Each group has a row, and the baseline's comes
+    first. Groups that differ only in the keys `best_of` are an arm, which has only the row of its
+    best group.
     """
     names = [
         name for each in folders for name in (each if isinstance(each, list | tuple) else [each])

@@ -147,7 +147,9 @@ def sweep(
 ) -> list[dict[str, Any]]:
     """Trains every combination of the values with each seed, and returns what `compare` does.
 
-    The test split stays unseen, unless `overrides` has {"data.score_test": True}.
+    `vary` maps each config key to the values to try, and `overrides` sets keys for every trial. The
+    test split stays unseen, unless `overrides` has `{"data.score_test": True}`. The other arguments
+    are the command's flags of those names.
     """
     permissions = Permissions.of(code, allow_changed_code)
     folder = runs.as_workdir(workdir)

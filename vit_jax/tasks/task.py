@@ -46,7 +46,7 @@ class Augment(Protocol):
 
 
 class Task(abc.ABC):
-    """Write `study`, `targets` and `loss`. The rest has defaults.
+    """What a model learns. A subclass writes `study`, `targets` and `loss`; the rest has defaults.
 
     An annotated attribute with a default, such as `margin: float = 1.0`, becomes the config key
     `loss.margin`. Those attributes, and whatever `study` sets, are stored with the model.
@@ -60,7 +60,7 @@ class Task(abc.ABC):
     labels: str = "required"
     whole_batch: bool = False  # Whether `loss` must see the batch at once, to compare images.
     slow_to_score: bool = False  # If so, the test split is scored only at the end of a run.
-    score_in_batches: bool = False  # If so, `metrics` are summed, and `scores` is not called.
+    score_in_batches: bool = False  # Whether to sum `metrics` in place of calling `scores`.
     fits_on_features: bool = False  # Whether fine-tuning may first fit the head alone, by `loss`.
     finished: str = "outputs"  # What `finish` returns. It names the output of an ONNX file.
     limits: ClassVar[dict[str, tuple[float, float]]] = {}  # Of the settings of a built-in task.
@@ -90,7 +90,7 @@ class Task(abc.ABC):
 
     @abc.abstractmethod
     def study(self, labels: list[str]) -> None:
-        """Is given each training image's label, as text, before anything else, and sets `names`."""
+        """Sets `names` from the training images' labels, which are text. This is called first."""
 
     @abc.abstractmethod
     def targets(self, labels: list[str]) -> np.ndarray:

@@ -26,9 +26,9 @@ class StepOptions:
     """The keywords that `train_step` takes beside the model, the task and the optimiser."""
 
     augment: Callable[[jax.Array, Batch], Batch] | None = None  # From pixels to the model's inputs.
-    micro_batches: int = 1
-    precision: str = "float32"  # Of the activations.
-    ema_decay: float = 0.0
+    micro_batches: int = 1  # The number of parts that the batch is cut into, to save memory.
+    precision: str = "float32"  # The activations' type: float32 or bfloat16.
+    ema_decay: float = 0.0  # The decay of the weights' moving average. 0: no average.
     # With an axis name, the batch is one device's part. Give `shard_map` `check_vma=False`.
     axis_name: str | None = None
     mesh: Mesh | None = None  # With a mesh too, the batch is whole and the state may be sharded.

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from vit_jax.config.keys import flatten
-from vit_jax.data.examples import Source
+from vit_jax.data.examples import Examples, Source
 from vit_jax.data.joining import joined
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.runtime import hosts
@@ -64,6 +65,20 @@ def resumed_packaged(
         return None
     if not all(map(ids.issuperset, stored.splits.ids.values())):
         return None
-    splits = stored.splits.select(joined(source.values()))
+    splits = _selected(stored.splits, joined(source.values()))
     preprocessing = Preprocessing.from_json(stored.preprocessing)
     return splits, preprocessing, stored.fingerprints, stored.splits.left_out
+
+
+def _selected(stored: StoredSplits, examples: Examples) -> Source:
+    """Returns the listed splits, each read as these examples are."""
+    return {
+        name: dataclasses.replace(
+            examples,
+            ids=stored.ids[name],
+            labels=np.array(labels, np.int32),
+            class_names=stored.class_names,
+            columns={key: np.array(x) for key, x in stored.columns[name].items()},
+        )
+        for name, labels in stored.labels.items()
+    }

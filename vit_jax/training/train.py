@@ -33,7 +33,9 @@ def train(
 ) -> dict[str, Any]:
     """Trains, resumes, or finds the run finished, and returns the content of `results.json`.
 
-    `config` may be a packaged config's name or a file's path. `docs/python.md` explains the rest.
+    `config` may also be a packaged config's name or a file's path. `data` replaces the config's
+    source, and may be `(images, labels)`. `module` replaces its model with any Flax module. `code`,
+    `allow_changed_code` and `extend` are the command's flags of those names.
     """
     request = Request(as_workdir(workdir), extend)  # Where to train.
     permissions = Permissions.of(code, allow_changed_code)  # Which of the user's files may run.

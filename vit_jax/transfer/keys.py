@@ -12,30 +12,33 @@ from vit_jax.config.keys import (
 )
 
 KEYS = {
-    # A MODEL to start from. It sets the normalisation, and each `model` key that is at its default.
+    # A pretrained MODEL to start from. Its architecture and preprocessing become the defaults.
     "init_from": Key(""),
-    # A recipe's `data.image_size` and `data.resize` for an imported checkpoint, where those two are
-    # not set. A model that was trained here goes on reading images as it did then.
+    # The image size for an imported checkpoint, unless `data.image_size` is set.
     "transfer.image_size": image_size(),
+    # The resizing for an imported checkpoint, unless `data.resize` is set.
     "transfer.resize": one_of("auto", "crop", "pad", "squash"),
+    # `finetune` trains the backbone. `linear_probe` leaves it unchanged, and fits only a head.
     "transfer.method": one_of("finetune", "linear_probe"),
-    # What a probe's head reads (`features.py`). auto: whichever has the least held-out loss.
+    # Which blocks a probe's head reads. `auto`: the choice with the least held-out loss.
     "transfer.features": one_of("last", "auto", "last_third", "first_half", "all", "grid"),
-    "transfer.precision": one_of(*PRECISIONS, "auto"),  # Of those features. auto: the faster float.
-    "transfer.from_probe": Key(True),  # Fine-tuning fits a probe too, and must beat it on `val`.
-    "transfer.probe_size": image_size(),  # The probe's image size, if it has its own.
-    # Train only the blocks whose features that probe finds most useful, and drop any later ones.
-    # `transfer.freeze_blocks` goes before this.
+    # The precision in which a probe's features are computed. `auto`: the faster float type.
+    "transfer.precision": one_of(*PRECISIONS, "auto"),
+    # Before fine-tuning, fit a probe, and keep that probe unless fine-tuning beats it on `val`.
+    "transfer.from_probe": Key(True),
+    "transfer.probe_size": image_size(),  # The probe's image size. Empty: the run's own.
+    # Train only the blocks that the probe finds useful, unless `transfer.freeze_blocks` is set.
     "transfer.choose_blocks": Key(False),
     "transfer.new_head": Key(False),  # Replace the head even if it has the data's classes.
     "transfer.layer_decay": between(0, 1, 1.0),  # Each block's learning rate over the next one's.
-    "transfer.freeze_blocks": at_least(0, 0),  # The first N, and all that comes before them.
-    "transfer.freeze": Key(""),  # Patterns of parameter names (`config/patterns.py`).
+    "transfer.freeze_blocks": at_least(0, 0),  # Freeze the embedding and the first N blocks.
+    "transfer.freeze": Key(""),  # Patterns of the parameters to freeze, such as `block_[0-5]`.
     "transfer.drop": Key(""),  # Patterns of the pretrained weights that a changed model may lack.
-    "transfer.lora_rank": between(0, MAX_WIDTH, 0),  # Above 0, only low-rank updates are trained.
-    "teacher": Key(""),  # A MODEL to distil from.
-    "distill.kind": one_of("hard", "soft"),
-    "distill.weight": between(0, 1, 0.5),  # The weight of its answers in the loss.
-    "distill.temperature": positive(3.0),  # For the soft kind.
-    "model.distill_token": Key(False),
+    # The rank of LoRA's updates, which train in place of the pretrained weights. 0: no LoRA.
+    "transfer.lora_rank": between(0, MAX_WIDTH, 0),
+    "teacher": Key(""),  # A MODEL to distil from: its predictions become a second target.
+    "distill.kind": one_of("hard", "soft"),  # Learn the teacher's top class, or its probabilities.
+    "distill.weight": between(0, 1, 0.5),  # The weight of the teacher's term in the loss.
+    "distill.temperature": positive(3.0),  # The softmax temperature of `soft` distillation.
+    "model.distill_token": Key(False),  # Give the teacher's term a token and a head, as DeiT does.
 }

@@ -25,6 +25,8 @@ def tidy(line: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
+    """A SentencePiece tokenizer, whose vocabulary both languages share."""
+
     model: str  # SentencePiece's model file in base 64, so that it is part of `metadata.json`.
     max_length: int  # Tokens in a sentence, with its <eos>.
 
@@ -67,7 +69,7 @@ class Tokenizer:
         return self._processor.vocab_size()
 
     def encode(self, sentence: str) -> list[int] | None:
-        """Returns the tokens and <eos>, or None past the limit. An unseen character is <unk>."""
+        """Returns the tokens and `<eos>`, or None if too many. An unseen character is `<unk>`."""
         sentence = tidy(sentence)
         if len(sentence) > self.max_length * _MAX_PIECE_CHARACTERS:
             return None
@@ -76,6 +78,7 @@ class Tokenizer:
         return tokens if len(tokens) <= self.max_length else None
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """Returns the sentence that these tokens spell."""
         return self._processor.decode([int(token) for token in tokens])
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:

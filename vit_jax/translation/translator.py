@@ -29,16 +29,16 @@ MAX_BEAM = 100
 
 
 class Translator(HasWeights):
-    """What `vit_jax.load` gives for a translation model."""
+    """A translation model, as `vit_jax.load` returns it."""
 
     def __init__(
         self, weights: Weights, metadata: Metadata, folder: Path, batch_size: int = 0
     ) -> None:
         self.weights = weights
-        self.metadata = metadata
+        self.metadata = metadata  # The content of `metadata.json`, as attributes.
         self.folder = folder
-        self.module = cast(Transformer, stored_module(metadata, (), folder))
-        self.tokenizer = Tokenizer(**metadata.preprocessing)
+        self.module = cast(Transformer, stored_module(metadata, (), folder))  # The Flax module.
+        self.tokenizer = Tokenizer(**metadata.preprocessing)  # Turns text into tokens and back.
         self.task = Translation()
         config = metadata.as_config()
         size = sum(array.nbytes for array in weights.values())
@@ -74,7 +74,10 @@ class Translator(HasWeights):
     def search(
         self, encoded: list[list[int] | None], beam: int, *, use_cache: bool = True
     ) -> list[list[int]]:
-        """Returns the tokens of each translation. None and an empty sentence give no tokens."""
+        """Runs beam search on lists of tokens, and returns the tokens of each translation.
+
+        None and an empty sentence give no tokens.
+        """
         _check_beam(beam)
         nonempty = {row: tokens for row, tokens in enumerate(encoded) if tokens and tokens != [EOS]}
         found = self._runner.search(
@@ -91,7 +94,10 @@ class Translator(HasWeights):
         beam: int = DEFAULT_BEAM,
         same_subjects: str = "",
     ) -> dict[str, Any]:
-        """Scores a split of a folder. By default, the test or val split that training scored."""
+        """Scores a split of a folder, and returns what `evaluate --json` prints.
+
+        By default, the split is the test or val split that training scored.
+        """
         _check_beam(beam)
         keys = self.metadata.as_config().data
         data = typed(TextOptions, keys)

@@ -14,7 +14,7 @@ from typing import Any, Self
 import numpy as np
 
 from vit_jax.cache import digest, file_checksums
-from vit_jax.data.examples import Examples, Source
+from vit_jax.data.examples import Source
 from vit_jax.files import write_whole
 from vit_jax.messages import InputError
 from vit_jax.workdir.metadata import write_arrays
@@ -47,19 +47,6 @@ class StoredSplits:
             identities=sorted({each for x in splits.values() for each in x.identities}),
             scanned=True,
         )
-
-    def select(self, examples: Examples) -> Source:
-        """Returns the listed splits, each read as these examples are."""
-        return {
-            name: dataclasses.replace(
-                examples,
-                ids=self.ids[name],
-                labels=np.array(labels, np.int32),
-                class_names=self.class_names,
-                columns={key: np.array(x) for key, x in self.columns[name].items()},
-            )
-            for name, labels in self.labels.items()
-        }
 
     def encoded(self) -> bytes:
         return gzip.compress(json.dumps(vars(self)).encode(), compresslevel=1, mtime=0)
