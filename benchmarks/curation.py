@@ -1,7 +1,10 @@
 """How well the audit finds planted faults, and a probe knows what it never saw."""
 
 import argparse
+import collections
+import csv
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,8 +17,9 @@ from benchmarks import harness
 from benchmarks.honesty import sample_into
 from vit_jax.data.sampling import sample
 from vit_jax.datasets.sources import open_source
+from vit_jax.inference import Classifier
 from vit_jax.inference.loader import LoadOptions
-from vit_jax.labelling.audit import judge_of
+from vit_jax.labelling.judge import judge_of
 
 
 def write_sample(split: str, count: int, seed: int, folder: Path) -> list[Path]:
@@ -84,7 +88,7 @@ def outliers() -> None:
     args = parser.parse_args()
     files = sorted(args.classes.glob("*/*"))
     others = sorted(args.others.iterdir())
-    model = judge_of(None, LoadOptions())
+    model = judge_of(None)
     rows = []
     for size, planted in ((30, 2), (60, 5), (60, 10), (200, 5)):
         hits = 0
@@ -134,5 +138,55 @@ def familiarity() -> None:
     harness.print_table(["", args.split], [(name, f"{x:.3f}") for name, x in figures.items()])
 
 
+def precision() -> None:
+    """The audit's findings and `label`'s suggestions, with features in float32 and in bfloat16.
+
+    python -m benchmarks.curation precision FOLDER_OF_CLASSES
+
+    Each of five seeds changes a tenth of the labels for the audit. For `label`, each seed labels
+    100 random images, and the suggestions for the others are scored.
+    """
+    files = sorted(Path(sys.argv[1]).absolute().glob("*/*"))
+    truth = np.array([file.parent.name for file in files])
+    classes = np.unique(truth)
+    rows = []
+    for name in ("float32", "bfloat16"):
+        model = judge_of(None, LoadOptions(precision=name))
+        counts = collections.Counter[str]()
+        accuracies = []
+        for seed in range(5):
+            random = np.random.default_rng(seed)
+            order = random.permutation(len(files))
+            labels = truth.copy()
+            for row in order[: len(files) // 10]:
+                labels[row] = random.choice(classes[classes != truth[row]])
+            is_changed = dict(zip(map(str, files), labels != truth, strict=True))
+            with tempfile.TemporaryDirectory() as scratch:
+                table = Path(scratch, "labels.csv")
+                with open(table, "w", newline="", encoding="utf-8") as out:
+                    csv.writer(out).writerows([("path", "label"), *zip(files, labels, strict=True)])
+                for finding in vit_jax.audit(table, model):
+                    counts[finding["kind"]] += 1
+                    counts["right"] += finding["kind"] == "label" and is_changed[finding["path"]]
+            accuracies.append(suggestions_accuracy(sys.argv[1], model, seed))
+        found = f"{counts['right']} of {5 * (len(files) // 10)}"
+        others = [counts["label"] - counts["right"], counts["duplicate"], counts["outlier"]]
+        rows.append([name, found, *others, f"{np.mean(accuracies):.2%}"])
+    header = ["features", "changed labels found", "other labels doubted", "copies", "outliers"]
+    harness.print_table([*header, "right suggestions"], rows)
+
+
+def suggestions_accuracy(folder: str, model: Classifier, seed: int) -> float:
+    with vit_jax.Labelling(folder, model=model, label_column="none") as session:
+        list(session.compute_features())
+        truth = np.array([Path(path).parent.name for path in session.paths])
+        labelled, others = np.split(np.random.default_rng(seed).permutation(len(truth)), [100])
+        for name in np.unique(truth):
+            session.add_class(name)
+            session.label(labelled[truth[labelled] == name].tolist(), name)
+        suggestions = [image["suggestion"] for image in session.images(others.tolist())]
+    return float(np.mean(suggestions == truth[others]))
+
+
 if __name__ == "__main__":
-    harness.choose(audit, outliers, familiarity)
+    harness.choose(audit, outliers, familiarity, precision)

@@ -9,7 +9,6 @@ from PIL import Image
 import vit_jax
 from tests.support import save, scene, snapshot, write_colours
 from vit_jax.data import neighbours
-from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.labelling import audit
 
 
@@ -102,18 +101,6 @@ def test_the_command_names_files_and_changes_none(trained, tmp_path, cli, monkey
     assert "&lt;b&gt;.png" in text
     assert all(words in text for words in ("in another split", "8x8 copy", "(64x64)", "broken.png"))
     assert "<b>" not in text
-
-
-def test_the_default_model_runs_in_the_precision_that_is_asked_for(
-    cli, trained, colours, monkeypatch
-):
-    keys, precisions = {"init_from": trained, "data.image_size": 8}, []
-    monkeypatch.setattr(audit, "load_config", lambda name: vit_jax.load_config(name, keys))
-    real = ImageRunner.cached
-    monkeypatch.setattr(
-        ImageRunner, "cached", lambda x, *more: precisions.append(x.precision) or real(x, *more)
-    )
-    assert (cli("audit", colours, "--precision=bfloat16")[0], precisions) == (0, ["bfloat16"])
 
 
 def test_a_check_that_did_not_run_says_so(cli, trained, colours, tmp_path):

@@ -8,7 +8,7 @@ import os
 from threadpoolctl import threadpool_limits
 
 from vit_jax.cli.arguments import load_options_of, named_classifier, table_options_of, with_labels
-from vit_jax.labelling.audit import judge_of
+from vit_jax.labelling.judge import judge_of
 from vit_jax.labelling.session import Labelling
 from vit_jax.messages import InputError, listed, printable, say
 from vit_jax.runtime.startup import keep_freed_memory
@@ -25,6 +25,7 @@ def run_label(arguments: argparse.Namespace) -> None:
             arguments.source, arguments.out, tags=arguments.tags, **table_options_of(arguments)
         )
         session.model = judge_of(arguments.model, load_options_of(arguments), "label")
+        say(f"The features are computed in {session.model.precision}.")
         return session
 
     if arguments.next:

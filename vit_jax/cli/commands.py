@@ -19,7 +19,7 @@ class Command:
     summary: str
     details: str
     example: str  # What follows the command's name.
-    takes_overrides: bool = False  # Whether it takes `--config.KEY=VALUE`.
+    trains: bool = False  # A command that trains takes `--config.KEY=VALUE`.
 
 
 def command_parser(program: str, name: str) -> Parser:
@@ -44,7 +44,7 @@ def parse_command(program: str, name: str, argv: list[str]) -> argparse.Namespac
         )
     command = COMMANDS[name]
     parser = command_parser(program, name)
-    flags, overrides = split_overrides(argv) if command.takes_overrides else (argv, {})
+    flags, overrides = split_overrides(argv) if command.trains else (argv, {})
     arguments = parser.parse_intermixed_args(flags)
     arguments.overrides = overrides
     module = importlib.import_module(f"vit_jax.cli.{command.module}")
@@ -66,11 +66,14 @@ def _add_model(parser: Parser) -> None:
     _add_load_flags(parser)
 
 
-def _add_load_flags(parser: Parser) -> None:
+def _add_load_flags(parser: Parser, precision: str = "float32") -> None:
     add = parser.add_argument
     add_code_flags(parser)
-    about = "the number format to run in. bfloat16 and int8 round more, for speed"
-    add("--precision", choices=PRECISIONS, default="float32", help=f"{about} (default: float32)")
+    about = (
+        "the number format to run in. bfloat16 and int8 round more, for speed. auto is bfloat16 "
+        f"where that is faster, and otherwise float32 (default: {precision})"
+    )
+    add("--precision", choices=(*PRECISIONS, "auto"), default=precision, help=about)
     about = "how many examples to run at once (default: chosen from the model's size)"
     add("--batch-size", type=_count, default=0, metavar="N", help=about)
 
@@ -277,7 +280,7 @@ def _audit(parser: Parser) -> None:
     add("--model", metavar="MODEL", help=about)
     _add_json(parser, "a JSON line for each finding")
     add("--out", metavar="FILE.html", help="also write a page that shows the findings' images")
-    _add_load_flags(parser)
+    _add_load_flags(parser, precision="auto")
     _add_table_flags(parser)
     _add_bit_depth(parser)
 
@@ -294,7 +297,7 @@ def _label(parser: Parser) -> None:
     add("--next", type=_count, metavar="N", help=about)
     _add_json(parser, "a JSON line for each image of --next")
     _add_address(parser, port=8001)
-    _add_load_flags(parser)
+    _add_load_flags(parser, precision="auto")
     _add_table_flags(parser)
     _add_bit_depth(parser)
 
@@ -400,7 +403,7 @@ COMMANDS = {
         details="A sweep scores the val split, and leaves the test split unseen. To resume a "
         "sweep, run the same command again.",
         example="--config=quickstart --workdir=/tmp/positions --vary=model.positions=learned,rope",
-        takes_overrides=True,
+        trains=True,
     ),
     "compare": Command(
         module="sweep",

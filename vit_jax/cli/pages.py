@@ -94,7 +94,8 @@ def run_audit(arguments: argparse.Namespace) -> None:
     output = Output.checked(arguments.out, "audit", PAGE) if arguments.out else None
     table = TableOptions(**table_options_of(arguments))
     audit = audit_source(arguments.source, arguments.model, load_options_of(arguments), table)
-    (say if arguments.json else print)(f"{len(audit.images):,} images were read.")
+    read = f"{len(audit.images):,} images were read, and compared in {audit.precision}."
+    (say if arguments.json else print)(read)
     for _, heading, found in sections(audit):
         (say if arguments.json else print)(heading)
         for each in found:

@@ -17,7 +17,7 @@ from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.new_head import with_untrained_head
 from vit_jax.inference.onnx_graph import require_extra
-from vit_jax.inference.precision import require_known
+from vit_jax.inference.precision import require_known, resolved_precision
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
 from vit_jax.models.wrapped import backbone_of, wraps_backbone
 from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
@@ -96,6 +96,7 @@ def load(
     - `code`: the files of your own parts that the run was trained with. These files are run.
     - `allow_changed_code`: open the model even if an edit to the code has changed its outputs.
     - `precision`: "float32", or for an image model "bfloat16" or "int8", which round more.
+      "auto" is bfloat16 where that is faster, and otherwise float32.
     - `batch_size`: how many examples to run at once. 0 chooses from the model's size.
     - `image_size`: run the model at another resolution than it was trained at.
     - `bit_depth`: how many bits of a 16-bit file hold the image, such as 12.
@@ -132,11 +133,11 @@ def open_model(
             preprocessing = loaded.metadata.preprocessing | {"bit_depth": load_options.bit_depth}
             metadata = dataclasses.replace(loaded.metadata, preprocessing=preprocessing)
             loaded = dataclasses.replace(loaded, metadata=metadata)
-        loaded.precision = load_options.precision
+        loaded.precision = resolved_precision(load_options.precision, loaded.weights)
         loaded.batch_size = load_options.batch_size
     elif load_options.image_size:
         raise InputError(f"{model} translates text, and has no image size. Leave that out.")
-    elif load_options.precision != "float32":
+    elif load_options.precision not in ("float32", "auto"):
         say(f"Note: {load_options.precision} is for image models. Translation stays in float32.")
     if load_options.large and not hasattr(loaded, "large"):
         raise InputError(f"--large is for a segmenter, and {model} is none. Leave it out.")

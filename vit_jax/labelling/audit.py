@@ -9,7 +9,6 @@ import numpy as np
 from scipy import special
 from threadpoolctl import threadpool_limits
 
-from vit_jax.config import load_config
 from vit_jax.data.examples import UNSPLIT, Examples
 from vit_jax.data.image_split import ImageSplit
 from vit_jax.data.joining import joined
@@ -20,8 +19,9 @@ from vit_jax.datasets.groups import group_numbers, groups_in_each_class
 from vit_jax.datasets.sources import open_source
 from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.loader import LoadOptions, load_classifier
+from vit_jax.inference.loader import LoadOptions
 from vit_jax.inference.search import readable
+from vit_jax.labelling.judge import DEFAULT_OPTIONS, JudgedFeatures, judge_of
 from vit_jax.messages import InputError, listed, say
 from vit_jax.transfer.solver import solve
 
@@ -46,6 +46,7 @@ class Audit:
     findings: list[Finding]  # By kind, and within a kind the surest first.
     not_checked: dict[str, str]  # For a kind of finding, why its check did not run.
     unreadable: dict[str, str]  # For a path, why it cannot be read.
+    precision: str  # The precision that the features were computed in.
 
 
 def audit(source: Any, model: Classifier | str | Path | None = None, **table: str) -> list[Finding]:
@@ -54,7 +55,7 @@ def audit(source: Any, model: Classifier | str | Path | None = None, **table: st
     `source` is anything that `train` takes as `data`. `model` is a MODEL or what `load` returned,
     and by default DINOv2-S. `table` takes the keys for reading a table, such as `label_column`.
     """
-    found = audit_source(source, model, LoadOptions(), TableOptions(**table))
+    found = audit_source(source, model, DEFAULT_OPTIONS, TableOptions(**table))
     for kind, why in found.not_checked.items():
         say(f"The {kind}s were not checked, since {why}.")
     if found.unreadable:
@@ -123,7 +124,7 @@ def audit_source(
     duplicates = _duplicates(images, copies, refuted)
     unusual = [images.finding(row, "outlier", score) for row, score in outlier_scores.items()]
     findings = _ranked(wrong) + _ranked(duplicates) + _ranked(unusual)
-    return Audit(examples, findings, not_checked, unreadable)
+    return Audit(examples, findings, not_checked, unreadable, model.precision)
 
 
 def _with_bit_depth(model: Classifier, examples: Examples) -> Classifier:
@@ -156,7 +157,7 @@ def _read(model: Classifier, splits: dict[str, Examples]) -> tuple[_Images, dict
     examples = joined(part.examples for part in parts)
     hashes = np.concatenate([part.hashes for part in parts])
     whole = ImageSplit(examples, model.preprocessing, hashes, None, 0.0)
-    features = model.runner.cached(whole, "Features")
+    features = JudgedFeatures(model, len(whole)).of(whole, "Features")
     labels = [examples.label(row) for row in range(len(examples))]
     return _Images(examples, labels, split_names, hashes, features), unreadable
 
@@ -241,19 +242,6 @@ def _ranked(findings: list[Finding]) -> list[Finding]:
         return not finding.get("across_splits"), not finding.get("sure"), -finding["score"]
 
     return sorted(findings, key=position)
-
-
-def judge_of(
-    model: Classifier | str | Path | None, load_options: LoadOptions, purpose: str = "audit"
-) -> Classifier:
-    """Loads the model whose features are used: by default `linear_probe`'s, to share its cache."""
-    if model is None:
-        probe = load_config("linear_probe")
-        model = load_classifier(probe.init_from, load_options, purpose, probe.data.image_size)
-        whole = {"resize": probe.data.resize, "crop_fraction": 1.0}
-        model.preprocessing = dataclasses.replace(model.preprocessing, **whole)
-        return model
-    return model if isinstance(model, Classifier) else load_classifier(model, load_options, purpose)
 
 
 # What looks wrong in a data set, as plain functions of its features. Each finding names a row.

@@ -36,11 +36,11 @@ from vit_jax.datasets.sources.names import tidy_label
 from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.files import acquire_lock, local_path
 from vit_jax.inference.classifier import Classifier
-from vit_jax.inference.loader import LoadOptions
 from vit_jax.inference.search import readable
-from vit_jax.labelling.audit import audit_source, judge_of
+from vit_jax.labelling.audit import audit_source
 from vit_jax.labelling.choosing import Suggestions, next_rows
 from vit_jax.labelling.findings import Findings
+from vit_jax.labelling.judge import DEFAULT_OPTIONS, JudgedFeatures, judge_of
 from vit_jax.labelling.sheet import Sheet, checked_file
 from vit_jax.messages import InputError, cannot_write, printable, progress_bar, say
 from vit_jax.text_files import as_cell, from_cell
@@ -186,7 +186,11 @@ class Labelling:
 
     @functools.cached_property
     def model(self) -> Classifier:
-        return judge_of(self._given_model, LoadOptions(), "label")
+        return judge_of(self._given_model, purpose="label")
+
+    @functools.cached_property
+    def _judged(self) -> JudgedFeatures:
+        return JudgedFeatures(self.model, len(self.paths))
 
     def compute_features(self) -> Iterator[int]:
         """Computes the missing features in chunks, and yields the size of each chunk.
@@ -210,7 +214,7 @@ class Labelling:
         numbers = {self.paths[number]: number for number in chunk}
         with self._device:
             split, problems = readable(self.model, Examples.of_files(list(numbers)))
-            features = unit(self.model.runner.cached(split, "")) if len(split) else None
+            features = unit(self._judged.of(split)) if len(split) else None
         with self._lock:
             if features is not None:
                 if not self._features.size:
@@ -541,7 +545,7 @@ class Labelling:
             numbers = {path: number for number, path in enumerate(self.paths)}
         with self._device:
             table = TableOptions(group=self._table.group)
-            audit = audit_source(self.sheet.file, self.model, LoadOptions(), table)
+            audit = audit_source(self.sheet.file, self.model, DEFAULT_OPTIONS, table)
         with self._lock:
             numbers |= {path: number for number, path in enumerate(self.paths)}
             self._findings = Findings(audit, numbers)

@@ -20,6 +20,7 @@ from vit_jax.runtime.jaxprs import needed, product_flops
 from vit_jax.workdir.modules import has_own_code
 
 GRID = 7  # On traffic signs, 7x7 cells gave 92% where 4x4 gave 89%, by cross-validation.
+MAX_FOR_CHOOSING = 1000  # The features are chosen on a sample of so many images.
 ROWS_AT_ONCE = 500
 POOLED = -1  # In place of a number of cells: the vector that the model's own head would read.
 
@@ -115,6 +116,12 @@ class Features:
             for file, part in zip(files, parts, strict=True):
                 file.add(missing.hashes[done : done + len(batch)], part)
             done += len(batch)
+
+    def last_block(self, images: ImageSplit, sets: Iterable[FeatureSet], title: str) -> np.ndarray:
+        """Returns `LAST`'s features, and leaves these sets in the cache for a later `compute`."""
+        run = self._pass(_taps_of([LAST, *sets]))
+        rows = run.runner.cached(images, title, run.pick)
+        return rows[:, : run.widths[0]].astype(np.float32)  # LAST's tap sorts first.
 
     def read(self, hashes: np.ndarray, taps: Taps) -> np.ndarray:
         """Returns [images, features] for images that have been computed."""

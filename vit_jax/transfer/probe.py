@@ -27,12 +27,10 @@ from vit_jax.models.conventions import HEADS
 from vit_jax.tasks.task import Task
 from vit_jax.transfer import solver
 from vit_jax.transfer.familiarity import fit_familiarity
-from vit_jax.transfer.features import LAST, Features, FeatureSet, feature_sets
+from vit_jax.transfer.features import LAST, MAX_FOR_CHOOSING, Features, FeatureSet, feature_sets
 from vit_jax.transfer.head import head_of
 from vit_jax.transfer.weights import shapes_of
 from vit_jax.workdir.metadata import Weights
-
-MAX_FOR_CHOOSING = 1000  # The features are chosen on a sample of so many images.
 
 
 @dataclasses.dataclass(frozen=True)

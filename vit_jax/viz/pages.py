@@ -99,6 +99,7 @@ def render_audit(source: str, audit: Audit) -> str:
         "audit.html",
         source=source,
         total=len(audit.images),
+        precision=audit.precision,
         kinds=KINDS,
         sections=sections(audit),
         unreadable=audit.unreadable,
