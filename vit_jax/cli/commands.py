@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import importlib
+import os
 import textwrap
 from collections.abc import Callable
 
@@ -47,6 +48,8 @@ def parse_command(program: str, name: str, argv: list[str]) -> argparse.Namespac
     flags, overrides = split_overrides(argv) if command.trains else (argv, {})
     arguments = parser.parse_intermixed_args(flags)
     arguments.overrides = overrides
+    if not command.trains:  # JAX would take 75% of a GPU's memory, which only training needs.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     module = importlib.import_module(f"vit_jax.cli.{command.module}")
     arguments.run = getattr(module, f"run_{name}")
     return arguments

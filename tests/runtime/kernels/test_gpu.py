@@ -1,5 +1,6 @@
 """What runs on an NVIDIA GPU, as far as lowering for one can show it."""
 
+import os
 import types
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from tests.inference.test_precision import PIXELS, VIT, model_of
+from vit_jax.cli.train import parse
 from vit_jax.inference import precision
 from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.runtime import placement
@@ -66,3 +68,20 @@ def test_auto_is_bfloat16_only_on_a_gpu_that_has_it(capability, expected, monkey
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "local_devices", lambda: [device])
     assert precision.resolved_precision("auto", {"kernel": np.zeros((384, 384))}) == expected
+
+
+@pytest.mark.parametrize(
+    ("words", "before", "after"),
+    [
+        ("predict MODEL IMAGE", {}, "false"),
+        ("serve MODEL", {}, "false"),
+        ("label FOLDER", {}, "false"),
+        ("predict MODEL IMAGE", {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}, "true"),
+        ("sweep --config=quickstart --workdir=DIR", {}, None),
+        ("--config=quickstart --workdir=DIR", {}, None),
+    ],
+)
+def test_only_training_takes_most_of_a_gpus_memory_at_once(words, before, after, monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(before))
+    parse(words.split())
+    assert os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE") == after
