@@ -4,7 +4,7 @@ python main.py --config=imagenet_vit_s16 --config.data.source=IMAGENET --workdir
 
 IMAGENET is a folder of parquet files, of WebDataset tars, or of class folders, with a train and a
 validation split. A hundredth of the first is held out as `val`, and the second is scored as `test`.
-`docs/scaling.md` lists where this departs from big_vision's code.
+`docs/reference/hardware.md` lists where this departs from big_vision's code.
 """
 
 from ml_collections import ConfigDict

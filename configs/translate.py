@@ -10,7 +10,7 @@ from vit_jax.config import default_config
 
 def get_config() -> ConfigDict:
     config = default_config("translation")
-    config.data.source = "multi30k"  # docs/translation.md says where to get it.
+    config.data.source = "multi30k"  # docs/guides/translate.md says where to get it.
     config.data.source_language = "de"
     config.data.target_language = "en"
     config.data.vocab_size = 6000

@@ -91,7 +91,7 @@ plt.show()
 #   in a quarter of a run, and 6.5 in a whole one.
 # - **If the best value is the largest or the smallest that you tried,** try beyond it.
 #
-# [Did my change help?](../experiments.md) has the commands, and [Change it](../change-it.md) shows
+# [Did my change help?](../guides/try-an-idea.md) has the commands, and [Change it](../guides/try-an-idea.md) shows
 # how to plug in an idea of your own.
 #
 # ## Exercises

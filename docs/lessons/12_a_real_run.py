@@ -186,7 +186,7 @@ same(np.unique(dropped), [0, 1 / 0.8])
 #
 # | | what we measured | |
 # |---|---|---|
-# | **Strength: scale.** It keeps gaining from more data, and one pretrained model serves many tasks | [A pretrained ViT with a head trained on 250 labels](../results/pretraining.md#the-number-of-labels) beats training from scratch with 4,000 | [use one](../your-own-images.md) |
+# | **Strength: scale.** It keeps gaining from more data, and one pretrained model serves many tasks | [A pretrained ViT with a head trained on 250 labels](../results/pretraining.md#the-number-of-labels) beats training from scratch with 4,000 | [use one](../guides/classify-your-images.md) |
 # | **Strength: global attention.** Any patch can read any other, from the first block on | [The first block's heads look 9 to 12 pixels away](../results/studies.md#inside-a-trained-model) on average, where a 3x3 convolution reaches its neighbours | [lesson 6](6_why_cnns_win.md) |
 # | **Strength: simplicity.** One block, repeated, serves images and text alike | You wrote it, and [the same blocks translate](../results/translation.md) | [lesson 3](3_decoder.md) |
 # | **Weakness: quadratic cost.** Twice the side is 4 times the tokens, and 16 times the scores | [Time and memory against the tokens](../results/speed.md#the-cost-of-attention) | the cures are attention in blocks, and windows: [lesson 11](11_cost_of_attention.md) |

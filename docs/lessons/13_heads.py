@@ -139,7 +139,7 @@ plt.show()
 # one seed. Another seed gives the jobs to other heads.
 #
 # For your own model, `with model.without_heads({"block_0/attn": [1, 3]})` switches heads off in
-# `predict` and `evaluate`. [From Python](../python.md#looking-inside) lists every name.
+# `predict` and `evaluate`. [From Python](../reference/looking-inside.md#activations) lists every name.
 #
 # ## Exercises
 #

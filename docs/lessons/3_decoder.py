@@ -268,7 +268,7 @@ same(jax.jit(lambda: theirs.apply(params, *inputs, train=False))(), logits, tole
 # Our loop computed every earlier token again at each step. Under a causal mask they cannot change,
 # so [`decoding.py`](../../vit_jax/translation/decoding.py) keeps their keys and values, and computes
 # only the newest. It also follows several candidates at once, which is **beam search**.
-# [Translation](../translation.md) trains this model on real sentences.
+# [Translation](../guides/translate.md) trains this model on real sentences.
 #
 # ## Exercises
 #

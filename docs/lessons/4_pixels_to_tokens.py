@@ -105,7 +105,7 @@ assert sum(counts.values()) == 809_354
 # %% [markdown]
 # The blocks hold 98% of them. The model is `VisionTransformer`, in [`vit.py`](../../vit_jax/models/vit.py).
 # `ViT` is its subclass with later papers' options, which are all off by default.
-# To follow an image of yours through a trained one, use [`explain`](../using.md#explain).
+# To follow an image of yours through a trained one, use [`explain`](../reference/looking-inside.md#explain).
 #
 # ## Exercises
 #

@@ -154,7 +154,7 @@ plt.show()
 # ([Sohn et al. 2020](https://arxiv.org/abs/2001.07685), section 2.2). Such a guess is a
 # **pseudo-label**.
 #
-# [Images without labels](../pretraining.md) says which of the three to pick, and how to run it.
+# [Images without labels](../guides/pretrain.md) says which of the three to pick, and how to run it.
 #
 # ## Exercises
 #

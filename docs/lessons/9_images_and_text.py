@@ -119,7 +119,7 @@ assert right > 0.2
 # hundreds of millions of captions from the web, the same idea names nearly anything.
 #
 # The captions' vectors do just what a head's columns do. So the library makes an ordinary
-# classifier of them, which is how [`predict --labels`](../using.md#predict) works:
+# classifier of them, which is how [`predict --labels`](../reference/predicting.md#predict) works:
 
 # %%
 head = {"kernel": read(params, captions).T, "bias": jnp.zeros(30)}

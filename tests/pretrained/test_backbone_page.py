@@ -1,4 +1,4 @@
-"""A pretrained model in the user's own code: `docs/backbone.md`, new heads, and saving."""
+"""A pretrained model in the user's own code: its guide, new heads, and saving."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def save_narrow_vit_tiny(folder, width=24):
 def test_the_page_runs_as_written(hub, tmp_path, monkeypatch):
     hub.commit("main", save_narrow_vit_tiny(tmp_path))
     monkeypatch.chdir(tmp_path)
-    text = (ROOT / "docs/backbone.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/guides/use-a-backbone.md").read_text(encoding="utf-8")
     page = {}
     exec("".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), page)
 

@@ -73,7 +73,7 @@ def test_a_sigterm_loses_nothing(trained, colours, tmp_path, cli):
 @pytest.mark.slow
 def test_the_documented_determinism_flag_gives_the_same_bits_twice(colours, tmp_path):
     """A CPU gives them anyway, and checks only that XLA knows the flag."""
-    (flag,) = re.findall(r"XLA_FLAGS=([^`]+)", (ROOT / "docs/scaling.md").read_text())
+    (flag,) = re.findall(r"XLA_FLAGS=([^`]+)", (ROOT / "docs/reference/hardware.md").read_text())
     for name in "ab":
         command = MAIN + tiny_flags(colours, tmp_path / name, STATEFUL)
         subprocess.run(command, check=True, env=os.environ | {"XLA_FLAGS": flag})

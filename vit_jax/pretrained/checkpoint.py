@@ -183,8 +183,8 @@ def numbered_classes(count: int, origin: str) -> list[str]:
 def unsupported(origin: str, what: str) -> InputError:
     return InputError(
         f"{origin} is not supported: {what}. The importers read ViT, DeiT, MAE, DINOv2, DINOv3, "
-        "CLIP and SigLIP in the Hugging Face layout, the timm families that docs/backbone.md "
-        "lists, and Google's ViT .npz files."
+        "CLIP and SigLIP in the Hugging Face layout, the timm families that "
+        "docs/reference/models.md lists, and Google's ViT .npz files."
     )
 
 

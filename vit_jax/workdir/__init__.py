@@ -1,1 +1,1 @@
-"""What is stored on disk. `docs/format.md` describes it."""
+"""What is stored on disk. `docs/reference/format.md` describes it."""
