@@ -77,8 +77,8 @@ def test_colours(text, tmp_path):
         ("sky\n\nroad\n", "line 2 is empty"),
         ("0,sky\n0,road\n", "line 2 repeats the number 0"),
         ("background\n1 sky\n2 road\n", "line 1 has no number"),
-        ("id,name\n0,sky\n,road\n", "line 3: all or none must give a number"),
-        ("sky 0,0,0\nroad\n", "line 2: all or none must give a colour"),
+        ("id,name\n0,sky\n,road\n", "line 3: only some lines have a number"),
+        ("sky 0,0,0\nroad\n", "line 2: this line has no colour"),
     ],
 )
 def test_a_doubtful_list_is_refused_by_its_line(text, cause, tmp_path):

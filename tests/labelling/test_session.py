@@ -82,7 +82,7 @@ def test_an_undo_keeps_a_later_change(session):
 
 
 def test_a_second_session_cannot_open_the_same_file(session, model, tmp_path):
-    with pytest.raises(InputError, match="Another label has"):
+    with pytest.raises(InputError, match="Another label command has"):
         vit_jax.Labelling(tmp_path / "images", session.sheet.file, model)
 
 
@@ -141,7 +141,7 @@ def test_odd_names_come_back(model, tmp_path):
 def test_a_users_table_is_never_written(model, tmp_path):
     save(scene(0), tmp_path / "<b>.png")
     (theirs := tmp_path / "b.csv").write_text("path,label\n<b>.png,cat\n")
-    with pytest.raises(InputError, match="stays as it is"):
+    with pytest.raises(InputError, match="will not be overwritten"):
         vit_jax.Labelling(theirs, theirs, model)
     assert theirs.read_text() == "path,label\n<b>.png,cat\n"
 

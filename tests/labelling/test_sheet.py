@@ -310,7 +310,7 @@ def test_a_released_file_opens_whole(project, top):
 @pytest.mark.parametrize("name", [".labels.csv.classes", ".labels.csv.history"])
 def test_another_file_in_the_place_of_a_hidden_one_is_not_replaced(project, name):
     project.file.with_name(name).write_text("my notes")
-    with pytest.raises(InputError, match="stays as it is"):
+    with pytest.raises(InputError, match="will not be overwritten"):
         project.start()
 
 

@@ -221,7 +221,7 @@ def test_a_model_with_every_part_is_stored_resized_and_explained(colours):
         ({"model.mlp": "swiglu", "model.activation": "relu"}, "Leave out model.activation"),
         ({"model.registers": 1, "model.name": "resnet", "stem.channels": 4}, "is for a ViT"),
         ({"train.image_sizes": (4, 8)}, "needs positions that fit any size"),
-        ({"train.image_sizes": (16,), "model.positions": "none"}, "up to data.image_size"),
+        ({"train.image_sizes": (16,), "model.positions": "none"}, "up to the height of data"),
     ],
 )
 def test_parts_that_do_not_combine_are_refused_by_name(colours, keys, message):

@@ -230,7 +230,7 @@ def test_googles_npz_and_its_head_of_zeros(tmp_path, cli):
     np.savez(file, **(arrays | {"head/kernel": np.zeros((8, 3))}))
     status, _, err = cli("predict", file, "a.png")
     assert status == 2
-    assert "Train one first" in err
+    assert "To train a head" in err
 
 
 def test_resizing_keeps_a_row_ramp_and_the_special_tokens():

@@ -130,7 +130,7 @@ def test_imagenet_is_scored_on_synsets_or_numbers(folders, offline, named, tmp_p
         named.go_offline()
     model = vit_jax.load(save_timm(tmp_path, RETRIEVER, {"tag": "fb_in1k"}))
     assert model.class_names[207] == ("n02099601" if offline else "golden retriever")
-    assert ("out of reach" in capsys.readouterr().err) == offline
+    assert ("cannot be fetched" in capsys.readouterr().err) == offline
     assert model.evaluate(tmp_path / "data")["accuracy"] == 0.75
 
     other_order = vit_jax.load(save_timm(tmp_path, RETRIEVER, label_names=sorted(IMAGENET)))

@@ -165,9 +165,9 @@ def test_a_held_out_mask_may_be_soft_where_the_training_masks_are_not(tmp_path):
 @pytest.mark.parametrize(
     ("image", "extension", "cause"),
     [
-        (Image.fromarray(255 * disc() + 128 * disc(44, 44)), "jpg", "saved with loss"),
-        (Image.fromarray(disc() + 2 * disc(44, 44)), "jpg", "saved with loss"),
-        (Image.fromarray(COLOURS[disc() + 2 * disc(44, 44)]), "jpg", "saved with loss"),
+        (Image.fromarray(255 * disc() + 128 * disc(44, 44)), "jpg", "in a lossy format"),
+        (Image.fromarray(disc() + 2 * disc(44, 44)), "jpg", "in a lossy format"),
+        (Image.fromarray(COLOURS[disc() + 2 * disc(44, 44)]), "jpg", "in a lossy format"),
         (blurred(255 * disc() + 128 * disc(44, 44)), "png", "resized with blending"),
         (blurred(255 * disc() + 2 * disc(44, 44)), "png", "resized with blending"),
     ],

@@ -76,7 +76,7 @@ def test_a_row_sums_up_its_runs(rows):
 def test_json_has_the_rows_on_stdout_and_the_notes_on_stderr(cli, four_rates, rows):
     status, out, err = cli("compare", *four_rates, "--json")
     assert (status, [json.loads(line) for line in out.splitlines()]) == (0, rows)
-    assert "many comparisons" in err
+    assert "chance alone" in err
     assert "0.4, is at the edge" in err
 
 
@@ -195,7 +195,7 @@ def test_unlike_tasks_are_compared_by_a_shared_score_and_not_by_their_losses(tmp
     runs(tmp_path, [0.5, 0.6])
     runs(tmp_path, [0.7, 0.8], {"task": "multi_label"}, task="multi_label")
     assert len(vit_jax.compare(tmp_path)) == 2
-    with pytest.raises(vit_jax.InputError, match="unlike tasks"):
+    with pytest.raises(vit_jax.InputError, match="different tasks"):
         vit_jax.compare(tmp_path, metric="val_loss")
 
 

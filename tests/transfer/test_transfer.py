@@ -50,7 +50,7 @@ def test_a_probe_trains_only_the_head_and_computes_features_once(workdir, traine
 def test_finetuning_at_another_shape_leaves_frozen_blocks_alone(trained, colours, tmp_path, capsys):
     options = {"data.image_size": "8x12", "transfer.freeze_blocks": 1, "transfer.new_head": True}
     results = vit_jax.train(config("finetune", colours, trained, options), tmp_path)
-    assert "Resized: positions, from 2x2 to 2x3" in capsys.readouterr().err
+    assert "positional encoding from 2x2 to 2x3" in capsys.readouterr().err
     assert results["test_accuracy"] == 1
     before, after = vit_jax.load(trained).weights, vit_jax.load(tmp_path).weights
     changed = {

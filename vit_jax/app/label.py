@@ -73,7 +73,7 @@ def labelling_app(session: Any, out: str, host: str = "127.0.0.1") -> FastAPI:
 
     def require_current(known: str) -> None:
         if known != start:
-            raise HTTPException(409, "label has been restarted. Reload the page.")
+            raise HTTPException(409, "The label command has been restarted. Reload the page.")
 
     @app.get("/api/state")
     def state() -> dict[str, Any]:

@@ -121,7 +121,7 @@ _TAKES_AN_IMAGE: dict[str, Any] = {"openapi_extra": {"requestBody": _IMAGE | {"r
 _REFUSALS: dict[int | str, Any] = {
     status: {"model": Refusal, "description": why}
     for status, why in {
-        400: "The body is no image that can be read.",
+        400: "The request's body is not a readable image.",
         408: f"The body took over {UPLOAD_SECONDS} s to arrive.",
         413: f"The body is over {MAX_BYTES >> 20} MiB.",
         422: "A parameter is not valid.",
@@ -171,7 +171,9 @@ def serving_app(model: Any, name: str, host: str = "127.0.0.1") -> FastAPI:
         stops if the client leaves.
         """
         if model.is_segmenter:
-            raise vit_jax.InputError("A segmenter has no evidence beyond its mask.")
+            raise vit_jax.InputError(
+                "Evidence is only for classifiers, and this model is a segmenter. Use its mask."
+            )
         if unknown := [name for name in label if name not in model.class_names]:
             raise vit_jax.InputError(f"The model has no class {unknown[0]!r}.")
         async with requests.place(), awaiting_evidence.place():

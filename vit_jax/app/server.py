@@ -106,7 +106,10 @@ class _Guard:
         with contextlib.suppress(ValueError):
             name = "" if "@" in host else urlsplit(f"//{host}").hostname or ""
         if name not in self.names and (self.is_local or not _is_address(name)):
-            return "This server answers to its address, localhost, or the name given as --host."
+            return (
+                "The request's Host is refused. Use the server's address, localhost, or the name "
+                "given as --host."
+            )
         same_site = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
         same_origin = headers.get("origin", f"//{host}").partition("//")[2] == host
         if is_page or (same_site and same_origin):  # Any site may link to the page itself.
@@ -143,7 +146,8 @@ def run(app: FastAPI, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
     if not ipaddress.ip_address(host).is_loopback:
         print(
-            "Warning: anyone who can reach this port can use it. It has no login.", file=sys.stderr
+            "Warning: this server has no login, so anyone who can reach its port can use it.",
+            file=sys.stderr,
         )
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     if ":" in host:  # An IPv6 address.

@@ -18,7 +18,7 @@ def run_label(arguments: argparse.Namespace) -> None:
     if not (arguments.out or arguments.next):
         raise InputError("Say where the labels should go, with --out=labels.csv.")
     if arguments.json and not arguments.next:
-        raise InputError("--json is for --next=N.")
+        raise InputError("--json only works with --next=N. Add that flag, or leave out --json.")
 
     def opened() -> Labelling:
         session = Labelling(

@@ -57,6 +57,8 @@ def with_labels(model: Classifier, arguments: argparse.Namespace) -> Classifier:
     if arguments.labels is not None:
         model = model.with_labels(arguments.labels, arguments.prompt or PROMPT)
     elif arguments.prompt:
-        raise InputError("--prompt is a sentence around each of the --labels. Give those too.")
+        raise InputError(
+            "--prompt only works with --labels. Add the class names, as in --labels=cat,dog."
+        )
     model.require_head()
     return model

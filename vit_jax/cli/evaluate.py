@@ -19,7 +19,7 @@ def run_evaluate(arguments: argparse.Namespace) -> None:
         print(json.dumps(scores))
         return
     if scores.get("trained_on"):
-        print("The model was trained on these examples, so this says nothing about new ones.")
+        print("The model was trained on these examples, so this score says nothing about new ones.")
     if scores.get("out_of_fold"):
         print("Each image was scored by a head that was trained without it (out of fold).")
     if {"accuracy", "accuracy_interval", "per_class"} <= scores.keys():
@@ -81,7 +81,10 @@ def _print_classification(scores: dict[str, Any]) -> None:
     if note := note_on_accuracy(scores):
         print(note)
     if "voters" in scores:
-        print(f"With no head, each image's nearest among {scores['voters']:,} others vote on it.")
+        print(
+            "The model has no head, so each image is classified by its nearest neighbours among "
+            f"{scores['voters']:,} others (k-NN)."
+        )
     _print_classes(scores)
     _print_confusion(scores)
     _print_mistakes(scores, "Worst mistakes: the true class got the least probability")

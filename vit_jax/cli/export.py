@@ -26,8 +26,14 @@ def run_export(arguments: argparse.Namespace) -> None:
         arguments.familiarity,
     )
     if arguments.format == "onnx" and weights_path(out).exists():
-        say(f"Its weights are in {weights_path(out)}. Keep the two files together, by these names.")
-    say(f"Its card, with a snippet that runs it, is {card_path(arguments.format, out)}.")
+        say(
+            f"The model's weights are in {weights_path(out)}. Keep the two files together, and do "
+            "not rename them."
+        )
+    say(
+        "The model card, with a snippet that runs the model, is "
+        f"{card_path(arguments.format, out)}."
+    )
     if arguments.format == "safetensors" and out.suffix.lower() in (".safetensors", ".onnx"):
         say(f"Note: {arguments.out} is a folder. The weights are its {WEIGHTS_FILE}.")
     print(f"Wrote {arguments.out}, and {checked}.")

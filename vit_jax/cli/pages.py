@@ -31,7 +31,10 @@ def run_explain(arguments: argparse.Namespace) -> None:
     model = exact_model(arguments)
     if isinstance(model, Classifier):
         if model.is_segmenter:
-            raise InputError("To see a segmenter's answers, run predict with --out=DIR --overlay.")
+            raise InputError(
+                "explain does not take a segmenter. To see its masks, run predict with --out=DIR "
+                "--overlay."
+            )
         arguments.inputs = [path for path, _ in named_images(arguments.inputs)]
     inputs = arguments.inputs
     if len(inputs) > (MAX_INPUTS if is_page else 1):

@@ -20,7 +20,9 @@ from vit_jax.segmentation.masks_of_images import MaskPrediction, segment, tile_s
 def predict_masks(model: Any, arguments: argparse.Namespace) -> int:
     """A bad image is reported and the others are finished. The status is then 2."""
     if arguments.csv or (arguments.overlay and not arguments.out):
-        raise InputError("A segmenter takes --json, and --out=DIR with or without --overlay.")
+        raise InputError(
+            "A segmenter writes masks, so it takes no --csv, and --overlay needs --out=DIR."
+        )
     # Each path, with the argument that named it and the reason if it is known to be unreadable.
     found = {path: (x, why) for x in arguments.paths for path, why in named_images([x])}
     folder = None

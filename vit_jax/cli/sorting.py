@@ -38,7 +38,9 @@ class Sorter:
         tagged = model.metadata.task == "multi_label"
         if not arguments.sort_into:
             if arguments.link or min_probability is not None:
-                raise InputError("--link and --min-probability are for --sort-into=DIR.")
+                raise InputError(
+                    "--link and --min-probability only work with --sort-into=DIR. Add that flag."
+                )
             return None
         if model.is_segmenter or model.task.finished != "probabilities":
             raise InputError("--sort-into needs a model that gives each image a class, or tags.")

@@ -106,5 +106,5 @@ def _require_used(cls: type, given: dict[str, Any]) -> None:
             fix = key if name in default_config().model else "Set the ViT's fields to match"
             raise InputError(
                 f"{cls.__name__}'s default {name}={default!r} would have no effect, since the "
-                f"model is built with {name}={value!r}. {fix}, or take that default back."
+                f"model is built with {name}={value!r}. {fix}, or undo that edit."
             )

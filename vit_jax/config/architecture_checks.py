@@ -24,7 +24,10 @@ def architecture_problems(config: ConfigDict) -> Iterator[str]:
         if unused := [key for key in unused if not key.startswith("model.name")]:
             yield f"{', '.join(unused)} is for a ViT. Leave it out with model.name=resnet."
         if stride > min(rows, columns):
-            yield f"The stem shrinks images {stride} times. Remove a stage of stem.channels."
+            yield (
+                f"The stem shrinks each side {stride} times, which leaves no pixels. Remove a "
+                "stage of stem.channels."
+            )
         return
 
     size = model_dimensions(config)
@@ -43,15 +46,18 @@ def architecture_problems(config: ConfigDict) -> Iterator[str]:
     if config.model.positions == "rope" and size["width"] % (4 * size["num_heads"]):
         yield "model.positions=rope needs a model.width that is a multiple of 4 x model.num_heads."
     if config.model.window and config.model.patch_dropout:
-        yield "model.window needs every patch. Leave out it or model.patch_dropout."
+        yield (
+            "model.window needs every patch, and model.patch_dropout drops some. Set one of them "
+            "to 0."
+        )
     if config.model.sincos_base and "sincos" not in config.model.positions:
-        yield "model.sincos_base is for model.positions=sincos. Set it to 0."
+        yield "model.sincos_base only works with model.positions=sincos. Set model.sincos_base=0."
     if config.model.mlp == "swiglu" and config.model.activation != "gelu":
         yield "model.mlp=swiglu has an activation of its own. Leave out model.activation."
     if round(size["width"] * config.model.mlp_ratio) < 1:
         yield f"model.mlp_ratio={config.model.mlp_ratio} leaves the MLP no units. Raise it."
     if config.model.whiten and stem.channels:
-        yield "model.whiten is for patches of pixels. With a stem, use stem.whiten_stride."
+        yield "model.whiten only works without a stem. With a stem, use stem.whiten_stride."
 
 
 def attention_keys(model: ConfigDict) -> list[str]:

@@ -18,4 +18,7 @@ def image_problems(config: ConfigDict) -> Iterator[str]:
     if augment.flip == "auto" and not config.init_from:
         yield "augment.flip=auto is for fine-tuning. Set it to random, dihedral or none."
     if config.data.resize == "pad" and 0 < config.data.crop_fraction < 1:
-        yield "data.resize=pad keeps the whole image. Leave out it or data.crop_fraction."
+        yield (
+            "data.resize=pad keeps the whole image, and data.crop_fraction crops it. Leave out one "
+            "of them."
+        )

@@ -18,7 +18,10 @@ def without_old_arguments(
         name for name in arguments & written.keys() if written[name] != before[name].default
     }
     if lost := sorted(were_set - keys.keys()):
-        say(f"Note: the config's {', '.join(lost)} went with the function that took it.")
+        say(
+            f"Note: the config's {', '.join(lost)} is not used, since it belongs to a function "
+            "that you replaced."
+        )
     kept = were_set & keys.keys()
     return {name: value for name, value in written.items() if name not in arguments or name in kept}
 

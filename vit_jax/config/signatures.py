@@ -63,7 +63,10 @@ def with_task_keys(keys: Keys, task: str) -> Keys:
 def with_argument_keys(keys: Keys, key: str, name: str) -> Keys:
     added = argument_keys(key, name)
     if clash := sorted(added.keys() & keys.keys()):
-        raise InputError(f"Two of your functions have the key {clash[0]}. Rename one.")
+        raise InputError(
+            f"Two of your functions have an argument that would become the key {clash[0]}. Rename "
+            "one."
+        )
     return keys | added
 
 

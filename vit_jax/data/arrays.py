@@ -29,7 +29,7 @@ def array_to_rgb(array: np.ndarray, bit_depth: int) -> Image.Image:
         if not 0 <= array.min() <= array.max() <= white:
             is_deep = array.dtype == np.uint16
             fix = (
-                "For uint16, give load its bit_depth"
+                "For uint16, pass bit_depth= to load"
                 if is_deep
                 else "Leave normalising to the model"
             )

@@ -100,8 +100,8 @@ class Augmentation:
         found = self.call_function(key, image, target)
         if jax.tree.map(jnp.shape, found) != (image.shape, target.shape):
             raise InputError(
-                f"augment.function must return an image of the shape that it got, {image.shape}, "
-                "beside its mask if it got one."
+                "augment.function must return an image of the shape that it was given, "
+                f"{image.shape}, and also the mask if it was given one."
             )
         return found[0].astype(image.dtype), found[1].astype(target.dtype)
 

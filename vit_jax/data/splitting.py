@@ -14,7 +14,7 @@ from vit_jax.messages import InputError, listed, say, say_once
 T = TypeVar("T")
 
 DEFAULT_VAL_FRACTION = 0.1  # Held out of a source that has nothing else to be scored on.
-SCORE_SEEN = "To score them all the same, add --config.data.score_seen=true."
+SCORE_SEEN = "To score them anyway, add --config.data.score_seen=true."
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -47,7 +47,8 @@ def channels_of(examples: Examples, given: int, first_page: bool) -> tuple[int, 
         if is_rgb and may_be_alpha and is_mostly_soft:
             raise InputError(
                 f"The last of the images' {count} channels may be transparency, or a band such as "
-                f"infrared. Add --config.data.channels=3 for the first, or {count} for the second."
+                f"infrared. Add --config.data.channels=3 if it is transparency, or {count} if it "
+                "is a band."
             )
         if is_rgb and not (layout == "array" and is_deep):
             return 0, ""

@@ -86,8 +86,9 @@ def grouped(
     if may_refuse and _are_too_few(groups, examples.labels * categorical):
         raise InputError(
             f"Keeping related images together puts {summary}, which leaves too little to score on. "
-            "Add images of other subjects, or say what relates these: --config.data.group=folder "
-            "for each image's own folder, or a column's name. If nothing does, data.group=none."
+            "Add images of other subjects, or say which images are related: "
+            "--config.data.group=folder groups them by folder, and a column's name groups them by "
+            "that column. If no images are related, use data.group=none."
         )
     say(f"Grouped {summary}. Each group stays on one side (data.group).")
     return examples.with_columns({"group": groups})

@@ -65,8 +65,8 @@ class LargeSplit(ImageSplit):
             if entry != COPY:
                 return other, image
         raise InputError(
-            f"From {self.examples.ids[row]} on, no image can be trained on: they are all held out "
-            f"too, or cannot be read.{self.report()}"
+            f"From {self.examples.ids[row]} on, no image can be trained on: each one is a copy of "
+            f"a held-out image, or cannot be read.{self.report()}"
         )
 
     def take(self, rows: np.ndarray) -> ImageSplit:

@@ -71,10 +71,11 @@ class Memory:
     def require_no_gaps(self, same_subjects: str) -> None:
         if self.has_gaps and same_subjects != "no":
             raise InputError(
-                "The model, or one that it builds on, is from an older release that kept no record "
-                "of its training data, and that data has since moved or changed. So a score might "
-                "be on what it was trained on. Put that data back where it was or, if it holds "
-                f"none of these examples or their subjects, add {_FLAGS.format('no')}."
+                "The score might include images that the model was trained on. The model, or one "
+                "that it builds on, is from an older release that kept no record of its training "
+                "data, and that data has since moved or changed. Put that data back where it was. "
+                "Or, if the training data has none of these examples or their subjects, add "
+                f"{_FLAGS.format('no')}."
             )
 
     def recognises(self, examples: Examples, is_exact: np.ndarray, how: Matching) -> np.ndarray:
@@ -94,8 +95,8 @@ class Memory:
         if self.lost_subjects and _names_subjects(examples, how):
             raise InputError(
                 "The model is an export, or builds on one, and an export does not say which "
-                "subjects it was trained on. Use its workdir or, if the subjects of these images "
-                f"are all others, add {_FLAGS.format('no')}."
+                "subjects it was trained on. Use the model's workdir. Or, if all the subjects in "
+                f"these images are new to the model, add {_FLAGS.format('no')}."
             )
         if len(self.subjects):
             is_seen |= self._has_known_subject(examples, is_seen, how)
@@ -115,10 +116,10 @@ class Memory:
         shared = sorted(set().union(*(known_ids[row] for row in np.flatnonzero(~is_seen))))
         if shared and not is_settled and all(map(is_plain, shared)):
             raise InputError(
-                "The model was trained on subjects with these ids, which are so plain that here "
-                f"they may be other subjects':{listed(shared, 5)}\nIf they are the same subjects, "
-                f"whose images then get no score, add {_FLAGS.format('yes')}. If they are others, "
-                "give it the value no."
+                "The model was trained on subjects with these ids. The ids are small numbers, so "
+                f"in this data they may mean other subjects:{listed(shared, 5)}\nIf they are the "
+                f"same subjects, whose images then get no score, add {_FLAGS.format('yes')}. If "
+                "they are other subjects, set the same flag to no."
             )
         if shared and not is_settled:
             say_once(

@@ -187,7 +187,10 @@ def _with_suggestions(found: Source, data: DataOptions, needs: Needs) -> Source:
     extra = found["train"].take(np.flatnonzero(found["train"].columns[ACCEPTED]))
     own = {name: kept for name, x in found.items() if len(kept := without_suggestions(x))}
     if "train" not in own:
-        raise InputError(f"{data.source} has only suggestions. Label some images yourself.")
+        raise InputError(
+            f"{data.source} has only accepted suggestions, and no labels of your own. Label some "
+            "images yourself."
+        )
     splits = divide(own, data, needs)
     train = splits["train"]
     in_folds = "fold" in train.columns
@@ -349,9 +352,9 @@ def _unseen(examples: Examples, data: DataOptions, needs: Needs) -> np.ndarray:
 
 def all_seen(split: str) -> InputError:
     return InputError(
-        f"init_from or the teacher has been trained on every image that could be in {split}, or "
-        "on its subject, so a score on them would flatter. Add new images, or train that model "
-        f"again with some held out. {SCORE_SEEN}"
+        f"init_from or the teacher has been trained on every image that could be in {split}, or on "
+        "its subject, so the score would be too high. Add new images, or train that model again "
+        f"with some held out. {SCORE_SEEN}"
     )
 
 
@@ -373,7 +376,10 @@ def _labels_kept(train: Examples, data: DataOptions, categorical: bool) -> np.nd
     """Returns the `data.labelled` rows that keep their labels, as many of each class."""
     groups = train.labels * categorical
     if data.labelled < (classes := len(np.unique(groups))):
-        raise InputError(f"data.labelled={data.labelled} must be at least the {classes} classes.")
+        raise InputError(
+            f"data.labelled={data.labelled} must be at least the number of classes, which is "
+            f"{classes}."
+        )
     if data.labelled > len(train):
         say(f"Note: data.labelled={data.labelled}, and there are only {len(train):,} labels.")
     hashes = np.arange(len(train)) if data.is_large(train) else content_hashes(train)
@@ -425,7 +431,7 @@ def _each_once(train: Examples, held: list[Examples]) -> Examples:
     rows = rows[(hashes[rows] != UNREADABLE) & ~np.isin(hashes[rows], forbidden)]
     rows = np.concatenate([rows, np.flatnonzero(hashes == UNREADABLE)])  # They are reported later.
     if not len(rows):
-        raise InputError("Every training image is also a held-out one. Add others.")
+        raise InputError("Every training image is also a held-out one. Add more images.")
     if left_out := len(train) - len(rows):
         say(f"Leaving out {left_out:,} copies of other training images, or of held-out ones.")
     return train.take(rows)

@@ -130,11 +130,11 @@ def require_subjects_apart(source: Source, how: str, categorical: bool) -> None:
             if both:
                 what = "subjects' folders" if header == "folder" else f"values of {header}"
                 raise InputError(
-                    f"These {what} are in both train and {name}, which would flatter the score:"
-                    f"{listed(both, 5)}\nKeep each subject on one side. To have a table split "
-                    "anew, add --config.data.split_column=none. If these are different subjects "
-                    "with the same names, add --config.data.same_subjects=no. If it is meant, add "
-                    "--config.data.group=none."
+                    f"These {what} are in both train and {name}, which would make the score too "
+                    f"high:{listed(both, 5)}\nKeep each subject on one side. To have the table "
+                    "split by subject instead, add --config.data.split_column=none. If these are "
+                    "different subjects with the same names, add --config.data.same_subjects=no. "
+                    "If the overlap is intended, add --config.data.group=none."
                 )
 
 

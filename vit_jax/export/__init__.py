@@ -43,11 +43,20 @@ def export(
     if precision != "float32" and not in_int8:
         raise InputError("Exports are in float32, except for --format=onnx --precision=int8.")
     if source and not in_int8:
-        raise InputError("--data is what an export in int8 is checked on. Leave it out.")
+        raise InputError(
+            "--data only works with --precision=int8, where it names the images to check the "
+            "export on. Leave it out."
+        )
     if familiarity and (form == "transformers" or not getattr(model, "familiarity", None)):
-        raise InputError("--familiarity is for ONNX, and a finished run from a pretrained start.")
+        raise InputError(
+            "--familiarity needs --format=onnx, and a finished run that began from a pretrained "
+            "model."
+        )
     if form == "onnx" and not familiarity and getattr(model, "familiarity", None):
-        say("Note: with --familiarity, the file would also tell images unlike the training ones.")
+        say(
+            "Note: with --familiarity, the file would also flag images that are unlike the "
+            "training images."
+        )
         model = copy.copy(model)
         model.familiarity = None  # Features of training images are given out only when asked for.
     _require_free([out, card_path(form, out), *([weights_path(out)] if form == "onnx" else [])])

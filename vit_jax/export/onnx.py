@@ -61,7 +61,7 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     save(graph, file)
     worst = check(file, forward, model.preprocessing, "ONNX export")
     if not trial:
-        return f"ONNX Runtime gives our {output} from it to {worst:.1e}, in opset {OPSET}"
+        return f"its {output} in ONNX Runtime match ours to within {worst:.1e} (opset {OPSET})"
 
     pixels, images = trial
     float32_bytes = weight_bytes(graph)
@@ -74,8 +74,8 @@ def write_onnx(model: Any, file: Path, in_int8: bool = False, source: str = "") 
     if not score >= LEAST_AGREEMENT:
         other_images = "" if source else " Or check it on more of your images, with --data=SOURCE."
         raise InputError(
-            f"int8 agrees with float32 to under {LEAST_AGREEMENT:.0%}, so nothing was written. On "
-            f"{images}, {found}. Export with --precision=float32.{other_images}"
+            f"The agreement of int8 with float32 is under {LEAST_AGREEMENT:.0%}, so nothing was "
+            f"written. On {images}, {found}. Export with --precision=float32.{other_images}"
         )
     fraction = weight_bytes(graph) / float32_bytes
     return f"in int8 its weights have {fraction:.0%} of float32's size. On {images}, {found}"

@@ -72,7 +72,7 @@ def write_transformers(model: Any, folder: Path) -> str:
     gap = np.abs(ours - theirs).max()
     if not gap <= 1e-3 * max(1, np.abs(ours).max()):
         raise _refusal(f"the edits to this model's code, which move its logits by {gap:.2g}")
-    return f"the library's equations give our logits from it to {gap:.1e}"
+    return f"its logits by the library's equations match ours to within {gap:.1e}"
 
 
 def _refusal(what: str) -> InputError:

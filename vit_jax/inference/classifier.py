@@ -254,7 +254,7 @@ class Classifier(HasWeights):
     def _require_replaceable(self, names: Mapping[str, Any]) -> None:
         shapes = self._activation_shapes
         if weights := [n for n in names if n in shapes and n.endswith("/attention")]:
-            raise InputError(f"{weights[0]} can only be read. Replace what the heads give instead.")
+            raise InputError(f"{weights[0]} can only be read. Replace the heads' outputs instead.")
         activations.require_known(names, shapes)
 
     @functools.cached_property
@@ -348,11 +348,11 @@ class Classifier(HasWeights):
 
     def require_head(self) -> None:
         if not self.class_names:
-            by_name = "Name some, with predict --labels=cat,dog. Or: " if self.text_tower else ""
+            by_name = "Name the classes, with predict --labels=cat,dog. " if self.text_tower else ""
             raise InputError(
-                f"This model has no classification head, so it knows no classes. {by_name}Train "
-                "one first: --config=classify "
-                "--config.init_from=MODEL --config.data.source=FOLDER"
+                f"This model has no classification head, so it knows no classes. {by_name}To train "
+                "a head, run: --config=classify --config.init_from=MODEL "
+                "--config.data.source=FOLDER"
             )
 
 

@@ -83,7 +83,7 @@ def evaluate(
         require_same_data(model.metadata, found.name, data.fingerprint())
     data = data.take(np.flatnonzero(data.labels >= 0))
     if not len(data):
-        raise InputError("These images have no labels. Name some that do, with --data=SOURCE.")
+        raise InputError("These images have no labels. Name labelled images, with --data=SOURCE.")
     data, about = without_seen(model, found, data)
     if model.task.names:
         return about | assess(model, data, top_k)[0]
@@ -111,8 +111,8 @@ def without_seen(
     if seen.all():
         raise InputError(
             f"The model was trained on all {len(data):,} of these images, or on copies of them or "
-            "their subjects, so they give no honest score. Name others, or leave out --data for "
-            "the run's own held-out score. To score them all the same, run evaluate with "
+            "their subjects, so they give no honest score. Name other images, or leave out --data "
+            "for the run's own held-out score. To score them anyway, run evaluate with "
             "--split=train."
         )
     if seen.any():
@@ -157,13 +157,16 @@ def find(
         raise InputError(f"There is no split {name!r}. Choose from {', '.join(splits)}.")
     if not (split or source) and name == "train":
         raise InputError(
-            "This run trained on every image. Name others with --data=SOURCE, or score those all "
-            "the same with --split=train."
+            "This run trained on every image, so it has no held-out split. Name other images with "
+            "--data=SOURCE, or score the training images with --split=train."
         )
     if source:
         splits[name] = without_suggestions(splits[name])
         if not len(splits[name]):
-            raise InputError(f"{source} has only suggestions, which are never scored. Label some.")
+            raise InputError(
+                f"{source} has only suggestions, which are never scored. Label some images "
+                "yourself."
+            )
     if task.categorical and task.names:
         spelled = imagenet.respelled(list(splits[name].class_names), task.names)
         examples = dataclasses.replace(splits[name], class_names=spelled)
@@ -253,9 +256,9 @@ def _outputs(model: "Classifier", data: ImageSplit) -> Iterable[np.ndarray]:
     precisions = "float32", model.metadata.config["transfer.precision"]
     if not model.out_of_fold or model.is_edited or model.precision not in precisions:
         raise InputError(
-            "This probe was trained on every image. Its score comes from the out-of-fold outputs "
-            "of the finished run, with its weights, code, precision and image size. Name other "
-            "images, with --data."
+            "This probe was trained on every image, so its only score is the stored out-of-fold "
+            "one. That score holds only for the finished run, with the same weights, code, "
+            "precision and image size. Name other images, with --data."
         )
     return [model.out_of_fold.of(data.hashes)]
 
@@ -283,7 +286,10 @@ def _by_neighbours(
     """Scores features by k-NN. Without a bank, each image's neighbours are the other images."""
     names = data.examples.class_names
     if len(names) < 2 or len(data) < 2:
-        raise InputError("A model without a head is scored on two or more classes. Add some.")
+        raise InputError(
+            "A model without a head is scored by k-NN, which needs two or more classes. Add images "
+            "of another class."
+        )
     features = model.runner.cached(data, "Features")
     if bank is None:
         votes = neighbours.votes(None, features, data.labels, len(names))

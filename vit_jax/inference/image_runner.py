@@ -42,7 +42,8 @@ def pick_outputs(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array
 def pick_features(outputs: Any, sown: dict[str, Any], head_inputs: list[jax.Array]) -> jax.Array:
     if not (found := sown.get("features") or head_inputs):
         raise InputError(
-            'For embed, name the last layer "head", or self.sow("outputs", "features", x).'
+            'embed cannot find this model\'s features. Name the last layer "head", or call '
+            'self.sow("outputs", "features", x).'
         )
     return found[0]
 

@@ -136,11 +136,11 @@ def open_model(
         loaded.precision = resolved_precision(load_options.precision, loaded.weights)
         loaded.batch_size = load_options.batch_size
     elif load_options.image_size:
-        raise InputError(f"{model} translates text, and has no image size. Leave that out.")
+        raise InputError(f"{model} translates text, so leave out the image size.")
     elif load_options.precision not in ("float32", "auto"):
         say(f"Note: {load_options.precision} is for image models. Translation stays in float32.")
     if load_options.large and not hasattr(loaded, "large"):
-        raise InputError(f"--large is for a segmenter, and {model} is none. Leave it out.")
+        raise InputError(f"--large is for a segmenter, and {model} is not one. Leave the flag out.")
     if load_options.large:
         segmenter: Any = loaded
         segmenter.large = checked("large", keys.one_of("whole", "tiles"), load_options.large)
@@ -243,7 +243,10 @@ def _at_size(
         old = grid or module.patch_grid(model.preprocessing.size)
         new = module.patch_grid(size)
         if old != new and table in weights:
-            say(f"Resized: positions, from {old[0]}x{old[1]} to {new[0]}x{new[1]} patches.")
+            say(
+                f"Note: resized the positional encoding from {old[0]}x{old[1]} to "
+                f"{new[0]}x{new[1]} patches."
+            )
             require_patches_last(
                 module, model.preprocessing.shape, "Keep the model's own image size"
             )
@@ -256,6 +259,7 @@ def _at_size(
     metadata = dataclasses.replace(model.metadata, preprocessing=preprocessing)
     if not grid and (wrong := weight_differences(model.module, metadata, weights)):
         raise InputError(
-            f"This model's weights fit only its own image size, so give no other:{listed(wrong)}"
+            "This model's weights fit only its own image size, so leave out the image size. These "
+            f"would not fit:{listed(wrong)}"
         )
     return dataclasses.replace(model, weights=weights, metadata=metadata)

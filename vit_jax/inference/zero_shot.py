@@ -40,7 +40,9 @@ def build(
     if "{}" not in prompt:
         raise InputError(f"The prompt {prompt!r} needs a {{}}, where each label goes.")
     if sentences.is_clip and len(names) < 2:
-        raise InputError("CLIP shares 100% among the labels, so it needs two or more.")
+        raise InputError(
+            "CLIP's probabilities add up to 100% over the labels, so give two or more labels."
+        )
     # Names often come from folders, where an underscore stands for a space.
     spelled = (" ".join(name.replace("_", " ").split()) for name in names)
     vectors = unit(sentences.embed([prompt.replace("{}", name) for name in spelled]))

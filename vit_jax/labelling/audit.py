@@ -59,7 +59,7 @@ def audit(source: Any, model: Classifier | str | Path | None = None, **table: st
     for kind, why in found.not_checked.items():
         say(f"The {kind}s were not checked, since {why}.")
     if found.unreadable:
-        say(f"These cannot be read:{listed(map(': '.join, found.unreadable.items()))}")
+        say(f"These images cannot be read:{listed(map(': '.join, found.unreadable.items()))}")
     return found.findings
 
 
@@ -176,7 +176,10 @@ def _why_labels_cannot_be_checked(
     if len(groups_in_class) < 2 or max(groups_in_class.values()) < MIN_IN_CLASS:
         return f"it needs two classes, and {MIN_IN_CLASS} unrelated images in one"
     if model.class_names and np.isin(images.hashes[labelled], model.seen.body.hashes).mean() > 0.5:
-        return "this model was trained on them, and would defend them. Leave out --model"
+        return (
+            "this model was trained on these labels, and would agree even with wrong ones. Leave "
+            "out --model"
+        )
     return ""
 
 

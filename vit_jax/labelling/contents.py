@@ -150,13 +150,16 @@ def _remarks(table: Table, rows: list[Row], lines: dict[str, list[int]]) -> list
     remarks = []
     if repeated := [table.place(x) for positions in lines.values() for x in positions[1:]]:
         remarks.append(
-            f"These were joined with an earlier row of their image:{listed(repeated, 3)}"
+            f"These rows were joined with an earlier row of their image:{listed(repeated, 3)}"
         )
     typed = enumerate(zip(cells_of(table, STATUS), rows, strict=True))
     if both := [
         table.place(n) for n, (cell, row) in typed if cell.lower() == NO_CLASS and row.label
     ]:
-        remarks.append(f"These had both a label and none, and keep the label:{listed(both, 3)}")
+        remarks.append(
+            "These images had a row with a label and a row without, and keep the "
+            f"label:{listed(both, 3)}"
+        )
     return remarks
 
 
@@ -189,7 +192,9 @@ def _exact_cells(table: Table) -> tuple[list[list[str]], list[str], list[list[st
 def read_source(source: Path, options: TableOptions, tags: bool) -> Contents:
     """Takes the images, and any labels and splits, from a folder or a table of the user's."""
     if not is_loose(str(source)):
-        raise InputError("label is for a folder or a table of image files. Unpack them first.")
+        raise InputError(
+            "The label command needs a folder or a table of image files. Unpack the images first."
+        )
     if source.is_dir() and options.label_column == NONE:
         return Contents([Entry(os.path.normpath(x), 0, Row()) for x in find_images(source)], tags)
     found = open_source(source, labels="optional", table=options)

@@ -52,8 +52,8 @@ class History:
             return
         if first_line != FIRST_LINE:
             raise InputError(
-                f"{self.file} is not label's own, and stays as it is. Remove it, or choose another "
-                "--out."
+                f"{self.file} was not written by the label command, and will not be overwritten. "
+                "Remove it, or choose another --out."
             )
         if not labels.exists():  # To delete the labels is to start again.
             return

@@ -410,7 +410,9 @@ class Labelling:
     def delete_class(self, name: str) -> str:
         """Deletes a class that no image has."""
         if any(self._known(name) in names_in(entry.row.label) for entry in self.sheet.entries):
-            raise InputError(f"Some images are {name}. Give them another class first.")
+            raise InputError(
+                f"Some images still have the class {name}. Give them another class first."
+            )
         return self._change({}, [x for x in self.sheet.classes if x != name])
 
     @_locked
@@ -460,7 +462,10 @@ class Labelling:
     def accept(self, numbers: Sequence[int], suggestion: str) -> str:
         """Accepts this suggestion for those of the images that still have no label."""
         if not suggestion:
-            raise InputError('"None of these" is yours to say. Select the images, and mark them.')
+            raise InputError(
+                'A suggestion of "None of these" cannot be accepted in bulk. Select the images, '
+                "and mark them."
+            )
         names = set(map(self._known, suggestion.split(";") if self.sheet.tags else [suggestion]))
         rows = self._rows(numbers).items()
         return self._change({n: row_with(names, names, x.audited) for n, x in rows if not x.status})
@@ -470,7 +475,8 @@ class Labelling:
         """Takes a change back, and lists its images. Those that were changed again since stay."""
         if not (action := self._actions.get(ticket)):
             raise InputError(
-                "That is undone already, too long ago, or from before label was restarted."
+                "That change cannot be undone: it is undone already, is too old, or was made "
+                "before the label command was restarted."
             )
         rows = {n: row for n, row in action.before.items() if self._tickets[n] == ticket}
         after = {rows.get(n, entry.row) for n, entry in enumerate(self.sheet.entries)}
@@ -523,7 +529,9 @@ class Labelling:
         name = tidy_label(name)
         fits_in_a_cell = from_cell(as_cell(name)) == name and not TAG_SEPARATOR.search(name)
         if not 0 < len(name) <= MAX_NAME or not fits_in_a_cell:
-            raise InputError(f"A class's name has from 1 to {MAX_NAME} letters, and no ; or |.")
+            raise InputError(
+                f"A class's name must have from 1 to {MAX_NAME} characters, and no ; or |."
+            )
         if len(others) >= MAX_CLASSES:
             raise InputError(f"The limit is {MAX_CLASSES:,} classes.")
         for other in [None, *others]:
@@ -608,7 +616,9 @@ def _claimed(file: Path) -> Iterator[None]:
         file.parent.mkdir(parents=True, exist_ok=True)
         lock = acquire_lock(file.with_name(f".{file.name}.lock"))
     except filelock.Timeout:
-        raise InputError(f"Another label has {file} open. Use its page, or stop it.") from None
+        raise InputError(
+            f"Another label command has {file} open. Use its page, or stop it."
+        ) from None
     except OSError as error:
         raise cannot_write(file, error, "--out") from error
     try:

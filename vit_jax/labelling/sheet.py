@@ -110,13 +110,13 @@ class Sheet:
     def _open(self, file: Path) -> None:
         if classes_file(file).exists() and _listed_classes(file) is None:
             raise InputError(
-                f"{classes_file(file)} is not label's own list of classes, and stays as it is. "
-                "Remove it, or choose another --out."
+                f"{classes_file(file)} is not a list of classes that the label command wrote, and "
+                "will not be overwritten. Remove it, or choose another --out."
             )
         if file.exists() and not is_sheet(file):
             raise InputError(
-                f"{file} has no column {STATUS}, so it is not label's own, and stays as it is. "
-                "Choose another --out."
+                f"{file} has no column {STATUS}, so it was not written by the label command, and "
+                "will not be overwritten. Choose another --out."
             )
         self._history = History(file, self._name_of)
         self.entries = self._history.latest()
@@ -137,8 +137,8 @@ class Sheet:
             self.tags = found.tags
             if source.is_dir() and any(entry.row.label for entry in found.entries):
                 say(
-                    f"Taking the folders in {source} for classes. If they are none, start again "
-                    "with --label-column=none and a new --out."
+                    f"Taking the folders in {source} for classes. If they are not classes, start "
+                    "again with --label-column=none and a new --out."
                 )
         return found
 
@@ -163,7 +163,10 @@ class Sheet:
                 self._cells.setdefault(column, {}).setdefault(number, cells[position])
         self._columns += [column for column in source.cells if column not in self._columns]
         if unfit:
-            say(f"Warning: leaving out these, whose names a table cannot hold:{listed(unfit, 5)}")
+            say(
+                "Warning: leaving out these images, whose names a table cannot "
+                f"hold:{listed(unfit, 5)}"
+            )
 
     def _checked_row(self, entry: Entry) -> Row:
         """Returns a source's row as it will read back from the file."""

@@ -32,7 +32,7 @@ def class_names(origin: str) -> list[str]:
     except InputError:
         say(
             f"Note: the classes keep their ImageNet ids. Their names are in hf:{NAMED_MODEL}, "
-            f"which is out of reach. Load {origin} once with a connection to see them."
+            f"which cannot be fetched. Load {origin} once with a connection to see them."
         )
         return synsets() or numbered_classes(CLASSES, origin)
     return distinct([labels[str(number)] for number in range(CLASSES)])

@@ -65,7 +65,9 @@ class Mae(Pretraining):
                 "pixels would be seen. For this model, use simclr."
             )
         if model.window:
-            raise InputError("task=mae leaves patches out, and model.window needs them all.")
+            raise InputError(
+                "task=mae leaves patches out, and model.window needs them all. Set model.window=0."
+            )
         rows, columns = model.patch_grid(size)
         num_visible = max(1, round(rows * columns * (1 - self.mask_ratio)))
         if num_visible == rows * columns:

@@ -39,7 +39,7 @@ class Pretraining(Task):
         if std < COLLAPSED:
             say(
                 "Warning: the features have collapsed: every image gets nearly the same ones (a "
-                f"standard deviation of {std:.1g}). If that lasts, lower the learning rate."
+                f"standard deviation of {std:.1g}). If this continues, lower the learning rate."
             )
         num_classes = len(train.examples.class_names)
         for name in held_out:

@@ -57,15 +57,15 @@ def _must_turn(labels: list[MaskLabel]) -> np.ndarray:
     if is_open.any() and abs(lean) < CLEAR_LEAN:
         label = labels[int(is_open.argmax())]
         raise InputError(
-            f"{label.image} has the EXIF orientation {label.orientation}, which turns it, and its "
-            f"mask {label} has none. Their edges do not show which way the mask was drawn. If it "
-            "fits the photograph as a viewer shows it, save the photographs turned that way, with "
-            "no tag. If it fits the pixels as they are stored, only remove the tag."
+            f"{label.image} has the EXIF orientation {label.orientation}, which rotates it, and "
+            f"its mask {label} has none. Their edges do not show which way the mask was drawn. If "
+            "the mask fits the photograph as a viewer shows it, save the photographs rotated that "
+            "way, with no tag. If the mask fits the pixels as they are stored, only remove the tag."
         )
     must_turn = (leans == 1) | (is_open & (lean > 0))
     if must_turn.any():
         say_once(
-            f"Turning {must_turn.sum():,} mask(s) by the EXIF orientation of their photographs, "
+            f"Rotating {must_turn.sum():,} mask(s) by the EXIF orientation of their photographs, "
             "since they fit the pixels as those are stored."
         )
     return must_turn

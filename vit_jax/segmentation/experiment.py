@@ -42,9 +42,9 @@ def _check(task: Segmentation, split: ImageSplit) -> None:
     for name, size in zip(split.examples.ids, check_masks(task, task.meaning, split), strict=True):
         if is_far_larger(task, *size) and (task.pixel_metres or not task.has_many_sizes):
             raise InputError(
-                f"{name} is far larger than any training image. Bring the held-out images to the "
-                "size of those. Or leave them out, and score them afterwards with evaluate --data "
-                "and --large."
+                f"{name} is far larger than any training image. Resize the held-out images to the "
+                "size of the training images. Or leave them out, and score them afterwards with "
+                "evaluate --data and --large."
             )
 
 

@@ -57,13 +57,14 @@ class MaskFolder:
         counts = collections.Counter(str(file).casefold() for _, file in files)
         if twice := sorted({file for _, file in files if counts[str(file).casefold()] > 1}):
             raise InputError(
-                f"Several images would be written to these. Rename them:{listed(twice, 5)}"
+                "The masks of several images would be written to each of these files. Rename the "
+                f"images:{listed(twice, 5)}"
             )
         existing = [(path, file) for path, file in files if os.path.lexists(file)]
         if taken := [file for path, file in existing if not self._is_prediction_for(path, file)]:
             raise InputError(
-                "These files exist already, and are not what this model, with these flags, gave "
-                f"for these images. Choose another --out:{listed(taken, 5)}"
+                "These files exist already, and did not come from the same model, flags and "
+                f"images. Choose another --out:{listed(taken, 5)}"
             )
         if done := sum(map(self.has_mask, images)):
             say(f"Keeping the masks that {done:,} of the {len(images):,} image(s) have already.")

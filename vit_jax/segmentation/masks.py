@@ -64,8 +64,8 @@ def turned(values: np.ndarray, orientation: int) -> np.ndarray:
 
 def lossy_mask(name: object) -> InputError:
     return InputError(
-        f"The mask {name} cannot be used: it is saved with loss, which blurs its classes. Only "
-        "black and white masks survive that. Export the masks again, as PNG."
+        f"The mask {name} cannot be used: it is in a lossy format such as JPEG, which blurs its "
+        "classes. Only black and white masks survive that. Export the masks again, as PNG."
     )
 
 

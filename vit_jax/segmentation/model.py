@@ -69,7 +69,9 @@ class SegmentationModel(Classifier):
         return [vars(MaskPrediction.of(mask, self.class_names)) for mask in segment(self, images)]
 
     def evidence(self, prepared: np.ndarray, outputs: Any = None) -> np.ndarray:
-        raise InputError("A segmenter has no evidence beyond its mask.")
+        raise InputError(
+            "Evidence is only for classifiers, and this model is a segmenter. Use its mask."
+        )
 
     def assess(self, split: ImageSplit, top_k: int) -> tuple[dict[str, Any], Any, Any]:
         return assess(self, split), None, None

@@ -106,7 +106,8 @@ def _with_one_kind_of_split(root: Path, images: list[File]) -> list[File]:
         return named
     raise InputError(
         f"{named[0].path} is in a folder that names the split {named[0].split}, and {others[0]} is "
-        "in none. Put every image below train, val or test. If that folder is no split, rename it."
+        "in none. Put every image below train, val or test. If that folder is not a split, rename "
+        "it."
     )
 
 
@@ -121,9 +122,9 @@ def _no_masks(root: Path, files: list[File], options: TableOptions) -> InputErro
             f"{listed(examples.values(), 6)}"
         )
     return InputError(
-        f"{root} has no images with masks. An image and its mask share a stem, as images/7.jpg "
-        "and masks/7.png or 7_mask.png do. Polygons are read from labelme's and COCO's JSON, but "
-        "boxes are no masks. For other names, give patterns such as "
+        f"{root} has no images with masks. An image and its mask share a stem, as images/7.jpg and "
+        "masks/7.png or 7_mask.png do. Polygons are read from labelme's and COCO's JSON, but "
+        "bounding boxes cannot serve as masks. For other names, give patterns such as "
         "--config.data.images='scans/scan*.jpg' --config.data.masks='drawn/outline*.png', or a "
         "table with the columns path and mask."
     )
@@ -256,7 +257,7 @@ def _from_coco(root: Path, files: list[File], options: TableOptions) -> Labels:
                 image = dataclasses.replace(image, split=split, split_folder=file.split_folder)
             label = MaskLabel((file.path,), id, image=image.path)
             if labels.setdefault(image, label) != label:
-                raise InputError(f"{label} and {labels[image]} are both of {name}. Keep one.")
+                raise InputError(f"{label} and {labels[image]} are both masks of {name}. Keep one.")
     if any(image.split != UNSPLIT for image in labels):
         return labels
     by_path = {image.path: label for image, label in labels.items()}

@@ -47,7 +47,7 @@ class Trial:
         metadata = Metadata.read(folder)
         file = folder / runs.RESULTS_FILE
         if not metadata.config:
-            raise InputError(f"{folder} holds a model that was not trained here, and no run.")
+            raise InputError(f"{folder} holds an imported model, which has no run to compare.")
         config = flatten(metadata.as_config())
         results = read_json(file) if file.is_file() else None
         diverged = (folder / runs.DIVERGED_FILE).is_file()
@@ -138,7 +138,7 @@ def compare_trials(
 ) -> Comparison:
     notes = []
     if waiting := [t.folder for t in trials if t.results is None and not t.diverged]:
-        notes.append(f"These have not finished, and are left out:{listed(waiting, 5)}")
+        notes.append(f"These runs have not finished, and are left out:{listed(waiting, 5)}")
     ended = [trial for trial in trials if trial.folder not in waiting]
     metric, maximize = _metric([trial for trial in ended if trial.results], metric)
     varied = {key for trial in trials for key in trial.varied}
@@ -148,7 +148,9 @@ def compare_trials(
         seeds = by_seed.setdefault(_identity(trial, varied), {})
         twin = seeds.setdefault(trial.config["seed"], trial)
         if twin is not trial:
-            notes.append(f"{trial.folder} repeats {twin.folder}, seed and all, and is left out.")
+            notes.append(
+                f"{trial.folder} repeats {twin.folder} with the same seed, and is left out."
+            )
     groups = [list(seeds.values()) for seeds in by_seed.values()]
     keys = _differing([group[0] for group in groups], varied)
     tuned = _tuned_keys(best_of, keys, metric)
@@ -173,8 +175,8 @@ def _tuned_keys(best_of: str | Sequence[str], differing: list[str], metric: str)
         )
     if keys and metric.startswith("test_"):
         raise InputError(
-            f"--best-of would choose by {metric}, which would flatter the winner. Choose by a val "
-            "split: train with --config.data.score_test=false, as a sweep does."
+            f"--best-of would choose by {metric}, which would make the winner's score too high. "
+            "Choose by a val split: train with --config.data.score_test=false, as a sweep does."
         )
     return keys
 
@@ -211,7 +213,7 @@ def _require_alike(finished: list[Trial], metric: str) -> None:
             for t in kinds.values()
         ]
         raise InputError(
-            f"These runs have unlike tasks, so their {metric} cannot be compared. Compare each "
+            f"These runs have different tasks, so their {metric} cannot be compared. Compare each "
             f"task's runs by themselves:{listed(about)}"
         )
 
@@ -357,17 +359,22 @@ def _cautions(comparison: Comparison) -> Iterator[str]:
     if len(rows) > 1 and any(row["runs"] == 1 for row in rows):
         yield "One seed gives no verdict. Run two or more; five is a good start."
     elif any(row.get("tried") and not row["interval"] and row["runs"] for row in rows[1:]):
-        yield "For a verdict, every setting of an arm needs two finished seeds, and some spread."
+        yield (
+            "For a verdict, every setting needs two finished seeds, whose scores are not all equal."
+        )
     if diverged := sum(row["diverged"] for row in rows):
         yield f"{diverged} run(s) diverged. They are not in the means."
     count = sum(row["interval"] is not None for row in rows)
     if count >= MANY:
         yield (
-            f"That is many comparisons: of {count}, chance alone gives a verdict to about "
-            f"{0.05 * count:.2g}. Confirm a winner with new seeds."
+            f"With {count} comparisons, chance alone gives a verdict to about {0.05 * count:.2g}. "
+            "Confirm a winner with new seeds."
         )
     if comparison.metric.startswith("test_") and len(rows) > 1:
-        yield "This compares on test. To choose settings, compare on val: data.score_test=false."
+        yield (
+            "These scores are on the test split. To choose settings, compare on val, by training "
+            "with data.score_test=false."
+        )
     if any("edges" in row for row in rows):
         edges = [(f" of row {n}", row, row["edges"]) for n, row in enumerate(rows, 1)]
     else:

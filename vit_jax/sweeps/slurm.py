@@ -18,7 +18,7 @@ from vit_jax.training.experiment import Permissions
 try:
     import submitit
 except ImportError as error:
-    raise InputError("--slurm needs an extra. Run: pip install submitit") from error
+    raise InputError("--slurm needs the package submitit. Run: pip install submitit") from error
 
 MAX_REQUEUES = 100
 DEFAULT_CPUS = 4  # Slurm's own default is one, which would starve an accelerator of images.
@@ -106,7 +106,10 @@ def run_on_slurm(
     if not trials:
         return
     jobs = submit(trials, folder, options, permissions)
-    say(f"Submitted {len(jobs)} job(s). They go on if you stop waiting: then use compare later.")
+    say(
+        f"Submitted {len(jobs)} job(s). The jobs continue if you stop this command, and you can "
+        "run compare later."
+    )
     finishing = submitit.helpers.as_completed(jobs, poll_frequency=2)
     failed = [
         job for job in progress_bar(finishing, total=len(jobs), unit=" trials") if job.exception()

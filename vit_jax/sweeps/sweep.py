@@ -103,7 +103,9 @@ def _check_request(
             raise InputError(f"Give {key} once, with a list of values: --vary={key}=V1,V2.")
         count *= len(values)
     if not 1 <= count <= MAX_TRIALS:
-        raise InputError(f"That is {count:,} trials. A sweep has from 1 to {MAX_TRIALS:,}.")
+        raise InputError(
+            f"This sweep has {count:,} trials. A sweep must have from 1 to {MAX_TRIALS:,}."
+        )
 
 
 def _identity(config: dict[str, Any], varied: Mapping[str, Any]) -> str:
@@ -237,7 +239,10 @@ def _set_aside(workdir: Path) -> None:
     home = workdir.parent / DIVERGED_FOLDER
     home.mkdir(exist_ok=True)
     kept = workdir.rename(Path(tempfile.mkdtemp(prefix="", dir=home), workdir.name))
-    say(f"{workdir.name} diverged with other code or data, and starts again. It is now {kept}.")
+    say(
+        f"{workdir.name} diverged with other code or data, and starts again. Its old files are now "
+        f"in {kept}."
+    )
 
 
 def _experiments(

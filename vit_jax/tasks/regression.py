@@ -20,7 +20,7 @@ class Values(Task):
         if bad := [x for x, row in zip(labels, rows, strict=True) if len(row) != len(self.names)]:
             raise InputError(
                 f"Each label must be {len(self.names)} number(s), with a point for decimals and no "
-                f"unit. These are not:{listed(bad, 5)}"
+                f"unit. These labels are not:{listed(bad, 5)}"
             )
         return np.array(rows, np.float64).reshape(len(labels), len(self.names))
 

@@ -128,7 +128,7 @@ def new_model(config: ConfigDict, task: Task, data: Dataset, given: nn.Module | 
                 changed = initializer(params)
                 if not changed:
                     say_once(
-                        f"Note: init.{name}={choices[name]} knows none of this model's layers."
+                        f"Note: init.{name}={choices[name]} has no effect on this model's layers."
                     )
                 params |= changed
         return unflatten_dict(params, sep="/")

@@ -33,7 +33,10 @@ def with_growing_sizes(experiment: Experiment) -> Experiment:
             "model.positions=sincos, relative or rope."
         )
     if any(height % stride or height > rows for height in heights):
-        raise InputError(f"{key} must be multiples of {stride}, up to data.image_size's {rows}.")
+        raise InputError(
+            f"{key} must be multiples of {stride}, up to the height of data.image_size, which is "
+            f"{rows}."
+        )
     widths = [max(1, round(height * columns / rows / stride)) * stride for height in heights]
     sizes = list(map(ImageSize, heights, widths))
     return dataclasses.replace(

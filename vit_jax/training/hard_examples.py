@@ -83,7 +83,8 @@ def with_hard_examples(experiment: Experiment) -> Experiment:
     unfit = changed(config, "teacher", "augment.mixup", "augment.cutmix", "transfer.method")
     if unfit or config.task != "classification" or not experiment.augment:
         raise InputError(
-            "train.candidates goes by each image's own loss in plain classification. Set it to 1"
+            "train.candidates needs each image's own loss, so it only works in plain "
+            "classification. Set it to 1"
             + (f", or leave out {', '.join(unfit)}." if unfit else ".")
         )
     draw = functools.partial(draw_candidates, config.train.candidates)

@@ -22,8 +22,8 @@ class OwnWriter(Writer):
 
     def explain(self, cause: str) -> str:
         return (
-            f"Could not write to {self.experiment.config.runtime.writer}: {cause}. Fix that, or go "
-            "on without: run again with --config.runtime.writer=."
+            f"Could not write to {self.experiment.config.runtime.writer}: {cause}. Fix that, or "
+            "run again without the writer, with --config.runtime.writer=."
         )
 
 

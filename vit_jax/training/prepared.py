@@ -108,8 +108,8 @@ class PreparedExperiment(Experiment):
             )
         if self.total_steps > MAX_STEPS:
             raise InputError(
-                f"That is {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. "
-                "Lower train.epochs, train.steps or train.tflop."
+                f"The run has {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. Lower "
+                "train.epochs, train.steps or train.tflop."
             )
         if self.reference.code.own:  # A fault in the user's code shows when the step is traced.
             self.step.trace_shapes(self.loader.sample(np.zeros(1, int)))

@@ -49,7 +49,8 @@ def _losses(sown: Any, examples: int) -> Flat:
             if value.shape not in ((), (examples,)):
                 raise InputError(
                     f"The sown {name} has the shape {value.shape}. Sow one number, or one for each "
-                    f"of the {examples} examples. What nn.scan or nn.vmap stacks, sum first."
+                    f"of the {examples} examples. If nn.scan or nn.vmap stacks the values, sum "
+                    "them first."
                 )
             losses[name] = losses.get(name, jnp.zeros(examples)) + value.astype(jnp.float32)
     return losses

@@ -95,8 +95,8 @@ class Views:
             return pixels
         if self.task.labels == "masks" or getattr(self.module, "positions", None) == "learned":
             raise InputError(
-                "A view of another scale needs a task without masks, and positions that fit any "
-                "size. Use model.positions=sincos, relative or rope."
+                "augment(scale=...) needs a task without masks, and positions that fit any size. "
+                "Use model.positions=sincos, relative or rope."
             )
         stride = getattr(self.module, "patch_stride", 1)
         batch, *sides, channels = pixels.shape

@@ -118,8 +118,8 @@ def open_parallel(source: str, languages: tuple[str, str]) -> dict[str, Pairs]:
     unused = [file for file in sorted(folder.iterdir()) if str(file) not in used]
     if left := [file for file in unused if tagged.fullmatch(file.name)]:
         say(
-            f"Warning: leaving out these. Only unzipped files named like train.{languages[0]}, "
-            f"val.{languages[0]} and test.{languages[0]} are read:{listed(left)}"
+            f"Warning: only unzipped files named like train.{languages[0]}, val.{languages[0]} and "
+            f"test.{languages[0]} are read, so these are left out:{listed(left)}"
         )
     return splits
 

@@ -55,8 +55,9 @@ class Tokenizer:
             )
         except RuntimeError as error:
             raise InputError(
-                f"Could not learn a tokenizer of data.vocab_size={vocab_size}. It needs some text, "
-                f"and a place for each character: {str(error).rpartition('] ')[2]}"
+                f"Could not learn a tokenizer of data.vocab_size={vocab_size}. The training split "
+                "must have text, and the vocabulary must have room for each character: "
+                f"{str(error).rpartition('] ')[2]}"
             ) from error
         return cls(base64.b64encode(file.getvalue()).decode(), max_length)
 

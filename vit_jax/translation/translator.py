@@ -128,8 +128,8 @@ class Translator(HasWeights):
             about["trained_on"] = bool(seen.any())
         elif seen.all():
             raise InputError(
-                "The model was trained on all of these sentences. Name others, or score them all "
-                "the same with --split=train."
+                "The model was trained on all of these sentences. Name other sentences, or score "
+                "them anyway with --split=train."
             )
         elif seen.any():
             say(f"Leaving out {seen.sum():,} sentence(s) that the model was trained on.")

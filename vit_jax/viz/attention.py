@@ -103,8 +103,8 @@ def attention_in(model: Classifier, found: dict[str, Any]) -> jax.Array:
     have_one_shape = len({x.shape for x in layers}) == 1
     if not have_one_shape or layers[0].shape[2:] != layers[0].shape[-1:] * 2:
         raise NoAttention(
-            f"This {type(model.module).__name__} has no attention to draw. That takes a model "
-            'whose blocks all self.sow("intermediates", "attention", weights), in one shape.'
+            f"This {type(model.module).__name__} has no attention to draw. Each block must call "
+            'self.sow("intermediates", "attention", weights), with weights of the same shape.'
         )
     return jnp.concatenate(layers)
 

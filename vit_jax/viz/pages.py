@@ -44,10 +44,13 @@ MAX_SHOWN = 300  # The most findings of each kind on a page.
 KINDS = {
     "label": (
         "Likely wrong labels",
-        "A classifier that never saw these takes them for another class. It cannot see "
-        "a mistake that most of a class shares.",
+        "A classifier that never saw these images takes them for another class. The audit cannot "
+        "see a mistake that most of a class shares.",
     ),
-    "less sure": ("Less sure", "It prefers another class for these too, but often wrongly."),
+    "less sure": (
+        "Less sure",
+        "The classifier prefers another class for these images too, but is often wrong.",
+    ),
     "duplicate": (
         "Copies",
         "Keep the one on the right. It is the larger, or has the label that a classifier is sure "
@@ -56,8 +59,8 @@ KINDS = {
     ),
     "outlier": (
         "Like no other image",
-        "These may belong to none of the classes. Each is further from its nearest neighbours "
-        "than most images are, by so many standard deviations.",
+        "These may belong to none of the classes. Each is further from its nearest neighbours than "
+        "most images are, by the number of standard deviations shown.",
     ),
 }
 SCORES = {

@@ -52,7 +52,7 @@ def _check_layer(method: Callable[..., Any], args: Any, kwargs: Any, context: An
     fits = found[::2] == given[::2] if is_block(layer) else found == given
     if not fits:
         raise InputError(
-            f"{name} must give the shape of its input, {given}. It gave "
+            f"{name} must return the shape of its input, {given}. It gave "
             f"{getattr(output, 'shape', type(output).__name__)}."
         )
     return output

@@ -40,8 +40,8 @@ def stored_module(metadata: Metadata, files: Iterable[str | Path], where: object
             return from_spec(metadata.model, _finder(metadata, files, where))
     except TypeError as error:
         raise InputError(
-            f"The model of {where} has other fields than the code has now ({error}). Undo the "
-            "change to the class, or upgrade annotated-vit."
+            f"The model of {where} was stored with other fields than its class has now ({error}). "
+            "Undo the change to the class, or upgrade annotated-vit."
         ) from error
 
 

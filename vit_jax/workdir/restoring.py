@@ -57,7 +57,10 @@ class StoredCheckpoints(Checkpoints):
                 aside = tempfile.mkdtemp(prefix="damaged-", dir=self.folder)
                 with self._unfinished(damaged_step) as step_folder:
                     shutil.move(step_folder, aside)
-                say(f"Warning: {cause} It is now in {aside}. Falling back to step {step}.")
+                say(
+                    f"Warning: {cause} The damaged checkpoint is now in {aside}. Falling back to "
+                    f"step {step}."
+                )
             return items["state"], record["progress"]
         if damaged:
             raise DamagedCheckpoint(

@@ -51,8 +51,8 @@ def check_location(workdir: Path, metadata: Metadata) -> None:
     Metadata.read(workdir)  # Another program's file of this name is refused here.
     if (workdir / WEIGHTS_FILE).exists():
         raise InputError(
-            f"{workdir} holds an export. To train on from it, give it as --config.init_from, with "
-            "another --workdir."
+            f"{workdir} holds an export. To continue training from it, give it as "
+            "--config.init_from, with another --workdir."
         )
 
 

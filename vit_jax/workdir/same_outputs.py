@@ -36,9 +36,9 @@ def require_same_outputs(
     what_changed = f"What changed:{listed(changed)}\n" if changed else ""
     if misfits := weight_differences(reference.module, reference.metadata, weights):
         raise InputError(
-            f"The weights of {where} do not fit the model as it reads now:{listed(misfits)}\n"
-            f"{what_changed}Undo the change, or train anew in another workdir. "
-            "--allow-changed-code cannot help here."
+            f"The weights of {where} do not fit the model that the code builds "
+            f"now:{listed(misfits)}\n{what_changed}Undo the change, or train anew in another "
+            "workdir. --allow-changed-code cannot help here."
         )
     if not stored:  # The oldest formats have no reference outputs.
         return True
@@ -46,7 +46,7 @@ def require_same_outputs(
     if difference and not allow_changed_code:
         raise InputError(
             f"The code has changed since {where} was saved, and {difference}. {what_changed}Undo "
-            "that, train anew in another workdir, or go on with the new code: "
+            "the change, train anew in another workdir, or go on with the new code by adding "
             "--allow-changed-code (from Python, allow_changed_code=True)."
         )
     if difference:

@@ -87,11 +87,10 @@ def _prepare(builder: Any, name: str, manual: Path, archive: str) -> None:
     if archive and len(files) != 1:
         raise InputError(f"data.archive names one file, but {name} has more. Put them in {manual}.")
     ways_round = (
-        f"Ways round it:\n"
-        f"  - use a copy or a mirror of your own: --config.data.archive=FILE_OR_URL\n"
-        f"  - put {', '.join(str(i.filename) for i in [*files.values()][:3]) or 'the files'} "
-        f"in {manual}\n"
-        f"  - train with no download: --config=quickstart"
+        "Other ways to go on:\n  - use a copy or a mirror of your own: "
+        "--config.data.archive=FILE_OR_URL\n  - put "
+        f"{', '.join(str(i.filename) for i in [*files.values()][:3]) or 'the files'} in "
+        f"{manual}\n  - train with no download: --config=quickstart"
     )
     try:
         # TFDS's own downloader never times out, and starts again from nothing after a cut.

@@ -75,11 +75,14 @@ def read_class_list(file: Path) -> dict[int, ListedClass]:
             raise InputError(f"{where} is empty. Each line names a class. Remove any title.")
         if entry.colour is None and has_colours:
             raise InputError(
-                f"{where}: all or none must give a colour, as in road 128,64,128, and this line "
-                "has none. If it is no class, remove it."
+                f"{where}: this line has no colour, and other lines do. Give all lines a colour, "
+                "as in road 128,64,128, or none. If the line is not a class, remove it."
             )
         if entry.number is None and has_numbers:
-            raise InputError(f"{where}: all or none must give a number, as in 3 road.")
+            raise InputError(
+                f"{where}: only some lines have a number. Give all lines a number, as in 3 road, "
+                "or none."
+            )
         number = place if entry.number is None else entry.number
         if found.setdefault(number, entry) is not entry:
             raise InputError(f"{where} repeats the number {number}. Give each class its own.")

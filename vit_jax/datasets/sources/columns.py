@@ -211,7 +211,10 @@ def statuses(table: Table) -> list[str]:
 
 def own_label_column(table: Table) -> int:
     if not (found := table.known(("label", "tags"))):
-        raise InputError(f"{table.file} has a {STATUS}, and no column label or tags. Put it back.")
+        raise InputError(
+            f"{table.file} has a column {STATUS}, but no column called label or tags. Put that "
+            "column back."
+        )
     return found[0]
 
 

@@ -34,8 +34,9 @@ def open_folder(root: Path, *, loose: bool = False) -> Source:
     if not any(splits.values()):
         raise InputError(
             f"{root} has no images in class folders. Lay it out as CLASS/image.jpg, or as "
-            "train/CLASS/image.jpg with val/ or test/ beside train/. Images without labels "
-            "can be named by predict --labels, or learned from by --config=simclr."
+            "train/CLASS/image.jpg with val/ or test/ beside train/. If the images have no labels, "
+            "label them with the label command, classify them with predict --labels, or pretrain "
+            "on them with --config=simclr."
         )
     return source_of_files(splits)
 
@@ -121,8 +122,8 @@ def _refuse_other_formats(folder: str, files: list[str]) -> None:
     """Refuses a class whose images are all in formats that are not read, since it would be lost."""
     if found := [file for file in files if file.lower().endswith(_OTHER_FORMATS)]:
         raise InputError(
-            f"{folder} has only images of a kind that is not read:{listed(found, 3)}\n"
-            "Convert them to PNG, JPEG or TIFF. If the folder is no class, move it out."
+            f"{folder} has only images of a kind that is not read:{listed(found, 3)}\nConvert them "
+            "to PNG, JPEG or TIFF. If the folder is not a class, move it out."
         )
 
 
@@ -205,7 +206,7 @@ def named_images(paths: Iterable[str | Path]) -> Iterator[tuple[str, str]]:
         if left.files:
             say(
                 f"Passed over {len(left.files):,} file(s) without an image's extension. To read "
-                f"one all the same, name it:{listed(left.files, 5)}"
+                f"such a file anyway, name it:{listed(left.files, 5)}"
             )
         if not files and not left.folders:
             left.folders[path] = "this folder has no images"

@@ -33,7 +33,7 @@ def open_folder_with_tables(root: Path, kind: str, options: TableOptions) -> Sou
     files = [table.file for table in tables]
     if len({file.parent for file in files}) < len(files):
         raise InputError(f"A folder has several tables of its images. Keep one:{listed(files)}")
-    say_once(f"Reading what these say of the images in {root}:{listed(files, 5)}")
+    say_once(f"Reading these tables of the images in {root}:{listed(files, 5)}")
 
     split_folders = _split_folders(root, files)
     table = _joined(root, tables, split_folders)

@@ -35,7 +35,9 @@ def check_classes(examples: Examples) -> None:
     names = [name for name in examples.class_names if name]
     check_spelling(names)
     if several := [name for name in names if re.search(r"[;|]", name)]:
-        _refuse(f"these look like several tags. Use --config=multi_label:{listed(several, 5)}")
+        _refuse(
+            f"these labels look like several tags. Use --config=multi_label:{listed(several, 5)}"
+        )
     if all(re.fullmatch(r"-?(0|[1-9]\d*)([.,]\d+)?", name) for name in names):
         _check_numbers(examples)
     _check_masks(names)
@@ -116,9 +118,11 @@ def check_spelling(names: list[str]) -> None:
         bare = unicodedata.normalize("NFKC", bare).casefold().removesuffix(".")
         alike[re.sub(r"^(\d+)\.0+$", r"\1", bare)].append(name)
     if groups := [" and ".join(map(repr, each)) for each in alike.values() if len(each) > 1]:
-        _refuse(f"these look like one name. Spell them alike:{listed(groups, 10)}")
+        _refuse(f"these labels look like one name. Spell them alike:{listed(groups, 10)}")
     if blanks := [name for name in names if MISSING_LABEL.fullmatch(name)]:
-        _refuse(f"these look like a missing label. Fill them in, or remove them:{listed(blanks)}")
+        _refuse(
+            f"these values look like a missing label. Fill them in, or remove them:{listed(blanks)}"
+        )
 
 
 def _refuse(problem: str) -> NoReturn:

@@ -115,7 +115,8 @@ def _shard_of(data: Any, name: str, split: str, kind: str, options: TableOptions
     _require_fields(first, name, kind, options)
     if _content(first[image]) != _content(item(0)[image]):
         raise InputError(
-            f"{name} gives another image each time. Leave augmenting to the config's augment keys."
+            f"{name} gives another image each time that an item is read. Leave augmentation to the "
+            "config's augment keys."
         )
     if options.group == "auto":
         subjects = [field for field in first if plain(field) in (*SUBJECTS, "group")]

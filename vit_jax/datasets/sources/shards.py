@@ -142,5 +142,6 @@ def _require_all(shards: list[Path]) -> None:
             missing = min(set(range(count)) - numbers)
             raise InputError(
                 f"Only {len(numbers)} of the {count} shards {start}* are there, and number "
-                f"{missing} is not. Copy the others, or rename these to use only them."
+                f"{missing} is not. Copy the others, or rename the shards that are there to use "
+                "only those."
             )

@@ -88,7 +88,10 @@ class Budget:
             notes += [f"{limit} rounds its vectors and attention weights by up to {self.error}."]
         if len(self.layers) < self.depth:
             kept = ", ".join(map(str, self.layers))
-            notes += [f"{limit} has the attention of layer {kept} only. Fewer inputs leave more."]
+            notes += [
+                f"{limit} has the attention of layer {kept} only. To keep more layers, give fewer "
+                "inputs."
+            ]
         return notes
 
     @property
