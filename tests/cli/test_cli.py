@@ -208,7 +208,7 @@ def test_a_test_split_that_came_after_training_must_be_named(cli, colours, workd
 
 @pytest.mark.parametrize("flags", [["report"], ["export", "--format=safetensors"]], ids=str)
 def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr("vit_jax.cli.pages.render_report", lambda *_: "")
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "")
     full = "No space left on device"
     monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(28, full)))
     monkeypatch.setattr("safetensors.numpy.save_file", mock.Mock(side_effect=SafetensorError(full)))
@@ -219,9 +219,9 @@ def test_a_full_disk_is_no_bad_input(cli, trained, tmp_path, monkeypatch, flags)
 
 def test_a_failed_write_leaves_the_old_page(cli, trained, tmp_path, monkeypatch):
     page = tmp_path / "report.html"
-    monkeypatch.setattr("vit_jax.cli.pages.render_report", lambda *_: "the old page")
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "the old page")
     cli("report", trained, f"--out={page}")
-    monkeypatch.setattr("vit_jax.cli.pages.render_report", lambda *_: "the new page")
+    monkeypatch.setattr("vit_jax.cli.report.render_report", lambda *_: "the new page")
     monkeypatch.setattr("os.fsync", mock.Mock(side_effect=OSError(27, "File too large")))
     assert cli("report", trained, f"--out={page}")[0] == 1
     assert [file.read_text().splitlines()[0] for file in tmp_path.iterdir()] == ["the old page"]

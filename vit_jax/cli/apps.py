@@ -8,13 +8,14 @@ import os
 from threadpoolctl import threadpool_limits
 
 from vit_jax.cli.arguments import load_options_of, named_classifier, table_options_of, with_labels
-from vit_jax.labelling.judge import judge_of
-from vit_jax.labelling.session import Labelling
 from vit_jax.messages import InputError, listed, printable, say
 from vit_jax.runtime.startup import keep_freed_memory
 
 
 def run_label(arguments: argparse.Namespace) -> None:
+    from vit_jax.labelling.judge import judge_of  # `serve` has no need of their libraries.
+    from vit_jax.labelling.session import Labelling
+
     if not (arguments.out or arguments.next):
         raise InputError("Say where the labels should go, with --out=labels.csv.")
     if arguments.json and not arguments.next:

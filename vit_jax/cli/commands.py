@@ -385,7 +385,7 @@ COMMANDS = {
         example="/tmp/vit --data=more-images/",
     ),
     "explain": Command(
-        module="pages",
+        module="explain",
         add_flags=_explain,
         summary="Shows what happens inside a model as it reads an image.",
         details="The page has the patches, the attention maps of every layer and head, and each "
@@ -393,7 +393,7 @@ COMMANDS = {
         example="/tmp/vit cat.jpg --out=inside.html",
     ),
     "report": Command(
-        module="pages",
+        module="report",
         add_flags=_report,
         summary="Writes a page with the curves, scores and mistakes of one run or several.",
         details="The page is one HTML file that needs no network.",
@@ -409,7 +409,7 @@ COMMANDS = {
         trains=True,
     ),
     "compare": Command(
-        module="sweep",
+        module="compare",
         add_flags=_compare,
         summary="Says which runs are better than a baseline, with confidence intervals.",
         details="Runs that differ only in their seed form a group, and each group is compared "
@@ -424,7 +424,7 @@ COMMANDS = {
         example="images --out=labels.csv",
     ),
     "audit": Command(
-        module="pages",
+        module="audit",
         add_flags=_audit,
         summary="Lists the likely wrong labels, duplicates and outliers in a data set.",
         details="The audit changes no image and no label.",

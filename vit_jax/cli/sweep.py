@@ -1,14 +1,12 @@
-"""The commands `sweep` and `compare`."""
+"""The `sweep` command."""
 
 import argparse
-import json
 import re
 from typing import Any
 
-from vit_jax.messages import InputError, say
-from vit_jax.sweeps.compare import Comparison, compare_trials, find_trials
+from vit_jax.cli.compare import show
+from vit_jax.messages import InputError
 from vit_jax.sweeps.sweep import plan_trials, run_trials
-from vit_jax.sweeps.tables import as_csv, as_latex, as_table
 from vit_jax.training.experiment import Permissions
 from vit_jax.workdir import runs
 
@@ -61,21 +59,3 @@ def _slurm_value(name: str, text: str) -> Any:
     if name == "mem_gb" and re.fullmatch(r"\d+\.\d+", text):
         return float(text)
     return {"true": True, "false": False}.get(text.lower(), text)
-
-
-# The `compare` command.
-
-
-def run_compare(arguments: argparse.Namespace) -> None:
-    trials = find_trials(arguments.folders)
-    show(compare_trials(trials, arguments.metric, arguments.best_of), arguments.form)
-
-
-def show(comparison: Comparison, form: str | None) -> None:
-    """Prints a comparison. With --json, --csv or --latex, its notes go to standard error."""
-    if form == "json":
-        print("\n".join(map(json.dumps, comparison.rows)), flush=True)
-    else:
-        print({"csv": as_csv, "latex": as_latex, None: as_table}[form](comparison), flush=True)
-    for note in comparison.notes:
-        (say if form else print)(f"Note: {note}")

@@ -1,6 +1,5 @@
 """Where a classifier fails, and how far its score and its own confidence can be believed."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,23 +18,15 @@ def where_it_fails(
 ) -> dict[str, Any]:
     """Returns per-class scores, the confusion matrix, the worst mistakes and the calibration."""
     from scipy import special
-    from sklearn import metrics
 
     guesses = logits.argmax(axis=1)
     probabilities = special.softmax(logits, axis=-1)
     is_right = labels == guesses
     # Only classes that occur, so that an ImageNet model on ten classes gives a small matrix.
     present = np.union1d(labels, guesses)
-    with warnings.catch_warnings(action="ignore"):  # scikit-learn warns of a split with one class.
-        confusion = metrics.confusion_matrix(labels, guesses, labels=present)
-        columns = metrics.precision_recall_fscore_support(
-            labels, guesses, labels=present, zero_division=0
-        )
-    rows = zip(present, *(column.tolist() for column in columns), strict=True)
-    per_class = {
-        class_names[c]: {"precision": precision, "recall": recall, "f1": f1, "examples": int(count)}
-        for c, precision, recall, f1, count in rows
-    }
+    confusion = np.zeros((len(present), len(present)), int)
+    np.add.at(confusion, (np.searchsorted(present, labels), np.searchsorted(present, guesses)), 1)
+    per_class = {class_names[c]: _class_scores(confusion, n) for n, c in enumerate(present)}
     wrong = np.flatnonzero(~is_right)
     worst = wrong[np.argsort(probabilities[wrong, labels[wrong]], kind="stable")[:MISTAKES_KEPT]]
     top_k = min(top_k, len(class_names))
@@ -51,6 +42,19 @@ def where_it_fails(
         ],
         "accuracy_interval": accuracy_interval(float(is_right.mean()), len(labels)),
     } | calibration(probabilities.max(axis=1), is_right)
+
+
+def _class_scores(confusion: np.ndarray, number: int) -> dict[str, Any]:
+    """Scores one class. scikit-learn would too, but takes a second to import."""
+    hits = int(confusion[number, number])
+    examples = int(confusion[number].sum())
+    guessed = int(confusion[:, number].sum())
+    return {
+        "precision": hits / max(guessed, 1),
+        "recall": hits / max(examples, 1),
+        "f1": 2 * hits / (examples + guessed),
+        "examples": examples,
+    }
 
 
 def every_mistake(

@@ -3,16 +3,19 @@
 import base64
 import io
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image
 
 from vit_jax.data.bands import AnyImage
-from vit_jax.labelling.audit import Audit
 from vit_jax.own_code import PACKAGE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from vit_jax.labelling.audit import Audit
 
 
 def render(template: str, **values: Any) -> str:
@@ -21,12 +24,12 @@ def render(template: str, **values: Any) -> str:
     return jinja2.Environment(loader=loader, autoescape=True).get_template(template).render(values)
 
 
-def uri(image: Figure | np.ndarray, form: str = "png") -> str:
+def uri(image: "Figure | np.ndarray", form: str = "png") -> str:
     file = io.BytesIO()
-    if isinstance(image, Figure):
-        image.savefig(file, format=form, metadata={"Software": None})
-    else:
+    if isinstance(image, np.ndarray):
         Image.fromarray(image).save(file, form)
+    else:
+        image.savefig(file, format=form, metadata={"Software": None})
     return f"data:image/{form};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
@@ -70,7 +73,7 @@ SCORES = {
 }
 
 
-def sections(audit: Audit) -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
+def sections(audit: "Audit") -> Iterator[tuple[str, str, list[dict[str, Any]]]]:
     """Returns each kind's name, its heading with the count, and its findings."""
     for kind, (title, _) in KINDS.items():
         found = [
@@ -97,7 +100,7 @@ def describe(finding: dict[str, Any]) -> str:
     return ", ".join([f"a {own} copy of {finding['same_as']} ({other})", *notes])
 
 
-def render_audit(source: str, audit: Audit) -> str:
+def render_audit(source: str, audit: "Audit") -> str:
     return render(
         "audit.html",
         source=source,

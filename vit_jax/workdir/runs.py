@@ -11,7 +11,6 @@ import filelock
 
 from vit_jax.files import DRAFT_PATTERN, acquire_lock, local_path, remove
 from vit_jax.messages import InputError, cannot_write
-from vit_jax.workdir.checkpoints import Checkpoints
 from vit_jax.workdir.code import CODE_FOLDER, Code
 from vit_jax.workdir.metadata import (
     FAMILIARITY_FILE,
@@ -119,6 +118,8 @@ def remove_drafts(workdir: Path) -> None:
     """Clears away what a killed process left half written."""
     if not (workdir / METADATA_FILE).exists():  # The folder's files are not a run's.
         return
+    from vit_jax.workdir.checkpoints import Checkpoints  # Orbax is slow to import.
+
     Checkpoints(workdir).remove_leftovers()
     for folder in (".", f"{CODE_FOLDER}/*", f"{KEPT_FOLDER}/*"):
         for draft in workdir.glob(f"{folder}/{DRAFT_PATTERN}"):

@@ -1,25 +1,20 @@
-"""The commands that write a page or a figure: `explain`, `report` and `audit`."""
+"""The `explain` command."""
 
 import argparse
-import json
 import os
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from vit_jax import registry
-from vit_jax.cli.arguments import exact_model, load_options_of, table_options_of
+from vit_jax.cli.arguments import exact_model
 from vit_jax.cli.outputs import FIGURE, PAGE, Output
 from vit_jax.datasets.sources.folder import named_images
-from vit_jax.datasets.sources.options import TableOptions
 from vit_jax.inference import Classifier
 from vit_jax.inference.inputs import fitted
-from vit_jax.labelling.audit import audit_source
-from vit_jax.messages import InputError, listed, printable, say
+from vit_jax.messages import InputError, say
 from vit_jax.viz.explain import explain_image
 from vit_jax.viz.figures import plain_text
-from vit_jax.viz.pages import describe, render_audit, sections
-from vit_jax.viz.report import render_report
 from vit_jax.viz.tour.images import image_page
 
 MAX_INPUTS = 24
@@ -75,37 +70,3 @@ def _figure(model: Any, arguments: argparse.Namespace) -> Figure:
         return explain_image(model, image, arguments.layer, arguments.head, arguments.label)
     explain_sentence = registry.find(registry.EXPLAIN_FIGURES[model.task.labels])
     return explain_sentence(model, given, arguments.layer, arguments.head)
-
-
-# The `report` command.
-
-
-def run_report(arguments: argparse.Namespace) -> None:
-    output = Output.checked(arguments.out, "report", PAGE)
-    table = table_options_of(arguments)
-    page = render_report(
-        arguments.workdirs, load_options_of(arguments), arguments.data or "", table
-    )
-    output.write_page(page)
-    print(f"Wrote {arguments.out}")
-
-
-# The `audit` command.
-
-
-def run_audit(arguments: argparse.Namespace) -> None:
-    output = Output.checked(arguments.out, "audit", PAGE) if arguments.out else None
-    table = TableOptions(**table_options_of(arguments))
-    audit = audit_source(arguments.source, arguments.model, load_options_of(arguments), table)
-    read = f"{len(audit.images):,} images were read, and compared in {audit.precision}."
-    (say if arguments.json else print)(read)
-    for _, heading, found in sections(audit):
-        (say if arguments.json else print)(heading)
-        for each in found:
-            line = printable(f"  {each['score']:5.2f}  {each['path']}: {describe(each)}")
-            print(json.dumps(each) if arguments.json else line)
-    if problems := list(map(": ".join, audit.unreadable.items())):
-        (say if arguments.json else print)(f"Files that cannot be read:{listed(problems, 50)}")
-    if output:
-        output.write_page(render_audit(arguments.source, audit))
-        say(f"Wrote {arguments.out}")
