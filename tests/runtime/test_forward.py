@@ -1,4 +1,5 @@
 import json
+import math
 from unittest import mock
 
 import jax
@@ -42,3 +43,31 @@ def test_the_users_batch_size_holds_and_is_named_when_memory_runs_out(cli, train
     with mock.patch.object(Placement, "put_batch", side_effect=full):
         status, _, err = cli("predict", trained, colours / "test")
     assert (status, "lower --batch-size" in err) == (1, True)
+
+
+@pytest.mark.parametrize("count", [1, 7, 10, 17, 19])
+def test_a_batch_size_that_is_no_multiple_of_the_micro_batch_loses_no_example(count):
+    placement = Placement.choose(Runtime(devices=1, micro_batch=8, batch_size=10), 8, 1)
+    forward = Forward(lambda gain, x: gain * x, placement)
+    outputs = forward(np.int32(2), lambda rows: rows.astype(np.int32), count)
+    np.testing.assert_array_equal(outputs, 2 * np.arange(count))
+
+
+def test_every_count_that_fills_a_micro_batch_runs_one_program_and_no_idle_micro_batch():
+    traces = []
+    passes = []
+
+    def double(gain, x):
+        traces.append(x.shape)
+        jax.debug.callback(lambda: passes.append(1))
+        return gain * x
+
+    forward = Forward(double, Placement.choose(Runtime(devices=1, micro_batch=4), 8, 1))
+    for count in (4, 5, 13, 32, 33, 70):
+        passes.clear()
+        outputs = forward(np.int32(2), lambda rows: rows.astype(np.int32), count)
+        jax.effects_barrier()
+        np.testing.assert_array_equal(outputs, 2 * np.arange(count))
+        assert len(passes) == math.ceil(count / 4)
+    assert traces == [(4,)]
+    assert forward._run._cache_size() == 1

@@ -1,7 +1,7 @@
 """Runs a function of (weights, inputs) over any number of examples, in a few fixed shapes."""
 
-import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -40,11 +40,12 @@ class Forward:
                 return without_unread(lambda: function(weights, inputs))
             return function(weights, inputs)
 
-        def in_micro_batches(weights: Any, inputs: Any, micro_batches: int) -> jax.Array:
+        def in_micro_batches(weights: Any, inputs: Any, micro_batches: int, used: Any = 1) -> Any:
             def on_one_device(weights: Any, inputs: Any) -> jax.Array:
                 with placement.layers.applied():
                     parts = split_micro_batches(inputs, micro_batches)
-                    return join_micro_batches(jax.lax.map(functools.partial(run, weights), parts))
+                    count = used if micro_batches > 1 else 1  # A GPU would stop to read `used`.
+                    return join_micro_batches(_map_first(count, run, weights, parts))
 
             # Left to the compiler, every device might repeat a loop over all the examples.
             split = PartitionSpec(AXIS)
@@ -83,19 +84,29 @@ class Forward:
         title: str | None = None,
     ) -> Iterator[np.ndarray]:
         """Yields the outputs a batch at a time, so that they need not fit in memory together."""
+        placement = self.placement
+        size = self.batch_size(weights, read)
         next_power_of_two = 1 << (count - 1).bit_length()  # Few sizes mean few compilations.
-        size = min(self.batch_size(weights, read), next_power_of_two)
-        micro_batches = self.placement.micro_batches_for(size)
-        indices = self.placement.local_indices(size, micro_batches)
+        if placement.micro_batches_for(next_power_of_two + 1) == 1:  # Less than a micro-batch.
+            size = min(size, next_power_of_two)
+        micro_batches = placement.micro_batches_for(size)
+        indices = placement.local_indices(size, micro_batches)
+        in_micro_batch = len(indices) * jax.process_count() // micro_batches  # On all devices.
         starts = range(0, count, size)
 
+        def used(start: int) -> int:
+            """Counts the micro-batches that a batch fills. Only those are computed."""
+            return math.ceil(min(size, count - start) / in_micro_batch)
+
         def padded(start: int) -> Any:
-            rows, copies = np.unique(np.minimum(start + indices, count - 1), return_inverse=True)
+            wanted = start + indices // micro_batches * used(start) + indices % micro_batches
+            rows, copies = np.unique(np.minimum(wanted, count - 1), return_inverse=True)
             return jax.tree.map(lambda x: x[copies], read(rows))
 
         def launch() -> Iterator[jax.Array]:
-            for inputs in read_batches(padded, starts, streamed=streamed):
-                yield self._run(weights, self.placement.put_batch(inputs), micro_batches)
+            batches = read_batches(padded, starts, streamed=streamed)
+            for start, inputs in zip(starts, batches, strict=True):
+                yield self._run(weights, placement.put_batch(inputs), micro_batches, used(start))
 
         options = {"desc": title, "disable": not title, "leave": False, "delay": 3}
         launched = progress_bar(launch(), total=len(starts), unit=" batches", **options)
@@ -103,4 +114,13 @@ class Forward:
             # An output is fetched one batch late, so the devices work while the next is read.
             late = itertools.pairwise(itertools.chain(launched, [None]))
             for start, (output, _) in zip(starts, late, strict=True):
-                yield np.asarray(output)[: min(size, count - start)]
+                is_used = np.arange(len(output)) % micro_batches < used(start)
+                yield np.asarray(output)[is_used][: min(size, count - start)]
+
+
+def _map_first(count: Any, function: Callable[..., jax.Array], weights: Any, parts: Any) -> Any:
+    """Like `jax.lax.map`, for only the first `count` parts. Every count runs the same program."""
+    on_part = jax.jit(lambda number: function(weights, jax.tree.map(lambda x: x[number], parts)))
+    one = on_part.eval_shape(np.int32(0))  # The loop below reuses this trace.
+    empty = jax.numpy.zeros((len(jax.tree.leaves(parts)[0]), *one.shape), one.dtype)
+    return jax.lax.fori_loop(np.int32(0), count, lambda n, x: x.at[n].set(on_part(n)), empty)
