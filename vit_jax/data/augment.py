@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from vit_jax.messages import InputError
-
 Batch = Float[Array, "batch rows columns channels"]
 Targets = Float[Array, "batch ..."]
 
@@ -45,7 +43,7 @@ class Augmentation:
         images = jax.vmap(self.change_one)(keys, images, visits)
         targets = jax.vmap(self.change_target)(keys, targets, visits)
         if self.function:
-            images, targets = jax.vmap(self._change_by_function)(keys, images, targets)
+            images, targets = _strong().by_function(self.call_function, keys, images, targets)
         if self.mixup_alpha or self.cutmix_alpha:
             return _strong().mixed(keys, images, targets, self.mixup_alpha, self.cutmix_alpha)
         return images, targets
@@ -72,19 +70,9 @@ class Augmentation:
         return image
 
     def change_one(self, key: PRNGKeyArray, image: Array, visit: Array) -> Array:
-        _, _, ops_key, erase_key, _ = jax.random.split(key, 5)
         image = self.moved(key, image, visit).astype(jnp.float32)
-        if self.colour_jitter or self.greyscale:
-            colour_key = jax.random.fold_in(ops_key, 1)
-            image = _strong().recoloured(colour_key, image, self.colour_jitter, self.greyscale)
-        if self.randaugment_ops:
-            from vit_jax.data.randaugment import KINDS
-
-            draws = (self.randaugment_ops, self.randaugment_magnitude)
-            image = KINDS[self.randaugment_kind](ops_key, image, *draws, is_rgb=self.is_rgb)
-        if self.erase_probability:
-            is_grey = self.fill == "mirror_grey"
-            image = _strong().random_erase(erase_key, image, self.erase_probability, is_grey)
+        if self.colour_jitter or self.greyscale or self.randaugment_ops or self.erase_probability:
+            image = _strong().distorted(key, image, self)
         return image
 
     def change_target(self, key: PRNGKeyArray, target: Array, visit: Array) -> Array:
@@ -94,16 +82,6 @@ class Augmentation:
     def call_function(self, key: PRNGKeyArray, image: Array, target: Array) -> tuple[Array, Array]:
         assert self.function
         return self.function(key, image), target
-
-    def _change_by_function(self, key: PRNGKeyArray, image: Array, target: Array) -> Any:
-        key = jax.random.fold_in(jax.random.split(key, 5)[2], 2)
-        found = self.call_function(key, image, target)
-        if jax.tree.map(jnp.shape, found) != (image.shape, target.shape):
-            raise InputError(
-                "augment.function must return an image of the shape that it was given, "
-                f"{image.shape}, and also the mask if it was given one."
-            )
-        return found[0].astype(image.dtype), found[1].astype(target.dtype)
 
 
 def random_crop(key: PRNGKeyArray, image: Array, padding: int, mirror: bool = False) -> Array:

@@ -1,11 +1,32 @@
 """Changes to training images beyond a shift and a flip: mixing, erasing, zooming and colours."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from vit_jax.data.randaugment import KINDS
+from vit_jax.messages import InputError
+
 Pixels = Float[Array, "rows columns channels"]
+
+
+def distorted(key: PRNGKeyArray, image: Pixels, options: Any) -> Pixels:
+    """Applies the colour jitter, RandAugment and erasing that an `Augmentation` asks for."""
+    _, _, ops_key, erase_key, _ = jax.random.split(key, 5)
+    if options.colour_jitter or options.greyscale:
+        colour_key = jax.random.fold_in(ops_key, 1)
+        image = recoloured(colour_key, image, options.colour_jitter, options.greyscale)
+    if options.randaugment_ops:
+        draws = (options.randaugment_ops, options.randaugment_magnitude)
+        image = KINDS[options.randaugment_kind](ops_key, image, *draws, is_rgb=options.is_rgb)
+    if options.erase_probability:
+        is_grey = options.fill == "mirror_grey"
+        image = random_erase(erase_key, image, options.erase_probability, is_grey)
+    return image
 
 
 def mixed(
@@ -30,6 +51,24 @@ def mixed(
     # Neighbours in the batch are mixed with each other, since they share a device.
     partner = jnp.minimum(jnp.arange(len(images)) ^ 1, len(images) - 1)
     return jax.vmap(mix)(keys, images, targets, images[partner], targets[partner])
+
+
+def by_function(
+    function: Callable[..., Any], keys: PRNGKeyArray, images: Array, targets: Array
+) -> tuple[Array, Array]:
+    """Changes each image and its target by the user's `augment.function`."""
+
+    def change(key: PRNGKeyArray, image: Array, target: Array) -> Any:
+        key = jax.random.fold_in(jax.random.split(key, 5)[2], 2)
+        found = function(key, image, target)
+        if jax.tree.map(jnp.shape, found) != (image.shape, target.shape):
+            raise InputError(
+                "augment.function must return an image of the shape that it was given, "
+                f"{image.shape}, and also the mask if it was given one."
+            )
+        return found[0].astype(image.dtype), found[1].astype(target.dtype)
+
+    return jax.vmap(change)(keys, images, targets)
 
 
 def random_turn(key: PRNGKeyArray, image: Array) -> Array:
