@@ -11,6 +11,7 @@ from PIL import Image
 from tests.support import random_variables
 from vit_jax.inference import Classifier
 from vit_jax.inference.evidence import evidence_in
+from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.models import ConvStem, ResNet, ViT
 from vit_jax.tasks import Classification
 from vit_jax.viz import attention
@@ -120,3 +121,21 @@ def test_the_image_itself_is_never_overwritten(cli, trained, colours, tmp_path):
     status, _, err = cli("explain", trained, image, f"--out={tmp_path}/./0.png")
     assert (status, Image.open(image).size) == (2, (8, 8))
     assert "explain will not replace it" in err
+
+
+@pytest.mark.slow
+def test_only_the_evidence_is_measured_in_the_faster_precision(
+    cli, trained, colours, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("vit_jax.inference.loader.resolved_precision", {"auto": "bfloat16"}.get)
+    passes = {}
+    run = ImageRunner.run
+
+    def recorded(runner, pick, pixels, title=None):
+        passes[title] = runner.precision
+        return run(runner, pick, pixels, title)
+
+    monkeypatch.setattr(ImageRunner, "run", recorded)
+    image = colours / "test/red/0.png"
+    assert cli("explain", trained, image, "--label=red", f"--out={tmp_path}/figure.png")[0] == 0
+    assert passes == {"Evidence": "bfloat16", None: "float32"}

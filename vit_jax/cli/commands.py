@@ -64,9 +64,9 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _add_model(parser: Parser) -> None:
+def _add_model(parser: Parser, precision: str = "float32") -> None:
     parser.add_argument("model", metavar="MODEL", help=f"the model: {MODEL_KINDS}")
-    _add_load_flags(parser)
+    _add_load_flags(parser, precision)
 
 
 def _add_load_flags(parser: Parser, precision: str = "float32") -> None:
@@ -316,7 +316,7 @@ def _serve(parser: Parser) -> None:
 
 def _explain(parser: Parser) -> None:
     add = parser.add_argument
-    _add_model(parser)
+    _add_model(parser, precision="auto")  # Only the many passes of the evidence are rounded.
     about = "image files or folders. For a translation model, give sentences in quotes"
     add("inputs", metavar="IMAGE", nargs="+", help=about)
     about = "the page to write. A name that ends in .png, .jpg, .svg or .pdf gives one figure"

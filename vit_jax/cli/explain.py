@@ -7,12 +7,12 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vit_jax import registry
-from vit_jax.cli.arguments import exact_model
+from vit_jax.cli.arguments import named_model
 from vit_jax.cli.outputs import FIGURE, PAGE, Output
 from vit_jax.datasets.sources.folder import named_images
 from vit_jax.inference import Classifier
 from vit_jax.inference.inputs import fitted
-from vit_jax.messages import InputError, say
+from vit_jax.messages import InputError
 from vit_jax.viz.explain import explain_image
 from vit_jax.viz.figures import plain_text
 from vit_jax.viz.tour.images import image_page
@@ -23,7 +23,7 @@ MAX_INPUTS = 24
 def run_explain(arguments: argparse.Namespace) -> None:
     output = Output.checked(arguments.out, "explain", PAGE + FIGURE)
     is_page = output.suffix in PAGE
-    model = exact_model(arguments)
+    model = named_model(arguments)
     if isinstance(model, Classifier):
         if model.is_segmenter:
             raise InputError(
@@ -37,8 +37,6 @@ def run_explain(arguments: argparse.Namespace) -> None:
             f"A figure shows one image or sentence, and a page (--out=FILE.html) up to "
             f"{MAX_INPUTS}. You gave {len(inputs)}. Put a sentence in quotes."
         )
-    if arguments.precision != "float32":
-        say("Note: explain always runs the model in float32.")
     if arguments.label is not None and not isinstance(model, Classifier):
         raise InputError("--label is for image models. Leave it out for a sentence.")
     if is_page:

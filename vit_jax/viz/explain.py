@@ -1,5 +1,6 @@
 """Draws one figure of how a model read an image."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -63,7 +64,8 @@ def _overview(
     title = "Its channels, in false colour" if model.preprocessing.values else "What the model sees"
     show(next(panels), shown, title)
     if model.class_names:
-        _prediction(next(panels), model.predict_pixels(pixels[None], top_k=5)[0])
+        exact = dataclasses.replace(model, precision="float32")  # As `predict` would answer.
+        _prediction(next(panels), exact.predict_pixels(pixels[None], top_k=5)[0])
     if rollout is not None:
         _overlay(next(panels), shown, rollout, "Attention rollout")
     if wanted is not None:
