@@ -16,23 +16,25 @@ from vit_jax.messages import InputError
 FIXTURES = ROOT / "tests/fixtures"
 
 
-def save_narrow_vit_tiny(folder, width=24):
-    """Saves random weights in timm's layout, with ViT-Tiny's patches and four blocks."""
-    shapes = {"patch_embed.proj": (width, 3, 16, 16), "head": (3, width)}
+def save_narrow_vit_tiny(folder, width=24, patch_size=16):
+    """Saves random weights in timm's layout, for a ViT-Tiny that is narrow and has four blocks."""
+    shapes = {"patch_embed.proj": (width, 3, patch_size, patch_size), "head": (3, width)}
     norms = ["norm"]
     for block in (f"blocks.{number}" for number in range(4)):
         shapes[f"{block}.attn.qkv"] = (3 * width, width)
         shapes |= {f"{block}.{x}": (width, width) for x in ("attn.proj", "mlp.fc1", "mlp.fc2")}
         norms += [f"{block}.norm1", f"{block}.norm2"]
     shapes = {f"{name}.weight": shape for name, shape in shapes.items()}
-    shapes |= {"cls_token": (1, 1, width), "pos_embed": (1, 197, width)}
+    tokens = 1 + (224 // patch_size) ** 2
+    shapes |= {"cls_token": (1, 1, width), "pos_embed": (1, tokens, width)}
     random = np.random.default_rng(0)
     tensors = {name: 0.1 * random.standard_normal(shape, "f") for name, shape in shapes.items()}
     tensors |= {f"{name}.weight": np.ones(width, "f") for name in norms}
     for name in [name for name in tensors if name.endswith(".weight")]:
         tensors[name.replace(".weight", ".bias")] = np.zeros(len(tensors[name]), "f")
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    config = {"architecture": "vit_tiny_patch16_224", "model_args": {"embed_dim": width}}
+    config = {"architecture": "vit_tiny_patch16_224"}
+    config["model_args"] = {"embed_dim": width, "patch_size": patch_size}
     config["pretrained_cfg"] = {"input_size": [3, 224, 224], "crop_pct": 0.9}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
