@@ -18,12 +18,12 @@ import vit_jax
 from tests.support import ROOT, random_variables
 from vit_jax.export import onnx
 from vit_jax.export.onnx import agreement
-from vit_jax.inference import Classifier
+from vit_jax.inference import Classifier, int8
 from vit_jax.inference import onnx_graph as extra
-from vit_jax.inference import precision as processor
 from vit_jax.inference.image_runner import pick_features
 from vit_jax.messages import InputError, say_once
 from vit_jax.models import Attention, ConvStem, EncoderBlock, ModernViT, ResNet, ViT
+from vit_jax.runtime import precision as processor
 from vit_jax.runtime.kernels import LayerOptions
 from vit_jax.tasks import Classification
 from vit_jax.workdir import modules as specs
@@ -265,8 +265,8 @@ def test_exact_sums_of_bytes_are_found_on_any_processor_that_has_them(onnx_extra
         pytest.skip("needs Linux's list of the processor's features")
     flags = set(listed.read_text().split())
     exact = bool(flags & {"avx_vnni", "avx512_vnni", "asimd"}) or "avx2" not in flags
-    assert processor.sums_bytes_exactly() == exact
-    assert processor.sums_bytes_exactly(options)
+    assert int8.sums_bytes_exactly() == exact
+    assert int8.sums_bytes_exactly(options)
 
 
 @pytest.mark.slow

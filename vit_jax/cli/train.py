@@ -81,13 +81,14 @@ def run_train(arguments: argparse.Namespace) -> None:
 
     # These import JAX, so a mistake in the config is reported before that wait.
     from vit_jax.runtime import hosts
-    from vit_jax.runtime.startup import keep_freed_memory
+    from vit_jax.runtime.startup import keep_freed_memory, share_one_heap
     from vit_jax.training import run
     from vit_jax.training.build import prepare
     from vit_jax.training.experiment import Permissions
     from vit_jax.training.train import fit
     from vit_jax.workdir.runs import as_workdir
 
+    share_one_heap()
     workdir = as_workdir(arguments.workdir) if arguments.workdir else None
     request = workdir and run.Request(workdir, arguments.extend, started=arguments.started)
     permissions = Permissions.of(arguments.code, arguments.allow_changed_code)

@@ -22,12 +22,13 @@ from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference import int8
 from vit_jax.inference.inputs import FittedImages
 from vit_jax.inference.onnx_graph import graph_of
-from vit_jax.inference.precision import rounded, warn_if_slower, with_bfloat16
 from vit_jax.messages import InputError, cannot_write
 from vit_jax.models.backbone import recording_head
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.forward import Forward
+from vit_jax.runtime.kernels.bfloat16 import rounded, with_bfloat16
 from vit_jax.runtime.placement import Placement, Runtime, cpu_micro_batch
+from vit_jax.runtime.precision import warn_if_slower
 from vit_jax.workdir.metadata import Weights
 
 Pixels = ImageSplit | FittedImages | np.ndarray  # The last is [images, rows, columns, channels].

@@ -18,6 +18,7 @@ from vit_jax.cache import cached_arrays, digest
 from vit_jax.data.threads import on_all_cores
 from vit_jax.inference.onnx_graph import (
     MAX_INLINE_BYTES,
+    OPSET,
     PROVIDERS,
     constant,
     needing_the_extra,
@@ -25,8 +26,31 @@ from vit_jax.inference.onnx_graph import (
     scalar,
     weight_bytes,
 )
-from vit_jax.inference.precision import sums_bytes_exactly
 from vit_jax.messages import InputError, progress_bar
+
+
+def sums_bytes_exactly(options: Any = None) -> bool:
+    """Says whether ONNX Runtime, with these options, adds products of bytes in 32 bits.
+
+    Arm and x86 with VNNI use 32 bits. Older x86 uses 16, which can overflow. The check multiplies
+    the largest bytes and looks at their sum.
+    """
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    rows = np.full((16, 64), 255, np.uint8)
+    matrix = np.full((64, 16), 127, np.int8)
+    stored = {"matrix": matrix, "rows_zero": np.zeros((), np.uint8), "zero": np.zeros((), np.int8)}
+    graph = helper.make_graph(
+        [helper.make_node("MatMulInteger", ["rows", *stored], ["sums"])],
+        "largest products",
+        [helper.make_tensor_value_info("rows", TensorProto.UINT8, rows.shape)],
+        [helper.make_tensor_value_info("sums", TensorProto.INT32, (16, 16))],
+        [numpy_helper.from_array(array, name) for name, array in stored.items()],
+    )
+    model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", OPSET)])
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, PROVIDERS)
+    return bool((session.run(None, {"rows": rows})[0] == 64 * 255 * 127).all())
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from vit_jax.runtime.placement import (
     join_micro_batches,
     split_micro_batches,
 )
+from vit_jax.runtime.startup import compiler_options
 
 Read = Callable[[np.ndarray], Any]  # From rows to their inputs.
 
@@ -53,7 +54,8 @@ class Forward:
             on_all = jax.shard_map(on_one_device, mesh=placement.mesh, check_vma=False, **specs)
             return on_all(weights, inputs)
 
-        self._run = jax.jit(in_micro_batches, static_argnums=2, out_shardings=placement.replicated)
+        options: Any = {"static_argnums": 2, "compiler_options": compiler_options()}
+        self._run = jax.jit(in_micro_batches, out_shardings=placement.replicated, **options)
 
     def batch_size(self, weights: Any, read: Read) -> int:
         """Returns the user's choice, or what suits a CPU's caches or an accelerator's memory."""

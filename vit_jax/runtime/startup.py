@@ -52,6 +52,22 @@ def _split_cpu(devices: int) -> None:
         jax.config.update("jax_num_cpu_devices", devices or min(usable_cores(), MAX_CPU_DEVICES))
 
 
+def compiler_options() -> dict[str, int]:
+    """Lets XLA use AVX-512's whole width for element-wise steps, where the processor has it."""
+    return {"xla_cpu_prefer_vector_width": 512} if jax.default_backend() == "cpu" else {}
+
+
+def share_one_heap() -> None:
+    """Lets `keep_freed_memory` hold in every thread. It must be called before JAX starts its own.
+
+    A thread's own heap holds at most 64 MB, and glibc returns any larger block at once. Threads
+    take turns at a shared heap, so a machine with many cores is left as it is.
+    """
+    if platform.libc_ver()[0] == "glibc" and usable_cores() <= MAX_CPU_DEVICES:
+        arena_max = -8  # M_ARENA_MAX in malloc.h.
+        ctypes.CDLL(None).mallopt(arena_max, 1)
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning large blocks, whose pages each step would fault in again.
 

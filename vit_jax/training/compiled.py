@@ -42,7 +42,6 @@ class CompiledStep:
             task=experiment.objective,
             augment=experiment.augment,
             helper=experiment.helper,
-            precision=config.train.precision,
             ema_decay=config.train.ema_decay,
         )
 
@@ -52,6 +51,11 @@ class CompiledStep:
             build_runtime(config), experiment.model.cpu_micro_batch, _state_bytes(self.shapes)
         )
         self.shardings = jax.tree.map(self.placement.weight_sharding, self.shapes)
+        self.precision = config.train.precision
+        if self.precision == "auto":
+            from vit_jax.runtime.precision import resolved_precision
+
+            self.precision = resolved_precision("auto", self.shapes.frozen | self.shapes.params)
 
         largest = experiment.loader.sampler.largest_batch
         self.micro_batches = config.train.accumulate
@@ -131,7 +135,7 @@ class CompiledStep:
             plain = dataclasses.replace(self.placement.layers, kernels_for=None)
             self.placement = dataclasses.replace(self.placement, layers=plain)
             traced = self.trace(state, batch)
-        compiled = traced.lower().compile()
+        compiled = traced.lower().compile(startup.compiler_options())
         startup.seal_cache()
         if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
             # An accelerator reports that it is full. On a CPU the system just kills the process.
@@ -147,11 +151,17 @@ class CompiledStep:
         rows = math.ceil(sampler.largest_batch / unit) * unit
         # With sharded weights only the gradient is computed device by device, and not the update.
         mesh = placement.mesh if axis_name and placement.shard_parameters else None
+        layers = placement.layers
+        activations = self.precision
+        if self.precision != "float32":
+            from vit_jax.runtime.precision import for_training
+
+            activations, layers = for_training(self.precision, layers)
 
         def step(state: TrainState, batch: Batch, constants: Any, seed: Any, settings: Any) -> Any:
             if state.batch_stats and not axis_name:  # The devices' padding would count in them.
                 batch = jax.tree.map(lambda x: x[:rows], batch)
-            with placement.layers.applied():
+            with layers.applied():
                 return self.function(
                     state,
                     batch,
@@ -161,7 +171,8 @@ class CompiledStep:
                     constants=constants,
                     micro_batches=self.micro_batches,
                     batch_sizes=(sampler.smallest_batch, sampler.largest_batch),
-                    skip_unread=placement.layers.skip_unread,
+                    precision=activations,
+                    skip_unread=layers.skip_unread,
                     axis_name=axis_name,
                     mesh=mesh,
                 )

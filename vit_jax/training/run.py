@@ -146,6 +146,8 @@ def finish(
     results = dict(outcome.results)
     for key, length in run.first_length.items():
         results[key.replace("train.", "extended_from_")] = length
+    if experiment.config.train.precision == "auto":
+        results["training_precision"] = experiment.step.precision
     count_flops = flop_counter(experiment, lambda: state)
     results["tflop"] = count_flops(monitor.step, run.planned_steps) / 1e12
     totals = monitor.record()

@@ -23,7 +23,7 @@ from vit_jax.training.objective import in_precision
 
 
 class Distillation(Classification):
-    teacher: Callable[[Any, jax.Array], jax.Array]  # From its weights and pixels to its logits.
+    teacher: Callable[..., jax.Array]  # From its weights, pixels and a precision to its logits.
     kind: str
     weight: float
     temperature: float
@@ -32,7 +32,8 @@ class Distillation(Classification):
         logits = model(batch["images"], train=True)
         # With a distillation token each loss has a head of its own. Without, they share one.
         heads = model.get_variable("outputs", "heads", [(logits, logits)])[0]
-        return logits, *heads, self.teacher(batch["constants"], batch["pixels"])
+        precision = batch["images"].dtype
+        return logits, *heads, self.teacher(batch["constants"], batch["pixels"], precision)
 
     def loss(self, outputs: Any, targets: jax.Array) -> dict[str, jax.Array]:
         together, for_labels, for_teacher, teacher = outputs
@@ -61,11 +62,11 @@ def with_teacher(experiment: Experiment, teacher: Classifier) -> Experiment:
     order = np.array([teacher.class_names.index(name) for name in task.names])
     fit = teacher.preprocessing
 
-    def logits(variables: Any, pixels: jax.Array) -> jax.Array:
+    def logits(variables: Any, pixels: jax.Array, precision: str) -> jax.Array:
         """Runs the teacher at its own resolution, and orders the classes as the student does."""
         method = "bicubic" if fit.interpolation == "bicubic" else "bilinear"
         images = fit.normalize(jax.image.resize(pixels, (len(pixels), *fit.shape), method))
-        params, images = in_precision((variables["params"], images), config.train.precision)
+        params, images = in_precision((variables["params"], images), precision)
         found: Any = teacher.module.apply(variables | {"params": params}, images, train=False)
         return found[:, order]
 

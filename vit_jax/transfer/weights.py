@@ -12,13 +12,13 @@ from vit_jax.config.keys import changed
 from vit_jax.data.preprocessing import Preprocessing
 from vit_jax.inference.classifier import Classifier
 from vit_jax.inference.image_runner import ImageRunner, inference_runtime
-from vit_jax.inference.precision import resolved_precision
 from vit_jax.messages import InputError, cause_of, listed, say, say_once
 from vit_jax.models import ViT
 from vit_jax.models.backbone import Backbone
 from vit_jax.models.conventions import HEADS, fields_of
 from vit_jax.models.wrapped import wraps_backbone
 from vit_jax.pretrained.checkpoint import with_channels
+from vit_jax.runtime.precision import resolved_precision
 from vit_jax.tasks.task import Task
 from vit_jax.transfer.changed_model import changed_model
 from vit_jax.transfer.config import architecture_changes

@@ -5,7 +5,10 @@ batch-first operands whose left side is not transposed. The backward pass that J
 stores and rereads more than it must. So most of these functions spell out their own gradient.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,26 +18,27 @@ from jax.lax import optimization_barrier
 from vit_jax.runtime.kernels import formulas
 
 FEW_TOKENS = 128  # Below this many, `attention` here is always faster than `blockwise.py`'s.
+Product = Callable[[Array, Array], Array]  # `jnp.matmul`, or the one in `bfloat16.py`.
 
 
-def _transposed_product(a: Array, b: Array) -> Array:
+def _transposed_product(a: Array, b: Array, product: Product) -> Array:
     """Returns a^T b. The barriers make XLA transpose the narrower operand, for the fast kernel."""
     if a.shape[-1] <= b.shape[-1]:
-        return optimization_barrier(a.mT) @ b
-    return optimization_barrier(optimization_barrier(b.mT) @ a).mT
+        return product(optimization_barrier(a.mT), b)
+    return optimization_barrier(product(optimization_barrier(b.mT), a)).mT
 
 
-@jax.custom_vjp
-def matmul(x: Array, kernel: Array) -> Array:
-    return x @ kernel
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def matmul(x: Array, kernel: Array, product: Product = jnp.matmul) -> Array:
+    return product(x, kernel)
 
 
-def _matmul_backward(saved: tuple[Array, Array], grad: Array) -> tuple[Array, Array]:
+def _matmul_backward(product: Product, saved: Any, grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return grad @ kernel.mT, _transposed_product(x, grad)
+    return product(grad, kernel.mT), _transposed_product(x, grad, product)
 
 
-matmul.defvjp(lambda x, kernel: (x @ kernel, (x, kernel)), _matmul_backward)
+matmul.defvjp(lambda x, kernel, product: (product(x, kernel), (x, kernel)), _matmul_backward)
 
 
 @jax.custom_vjp
@@ -95,34 +99,32 @@ gelu.defvjp(lambda x: (formulas.gelu(x), x), _gelu_backward)
 
 
 def attention(
-    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None = None
+    query: Array, key: Array, value: Array, mask: Any, bias: Any = None, product: Any = jnp.matmul
 ) -> Array:
     """`Attention.attend` without dropout, with the heads moved next to the batch."""
     dtype = value.dtype
     query, key, value = (x.swapaxes(1, 2).astype(jnp.float32) for x in (query, key, value))
     bias = bias if bias is None else bias.astype(jnp.float32)
-    output = _attention(query * query.shape[-1] ** -0.5, key, value, mask, bias)
+    output = _attention(product, query * query.shape[-1] ** -0.5, key, value, mask, bias)
     return output.swapaxes(1, 2).astype(dtype)
 
 
 def _attention_forward(
-    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
+    product: Product, query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
 ) -> tuple[Array, tuple[Array | None, ...]]:
-    scores = query @ key.mT if bias is None else query @ key.mT + bias
+    scores = product(query, key.mT) if bias is None else product(query, key.mT) + bias
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)
     # The softmax's division moves to the output, which is smaller than the weights.
     exps = jnp.exp(scores - scores.max(-1, keepdims=True))
     inverse_sum = 1 / exps.sum(-1, keepdims=True)
-    output = (exps @ value) * inverse_sum
+    output = product(exps, value) * inverse_sum
     return output, (query, key, value, mask, bias, exps, inverse_sum, output)
 
 
-@jax.custom_vjp
-def _attention(
-    query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
-) -> Array:
-    return _attention_forward(query, key, value, mask, bias)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(product: Product, *inputs: Any) -> Array:
+    return _attention_forward(product, *inputs)[0]
 
 
 def _summed_over_batch(x: Array) -> Array:
@@ -130,18 +132,18 @@ def _summed_over_batch(x: Array) -> Array:
     return (jnp.ones((1, len(x)), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
 
 
-def _attention_backward(saved: tuple[Array, ...], grad: Array) -> tuple[Array | None, ...]:
+def _attention_backward(product: Product, saved: Any, grad: Array) -> tuple[Array | None, ...]:
     query, key, value, mask, bias, exps, inverse_sum, output = saved
     grad = grad * inverse_sum
-    score_grad = exps * (grad @ value.mT - (grad * output).sum(-1, keepdims=True))
+    score_grad = exps * (product(grad, value.mT) - (grad * output).sum(-1, keepdims=True))
     if mask is not None:
         score_grad = jnp.where(mask, score_grad, 0)
-    key_grad = (optimization_barrier(query.mT) @ score_grad).mT
-    value_grad = (optimization_barrier(grad.mT) @ exps).mT
+    key_grad = product(optimization_barrier(query.mT), score_grad).mT
+    value_grad = product(optimization_barrier(grad.mT), exps).mT
     bias_grad = None
     if bias is not None:
         bias_grad = _summed_over_batch(score_grad) if len(bias) == 1 else score_grad
-    return score_grad @ key, key_grad, value_grad, None, bias_grad
+    return product(score_grad, key), key_grad, value_grad, None, bias_grad
 
 
 _attention.defvjp(_attention_forward, _attention_backward)
