@@ -15,7 +15,7 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
 from vit_jax.runtime.kernels import LayerOptions, blockwise, cpu, gpu, guard
-from vit_jax.runtime.kernels.table import Kernel, attention_kernel
+from vit_jax.runtime.kernels.table import Kernel, attention_kernel, with_bias
 from vit_jax.runtime.kernels.unread import kernel_for_each
 from vit_jax.workdir.metadata import Weights
 
@@ -39,8 +39,7 @@ def _row_major(x: Array) -> Array:
 @kernel_for_each("row")
 def bfloat16_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
     rows = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
-    rows = cpu.matmul(rows, kernel, product)
-    return (rows if bias is None else rows + bias[None]).reshape(*x.shape[:-1], -1)
+    return with_bias(cpu.matmul(rows, kernel, product), bias, x.shape)
 
 
 @kernel_for_each("query")

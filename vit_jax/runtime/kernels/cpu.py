@@ -41,6 +41,23 @@ def _matmul_backward(product: Product, saved: Any, grad: Array) -> tuple[Array, 
 matmul.defvjp(lambda x, kernel, product: (product(x, kernel), (x, kernel)), _matmul_backward)
 
 
+def _summed_over_batch(x: Array) -> Array:
+    """Sums by a product with ones. XLA's sum over a first axis can be ten times as slow."""
+    return (jnp.ones((1, len(x)), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
+
+
+@jax.custom_vjp
+def repeated(like: Array, bias: Array) -> Array:
+    """Returns a copy of the bias for each row of `like`."""
+    return jnp.broadcast_to(bias, like.shape)
+
+
+repeated.defvjp(
+    lambda like, bias: (repeated(like, bias), None),
+    lambda _, grad: (None, _summed_over_batch(grad)[0]),
+)
+
+
 @jax.custom_vjp
 def stored(x: Array) -> Array:
     """Returns `x` unchanged, and makes XLA write it and its gradient to memory once.
@@ -125,11 +142,6 @@ def _attention_forward(
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(product: Product, *inputs: Any) -> Array:
     return _attention_forward(product, *inputs)[0]
-
-
-def _summed_over_batch(x: Array) -> Array:
-    """Sums by a product with ones. XLA's sum over a short first axis can be ten times as slow."""
-    return (jnp.ones((1, len(x)), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
 
 
 def _attention_backward(product: Product, saved: Any, grad: Array) -> tuple[Array | None, ...]:

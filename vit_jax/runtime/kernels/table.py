@@ -40,8 +40,9 @@ def _same_type(x: Array, kernel: Array) -> tuple[Array, Array]:
     return x.astype(dtype), kernel.astype(dtype)
 
 
-def _with_bias(rows: Array, bias: Array | None, shape: tuple[int, ...]) -> Array:
-    return (rows if bias is None else rows + bias[None]).reshape(*shape[:-1], rows.shape[-1])
+def with_bias(rows: Array, bias: Array | None, shape: tuple[int, ...]) -> Array:
+    rows = rows if bias is None else rows + cpu.repeated(rows, bias)
+    return rows.reshape(*shape[:-1], rows.shape[-1])
 
 
 def _bias(layer: Any) -> Array | None:
@@ -53,7 +54,7 @@ def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
     x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
     if x.ndim == 3 and x.shape[1] >= LONG_SEQUENCE:
         x = cpu.unfused(x)
-    return _with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
+    return with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
 
 
 def _dense(layer: nn.Dense, x: Array) -> Array | None:
@@ -89,7 +90,7 @@ def _conv(layer: nn.Conv, x: Array) -> Array | None:
     if size != (3, 3) or x.dtype != jnp.float32:
         return fast_affine(convolutions.windows(x, size), kernel, _bias(layer))
     rows = convolutions.conv_3x3(x, kernel).reshape(-1, layer.features)
-    return _with_bias(rows, _bias(layer), x.shape)
+    return with_bias(rows, _bias(layer), x.shape)
 
 
 def _is_stem_layer(layer: nn.Module, **_: Any) -> bool:
@@ -111,7 +112,7 @@ def _max_pool(layer: nn.Module, x: Array) -> Array:
 @kernel_for_each("row")
 def fast_layer_norm(x: Array, epsilon: float, scale: Array, bias: Array | None = None) -> Array:
     rows = cpu.standardize(x.reshape(-1, x.shape[-1]).astype(jnp.float32), epsilon)
-    return _with_bias(rows * scale[None], bias, x.shape).astype(jnp.result_type(x, scale))
+    return with_bias(rows * scale[None], bias, x.shape).astype(jnp.result_type(x, scale))
 
 
 def _layer_norm(layer: nn.LayerNorm, x: Array) -> Array | None:
