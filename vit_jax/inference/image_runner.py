@@ -26,7 +26,7 @@ from vit_jax.messages import InputError, cannot_write
 from vit_jax.models.backbone import recording_head
 from vit_jax.runtime import jaxprs
 from vit_jax.runtime.forward import Forward
-from vit_jax.runtime.kernels.bfloat16 import rounded, with_bfloat16
+from vit_jax.runtime.kernels import bfloat16
 from vit_jax.runtime.placement import Placement, Runtime, cpu_micro_batch
 from vit_jax.runtime.precision import warn_if_slower
 from vit_jax.workdir.metadata import Weights
@@ -111,7 +111,7 @@ class ImageRunner:
         micro_batch = cpu_micro_batch(module, preprocessing.size)
         placement = Placement.choose(runtime, micro_batch, size)
         if precision == "bfloat16":
-            layers = with_bfloat16(placement.layers)
+            layers = bfloat16.with_bfloat16(placement.layers)
             placement = dataclasses.replace(placement, layers=layers)
         self._placement = placement
         self._identity = functools.cache(self.identity)
@@ -123,7 +123,7 @@ class ImageRunner:
 
     @functools.cached_property
     def _placed(self) -> Any:
-        weights = rounded(self.weights) if self.precision == "bfloat16" else self.weights
+        weights = bfloat16.rounded(self.weights) if self.precision == "bfloat16" else self.weights
         return self._placement.put_weights(unflatten_dict(weights, sep="/"))
 
     def run(self, pick: Pick, pixels: Pixels, title: str | None = None) -> np.ndarray:
@@ -144,9 +144,10 @@ class ImageRunner:
         whole = jax.make_jaxpr(picked(self.module, self.preprocessing, pick))(variables, pixels)
         needed, used = dce_jaxpr(whole.jaxpr, [True])
         weights = itertools.compress(jax.tree.leaves(variables), used)
+        signature = int8.signature if self.precision == "int8" else bfloat16.signature
         return digest(
             jaxprs.fingerprint(needed, *whole.consts, *weights),
-            self.precision != "float32" and (self.precision, int8.signature()),
+            self.precision != "float32" and (self.precision, signature()),
         )
 
     def _in_int8(self, pick: Pick) -> int8.Int8Forward:

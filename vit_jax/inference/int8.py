@@ -63,7 +63,7 @@ def signature() -> str:
     """Hashes all that decides how int8 rounds here, for the keys of caches."""
     has_extra = all(map(importlib.util.find_spec, ("onnx", "onnxruntime")))
     bits = weight_bits() if has_extra else None
-    names = ("int8.py", "onnx_graph.py", "precision.py")
+    names = ("int8.py", "onnx_graph.py")
     return digest(bits, *(Path(__file__).with_name(name).read_bytes() for name in names))
 
 

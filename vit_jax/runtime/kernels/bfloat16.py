@@ -6,6 +6,7 @@ instructions for such products but for no other arithmetic in bfloat16.
 """
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import flax.linen as nn
@@ -14,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from vit_jax.cache import digest
 from vit_jax.runtime.kernels import LayerOptions, blockwise, cpu, gpu, guard
 from vit_jax.runtime.kernels.table import Kernel, attention_kernel, with_bias
 from vit_jax.runtime.kernels.unread import kernel_for_each
@@ -83,6 +85,11 @@ def with_bfloat16(layers: LayerOptions) -> LayerOptions:
 
     kernels = Kernel(nn.Dense, "__call__", _dense), attention_kernel(attention)
     return dataclasses.replace(layers, first_kernels=kernels)
+
+
+def signature() -> str:
+    """Hashes the code that decides what is rounded, for the keys of caches."""
+    return digest(Path(__file__).read_bytes())
 
 
 def rounded(weights: Weights) -> Weights:
