@@ -180,8 +180,10 @@ def test_each_device_and_micro_batch_draws_its_own_dropout(colours):
     assert len(keys) == len(set(keys)) == 8
 
 
-def test_bfloat16_keeps_float32_weights_and_nearly_the_loss(colours, on_one_device):
-    state, loss = after_two_steps(with_sgd(colours, {"train.precision": "bfloat16"}))
+@pytest.mark.parametrize("kernels", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_bfloat16_keeps_float32_weights_and_nearly_the_loss(colours, on_one_device, kernels):
+    keys = {"train.precision": "bfloat16", "runtime.fast_layers": kernels}
+    state, loss = after_two_steps(with_sgd(colours, keys))
     assert {x.dtype.name for x in state.params.values()} == {"float32"}
     assert loss == pytest.approx(on_one_device[1], rel=0.05)
     assert loss != pytest.approx(on_one_device[1], rel=1e-5)

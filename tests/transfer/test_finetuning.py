@@ -13,6 +13,7 @@ from tests.support import assert_close, ctrl_c_at, save, write_colours
 from tests.transfer.test_probe import write_spots
 from tests.transfer.test_transfer import config
 from vit_jax.export import export
+from vit_jax.messages import InputError
 from vit_jax.training.build import prepare
 from vit_jax.transfer import finetuning, probe_run
 
@@ -86,6 +87,8 @@ def test_a_probe_that_is_not_beaten_is_the_model(deep, tmp_path, cli):
     assert json.loads(cli("evaluate", run, "--json")[1])["accuracy"] == results["test_accuracy"]
     assert cli("report", run, f"--out={tmp_path}/report.html")[0] == 0
     assert cli("export", run, "--format=safetensors", f"--out={tmp_path}/export")[0] == 0
+    with pytest.raises(InputError, match=r"transfer\.probe_size"):
+        vit_jax.train(config("finetune", data, deep, keys | {"transfer.probe_size": 12}), run)
 
 
 def test_a_fine_tuned_model_that_wins_is_calibrated_and_resumes_with_no_probe(deep, hues, tmp_path):
@@ -97,6 +100,7 @@ def test_a_fine_tuned_model_that_wins_is_calibrated_and_resumes_with_no_probe(de
         results = vit_jax.train(recipe, tmp_path)
 
     assert "model" not in results
+    assert results["training_precision"] == "float32"  # This model is too narrow to gain.
     assert (results["start_val_accuracy"], results["val_accuracy"]) == (0.5, 1)
     model = vit_jax.load(tmp_path)
     assert model.module.lora_rank == 2

@@ -8,7 +8,7 @@ import pytest
 
 import vit_jax
 from tests.fixtures import make
-from tests.support import ROOT, snapshot
+from tests.support import ROOT, assert_close, snapshot
 from vit_jax import registry
 from vit_jax.workdir.metadata import FORMAT_VERSION, Metadata, read_json, sealed
 from vit_jax.workdir.runs import read_metrics
@@ -55,6 +55,12 @@ def test_a_kept_step_predicts_as_it_did():
     prediction = vit_jax.load(folder / "kept" / "kept" / "2").predict(make.IMAGE)
     assert prediction.labels == expected["labels"]
     np.testing.assert_allclose(prediction.probabilities, expected["probabilities"], atol=1e-5)
+
+
+def test_a_run_that_its_probe_won_opens_as_that_probe():
+    workdir = FIXTURES / "format_4" / "probe_won"
+    assert read_json(workdir / "results.json")["model"] == "first_probe"
+    assert_close(vit_jax.load(workdir).weights, vit_jax.load(workdir / "first_probe").weights, 0)
 
 
 def with_its_data(number, name, tmp_path):
@@ -122,7 +128,7 @@ def test_a_run_keeps_its_held_out_examples_and_resumes(number, name, tmp_path, m
         assert results[f"val_{score}"] == pytest.approx(
             expected[f"val_{score}"], rel=1e-3 * rounding
         )
-    if name not in ("probe", "classify"):  # Those were finished, and are left as they are.
+    if name not in make.FINISHED:  # A finished run is left as it is.
         assert read_json(workdir / "metadata.json")["format_version"] == FORMAT_VERSION
         assert "rules" not in Metadata.read(workdir).config
         scores = vit_jax.load(workdir, **options).evaluate()

@@ -104,9 +104,8 @@ COMMON = {
     "train.batch_size": at_least(1, 128),  # Examples for each update, over all devices and hosts.
     # The number of micro-batches that a batch is cut into, to save memory.
     "train.accumulate": between(1, 2**16, 1),
-    "train.precision": one_of(
-        "float32", "bfloat16", "auto"
-    ),  # The activations' type. Weights are float32.
+    # The type of a step's products. Weights stay float32. `auto`: the faster on this machine.
+    "train.precision": one_of("float32", "bfloat16", "auto"),
     # Label smoothing: the fraction of each target that is spread over all the classes.
     "train.label_smoothing": fraction(0.0),
     # The decay of a moving average of the weights, which is then the model. 0: no average.

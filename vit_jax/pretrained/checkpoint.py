@@ -14,7 +14,7 @@ from flax.traverse_util import flatten_dict
 from PIL import Image
 
 from vit_jax.data.preprocessing import Preprocessing
-from vit_jax.messages import InputError, listed, say
+from vit_jax.messages import InputError, listed, say, say_once
 from vit_jax.models import ViT
 from vit_jax.workdir.metadata import Weights, read_json
 
@@ -86,7 +86,7 @@ def matched(
         what = f"its answers depend on layers that our ViT lacks ({', '.join(needed[:5])})"
         raise unsupported(origin, what)
     if unused:
-        say(f"Unused in {origin}:{listed(unused, 1000)}")
+        say_once(f"Unused in {origin}:{listed(unused, 1000)}")
     whole = tensors | {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
     return {f"params/{name}": whole[name] for name in wanted}
 

@@ -81,6 +81,9 @@ class Callback:
         """Called last, however the run has ended."""
 
 
+MakeCallback = Callable[[Any, Run], Callback]  # A subclass, or a `functools.partial` of one.
+
+
 @contextlib.contextmanager
 def opened(experiment: Any, run: Run) -> Iterator[list[Callback]]:
     """Makes the experiment's callbacks for one run, and closes them after it."""

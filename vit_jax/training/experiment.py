@@ -3,6 +3,7 @@
 A feature either builds an `Experiment` of its own, or returns a changed copy of one.
 """
 
+import abc
 import dataclasses
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -16,7 +17,7 @@ from vit_jax.data.loader import Batch, Loader
 from vit_jax.runtime.forward import Forward
 from vit_jax.runtime.placement import Placement
 from vit_jax.tasks.task import Task
-from vit_jax.training.callbacks import Callback
+from vit_jax.training.callbacks import MakeCallback
 from vit_jax.training.dataset import Dataset
 from vit_jax.training.state import Variables
 
@@ -97,15 +98,21 @@ class Experiment:
     constants: Any = None
     # Hashes of the stored models that the run builds on. A resumed run must have the same ones.
     fingerprints: dict[str, str] = dataclasses.field(default_factory=dict)
-    callbacks: tuple[type[Callback], ...] = ()
+    callbacks: tuple[MakeCallback, ...] = ()
 
-    def with_callback(self, callback: type[Callback]) -> "Experiment":
+    def with_callback(self, callback: MakeCallback) -> "Experiment":
         return dataclasses.replace(self, callbacks=(*self.callbacks, callback))
 
 
-class Solved:
+class Solved(abc.ABC):
     """What a builder gives in place of an `Experiment` if a formula fits the model."""
 
+    @abc.abstractmethod
     def fit(self, request: Any) -> dict[str, Any]:
         """Writes the workdir, and returns the results."""
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def require_same_run(self, workdir: Path) -> None: ...
+
+    @abc.abstractmethod
+    def with_seed(self, seed: int) -> Any: ...

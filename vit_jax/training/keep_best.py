@@ -17,6 +17,12 @@ from vit_jax.workdir.metadata import Weights
 from vit_jax.workdir.restoring import StoredCheckpoints
 
 
+def val_rank(scores: dict[str, Any], main_score: str, maximize: bool) -> list[float]:
+    """Orders models by their main score on `val`. Of equal scores, the lower loss is better."""
+    score = scores[f"val_{main_score}"]
+    return [score if maximize else -score, -scores.get("val_loss", 0.0)]
+
+
 class KeepBest(Callback):
     def __init__(self, experiment: Any, run: Run) -> None:
         super().__init__(experiment, run)
@@ -34,12 +40,11 @@ class KeepBest(Callback):
             self.weights = from_primary(stored, experiment.step.shapes.weights())
 
     def on_evaluation(self, step: int, state: TrainState, scores: dict[str, float]) -> None:
-        """Keeps these weights if they are the best so far. Of equal scores, the lower loss wins."""
+        """Keeps these weights if they are the best so far."""
         if f"val_{self.score}" not in scores:
             raise InputError(f"The task's main_score is {self.score}, which its scores lack.")
-        score = scores[f"val_{self.score}"]
-        rank = [self.sign * score, -scores.get("val_loss", 0.0)]
-        is_highest = math.isfinite(score) and (not self.best or rank > self.best["rank"])
+        rank = val_rank(scores, self.score, maximize=self.sign > 0)
+        is_highest = math.isfinite(rank[0]) and (not self.best or rank > self.best["rank"])
         self.waited += 1
         if is_highest:
             self.best = {"step": step, "rank": rank}
@@ -98,7 +103,7 @@ def with_keep_best(experiment: Experiment) -> Experiment:
             "train.keep_best and train.patience choose by a val split, and never by test. This "
             "data has none: hold one out, with --config.data.val_fraction=0.1."
         )
-    if any(issubclass(callback, KeepBest) for callback in experiment.callbacks):
+    if any(isinstance(x, type) and issubclass(x, KeepBest) for x in experiment.callbacks):
         return experiment
     # This callback comes first, so that the others are given the weights that it has chosen.
     return dataclasses.replace(experiment, callbacks=(KeepBest, *experiment.callbacks))

@@ -38,7 +38,7 @@ def require_same_run(experiment: PreparedExperiment, workdir: Path, extend: bool
             "overwrite its results: choose another --workdir."
         )
     if isinstance(experiment, Solved):
-        experiment.require_same_run(workdir)  # type: ignore[attr-defined]
+        experiment.require_same_run(workdir)
         return
     same_run.require_same_run(workdir, as_resumed(experiment, workdir, extend), experiment.metadata)
     if saved := checkpoints.newest_intact_model():

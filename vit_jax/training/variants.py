@@ -20,7 +20,7 @@ def with_config(
     The two share their data and everything that has been compiled.
     """
     if isinstance(experiment, Solved):
-        return experiment.with_seed(config.seed)  # type: ignore[attr-defined]
+        return experiment.with_seed(config.seed)
     sampler = dataclasses.replace(experiment.loader.sampler, seed=config.seed)
     scales = experiment.model.learning_rate_scales
     total = steps or experiment.total_steps

@@ -5,6 +5,7 @@ trains, fine-tuning beside a probe, or plain fine-tuning.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -182,7 +183,9 @@ def _beside_probe(inputs: Inputs, data: ImageData, frozen: FrozenStart) -> Exper
     # The test split is scored at the end, by whichever model wins.
     model = dataclasses.replace(model, scores_test=False)
     experiment = _fine_tuning(inputs, data, frozen, model, findings.flip)
-    experiment = experiment.with_callback(finetuning.beside_probe(probe, findings))
+    experiment = experiment.with_callback(
+        functools.partial(finetuning.BesideProbe, probe, findings)
+    )
     return _from_start(experiment, frozen.start)
 
 

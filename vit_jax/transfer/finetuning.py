@@ -18,13 +18,15 @@ from vit_jax.inference.image_runner import pick_outputs
 from vit_jax.inference.loader import LoadOptions, load_classifier
 from vit_jax.messages import as_text, say
 from vit_jax.runtime import hosts
-from vit_jax.training.callbacks import Outcome
+from vit_jax.training.callbacks import Outcome, Run
+from vit_jax.training.keep_best import val_rank
 from vit_jax.training.run import Request
 from vit_jax.training.state import TrainState
 from vit_jax.transfer import solver
 from vit_jax.transfer.calibration import Calibrate
 from vit_jax.transfer.probe import kind_of
 from vit_jax.transfer.probe_run import ProbeRun
+from vit_jax.transfer.start_scores import as_start
 from vit_jax.workdir import runs
 from vit_jax.workdir.exported import PROBE_FOLDER
 from vit_jax.workdir.metadata import read_json
@@ -114,14 +116,13 @@ def _allowed_flip(run: ProbeRun) -> str:
     return "dihedral" if is_harmless(rotated) else "random"
 
 
-def beside_probe(run: ProbeRun, findings: Findings) -> type[Calibrate]:
-    """Returns the callback that stores this probe at the start, and compares with it at the end."""
-    return type("BesideProbe", (_BesideProbe,), {"probe_run": run, "findings": findings})
+class BesideProbe(Calibrate):
+    """Stores the probe at the start, and compares the fine-tuned model with it at the end."""
 
-
-class _BesideProbe(Calibrate):
-    probe_run: ProbeRun
-    findings: Findings
+    def __init__(self, probe_run: ProbeRun, findings: Findings, experiment: Any, run: Run) -> None:
+        super().__init__(experiment, run)
+        self.probe_run = probe_run
+        self.findings = findings
 
     def on_start(self, state: TrainState) -> None:
         if self.run.record.get("step") and stored_findings(self.run.workdir):
@@ -138,9 +139,7 @@ class _BesideProbe(Calibrate):
         splits = experiment.data.splits
         outcome = super().on_end(outcome)
         results = outcome.results | {"flip": experiment.augment.augmentation.flip}
-        results |= {
-            f"start_{n}": x for n, x in self.findings.scores.items() if "_examples" not in n
-        }
+        results |= as_start(self.findings.scores)
         probe_wins = "val" in splits and self._probe_wins(results)
         if "val" in splits:
             results |= {"chosen_by_val": True, "best_step": results.get("best_step", outcome.step)}
@@ -156,12 +155,8 @@ class _BesideProbe(Calibrate):
         """Compares the main scores on `val`, and then the losses. It tells the user who won."""
         score, maximize = self.experiment.metadata.main_score
         name = f"val_{score}"
-
-        def rank(scores: dict[str, Any]) -> tuple[float, float]:
-            return scores[name] * (1 if maximize else -1), -scores.get("val_loss", 0.0)
-
         of_probe = self.findings.scores
-        probe_wins = not rank(results) > rank(of_probe)
+        probe_wins = not val_rank(results, score, maximize) > val_rank(of_probe, score, maximize)
         if hosts.is_primary():
             say(
                 f"The val {score.replace('_', ' ')} is {as_text(name, results[name])} after "

@@ -14,7 +14,7 @@ from vit_jax.files import remove
 from vit_jax.messages import InputError, say
 from vit_jax.runtime import hosts, startup
 from vit_jax.tasks.task import Task
-from vit_jax.training.callbacks import Callback, Outcome, Run, opened
+from vit_jax.training.callbacks import MakeCallback, Outcome, Run, opened
 from vit_jax.training.experiment import Solved
 from vit_jax.training.prepared import metadata_of
 from vit_jax.training.run import Request, claimed, results_if_finished
@@ -40,7 +40,7 @@ class ProbeRun(Solved):
     data: ImageData
     features: Features
     fingerprints: dict[str, str]
-    callbacks: tuple[type[Callback], ...] = ()
+    callbacks: tuple[MakeCallback, ...] = ()
     total_steps: ClassVar = 0
 
     @functools.cached_property
@@ -52,7 +52,7 @@ class ProbeRun(Solved):
         """Describes the run before its features are chosen, and so with the whole model."""
         return metadata_of(self, self.features.runner.module)
 
-    def with_callback(self, callback: type[Callback]) -> Self:
+    def with_callback(self, callback: MakeCallback) -> Self:
         return dataclasses.replace(self, callbacks=(*self.callbacks, callback))
 
     def with_seed(self, seed: int) -> Self:

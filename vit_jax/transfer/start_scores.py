@@ -10,6 +10,11 @@ from vit_jax.training.keep_best import KeepBest
 from vit_jax.training.state import TrainState
 
 
+def as_start(scores: dict[str, float]) -> dict[str, float]:
+    """Names the scores of what training began from, as `results.json` has them."""
+    return {f"start_{name}": x for name, x in scores.items() if "_examples" not in name}
+
+
 class ScoreStart(KeepBest):
     """With `train.keep_best`, the start also counts as a candidate for the best model."""
 
@@ -38,7 +43,7 @@ class ScoreStart(KeepBest):
 
     def on_end(self, outcome: Outcome) -> Outcome:
         outcome = super().on_end(outcome)
-        scores = {f"start_{n}": x for n, x in self.start_scores.items() if "_examples" not in n}
+        scores = as_start(self.start_scores)
         return dataclasses.replace(outcome, results=outcome.results | scores)
 
     def tell(self, last_scores: dict[str, Any]) -> None:
