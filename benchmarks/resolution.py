@@ -1,14 +1,11 @@
 """High resolution: DINOv2-S beside transformers, and what the kernel and windows each give."""
 
-import contextlib
 import ctypes
 import itertools
-import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,70 +18,33 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 import vit_jax
-from benchmarks import harness, pretrained, steps
-from benchmarks.waiting import print_ratios, seconds
+from benchmarks import harness, peers, pretrained
+from benchmarks.waiting import seconds
 from vit_jax.inference.image_runner import forward_of
 from vit_jax.runtime.kernels import blockwise
 from vit_jax.runtime.placement import Placement, Runtime
-from vit_jax.runtime.startup import keep_freed_memory
 from vit_jax.training.build import prepare
 
 DINO = f"hf:{pretrained.DINO}"
 
 
-@contextlib.contextmanager
-def peer(python: str) -> Iterator[Callable[..., float]]:
-    command = [python, pretrained.PEER, "long", pretrained.DINO]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as run:
-
-        def ask(*words: object) -> float:
-            print(*words, file=run.stdin, flush=True)
-            return float(run.stdout.readline())
-
-        yield ask
-
-
 EVERY_WEIGHT = {"transfer.from_probe": False, "transfer.lora_rank": 0}  # For `finetune`.
-
-
-def our_features(side: int, count: int) -> Callable[[], float]:
-    model = vit_jax.load(DINO, image_size=side)
-    pixels = np.random.default_rng(0).integers(256, size=(count, side, side, 3), dtype="B")
-    return lambda: seconds(model.outputs, pixels) / count
-
-
-def our_step(side: int, count: int) -> steps.Run:
-    keys = {"data.source": "digits", "data.train_limit": 10, "data.eval_limit": 2}
-    keys |= {"data.image_size": side, "train.batch_size": count}
-    return steps.Run(prepare(vit_jax.load_config("finetune", keys | EVERY_WEIGHT)))
+EVERY_WEIGHT |= {"train.precision": "float32"}
 
 
 def speed() -> None:
-    """DINOv2-S in float32, taking turns with the transformers library.
+    """DINOv2-S's features in float32, taking turns with the transformers library.
 
-    python -m benchmarks.resolution speed features:518 features:1036 step:518 --peer-python=...
+    python -m benchmarks.resolution speed 518 1036 --peer-python=PYTHON_WITH_TRANSFORMERS
     """
     parser = harness.parser_with_peer(speed.__doc__)
-    parser.add_argument("jobs", nargs="+")
+    parser.add_argument("sides", nargs="+", type=int)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--modes", default="eager:1,eager:2,compiled:1", help="with batch sizes")
     args = parser.parse_args()
-    with peer(args.peer_python) as ask:
-        for job, side in (each.split(":") for each in args.jobs):
-            if job == "step":
-                run = our_step(int(side), 2)
-                keep_freed_memory()  # As the training command does.
-                ours = lambda run=run: run.step() / 2  # noqa: E731
-            else:
-                ours = our_features(int(side), 8 if int(side) < 300 else 2)
-            rounds = [
-                {"ours": 1 / ours()}
-                | {x: 1 / ask(job, side, *x.split(":")) for x in args.modes.split(",")}
-                for _ in range(1 + args.rounds)
-            ][1:]
-            best = max(list(rounds[0])[1:], key=lambda x: statistics.median(r[x] for r in rounds))
-            print(f"{job} at {side} px, on {harness.machine()}\n")
-            print_ratios("images/s", rounds, best)
+    with peers.transformers_peer(args.peer_python, pretrained.DINO) as rate:
+        for side in args.sides:
+            row = peers.Row("features", side, 2, "float32", ("eager", "compile"), (1, 2))
+            peers.race(f"{side} px", {"ours": row.ours()}, row.theirs(rate), args.rounds)
 
 
 def memory() -> None:

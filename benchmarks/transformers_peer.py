@@ -1,16 +1,18 @@
-"""A hub model in the transformers library, for `pretrained.py` to compare with.
+"""A hub model in the transformers library, for `pretrained.py` and `peers.py` to compare with.
 
 transformers_peer.py outputs NAME IMAGES_FOLDER OUT.npz
 transformers_peer.py features NAME IMAGES_FOLDER OUT.npz
-transformers_peer.py speed NAME
-transformers_peer.py long NAME
+transformers_peer.py speed NAME cpu|cuda
 """
 
+import functools
 import io
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,40 +20,86 @@ import transformers
 from PIL import Image, ImageCms
 
 
-def images_per_second(model: torch.nn.Module, batch: int) -> float:
-    pixels = torch.randn(batch, 3, 224, 224)
-    started = time.perf_counter()
-    for _ in range(8 // batch):
-        model(pixels)
-    return 8 / (time.perf_counter() - started)
+class Work(NamedTuple):
+    job: str  # "features", or a training step: "lora", or "step" for every weight.
+    side: int
+    images: int
+    batch: int  # So many of the images are taken at a time.
+    mode: str  # eager, compile, openvino or openvino-streams. With bf16 in it, it rounds.
 
 
-def time_on_request(model: torch.nn.Module) -> None:
-    """A line of rates for each line of standard input, so that it can take turns with us."""
-    frozen = torch.compile(model, dynamic=False, options={"freezing": True})  # Packs the weights.
-    for _ in sys.stdin:
-        eager = max(images_per_second(model, size) for size in (1, 8))
-        compiled = images_per_second(frozen, 4)
-        rates = {"transformers, eager": eager, "transformers, compiled": compiled}
-        print(json.dumps(rates), flush=True)
+class Features(torch.nn.Module):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model = transformers.AutoModel.from_pretrained(name)
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        return self.model(pixels).last_hidden_state.mean(dim=1)
 
 
-def time_long_on_request(model: torch.nn.Module) -> None:
-    """Reads lines of `features|step SIDE MODE BATCH`, and answers with the seconds an image."""
-    frozen = torch.compile(model, dynamic=False, options={"freezing": True})
-    modes = {"eager": (model, model), "compiled": (frozen, torch.compile(model, dynamic=False))}
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-6, fused=True)
+def in_openvino(name: str, work: Work, pixels: torch.Tensor) -> Callable[[], None]:
+    """With streams, each core takes a batch of its own."""
+    import openvino
+
+    graph = openvino.convert_model(Features(name).eval(), example_input=pixels, input=pixels.shape)
+    hints = {
+        "INFERENCE_PRECISION_HINT": "bf16" if "bf16" in work.mode else "f32",
+        "PERFORMANCE_HINT": "THROUGHPUT" if "streams" in work.mode else "LATENCY",
+    }
+    queue = openvino.AsyncInferQueue(openvino.Core().compile_model(graph, "CPU", hints))
+
+    def run() -> None:
+        for _ in range(work.images // work.batch):
+            queue.start_async(pixels.numpy())
+        queue.wait_all()
+
+    return run
+
+
+def in_torch(name: str, work: Work, pixels: torch.Tensor) -> Callable[[], None]:
+    is_training = work.job != "features"
+    model = Features(name)
+    if work.job == "lora":
+        import peft
+
+        dense = [path for path, x in model.named_modules() if isinstance(x, torch.nn.Linear)]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=8, target_modules=dense))
+    model.to(pixels.device).train(is_training)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-6, fused=True)
+    if "compile" in work.mode:  # Freezing packs the weights once.
+        model = torch.compile(model, dynamic=False, options={"freezing": not is_training})
+
+    @torch.set_grad_enabled(is_training)
+    def run() -> None:
+        for _ in range(work.images // work.batch):
+            with torch.autocast(pixels.device.type, torch.bfloat16, enabled="bf16" in work.mode):
+                features = model(pixels)
+            if is_training:
+                features.float().square().mean().backward()
+        if is_training:
+            optimizer.step()
+            optimizer.zero_grad()
+        if pixels.is_cuda:
+            torch.cuda.synchronize()
+
+    return run
+
+
+def time_on_request(name: str, device: str) -> None:
+    """Reads a `Work` from each line of JSON, and prints its images a second. So we take turns."""
+
+    @functools.cache
+    def prepared(work: Work) -> Callable[[], None]:
+        pixels = torch.randn(work.batch, 3, work.side, work.side, device=device)
+        return (in_openvino if "openvino" in work.mode else in_torch)(name, work, pixels)
+
     for line in sys.stdin:
-        job, side, mode, batch = line.split()
-        pixels = torch.randn(int(batch), 3, int(side), int(side))
+        work = Work(**json.loads(line))
+        run = prepared(work)
         started = time.perf_counter()
-        with torch.set_grad_enabled(job == "step"):
-            features = modes[mode][job == "step"](pixels).pooler_output
-            if job == "step":
-                features.square().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        print((time.perf_counter() - started) / int(batch), flush=True)
+        run()
+        print(work.images / (time.perf_counter() - started), flush=True)
 
 
 def in_srgb(file: str) -> Image.Image:
@@ -79,14 +127,12 @@ def features(model: torch.nn.Module, name: str, inputs: torch.Tensor, files: lis
 
 def main() -> None:
     job, name, *paths = sys.argv[1:]
+    if job == "speed":
+        return time_on_request(name, *paths)
     torch.set_grad_enabled(False)
     has_head = "Classification" in transformers.AutoConfig.from_pretrained(name).architectures[0]
     kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
     model = kind.from_pretrained(name).eval()
-    if job == "speed":
-        return time_on_request(model)
-    if job == "long":
-        return time_long_on_request(model)
     files = sorted(str(file) for file in Path(paths[0]).rglob("*.[jp][pn]g"))
     processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil")
     inputs = processor(list(map(in_srgb, files)), return_tensors="pt").pixel_values

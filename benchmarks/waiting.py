@@ -1,7 +1,7 @@
 """What users wait for outside a training step: pretrained models, photographs and start-up."""
 
+import argparse
 import io
-import json
 import os
 import statistics
 import subprocess
@@ -16,7 +16,7 @@ import numpy as np
 from PIL import Image
 
 import vit_jax
-from benchmarks import harness, pretrained
+from benchmarks import harness
 from vit_jax.config.keys import PRECISIONS
 from vit_jax.data.decoding import DecodeOptions, read_image
 from vit_jax.data.preprocessing import Preprocessing
@@ -46,15 +46,15 @@ def print_ratios(unit: str, rounds: list[dict[str, float]], *bases: str) -> None
 
 
 def inference() -> None:
-    """A hub model in each precision, beside its ONNX exports and the transformers library.
+    """A hub model in each precision, beside its ONNX exports.
 
-    python -m benchmarks.waiting inference NAME --peer-python=PYTHON_WITH_TRANSFORMERS
+    python -m benchmarks.waiting inference NAME
 
-    It needs the `onnx` extra. The others get the best of their batch sizes in each round.
+    It needs the `onnx` extra. The exports get the best of their batch sizes in each round.
     """
     import onnxruntime
 
-    parser = harness.parser_with_peer(inference.__doc__)
+    parser = argparse.ArgumentParser(description=inference.__doc__)
     parser.add_argument("name")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--images", type=int, default=32)
@@ -73,24 +73,15 @@ def inference() -> None:
         parts = np.split(np.float32(pixels[:8]), 8 // batch)
         return 8 / sum(seconds(session.run, None, {"pixels": part}) for part in parts)
 
-    command = [args.peer_python, pretrained.PEER, "speed", args.name]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+    def one_round() -> dict[str, float]:
+        rates = {f"ours, {p}": len(pixels) / seconds(m.outputs, pixels) for p, m in models.items()}
+        for each, session in sessions.items():
+            rates[f"exported, {each}"] = max(exported_rate(session, n) for n in (1, 4))
+        return rates
 
-        def one_round() -> dict[str, float]:
-            rates = {
-                f"ours, {p}": len(pixels) / seconds(m.outputs, pixels) for p, m in models.items()
-            }
-            for each, session in sessions.items():
-                rates[f"exported, {each}"] = max(exported_rate(session, n) for n in (1, 4))
-            peer.stdin.write(b"\n")
-            peer.stdin.flush()
-            return rates | json.loads(peer.stdout.readline())
-
-        rounds = [one_round() for _ in range(1 + args.rounds)][1:]
-    theirs = [name for name in rounds[0] if name.startswith("transformers")]
-    best = max(theirs, key=lambda name: statistics.median(found[name] for found in rounds))
+    rounds = [one_round() for _ in range(1 + args.rounds)][1:]
     print(harness.machine(), end="\n\n")
-    print_ratios("images/s", rounds, best, "exported, float32", "ours, float32")
+    print_ratios("images/s", rounds, "exported, float32", "ours, float32")
 
 
 def photographs() -> None:
