@@ -17,12 +17,12 @@ from vit_jax.inference.evaluation import OutOfFold
 from vit_jax.inference.familiarity import Familiarity
 from vit_jax.inference.new_head import with_untrained_head
 from vit_jax.inference.onnx_graph import require_extra
-from vit_jax.runtime.precision import require_known, resolved_precision
 from vit_jax.messages import MODEL_KINDS, InputError, listed, say
 from vit_jax.models.wrapped import backbone_of, wraps_backbone
 from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
+from vit_jax.runtime.precision import require_known, resolved_precision
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.exported import model_folder, with_data
 from vit_jax.workdir.metadata import (

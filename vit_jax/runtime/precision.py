@@ -15,8 +15,9 @@ LEAST_WIDTH = 192  # In narrower products, converting the numbers costs what the
 
 
 def require_known(precision: str) -> None:
-    if precision not in PRECISIONS:
-        raise InputError(f"precision={precision!r} must be one of {', '.join(PRECISIONS)}.")
+    known = (*PRECISIONS, "auto")
+    if precision not in known:
+        raise InputError(f"precision={precision!r} must be one of {', '.join(known)}.")
 
 
 @functools.cache

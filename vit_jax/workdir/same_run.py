@@ -10,9 +10,7 @@ from vit_jax.workdir.metadata import LOCATIONS, Metadata, length_key
 
 # A run may resume with other values of these keys, and of the `runtime` keys.
 MAY_CHANGE: tuple[str, ...] = (*LOCATIONS, "data.skip_unreadable", "train.keep_every")
-MAY_CHANGE += tuple(
-    registry.COMPLETERS
-)  # The values that these fill in are compared in their place.
+MAY_CHANGE += tuple(registry.COMPLETERS)  # What these fill in is compared in their place.
 
 
 def is_longer(config: dict[str, Any], stored: dict[str, Any]) -> bool:

@@ -11,10 +11,8 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from tests.inference.test_precision import PIXELS, VIT, model_of
 from vit_jax.cli.train import parse
-from vit_jax.runtime import precision
-from vit_jax.runtime.kernels import bfloat16
 from vit_jax.inference.image_runner import pick_outputs
-from vit_jax.runtime import placement
+from vit_jax.runtime import placement, precision
 from vit_jax.runtime.kernels.gpu import fused_attention
 
 
