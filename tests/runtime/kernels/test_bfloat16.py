@@ -39,7 +39,7 @@ def gradient_errors(model, images):
 
 
 def test_the_gradient_is_near_the_reference_implementations():
-    images = RANDOM.normal(size=(2, 8, 8, 3)).astype(np.float32)
+    images = jnp.float32(RANDOM.normal(size=(2, 8, 8, 3)))
     assert 1e-4 < max(gradient_errors(ViT(3, 2, 32, 1, 2, lora_rank=8), images)) < 0.03
 
 
@@ -50,7 +50,7 @@ def test_the_gradient_is_near_the_reference_implementations():
 )
 def test_xla_can_run_the_products_of_any_shape(batch, side, width, heads, rank):
     """XLA has no general kernel for bfloat16, and raises if it misjudges a product's shape."""
-    images = RANDOM.normal(size=(batch, side, side, 3)).astype(np.float32)
+    images = jnp.float32(RANDOM.normal(size=(batch, side, side, 3)))
     assert max(gradient_errors(ViT(3, 2, width, 2, heads, lora_rank=rank), images)) < 0.05
 
 
