@@ -57,7 +57,7 @@ def first_weights(model: Any) -> dict[str, np.ndarray]:
 
 
 def for_the_course() -> None:
-    """Keeps what lesson 12 reads of a `mini_vit` run, and draws its attention on test images.
+    """Keeps what lesson 5 reads of a `mini_vit` run, and draws its attention on test images.
 
     python -m benchmarks.inside for_the_course WORKDIR
     """

@@ -2,7 +2,8 @@
 
 python main.py --config=semi_supervised --workdir=/tmp/semi_supervised
 
-By default, the run keeps 4,000 of CIFAR-10's labels, and hides the others.
+By default, the run keeps 4,000 of CIFAR-10's labels, and hides the others. With `train.ema_decay`,
+the moving average of the weights makes the pseudo-labels.
 """
 
 from ml_collections import ConfigDict

@@ -21,6 +21,9 @@ TOP_PAGES = {ROOT / "README.md": "index.md"}
 TOP_PAGES |= {ROOT / name: name.lower() for name in ("CONTRIBUTING.md", "CHANGELOG.md")}
 LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
+# A search should find the page that explains a term, and not each source file that uses the term.
+NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n\n"
+SOLUTIONS = DOCS / "lessons" / "solutions.md"
 DISPLAYED = "overflow: auto hidden; padding: 0.4em 0; font-size: 1.15em"
 
 
@@ -47,12 +50,13 @@ def collect(file: Path, pages: Path) -> None:
     if path_on_site(file).parts[0] == "source":
         names = sorted(f"{each.name}\n" for each in file.glob("[!._]*"))
         text = file.read_text("utf-8") if file.is_file() else "".join(names)
-        listing = f"# {file.relative_to(ROOT)}\n\n````{file.suffix[1:]}\n{text}````\n"
+        listing = f"{NOT_SEARCHED}# {file.relative_to(ROOT)}\n\n````{file.suffix[1:]}\n{text}````\n"
         target.write_text(listing, "utf-8")
         return
     shutil.copy(file, target)
     if file.suffix == ".md":
-        target.write_text(LINK.sub(relinked, file.read_text("utf-8")), "utf-8")
+        text = LINK.sub(relinked, file.read_text("utf-8"))
+        target.write_text(NOT_SEARCHED + text if file == SOLUTIONS else text, "utf-8")
 
 
 def as_mathml(found: re.Match[str]) -> str:

@@ -15,6 +15,23 @@ package is installed. Training needs no command name. `--help` prints the same t
 Results go to standard output, and progress goes to standard error. The exit status is 2 for bad
 input, which comes with the cause and the fix, and 1 for any other failure."""
 
+# The page that says more about each command.
+FURTHER_READING = {
+    "predict": "predicting.md#predict",
+    "evaluate": "evaluating.md#evaluate",
+    "explain": "looking-inside.md#explain",
+    "report": "evaluating.md#report",
+    "sweep": "sweeps.md#sweep",
+    "compare": "sweeps.md#compare",
+    "label": "labelling.md",
+    "audit": "labelling.md#audit",
+    "embed": "predicting.md#embed",
+    "search": "predicting.md#search",
+    "serve": "serving.md",
+    "export": "exports.md",
+    "translate": "translation.md",
+}
+
 
 def flags_table(parser: argparse.ArgumentParser) -> str:
     rows = []
@@ -47,7 +64,7 @@ def commands_page() -> Iterator[str]:
     yield "## Training"
     yield (
         "Trains a model from [a config](configs.md), or resumes the run that is in the workdir. "
-        "`--config.KEY=VALUE` sets any [config key](keys.md)."
+        "`--config.KEY=VALUE` sets any [config key](keys.md). [More about runs](training.md)."
     )
     yield f"```bash\n{PROGRAM} --config=mini_vit --workdir=/tmp/vit --config.train.epochs=5\n```"
     parser = training_parser(PROGRAM)
@@ -55,6 +72,7 @@ def commands_page() -> Iterator[str]:
 
     for name, command in COMMANDS.items():
         yield f"## {name}"
-        yield prose(f"{command.summary} {command.details}")
+        description = prose(f"{command.summary} {command.details}")
+        yield f"{description} [More about `{name}`]({FURTHER_READING[name]})."
         yield f"```bash\n{PROGRAM} {name} {command.example}\n```"
         yield flags_table(command_parser(PROGRAM, name))

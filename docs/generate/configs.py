@@ -14,7 +14,8 @@ of a packaged config, or the path of your own. To write one, copy a file from
 [`configs/`](../../configs).
 
 To classify your own images, start with `classify`, even if you have few labels, and try `finetune`
-if that is not accurate enough. The studies reproduce [our results](../results.md) on CIFAR-10."""
+if that is not accurate enough: [the guide](../guides/classify-your-images.md) shows both. The
+studies reproduce [our results](../results.md) on CIFAR-10."""
 
 
 def configs_page() -> Iterator[str]:

@@ -20,29 +20,41 @@ that is turned off, such as Muon's learning rate under AdamW, has no effect."""
 
 # By the first part of a key's name: the section's title, and what its keys have in common.
 KEY_SECTIONS = {
-    "": ("The run", "A MODEL is anything that `predict` opens, such as a workdir."),
-    "data": ("Data", "These keys say which images are read, and how they are split and resized."),
+    "": ("The run", "A MODEL is a workdir, or [any other model that you can load](models.md)."),
+    "data": (
+        "Data",
+        "These keys say which images are read, and how they are split and resized. The rules are "
+        "in [Data sources](data-sources.md), [Tables of labels](tables.md), "
+        "[How images are read](images.md) and [Splits](splits.md).",
+    ),
     "model": (
         "The model",
-        "With `init_from`, a key at its default leaves the pretrained architecture as it is.",
+        "With `init_from`, a key at its default leaves the pretrained architecture as it is. "
+        "[Options of the ViT](model-options.md) explains the choices, and `FILE.py:Name` is "
+        "[a part of your own](own-parts.md).",
     ),
     "stem": ("The convolutional stem", "A stem turns a ViT into a hybrid."),
     "init": ("Initial weights", "These keys change no layer, only the values that it starts with."),
     "augment": ("Augmentation", "Only training images are augmented."),
-    "train": ("Training", "A step is one update of the weights, on one batch."),
+    "train": (
+        "Training",
+        "A step is one update of the weights, on one batch. [Training runs](training.md) has more.",
+    ),
     "optimizer": (
         "The optimiser",
         "The further arguments of an `optax:` optimiser become keys too, such as `optimizer.eps`.",
     ),
     "transfer": (
         "Pretrained models",
-        "These keys apply to a run with `init_from`. A probe is a linear head on frozen features.",
+        "These keys apply to a run with `init_from`. A probe is a linear head on frozen features. "
+        "[Probes and fine-tuning](transfer.md) has the rules.",
     ),
     "distill": ("Distillation", "These keys apply to a run with a `teacher`."),
     "runtime": (
         "Devices and hosts",
         "These keys say how a run is executed, and may change when it resumes. They alter only the "
-        "rounding, and which masks dropout draws.",
+        "rounding, and which masks dropout draws. [Devices, memory and hosts](hardware.md) "
+        "says when to set them.",
     ),
 }
 

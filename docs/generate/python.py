@@ -15,9 +15,10 @@ from vit_jax.tasks import Task
 from vit_jax.training.step import TrainState
 
 PYTHON_INTRODUCTION = """\
-The names on this page are kept in later releases, as are the flags, the config keys and the stored
-format. [The changelog](../../CHANGELOG.md) has an upgrade step for any exception. Everything else
-in `vit_jax` is there to be read, and may change."""
+The names on this page are kept in later releases, as are the flags, the config keys and
+[the stored format](format.md). [The changelog](../../CHANGELOG.md) has an upgrade step for any
+exception. Everything else in `vit_jax` is there to be read, and may change. For examples, see
+[the guide to Python](../guides/use-from-python.md)."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,9 +126,14 @@ PUBLIC_NAMES = {
 
 # What the names of a section have in common.
 PYTHON_NOTES = {
+    "Training": (
+        "Other pages have the rules for [`data=`](data-sources.md#data-from-python) and "
+        "[`module=`](own-parts.md#a-module-from-python)."
+    ),
     "An image model": (
         "To change a weight, put another array in `model.weights`, or at any depth of "
-        "`model.variables`."
+        "`model.variables`. [Looking inside](looking-inside.md#activations) lists the names of the "
+        "activations."
     ),
     "The Flax modules": (
         "These are plain `flax.linen` modules. Call a model as "

@@ -3,7 +3,7 @@
 #
 # **A trained ViT has many heads. Does each do something, and which ones carry the answer?** A picture
 # of attention cannot say, since a head may look somewhere and be ignored. To find out, we change what
-# a head gives, and watch the answer. This lesson needs lesson [4](4_pixels_to_tokens.md).
+# a head gives, and watch the answer. This lesson needs lesson [3](3_pixels_to_tokens.md).
 #
 # We train a small ViT on the digits, with 2 blocks of 4 heads.
 

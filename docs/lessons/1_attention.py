@@ -5,7 +5,7 @@
 # fence, and only the other patches can tell.
 #
 # A **Transformer** holds its input as a list of vectors, called **tokens**. Their length is the
-# model's **width**. In lesson 4 each will stand for a patch of an image. **Attention** lets each
+# model's **width**. In lesson 3 each will stand for a patch of an image. **Attention** lets each
 # token fetch information from the others, and choose by content which ones to fetch from.
 #
 # ![Queries meet keys to give weights, which average the values](diagrams/attention.svg)
@@ -46,7 +46,7 @@ for axes, title, table in zip(panels, ("queries Q", "keys K", "values V"), (Q, K
 plt.show()
 
 # %% [markdown]
-# ## Scores, weights, and the weighted mean
+# ## Self-attention: scores, weights, and the weighted mean
 #
 # Entry $(i, j)$ of $QK^\top$ is the dot product of query $i$ and key $j$: their **score**. We
 # divide by $\sqrt{3}$. Then the softmax of [lesson 0](0_from_numpy.md) turns each row into positive
@@ -111,7 +111,7 @@ axes.legend()
 plt.show()
 
 # %% [markdown]
-# ## Many heads
+# ## Multi-head attention
 #
 # One softmax gives one weighted mean, so a token that needs two things gets a blur of both.
 # **Multi-head attention** (section 3.2.2) cuts the columns, or **channels**, of $Q$, $K$ and $V$
@@ -133,7 +133,7 @@ same(layer.apply(variables, x, x, train=False)[0], np.hstack(heads) @ p["out"]["
 
 # %% [markdown]
 # That is the heart of `MultiHeadAttention`, in [`attention.py`](../../vit_jax/models/attention.py). Its masks
-# are for the decoder, in [lesson 3](3_decoder.md). The `Attention` that we used is a subclass with later
+# are for the decoder, in [lesson 6](6_decoder.md). The `Attention` that we used is a subclass with later
 # papers' options, which are all off by default.
 #
 # ## Exercises
@@ -186,7 +186,7 @@ def _(answer):
 # `[tokens, width]`. `p` holds four `[width, width]` matrices: `p["query"]`, `p["key"]`, `p["value"]`
 # and `p["out"]`. Here each is the matrix itself, with no `["kernel"]` and no bias. The check tries
 # several widths and numbers of heads, so compute $d$ from them. Use `jnp` and `jax.nn.softmax` in place of `np` and our `softmax`, so that JAX can
-# take its gradient. A loop over the heads will do. Keep your answer: lesson 5 trains it.
+# take its gradient. A loop over the heads will do. Keep your answer: lesson 4 trains it.
 
 
 # %%

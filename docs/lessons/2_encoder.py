@@ -57,7 +57,7 @@ right.legend()
 plt.show()
 
 # %% [markdown]
-# ## The block, by hand
+# ## The block by hand: LayerNorm, the MLP and residual connections
 
 # %%
 x = jax.random.normal(jax.random.key(0), (1, 6, 32))  # [batch, tokens, width]
@@ -80,7 +80,7 @@ y = y + mlp(norm(y))
 same(block.apply(variables, x, train=False), y)
 
 # %% [markdown]
-# ## Why the norm comes first
+# ## Why the layer norm comes first
 #
 # That order is called **pre-norm**. The original Transformer is **post-norm**: it normalises after
 # each sum. We stack 16 untrained blocks of each kind, and measure how much of the input is left:
@@ -115,7 +115,7 @@ plt.show()
 # shuffled the same way. A face and a jigsaw of it would look alike.
 #
 # The cure is to add a different vector, a **positional encoding**, to each token. Any distinct
-# vectors will do, even random ones. [Lesson 7](7_positions.md) has better ones.
+# vectors will do, even random ones. [Lesson 8](8_positions.md) has better ones.
 
 # %%
 order = np.array([3, 0, 5, 1, 4, 2])
@@ -179,7 +179,7 @@ def _(answer):
 # **3. The second piece of your own ViT.** Write the pre-norm block for one image's tokens `x`,
 # `[tokens, width]`, with its norm and its MLP inside it. `p["expand"]` and `p["project"]` are the MLP's
 # matrices, `jax.nn.gelu` is its bend, and `attend(x)` is given. Leave out the norm's gain and bias. Call nothing
-# from the cells above, and keep your answer: lesson 5 trains it.
+# from the cells above, and keep your answer: lesson 4 trains it.
 
 
 # %%
@@ -190,4 +190,4 @@ def encoder_block(p: dict, x: jax.Array, attend) -> jax.Array:
 checks(encoder_block)(pieces.check_block)
 
 # %% [markdown]
-# Next, for the ViT: [4. From pixels to tokens](4_pixels_to_tokens.md).
+# Next: [3. From pixels to tokens](3_pixels_to_tokens.md).

@@ -77,22 +77,7 @@ def encoder_block(p, x, attend):
 
 
 # %% [markdown]
-# ## 3. The decoder
-#
-# A target's padding comes last, so the causal mask already hides it from every real word.
-
-
-# %%
-def decoder_mask(tokens, padding):
-    return np.tri(len(tokens), dtype=bool) & (tokens != padding)[None]
-
-
-def newest_output(query, keys, values):
-    return softmax(keys @ query / np.sqrt(len(query))) @ values
-
-
-# %% [markdown]
-# ## 4. From pixels to tokens
+# ## 3. From pixels to tokens
 
 
 # %%
@@ -114,7 +99,7 @@ def patch_embedding(p, image, size):
 
 
 # %% [markdown]
-# ## 5. Training
+# ## 4. Training
 
 
 # %%
@@ -156,7 +141,36 @@ def your_training(p, images, labels):
 
 
 # %% [markdown]
-# ## 6. CNNs and ViTs
+# ## 5. Reading a real run
+
+
+# %%
+def dropout(x, keep, rate):
+    return np.where(keep, x / (1 - rate), 0)
+
+
+def mean_distance(weights, coords):
+    distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
+    return (weights * distances).sum(axis=-1).mean()
+
+
+# %% [markdown]
+# ## 6. The decoder
+#
+# A target's padding comes last, so the causal mask already hides it from every real word.
+
+
+# %%
+def decoder_mask(tokens, padding):
+    return np.tri(len(tokens), dtype=bool) & (tokens != padding)[None]
+
+
+def newest_output(query, keys, values):
+    return softmax(keys @ query / np.sqrt(len(query))) @ values
+
+
+# %% [markdown]
+# ## 7. CNNs and ViTs
 #
 # ViT-Base would need 4,608 tokens. With its 197, the dense layers are 96% of the work.
 
@@ -175,7 +189,7 @@ def tokens_at_which_attention_dominates(width):
 
 
 # %% [markdown]
-# ## 7. Positions
+# ## 8. Positional encoding
 
 
 # %%
@@ -190,7 +204,7 @@ def swiglu(x, gate, expand, project):
 
 
 # %% [markdown]
-# ## 8. Learning without labels
+# ## 9. Learning without labels
 #
 # After a collapse each view guesses among all the others. The loss is high, so training avoids it.
 
@@ -206,7 +220,7 @@ def pseudo_labels(logits, threshold):
 
 
 # %% [markdown]
-# ## 9. Images and text
+# ## 10. Images and text
 
 
 # %%
@@ -220,7 +234,7 @@ def siglip_loss(scores):
 
 
 # %% [markdown]
-# ## 10. Running an experiment
+# ## 11. Running an experiment
 #
 # Half the margin takes four times the seeds. And of 14 useless ideas, one more likely than not
 # gets a verdict.
@@ -236,7 +250,7 @@ def false_positive_rate(ideas):
 
 
 # %% [markdown]
-# ## 11. The cost of attention
+# ## 12. The cost of attention
 #
 # Each half is shrunk to the larger of the two largest scores. The global blocks keep a third of the
 # pairs however large the image is, so such a model is still quadratic, only three times cheaper.
@@ -252,20 +266,6 @@ def joined(first, second):
 
 def fraction_of_pairs(tokens, side):
     return (4 + 8 * side**2 / tokens) / 12
-
-
-# %% [markdown]
-# ## 12. Reading a real run
-
-
-# %%
-def dropout(x, keep, rate):
-    return np.where(keep, x / (1 - rate), 0)
-
-
-def mean_distance(weights, coords):
-    distances = np.linalg.norm(coords[:, None] - coords[None], axis=-1)
-    return (weights * distances).sum(axis=-1).mean()
 
 
 # %% [markdown]

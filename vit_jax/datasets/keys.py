@@ -15,8 +15,9 @@ KEYS = {
     # Whether an id means the same subject as in other splits, or in an earlier model's data.
     "data.same_subjects": one_of("", "no", "yes"),
     "data.hold_out": Key(True),  # Hold images out for a score. False trains on every image.
-    "data.labelled": at_least(0, 0),  # Keep this many labels, balanced by class. 0: all.
-    "data.unlabelled": Key(""),  # A source of further images, for a task that needs no labels.
+    # Keep this many labels, balanced by class. A larger number keeps a smaller one's. 0: all.
+    "data.labelled": at_least(0, 0),
+    "data.unlabelled": Key(""),  # A source whose training images are added, without labels.
     # The number of channels, where the files leave it open. 3 is RGB. 0: as the files say.
     "data.channels": between(0, 4096, 0),
     # How many bits of a 16-bit file hold the image. 0: as declared, or as the training set has it.

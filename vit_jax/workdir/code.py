@@ -29,7 +29,7 @@ _PACKAGE_IMPORT = re.compile(rb"^( *)from vit_jax[\w.]* import (\([^)]*\)|.*)", 
 _SOURCES = {
     f"vit_jax/{file.relative_to(PACKAGE).as_posix()}": file.read_bytes()
     for file in sorted(PACKAGE.rglob("[!.]*.py"))
-    if file.parent != PACKAGE / "configs"
+    if file.parent not in (PACKAGE / "configs", PACKAGE / "lessons")  # Only a wheel has these.
 }
 
 

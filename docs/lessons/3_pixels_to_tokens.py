@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 4. From pixels to tokens: the Vision Transformer
+# # 3. From pixels to tokens: the Vision Transformer
 #
 # **A Transformer reads a list of tokens. How does an image become one?** Attention compares every
 # token with every other, so a token for each pixel is too many: an image of 224x224 would need 2.5
@@ -48,7 +48,7 @@ rows.set(title="A row for each", xticks=[], yticks=range(0, 16, 3))
 plt.show()
 
 # %% [markdown]
-# ## The convolution is that matrix
+# ## The patch embedding is a convolution
 #
 # The library has no such reshaping. It uses a **convolution**, which slides a window over the
 # image and multiplies what is in it by the same weights everywhere. Its **stride** is how far the
@@ -159,7 +159,7 @@ def _(answer):
 # **3. The third piece of your own ViT.** Write the equation at the top of this lesson, from one image
 # to its tokens `[1 + patches, width]`. `p["patches"]` is $E$, `p["class"]` is the class token
 # `[1, width]`, and `p["positions"]` is $P$. Repeat the lines of exercise 1 in it, stack with `jnp.vstack`,
-# and keep your answer: lesson 5 trains it.
+# and keep your answer: lesson 4 trains it.
 
 
 # %%
@@ -170,4 +170,4 @@ def patch_embedding(p: dict, image: jax.Array, size: int) -> jax.Array:
 checks(patch_embedding)(pieces.check_embedding)
 
 # %% [markdown]
-# Next: [5. Training](5_training.md).
+# Next: [4. Training](4_training.md).

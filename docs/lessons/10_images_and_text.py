@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 9. Images and text in one space
+# # 10. CLIP: images and text in one space
 #
 # **A head knows only the classes that it was trained on. How can a model name something new?** By
 # reading the name. **CLIP** ([Radford et al. 2021](https://arxiv.org/abs/2103.00020), section 2.3)
@@ -8,7 +8,7 @@
 #
 # ![Two towers, and the table of their cosines](diagrams/two_towers.svg)
 #
-# The loss is the contrastive one of [lesson 8](8_without_labels.md), with an image's caption as
+# The loss is the contrastive one of [lesson 9](9_without_labels.md), with an image's caption as
 # its partner. Let $u_i$ be image $i$'s vector and $v_j$ caption $j$'s, both of length 1. Each
 # image must pick its caption, and each caption its image:
 #

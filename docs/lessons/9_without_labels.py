@@ -1,26 +1,27 @@
-# 8. Learning without labels
+# %% [markdown]
+# # 9. Self-supervised learning, without labels
+#
+# **Images are cheap, and labels are not. What can a model learn from images alone?** It can
+# answer questions whose answers the images themselves hold. That is **self-supervised** learning.
+# What we keep of it is not the answers but the features, from which a few labels then go far.
+#
+# ![SimCLR matches two views; MAE reconstructs hidden patches](diagrams/without_labels.svg)
+#
+# ## Contrastive learning: which two belong together?
+#
+# **SimCLR** ([Chen et al. 2020](https://arxiv.org/abs/2002.05709), section 2.1) augments each
+# image twice, which gives two **views**. Each view must find its partner among all the views of
+# the batch. With $z_i$ its features scaled to length 1, and $z_j$ its partner's, that is the
+# cross-entropy of lesson 0:
+#
+# $$L_i = -\log \frac{\exp(z_i \cdot z_j / \tau)}{\sum_{k \ne i} \exp(z_i \cdot z_k / \tau)}$$
+#
+# The dot product of two such vectors is their **cosine**, from -1 to 1. Dividing by a small
+# **temperature** $\tau$ spreads those out enough to be logits. A loss that pulls partners together
+# and pushes the rest apart is called **contrastive**. (The paper and the library first pass the
+# features through a small MLP, which is thrown away afterwards. We leave that out.)
 
-**Images are cheap, and labels are not. What can a model learn from images alone?** It can
-answer questions whose answers the images themselves hold. That is **self-supervised** learning.
-What we keep of it is not the answers but the features, from which a few labels then go far.
-
-![SimCLR matches two views; MAE reconstructs hidden patches](diagrams/without_labels.svg)
-
-## Which two belong together?
-
-**SimCLR** ([Chen et al. 2020](https://arxiv.org/abs/2002.05709), section 2.1) augments each
-image twice, which gives two **views**. Each view must find its partner among all the views of
-the batch. With $z_i$ its features scaled to length 1, and $z_j$ its partner's, that is the
-cross-entropy of lesson 0:
-
-$$L_i = -\log \frac{\exp(z_i \cdot z_j / \tau)}{\sum_{k \ne i} \exp(z_i \cdot z_k / \tau)}$$
-
-The dot product of two such vectors is their **cosine**, from -1 to 1. Dividing by a small
-**temperature** $\tau$ spreads those out enough to be logits. A loss that pulls partners together
-and pushes the rest apart is called **contrastive**. (The paper and the library first pass the
-features through a small MLP, which is thrown away afterwards. We leave that out.)
-
-```python
+# %%
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -44,13 +45,13 @@ def contrastive_loss(first: jax.Array, second: jax.Array) -> jax.Array:
 
 pair = tuple(jax.random.normal(jax.random.key(0), (2, 6, 16)))
 same(contrastive_loss(*pair), Simclr(temperature=0.2).loss(pair, None)["loss"].mean())
-```
 
-We make the digits harder: each gets a random position, size and thickness on a larger canvas. Then
-we train lesson 7's kind of ViT, without a head, on two such views of each. It never sees a
-label.
+# %% [markdown]
+# We make the digits harder: each gets a random position, size and thickness on a larger canvas. Then
+# we train lesson 8's kind of ViT, without a head, on two such views of each. It never sees a
+# label.
 
-```python
+# %%
 digits = load_digits()
 images = np.pad(np.float32(digits.images / 16), ((0, 0), (2, 2), (2, 2)))[..., None]
 sizes = {"patch_size": 2, "width": 32, "depth": 2, "num_heads": 4, "mlp_ratio": 2.0}
@@ -87,14 +88,14 @@ random = np.random.default_rng(0)
 for count in range(900):
     batch = images[random.choice(1400, 32, replace=False)]
     params, state = step(params, state, jax.random.key(count), batch)
-```
 
-## Did it learn anything?
+# %% [markdown]
+# ## Did it learn anything?
+#
+# Now we allow 100 labels. Each held-out image gets the label of the one whose features are
+# nearest to its own. That is the **nearest-neighbour accuracy**.
 
-Now we allow 100 labels. Each held-out image gets the label of the one whose features are
-nearest to its own. That is the **nearest-neighbour accuracy**.
-
-```python
+# %%
 placed = view(jax.random.key(900), images)
 scores = {}
 candidates = {
@@ -113,23 +114,21 @@ for axes, (name, features) in zip(panels, candidates.items(), strict=True):
     axes.set(title=f"{name}: {scores[name]:.0%}", xticks=[], yticks=[], xlabel="sorted by digit")
 plt.show()
 assert scores["after SimCLR"] > max(scores["pixels"], scores["untrained ViT"]) + 0.15
-```
 
-![What the code above draws](figures/8_without_labels_1.png)
+# %% [markdown]
+# Each square shows the cosines between all held-out images. Bright blocks along the diagonal are
+# images of one digit, which the model has grouped without being told that digits exist.
+#
+# ## The masked autoencoder: what is hidden here?
+#
+# The **masked autoencoder**, or MAE ([He et al. 2022](https://arxiv.org/abs/2111.06377), section
+# 3), hides three quarters of the patches. The encoder gets only the others, which makes it cheap. A
+# small second Transformer reconstructs the hidden set $H$, and the loss is the squared error between each
+# reconstructed patch $\hat{x}_i$ and the true one, $x_i$:
+#
+# $$L = \frac{1}{|H|} \sum_{i \in H} \mathrm{mean}\left((\hat{x}_i - x_i)^2\right)$$
 
-Each square shows the cosines between all held-out images. Bright blocks along the diagonal are
-images of one digit, which the model has grouped without being told that digits exist.
-
-## What is hidden here?
-
-The **masked autoencoder**, or MAE ([He et al. 2022](https://arxiv.org/abs/2111.06377), section
-3), hides three quarters of the patches. The encoder gets only the others, which makes it cheap. A
-small second Transformer reconstructs the hidden set $H$, and the loss is the squared error between each
-reconstructed patch $\hat{x}_i$ and the true one, $x_i$:
-
-$$L = \frac{1}{|H|} \sum_{i \in H} \mathrm{mean}\left((\hat{x}_i - x_i)^2\right)$$
-
-```python
+# %%
 true = digits.images[3].reshape(4, 2, 4, 2).swapaxes(1, 2).reshape(16, 4) / 16
 hidden = random.permutation(16) >= 4
 guess = np.tile(true[~hidden].mean(axis=0), (16, 1))  # A guess that knows nothing of digits.
@@ -144,29 +143,28 @@ for axes, (title, filling) in zip(panels, fillings.items(), strict=True):
     axes.imshow(patches.swapaxes(1, 2).reshape(8, 8), cmap="gray_r", vmin=0, vmax=1)
     axes.set(title=title, xticks=[], yticks=[], facecolor="lightblue")
 plt.show()
-```
 
-![What the code above draws](figures/8_without_labels_2.png)
+# %% [markdown]
+# To do better than that guess, a model must know what digits look like.
+#
+# ## Pseudo-labels: a few labels, and guesses for the rest
+#
+# **Semi-supervised** learning uses both kinds of image at once. The model guesses an unlabelled
+# image's class. If it is sure, it is trained to give that answer for a much changed view as well
+# ([Sohn et al. 2020](https://arxiv.org/abs/2001.07685), section 2.2). Such a guess is a
+# **pseudo-label**.
+#
+# [Images without labels](../guides/pretrain.md) says which of the three to pick, and how to run it.
+#
+# ## Exercises
+#
+# [Solutions](solutions.md).
+#
+# **1.** A model could make partners alike by giving all images the same features. That is called
+# **collapse**. What is the contrastive loss then, for a batch of so many images?
 
-To do better than that guess, a model must know what digits look like.
 
-## A few labels, and guesses for the rest
-
-**Semi-supervised** learning uses both kinds of image at once. The model guesses an unlabelled
-image's class. If it is sure, it is trained to give that answer for a much changed view as well
-([Sohn et al. 2020](https://arxiv.org/abs/2001.07685), section 2.2). Such a guess is a
-**pseudo-label**.
-
-[Images without labels](../guides/pretrain.md) says which of the three to pick, and how to run it.
-
-## Exercises
-
-[Solutions](solutions.md).
-
-**1.** A model could make partners alike by giving all images the same features. That is called
-**collapse**. What is the contrastive loss then, for a batch of so many images?
-
-```python
+# %%
 def collapsed_loss(images: int) -> float:
     raise NotImplementedError
 
@@ -175,12 +173,14 @@ def collapsed_loss(images: int) -> float:
 def _(answer):
     for n in (2, 48):
         same(answer(n), contrastive_loss(jnp.ones((n, 4)), jnp.ones((n, 4))))
-```
 
-**2.** From logits `[batch, classes]`, give each image's pseudo-label, or -1 where the best
-class's probability is below `threshold`.
 
-```python
+# %% [markdown]
+# **2.** From logits `[batch, classes]`, give each image's pseudo-label, or -1 where the best
+# class's probability is below `threshold`.
+
+
+# %%
 def pseudo_labels(logits: np.ndarray, threshold: float) -> np.ndarray:
     raise NotImplementedError
 
@@ -188,6 +188,3 @@ def pseudo_labels(logits: np.ndarray, threshold: float) -> np.ndarray:
 @checks(pseudo_labels)
 def _(answer):
     same(answer(np.float32([[0, 3, 0], [5, 5, 4], [-2, -9, -9]]), 0.9), [1, -1, 0])
-```
-
-<!-- Written by build.py from 8_without_labels.py. Edit that file. -->

@@ -1,12 +1,13 @@
 # %% [markdown]
-# # 7. Positions, and the parts of today's ViTs
+# # 8. Positional encoding, and the parts of today's ViTs
 #
 # **A learned table tells each token where it is. Why should the model have to learn from data that
-# position 9 lies below position 1?** It need not. There are three ways to give it that knowledge.
+# position 9 lies below position 1?** It need not. That table is the paper's **positional encoding**,
+# also called its position embedding. Three other positional encodings give the model that knowledge.
 #
 # ![Positions are added to tokens, rotate queries and keys, or bias the scores](diagrams/positions.svg)
 #
-# ## Waves, added to the tokens
+# ## Sinusoidal positional encoding: waves, added to the tokens
 #
 # The original Transformer fixes the table. For position $p$, channels $2i$ and $2i + 1$, and width $w$
 # ([Vaswani et al. 2017](https://arxiv.org/abs/1706.03762), section 3.5):
@@ -48,7 +49,7 @@ right.set(title="On a grid: dot products with one patch")
 plt.show()
 
 # %% [markdown]
-# ## Rotations of queries and keys
+# ## Rotary position embedding (RoPE): rotations of queries and keys
 #
 # **Rotary positions**, or RoPE ([Su et al. 2021](https://arxiv.org/abs/2104.09864), section 3.2),
 # add nothing. They take a query's channels in pairs, as points in a plane, and rotate each pair by an
@@ -89,7 +90,7 @@ right.set(title="Scores, if all tokens are alike")
 plt.show()
 
 # %% [markdown]
-# ## A bias on the scores
+# ## Relative position bias: a bias on the scores
 #
 # **Relative positions** ([Liu et al. 2021](https://arxiv.org/abs/2103.14030), section 3.2) say it
 # outright. Each head learns a number for each offset between two patches, and adds it to the score:
@@ -123,13 +124,13 @@ plt.show()
 assert reach["relative"] < 0.6 * reach["learned"]
 
 # %% [markdown]
-# A 3x3 convolution, as in [lesson 6](6_why_cnns_win.md), would have 100% there, and attention that is
+# A 3x3 convolution, as in [lesson 7](7_why_cnns_win.md), would have 100% there, and attention that is
 # spread evenly 14%. The learned table is near the second. The bias lies between them, and its first
 # heads are the most local. It is only a start, which the model is free to unlearn.
 #
 # None of the three is tied to one grid, so a model can train on small images first.
 #
-# ## The other parts
+# ## The other parts of today's ViTs
 #
 # | part | the trouble | the cure |
 # |---|---|---|
@@ -152,7 +153,7 @@ same(np.array(huge), np.array(usual), tolerance=1e-3)
 # one](../results/studies.md#the-parts-of-todays-vits), at equal compute and with one seed. Relative positions
 # gave 2.0 points, attention pooling 2.6, and the overlap next to nothing. The most, 3.7 points, came from
 # no new part: a narrower and deeper model, which gets more epochs from the same compute.
-# [Lesson 10](10_experiments.md) shows how to find out for the other parts.
+# [Lesson 11](11_experiments.md) shows how to find out for the other parts.
 #
 # ## Exercises
 #

@@ -1,8 +1,8 @@
 # %% [markdown]
-# # 12. Reading a real run
+# # 5. Reading a real run
 #
 # **What did Mini-ViT learn from real photographs, and why did it learn no more?** This lesson follows
-# [lesson 5](5_training.md). It opens a finished run of the same model, larger, on **CIFAR-10**: 50,000
+# [lesson 4](4_training.md). It opens a finished run of the same model, larger, on **CIFAR-10**: 50,000
 # training and 10,000 test photographs of 32x32 pixels, in ten classes (Krizhevsky, Nair and Hinton).
 # The run's log and weights are beside this file. To make your own takes about an hour:
 #
@@ -55,11 +55,11 @@ print(f"Test accuracy at the end: {points[-1][1]:.2%}")
 # ## Three causes
 #
 # Why does a model of 809,354 parameters stop there? A **CNN**, or convolutional network, is a stack of
-# lesson 4's convolutions, and [one of that size](../results/recipes.md#recipes-on-cifar-10) passes 92%.
+# lesson 3's convolutions, and [one of that size](../results/recipes.md#recipes-on-cifar-10) passes 92%.
 #
 # 1. **It has almost no inductive bias**, which is knowledge built in before training. Beyond its
 #    patches, nothing in it says that near pixels belong together, or that a cat is a cat wherever it
-#    sits. It must learn both from examples. [Lesson 6](6_why_cnns_win.md) measures this.
+#    sits. It must learn both from examples. [Lesson 7](7_why_cnns_win.md) measures this.
 # 2. **It has only 64 tokens.** The paper's ViT has 196, on images of 224x224. Ours sees a bird as a
 #    handful of patches, which leaves attention little to relate. [Fewer patches do worse, and more
 #    cost much more](../results/studies.md#the-number-of-patches).
@@ -67,7 +67,7 @@ print(f"Test accuracy at the end: {points[-1][1]:.2%}")
 #    pretrained ViT [reaches 96% here with a tenth of the labels](../results/own-images.md#transfer-to-5000-cifar-10-images).
 #
 # None of these is a ceiling by itself. With the same 64 tokens and no other data, a better **recipe**,
-# or choice of start, augmentation, optimiser and schedule, adds 10 points, and [today's parts](7_positions.md) add 6 more.
+# or choice of start, augmentation, optimiser and schedule, adds 10 points, and [today's parts](8_positions.md) add 6 more.
 #
 # ## What it learned
 #
@@ -136,7 +136,7 @@ side_by_side("positions", cosines, 3.3)
 
 # %% [markdown]
 # Each position is most like its neighbours, and the grid of the image shows. But the model did not
-# learn that. Our table starts from sine waves along the rows and columns ([lesson 7](7_positions.md)), and training
+# learn that. Our table starts from sine waves along the rows and columns ([lesson 8](8_positions.md)), and training
 # hardly moves it. The paper's starts at random, and learns a like pattern from millions of images
 # (their figure 7). On CIFAR-10, [a random start costs several points](../results/recipes.md#mini-vit-on-cifar-10) in short runs.
 #
@@ -187,10 +187,10 @@ same(np.unique(dropped), [0, 1 / 0.8])
 # | | what we measured | |
 # |---|---|---|
 # | **Strength: scale.** It keeps gaining from more data, and one pretrained model serves many tasks | [A pretrained ViT with a head trained on 250 labels](../results/pretraining.md#the-number-of-labels) beats training from scratch with 4,000 | [use one](../guides/classify-your-images.md) |
-# | **Strength: global attention.** Any patch can read any other, from the first block on | [The first block's heads look 9 to 12 pixels away](../results/studies.md#inside-a-trained-model) on average, where a 3x3 convolution reaches its neighbours | [lesson 6](6_why_cnns_win.md) |
-# | **Strength: simplicity.** One block, repeated, serves images and text alike | You wrote it, and [the same blocks translate](../results/translation.md) | [lesson 3](3_decoder.md) |
-# | **Weakness: quadratic cost.** Twice the side is 4 times the tokens, and 16 times the scores | [Time and memory against the tokens](../results/speed.md#the-cost-of-attention) | the cures are attention in blocks, and windows: [lesson 11](11_cost_of_attention.md) |
-# | **Weakness: hunger for data.** It must learn what a CNN is given | [The gap to a CNN, by the number of images](../results/studies.md#the-amount-of-data) | the cures are a better recipe, convolutions, learning from a CNN's answers, and pretraining: lessons [6](6_why_cnns_win.md) and [8](8_without_labels.md) |
+# | **Strength: global attention.** Any patch can read any other, from the first block on | [The first block's heads look 9 to 12 pixels away](../results/studies.md#inside-a-trained-model) on average, where a 3x3 convolution reaches its neighbours | [lesson 7](7_why_cnns_win.md) |
+# | **Strength: simplicity.** One block, repeated, serves images and text alike | You wrote it, and [the same blocks translate](../results/translation.md) | [lesson 6](6_decoder.md) |
+# | **Weakness: quadratic cost.** Twice the side is 4 times the tokens, and 16 times the scores | [Time and memory against the tokens](../results/speed.md#the-cost-of-attention) | the cures are attention in blocks, and windows: [lesson 12](12_cost_of_attention.md) |
+# | **Weakness: hunger for data.** It must learn what a CNN is given | [The gap to a CNN, by the number of images](../results/studies.md#the-amount-of-data) | the cures are a better recipe, convolutions, learning from a CNN's answers, and pretraining: lessons [7](7_why_cnns_win.md) and [9](9_without_labels.md) |
 #
 # ## Exercises
 #

@@ -1,22 +1,23 @@
-# 3. The decoder
+# %% [markdown]
+# # 6. The decoder
+#
+# This lesson needs lessons [1](1_attention.md) and [2](2_encoder.md). The ViT does not need it: it is
+# about the Transformer that the ViT was cut from.
+#
+# **How can a model write a sentence, when it has one answer for each token?** It writes one token
+# at a time, and reads what it has written. Here a token stands for a word. The encoder reads the
+# **source** sentence, and a second stack, the **decoder**, writes the **target**. This is the whole
+# model ([Vaswani et al. 2017](https://arxiv.org/abs/1706.03762), figure 1), and we write all of it.
+#
+# ![The encoder and the decoder, with their embeddings, positions and Add & Norm](diagrams/decoder.svg)
+#
+# ## Words as numbers
+#
+# We translate into a made-up language, in which adjectives and articles follow their noun, and the
+# verb comes last. Each word gets a number, as do three special tokens. `<sos>` starts a sentence,
+# `<eos>` ends it, and `<pad>` fills it up, so that all sentences of a batch have one length.
 
-This lesson needs lessons [1](1_attention.md) and [2](2_encoder.md). The ViT does not need it: it is
-about the Transformer that the ViT was cut from.
-
-**How can a model write a sentence, when it has one answer for each token?** It writes one token
-at a time, and reads what it has written. Here a token stands for a word. The encoder reads the
-**source** sentence, and a second stack, the **decoder**, writes the **target**. This is the whole
-model ([Vaswani et al. 2017](https://arxiv.org/abs/1706.03762), figure 1), and we write all of it.
-
-![The encoder and the decoder, with their embeddings, positions and Add & Norm](diagrams/decoder.svg)
-
-## Words as numbers
-
-We translate into a made-up language, in which adjectives and articles follow their noun, and the
-verb comes last. Each word gets a number, as do three special tokens. `<sos>` starts a sentence,
-`<eos>` ends it, and `<pad>` fills it up, so that all sentences of a batch have one length.
-
-```python
+# %%
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -62,15 +63,16 @@ def pair() -> tuple[list[int], list[int]]:
 pairs = random.permutation(np.unique([pair() for _ in range(5000)], axis=0))  # None is there twice.
 held_out = pairs[:200]
 training = pairs[200:]
-```
 
-## The target is shifted right
+# %% [markdown]
+# ## The target is shifted right
+#
+# The decoder is trained on all positions at once. If its input were the target, each position could
+# just copy its own word. So its input is the target **shifted right** by one, behind `<sos>`. Each
+# position gets the word before, and must give the next.
 
-The decoder is trained on all positions at once. If its input were the target, each position could
-just copy its own word. So its input is the target **shifted right** by one, behind `<sos>`. Each
-position gets the word before, and must give the next.
 
-```python
+# %%
 def shifted_right(targets: jax.Array) -> jax.Array:
     return jnp.concatenate([jnp.full((len(targets), 1), SOS), targets[:, :-1]], axis=1)
 
@@ -78,26 +80,20 @@ def shifted_right(targets: jax.Array) -> jax.Array:
 source, target = training[0]
 for name, row in (("source", source), ("gets", shifted_right(target[None])[0]), ("gives", target)):
     print(f"{name:7}", *(f"{WORDS[number]:7}" for number in row))
-```
 
-```text
-source  a       red     old     child   hears   the     old     small   child   <eos>  
-gets    <sos>   nino    vela    ruba    un      nino    pika    vela    li      audas  
-gives   nino    vela    ruba    un      nino    pika    vela    li      audas   <eos>  
-```
+# %% [markdown]
+# ## Masked attention: the causal mask
+#
+# A position's answer is still the next position's input, and attention could fetch it from there.
+# A **causal mask** $M$ forbids that. It sets the scores of later keys to $-\infty$, and so their
+# weights to 0 (section 3.2.3):
+#
+# $$\mathrm{softmax}\left(\frac{QK^\top}{\sqrt{d}} + M\right) V$$
+#
+# $M_{ij}$ is 0 where $j \le i$, and $-\infty$ elsewhere. On the numbers of lesson 1, the first token
+# then sees only itself, and the last row is as it was.
 
-## Masked attention
-
-A position's answer is still the next position's input, and attention could fetch it from there.
-A **causal mask** $M$ forbids that. It sets the scores of later keys to $-\infty$, and so their
-weights to 0 (section 3.2.3):
-
-$$\mathrm{softmax}\left(\frac{QK^\top}{\sqrt{d}} + M\right) V$$
-
-$M_{ij}$ is 0 where $j \le i$, and $-\infty$ elsewhere. On the numbers of lesson 1, the first token
-then sees only itself, and the last row is as it was.
-
-```python
+# %%
 Q = jnp.float32([[1, 0, 2], [2, 2, 2], [2, 1, 3]])
 K = jnp.float32([[0, 1, 1], [4, 4, 0], [2, 3, 1]])
 V = jnp.float32([[1, 2, 3], [2, 8, 0], [2, 6, 3]])
@@ -107,21 +103,19 @@ _, (left, right) = plt.subplots(1, 2, figsize=(5.6, 2.9), layout="constrained")
 draw_table(left, weights, "weights", "query", "key")
 draw_table(right, weights @ V, "output", "token")
 plt.show()
-```
 
-![What the code above draws](figures/3_decoder_1.png)
+# %% [markdown]
+# ## Cross-attention, and the two blocks
+#
+# After looking back at its own tokens, a decoder block looks across at the source sentence. That
+# **cross-attention** is the same layer, with queries from the decoder, and keys and values from the
+# encoder. Its mask hides the source's padding. Each step is followed by **Add & Norm**: the residual
+# sum and then a LayerNorm, which is lesson 2's post-norm.
+#
+# We write them as Flax modules. A module is a class, and under `@nn.compact` its `__call__` makes
+# layers where it uses them. `sow` keeps an array for us to draw later.
 
-## Cross-attention, and the two blocks
-
-After looking back at its own tokens, a decoder block looks across at the source sentence. That
-**cross-attention** is the same layer, with queries from the decoder, and keys and values from the
-encoder. Its mask hides the source's padding. Each step is followed by **Add & Norm**: the residual
-sum and then a LayerNorm, which is lesson 2's post-norm.
-
-We write them as Flax modules. A module is a class, and under `@nn.compact` its `__call__` makes
-layers where it uses them. `sow` keeps an array for us to draw later.
-
-```python
+# %%
 WIDTH = 64
 HEADS = 4
 DEPTH = 2
@@ -160,15 +154,17 @@ class DecoderBlock(nn.Module):
         x = add_and_norm(x, Attention(name="attn")(x, x, causal), "attn")
         x = add_and_norm(x, Attention(name="cross")(x, encoded, is_word), "cross")
         return add_and_norm(x, Mlp(2 * WIDTH, "relu", name="mlp")(x, train=False), "mlp")
-```
 
-## Embeddings, positions, and the whole model
 
-A word's number picks a row of a learned table, its **embedding**. To that we add the positional
-encoding, which here is a fixed table of waves ([lesson 7](7_positions.md) builds it). At the end, a
-word's logit is the dot product of the output with that word's embedding (section 3.4).
+# %% [markdown]
+# ## Embeddings, positions, and the whole model
+#
+# A word's number picks a row of a learned table, its **embedding**. To that we add the positional
+# encoding, which here is a fixed table of waves ([lesson 8](8_positions.md) builds it). At the end, a
+# word's logit is the dot product of the output with that word's embedding (section 3.4).
 
-```python
+
+# %%
 class Transformer(nn.Module):
     @nn.compact
     def __call__(self, source, written):
@@ -185,12 +181,13 @@ class Transformer(nn.Module):
         for n in range(DEPTH):
             x = DecoderBlock(name=f"decoder_{n}")(x, encoded, is_word)
         return x @ table.T  # [batch, positions, words]
-```
 
-The loss is lesson 0's cross-entropy, at every position that is not padding. The update is AdamW, a
-refinement of gradient descent that [lesson 5](5_training.md) explains.
 
-```python
+# %% [markdown]
+# The loss is lesson 0's cross-entropy, at every position that is not padding. The update is AdamW, a
+# refinement of gradient descent that [lesson 4](4_training.md) explains.
+
+# %%
 model = Transformer()
 optimizer = optax.adamw(optax.warmup_cosine_decay_schedule(0, 3e-3, 60, 500))
 
@@ -212,14 +209,14 @@ params = {"params": jax.jit(model.init)(jax.random.key(0), source[None], target[
 state = optimizer.init(params)
 for _ in range(500):
     params, state = step(params, state, random.choice(training, 48))
-```
 
-## Greedy decoding
+# %% [markdown]
+# ## Greedy decoding
+#
+# To translate there is no target. Start from `<sos>`, take the most probable next word, write it into
+# the next place, and repeat. The causal mask hides the places that are still empty.
 
-To translate there is no target. Start from `<sos>`, take the most probable next word, write it into
-the next place, and repeat. The causal mask hides the places that are still empty.
-
-```python
+# %%
 forward = jax.jit(lambda *inputs: model.apply(params, *inputs, mutable="intermediates"))
 
 
@@ -239,18 +236,13 @@ exact = (written[1:] == held_out[:, 1]).all(axis=1).mean()
 print(sentence, "->", *(WORDS[number] for number in written[0] if number != PAD))
 print(f"{exact:.0%} of the held-out sentences are right in every word.")
 assert exact > 0.9
-```
 
-```text
-the small red cat follows a happy dog -> miso ruba pika li wafo joya un sekas <eos>
-100% of the held-out sentences are right in every word.
-```
+# %% [markdown]
+# Word for word, that is "cat red small the dog happy a follows". The cross-attention shows which
+# source words the decoder read for each word that it wrote. Look for the layer whose bright cells
+# jump about in that order.
 
-Word for word, that is "cat red small the dog happy a follows". The cross-attention shows which
-source words the decoder read for each word that it wrote. Look for the layer whose bright cells
-jump about in that order.
-
-```python
+# %%
 logits, seen = forward(sources, shifted_right(written))
 _, panels = plt.subplots(1, 2, figsize=(9, 4.2), layout="constrained")
 for layer, axes in enumerate(panels):
@@ -260,34 +252,33 @@ for layer, axes in enumerate(panels):
     axes.set_yticks(range(9), [WORDS[number] for number in written[0, :9]])
     axes.set_title(f"Layer {layer}, mean of the heads")
 plt.show()
-```
 
-![What the code above draws](figures/3_decoder_2.png)
+# %% [markdown]
+# ## It is the library's model
+#
+# Our layers have the names of those in [`transformer.py`](../../vit_jax/translation/transformer.py), so our
+# parameters fit it, and give the same logits.
 
-## It is the library's model
-
-Our layers have the names of those in [`transformer.py`](../../vit_jax/translation/transformer.py), so our
-parameters fit it, and give the same logits.
-
-```python
+# %%
 theirs = vit_jax.models.Transformer(len(WORDS), WIDTH, DEPTH, HEADS, mlp_ratio=2.0)
 inputs = jnp.asarray(sources), shifted_right(written)
 same(jax.jit(lambda: theirs.apply(params, *inputs, train=False))(), logits, tolerance=1e-3)
-```
 
-Our loop computed every earlier token again at each step. Under a causal mask they cannot change,
-so [`decoding.py`](../../vit_jax/translation/decoding.py) keeps their keys and values, and computes
-only the newest. It also follows several candidates at once, which is **beam search**.
-[Translation](../guides/translate.md) trains this model on real sentences.
+# %% [markdown]
+# Our loop computed every earlier token again at each step. Under a causal mask they cannot change,
+# so [`decoding.py`](../../vit_jax/translation/decoding.py) keeps their keys and values, and computes
+# only the newest. It also follows several candidates at once, which is **beam search**.
+# [Translation](../guides/translate.md) trains this model on real sentences.
+#
+# ## Exercises
+#
+# [Solutions](solutions.md).
+#
+# **1.** Build a mask `[queries, keys]` that is true where a query may look: never ahead, and never at
+# `padding`. (Our decoder does without the second part. Why can it?)
 
-## Exercises
 
-[Solutions](solutions.md).
-
-**1.** Build a mask `[queries, keys]` that is true where a query may look: never ahead, and never at
-`padding`. (Our decoder does without the second part. Why can it?)
-
-```python
+# %%
 def decoder_mask(tokens: np.ndarray, padding: int) -> np.ndarray:
     raise NotImplementedError
 
@@ -299,12 +290,14 @@ def _(answer):
     slips["Padding is hidden as a key, and not as a query."] = np.tri(4) * is_word[:, None]
     slips["A token may look at itself."] = np.tri(4, k=-1) * is_word
     same(answer(np.array([5, 9, PAD, 7]), PAD), np.tri(4) * is_word, slips=slips)
-```
 
-**2.** With the earlier keys and values kept, the newest token needs no mask. Give its output from
-its own query `[d]`, and the keys and values so far, its own included.
 
-```python
+# %% [markdown]
+# **2.** With the earlier keys and values kept, the newest token needs no mask. Give its output from
+# its own query `[d]`, and the keys and values so far, its own included.
+
+
+# %%
 def newest_output(query: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
     raise NotImplementedError
 
@@ -315,6 +308,3 @@ def _(answer):
         unscaled = jax.nn.softmax(K[: n + 1] @ Q[n]) @ V[: n + 1]
         slips = {"The scores are not divided by the square root of d.": unscaled}
         same(answer(Q[n], K[: n + 1], V[: n + 1]), (weights @ V)[n], slips=slips)
-```
-
-<!-- Written by build.py from 3_decoder.py. Edit that file. -->

@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 10. Running an experiment
+# # 11. Running an experiment
 #
 # **You changed something, and the accuracy went up by a percentage point. Did the change help?**
 # One run cannot say. A run's **seed** decides its first weights, the order of its images and
@@ -87,7 +87,7 @@ plt.show()
 # ## Before you believe it
 #
 # - **Give both sides the same compute, and the same care.** A tuned idea beats an untuned baseline.
-# - **A short run answers for short runs.** The changes of [lesson 7](7_positions.md) add 9.7 points
+# - **A short run answers for short runs.** The changes of [lesson 8](8_positions.md) add 9.7 points
 #   in a quarter of a run, and 6.5 in a whole one.
 # - **If the best value is the largest or the smallest that you tried,** try beyond it.
 #

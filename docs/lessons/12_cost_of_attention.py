@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 11. The cost of attention
+# # 12. The cost of attention
 #
 # **Every token looks at every other. What happens when an image has thousands of them?** Double an
 # image's side, and it has 4 times the patches and 16 times the pairs. This lesson needs
@@ -26,7 +26,7 @@ for side in (224, 518, 1036):
     print(f"{side:5} px: {count:5} tokens, {part:.0%} of the work, {megabytes:4.0f} MB of scores")
 
 # %% [markdown]
-# ## The running softmax
+# ## The running softmax of FlashAttention
 #
 # A query's output is a weighted mean. With $s_k$ for its score with key $k$, and any number $m$:
 #
@@ -72,7 +72,7 @@ same(running_attention(query, key, value, block=10), blockwise.attention(*heads,
 # FlashAttention. [Our kernel](../../vit_jax/runtime/kernels/blockwise.py) also cuts up the queries,
 # and is used by itself for long sequences.
 #
-# ## Windows
+# ## Window attention
 #
 # To do less arithmetic, we must compare fewer pairs. Most of what a patch needs is near it. So cut
 # the grid of patches into windows, and let each attend only within itself

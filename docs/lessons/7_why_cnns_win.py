@@ -1,5 +1,5 @@
 # %% [markdown]
-# # 6. Why CNNs win on small data, and ViTs at scale
+# # 7. Why CNNs win on small data, and ViTs at scale
 #
 # **Why does the ViT lose on little data, and when does it win?** Its rival is the **convolutional
 # network**, or CNN: a stack of convolutions with small windows, most often 3x3. Between them,
@@ -11,7 +11,7 @@
 # images, called its **inductive bias**, and the ViT almost none ([Dosovitskiy et al.
 # 2021](https://arxiv.org/abs/2010.11929), section 3.1). We measure three of them, locality,
 # hierarchy and shift equivariance, in a CNN and a ViT before either has been trained. As in
-# [lesson 4](4_pixels_to_tokens.md), `capture_intermediates=True` makes `apply` return each layer's output too.
+# [lesson 3](3_pixels_to_tokens.md), `capture_intermediates=True` makes `apply` return each layer's output too.
 
 # %%
 import jax
@@ -40,7 +40,7 @@ def maps(model: ConvStem | ViT, images: jax.Array) -> list[jax.Array]:
 
 
 # %% [markdown]
-# ## Locality and hierarchy
+# ## Inductive bias: locality and hierarchy
 #
 # A **unit** is one number in a layer's output. Its **receptive field** is the pixels that can
 # change it: where its gradient is not zero. A layer with windows of $k$ inputs, which lie $s$
@@ -169,7 +169,7 @@ assert changes["ViT"][1::2].min() > changes["CNN"].max()
 # |---|---|---|
 # | examples of the facts | strong augmentation, and a CNN's answers as labels | `distill`, `deit` |
 # | the facts themselves | convolutions before the tokens | `hybrid`, `modern_hybrid` |
-# | the facts as a start that it may unlearn | [relative positions](7_positions.md) | `modern_vit` |
+# | the facts as a start that it may unlearn | [relative positions](8_positions.md) | `modern_vit` |
 # | someone else's data | **pretraining**: a start from weights learned on more | `linear_probe` |
 #
 # ![Each config's accuracy, with its training compute](../figures/compute.png)
