@@ -71,7 +71,7 @@ def test_everything_comes_from_the_source(tmp_path, capsys):
     prep = model.preprocessing
     assert (prep.size, prep.crop_fraction, prep.interpolation) == ((8, 8), 0.8, "bicubic")
     assert prep.std == pytest.approx((0.2,) * 3)
-    assert "Unused in" in (err := capsys.readouterr().err)
+    assert "are not needed" in (err := capsys.readouterr().err)
     assert "vit.pooler.dense.bias" in err
 
 

@@ -83,10 +83,10 @@ def matched(
         say(f"Missing from {origin}, and set to zero:{listed(unexpected, 1000)}")
     unused = sorted(tensors.keys() - wanted.keys())
     if needed := [name for name in unused if not re.match(spare, name)]:
-        what = f"its answers depend on layers that our ViT lacks ({', '.join(needed[:5])})"
+        what = f"its outputs depend on layers that our ViT lacks ({', '.join(needed[:5])})"
         raise unsupported(origin, what)
     if unused:
-        say_once(f"Unused in {origin}:{listed(unused, 1000)}")
+        say_once(f"Note: these weights of {origin} are not needed:{listed(unused, 1000)}")
     whole = tensors | {name: np.zeros(wanted[name].shape, np.float32) for name in missing}
     return {f"params/{name}": whole[name] for name in wanted}
 

@@ -42,7 +42,10 @@ class KeepBest(Callback):
     def on_evaluation(self, step: int, state: TrainState, scores: dict[str, float]) -> None:
         """Keeps these weights if they are the best so far."""
         if f"val_{self.score}" not in scores:
-            raise InputError(f"The task's main_score is {self.score}, which its scores lack.")
+            raise InputError(
+                f"The task's main_score is {self.score}, but the task returns no score of that "
+                "name."
+            )
         rank = val_rank(scores, self.score, maximize=self.sign > 0)
         is_highest = math.isfinite(rank[0]) and (not self.best or rank > self.best["rank"])
         self.waited += 1
@@ -92,8 +95,8 @@ class KeepBest(Callback):
             say(f"Stopped early: no better val {self.score} in {self.waited} evaluation(s).")
         if self.weights is not None:
             say(
-                f"The model is step {self.best['step']:,}'s, the best by val {self.score}. "
-                "That score was used for choosing, and so is a little high."
+                f"The model has the weights of step {self.best['step']:,}, the best by val "
+                f"{self.score}. That score was used for choosing, and so is a little high."
             )
 
 
