@@ -1,7 +1,7 @@
 """BatchNorm over the examples of all devices, without the padding."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -42,18 +42,23 @@ def masked_batch_norm(example_mask: jax.Array | None, axis_name: str | None) -> 
         yield
 
 
-@contextlib.contextmanager
-def noting_batch_norms() -> Iterator[set[str]]:
-    """Yields a set that gets the path of each BatchNorm's statistics, as the model is traced."""
-    paths: set[str] = set()
+def traced_with_statistics(
+    trace: Callable[[str | None], Any], statistics: Iterable[str], axis_name: str
+) -> Any:
+    """Traces a step device by device, if all of its statistics are those of `nn.BatchNorm`."""
+    batch_norms: set[str] = set()
 
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         if isinstance(context.module, nn.BatchNorm):
-            paths.add("/".join(("batch_stats", *context.module.path)))
+            batch_norms.add("/".join(("batch_stats", *context.module.path)))
         return method(*args, **kwargs)
 
     with nn.intercept_methods(intercept):
-        yield paths
+        traced = trace(axis_name)
+    if all(name.rpartition("/")[0] in batch_norms for name in statistics):
+        return traced
+    # Only the compiler can tell how a layer of the user's own combines its statistics.
+    return trace(None)
 
 
 def _statistics(

@@ -94,29 +94,15 @@ class CompiledStep:
 
     def trace(self, state: TrainState, batch: Batch) -> Any:
         """Traces the step, also from shapes alone. The trace can be lowered for any platform."""
+        trace = functools.partial(self._trace, state, batch)
         if self.placement.mesh.size == 1:
-            return self._trace(state, batch, None)
+            return trace(None)
         # Each device runs its own micro-batches, and the devices meet once, to sum their gradients.
         if not state.batch_stats:
-            return self._trace(state, batch, AXIS)
-        from vit_jax.runtime.batch_norm import noting_batch_norms
+            return trace(AXIS)
+        from vit_jax.runtime.batch_norm import traced_with_statistics
 
-        with noting_batch_norms() as batch_norms:
-            traced = self._trace(state, batch, AXIS)
-        if all(name.rpartition("/")[0] in batch_norms for name in state.batch_stats):
-            return traced
-        # Only the compiler can tell how a layer of the user's own combines its statistics.
-        return self._trace(state, batch, None)
-
-    def trace_shapes(self, sample: Batch) -> None:
-        """Runs the step on the shapes of a whole batch like this sample, to show any fault."""
-        rows = self.experiment.loader.sampler.largest_batch
-        batch = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((rows, *x.shape[1:]), jax.typeof(x).dtype), sample
-        )
-        step = functools.partial(self.function, optimizer=self.optimizer.transformation())
-        constants = self.experiment.constants
-        jax.eval_shape(step, self.shapes, batch, jax.random.key(0), constants=constants)
+        return traced_with_statistics(trace, state.batch_stats, AXIS)
 
     def _arguments(self) -> tuple[Any, ...]:
         if "constants" not in self._cache:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
-import numpy as np
 from flax.traverse_util import unflatten_dict
 
 from vit_jax import own_code, registry
@@ -111,8 +110,8 @@ class PreparedExperiment(Experiment):
                 f"The run has {self.total_steps:,} steps, and the limit is {MAX_STEPS:,}. Lower "
                 "train.epochs, train.steps or train.tflop."
             )
-        if self.reference.code.own:  # A fault in the user's code shows when the step is traced.
-            self.step.trace_shapes(self.loader.sample(np.zeros(1, int)))
+        if self.reference.code.own:
+            registry.module("training.trial_step").try_on_shapes(self.step)
         return self
 
     def describe(self) -> str:

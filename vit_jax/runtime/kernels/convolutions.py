@@ -1,16 +1,29 @@
 """Convolutions and pooling as matrix products and slices. XLA's own are slow in a loop on a CPU."""
 
 import math
+from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from vit_jax.models.stems import ConvLayer
 from vit_jax.runtime.kernels.cpu import matmul
+from vit_jax.runtime.kernels.table import fast_affine, with_bias
 
 TILE = 4  # A 4x4 tile of outputs
 WINDOW = 6  # depends on a 6x6 window of inputs.
+
+
+def same_size(x: Array, kernel: Array, bias: Array | None) -> Array:
+    """A convolution with odd sides, a stride of 1, and padding that keeps the image's size."""
+    size = kernel.shape[:2]
+    if size != (3, 3) or x.dtype != jnp.float32:
+        return fast_affine(windows(x, size), kernel, bias)
+    rows = conv_3x3(x, kernel).reshape(-1, kernel.shape[-1])
+    return with_bias(rows, bias, x.shape)
 
 
 def windows(x: Array, size: tuple[int, ...]) -> Array:
@@ -59,6 +72,10 @@ def conv_3x3(x: Array, kernel: Array) -> Array:
 
     tiles = tiles.reshape(TILE, TILE, batch, down, across, -1).transpose(2, 3, 0, 4, 1, 5)
     return tiles.reshape(batch, down * TILE, across * TILE, -1)[:, :rows, :columns]
+
+
+def is_stem_layer(layer: nn.Module, **_: Any) -> bool:
+    return isinstance(layer, ConvLayer)
 
 
 @jax.jit

@@ -7,6 +7,7 @@ for convolutions, long sequences and GPUs are imported only when a model needs t
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import flax.linen as nn
@@ -31,6 +32,12 @@ class Kernel:
     wanted: Callable[..., bool] = lambda layer, **_: True  # Takes the layer and the keywords.
 
 
+def _on_first_use(file: str, function: str) -> Callable[..., Any]:
+    """Returns a function of another file in this folder, which is imported when it is called."""
+    module = f"{__package__}.{file}"
+    return lambda *args, **kwargs: getattr(import_module(module), function)(*args, **kwargs)
+
+
 def _params(layer: nn.Module) -> Any:
     return nn.unbox(layer.variables["params"])
 
@@ -53,7 +60,7 @@ def _bias(layer: Any) -> Array | None:
 def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
     x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
     if x.ndim == 3 and x.shape[1] >= LONG_SEQUENCE:
-        x = cpu.unfused(x)
+        x = _on_first_use("fusion", "unfused")(x)
     return with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
 
 
@@ -84,29 +91,7 @@ def _conv(layer: nn.Conv, x: Array) -> Array | None:
         return fast_affine(cpu.patches(x, size), kernel, _bias(layer))
     if tuple(strides) != (1, 1) or layer.padding != "SAME" or not (size[0] % 2 and size[1] % 2):
         return None
-    from vit_jax.runtime.kernels import convolutions
-
-    x, kernel = _same_type(x, kernel)
-    if size != (3, 3) or x.dtype != jnp.float32:
-        return fast_affine(convolutions.windows(x, size), kernel, _bias(layer))
-    rows = convolutions.conv_3x3(x, kernel).reshape(-1, layer.features)
-    return with_bias(rows, _bias(layer), x.shape)
-
-
-def _is_stem_layer(layer: nn.Module, **_: Any) -> bool:
-    from vit_jax.models.stems import ConvLayer
-
-    return isinstance(layer, ConvLayer)
-
-
-def _max_pool_formula(layer: nn.Module, x: Array) -> Array:
-    return formulas.max_pool(x)
-
-
-def _max_pool(layer: nn.Module, x: Array) -> Array:
-    from vit_jax.runtime.kernels import convolutions
-
-    return convolutions.max_pool(x)
+    return _on_first_use("convolutions", "same_size")(*_same_type(x, kernel), _bias(layer))
 
 
 @kernel_for_each("row")
@@ -120,7 +105,7 @@ def _layer_norm(layer: nn.LayerNorm, x: Array) -> Array | None:
         return None
     y = fast_layer_norm(x, layer.epsilon, _params(layer)["scale"], _bias(layer))
     # In post-norm blocks, XLA would compute all the earlier norms again for each later one.
-    return y if getattr(layer.parent, "pre_norm", True) else cpu.stored(y)
+    return y if getattr(layer.parent, "pre_norm", True) else _on_first_use("fusion", "stored")(y)
 
 
 @kernel_for_each("row")
@@ -152,12 +137,6 @@ def fast_biased_attention(
     query: Array, key: Array, value: Array, bias: Array, mask: Array | None = None
 ) -> Array:
     return _attention_for(query, key)(query, key, value, mask, bias)
-
-
-def _gpu_attention(query: Array, key: Array, value: Array, mask: Array | None) -> Array:
-    from vit_jax.runtime.kernels.gpu import fused_attention
-
-    return fused_attention(query, key, value, mask)
 
 
 def attention_kernel(
@@ -195,6 +174,10 @@ def _activation(name: str, kernel: Callable[..., Array], formula: Callable[..., 
     return Kernel(Mlp, "activate", _of_input(kernel), _of_input(formula), name, chosen)
 
 
+_max_pool = _of_input(_on_first_use("convolutions", "max_pool"))
+_pool_formula = _of_input(formulas.max_pool)
+_is_stem_layer = _on_first_use("convolutions", "is_stem_layer")
+
 KERNELS: dict[str | None, list[Kernel]] = {
     "cpu": [
         Kernel(nn.Dense, "__call__", _dense),
@@ -204,9 +187,9 @@ KERNELS: dict[str | None, list[Kernel]] = {
         _activation("gelu", fast_gelu, formulas.gelu),
         _activation("relu", fast_relu, nn.relu),
         attention_kernel(fast_attention, fast_biased_attention),
-        Kernel(nn.Module, "max_pool", _max_pool, _max_pool_formula, "2x2 maxima", _is_stem_layer),
+        Kernel(nn.Module, "max_pool", _max_pool, _pool_formula, "2x2 maxima", _is_stem_layer),
     ],
-    "gpu": [attention_kernel(_gpu_attention)],
+    "gpu": [attention_kernel(_on_first_use("gpu", "fused_attention"))],
 }
 
 
@@ -214,6 +197,4 @@ def platform_of(devices: Sequence[Any]) -> str:
     """Returns the key of `KERNELS` for these devices."""
     if devices[0].platform != "gpu":
         return devices[0].platform
-    from vit_jax.runtime.kernels.gpu import has_fused_attention
-
-    return "gpu" if has_fused_attention(devices) else "gpu without cuDNN"
+    return "gpu" if _on_first_use("gpu", "has_fused_attention")(devices) else "gpu without cuDNN"
