@@ -1,6 +1,6 @@
 """The PyTorch peer: a ViT as a PyTorch user would write it. It needs torch, NumPy and Pillow.
 
-    torch_peer.py speed --mode eager|bf16|compile|compile-bf16 [--size mini|S] [--device cuda]
+    torch_peer.py speed --mode eager|bf16|compile|compile-bf16 [--size mini|S|B] [--device cuda]
     torch_peer.py infer --mode ...
     torch_peer.py load --file IMAGES_FOLDER --workers N
     torch_peer.py matmul
@@ -25,7 +25,7 @@ from PIL import Image
 from torch import nn
 
 # Image size, patch size, width, depth, heads.
-SIZES = {"mini": (32, 4, 128, 4, 4), "S": (224, 16, 384, 12, 6)}
+SIZES = {"mini": (32, 4, 128, 4, 4), "S": (224, 16, 384, 12, 6), "B": (224, 16, 768, 12, 12)}
 
 
 class ViT(nn.Module):
