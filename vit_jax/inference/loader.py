@@ -9,6 +9,7 @@ import flax.linen as nn
 
 from vit_jax import registry
 from vit_jax.config import default_config, keys
+from vit_jax.config.keys import PRECISIONS
 from vit_jax.config.loading import checked
 from vit_jax.datasets.keys import KEYS
 from vit_jax.files import local_path
@@ -22,7 +23,7 @@ from vit_jax.models.wrapped import backbone_of, wraps_backbone
 from vit_jax.pretrained import import_checkpoint, is_importable, malformed_as_input_error
 from vit_jax.pretrained.checkpoint import resize_positions
 from vit_jax.runtime import startup
-from vit_jax.runtime.precision import require_known, resolved_precision
+from vit_jax.runtime.precision import resolved_precision
 from vit_jax.workdir.changed_code import ReferenceOutputs
 from vit_jax.workdir.exported import model_folder, with_data
 from vit_jax.workdir.metadata import (
@@ -66,7 +67,7 @@ class LoadOptions:
     ) -> "LoadOptions":
         if not isinstance(batch_size, int) or batch_size < 0:
             raise InputError(f"batch_size={batch_size!r} must be a whole number, 1 or more.")
-        require_known(precision)
+        _require_known(precision)
         if precision == "int8":
             require_extra("int8")
         files = (code,) if isinstance(code, str | Path) else tuple(code or ())
@@ -263,3 +264,9 @@ def _at_size(
             f"would not fit:{listed(wrong)}"
         )
     return dataclasses.replace(model, weights=weights, metadata=metadata)
+
+
+def _require_known(precision: str) -> None:
+    known = (*PRECISIONS, "auto")
+    if precision not in known:
+        raise InputError(f"precision={precision!r} must be one of {', '.join(known)}.")

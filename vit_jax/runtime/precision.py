@@ -2,22 +2,15 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import jax
 
-from vit_jax.config.keys import PRECISIONS
-from vit_jax.messages import InputError, say_once
+from vit_jax.messages import say_once
 from vit_jax.runtime.kernels import LayerOptions, gpu
 from vit_jax.runtime.kernels.bfloat16 import with_bfloat16
-from vit_jax.workdir.metadata import Weights
 
 LEAST_WIDTH = 192  # In narrower products, converting the numbers costs what the product saves.
-
-
-def require_known(precision: str) -> None:
-    known = (*PRECISIONS, "auto")
-    if precision not in known:
-        raise InputError(f"precision={precision!r} must be one of {', '.join(known)}.")
 
 
 @functools.cache
@@ -29,7 +22,7 @@ def cpu_has_bfloat16() -> bool:
         return False
 
 
-def resolved_precision(precision: str, weights: Weights) -> str:
+def resolved_precision(precision: str, weights: dict[str, Any]) -> str:
     """Turns "auto" into bfloat16 where that is faster, and otherwise into float32."""
     if precision != "auto":
         return precision
@@ -46,12 +39,12 @@ def for_training(precision: str, layers: LayerOptions) -> tuple[str, LayerOption
     return precision, layers
 
 
-def warn_if_slower(precision: str, weights: Weights) -> None:
+def warn_if_slower(precision: str, weights: dict[str, Any]) -> None:
     if precision != "float32" and (why := _why_slower(precision, weights)):
         say_once(f"Note: {precision} is likely to be slower than float32 here: {why}.")
 
 
-def _why_slower(precision: str, weights: Weights) -> str:
+def _why_slower(precision: str, weights: dict[str, Any]) -> str:
     on_cpu = jax.default_backend() == "cpu"
     widest = max((min(x.shape) for x in weights.values() if x.ndim == 2), default=0)
     if precision == "int8" and not on_cpu:

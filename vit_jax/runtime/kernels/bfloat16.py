@@ -19,7 +19,6 @@ from vit_jax.cache import digest
 from vit_jax.runtime.kernels import LayerOptions, blockwise, cpu, gpu, guard
 from vit_jax.runtime.kernels.table import Kernel, attention_kernel, with_bias
 from vit_jax.runtime.kernels.unread import kernel_for_each
-from vit_jax.workdir.metadata import Weights
 
 
 def product(a: Array, b: Array) -> Array:
@@ -92,7 +91,7 @@ def signature() -> str:
     return digest(Path(__file__).read_bytes())
 
 
-def rounded(weights: Weights) -> Weights:
+def rounded(weights: dict[str, Any]) -> dict[str, Any]:
     """Rounds the dense layers' matrices once, so that inference need not do it for each batch."""
     result = dict(weights)
     for name, array in weights.items():
