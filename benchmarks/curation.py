@@ -3,6 +3,7 @@
 import argparse
 import collections
 import csv
+import dataclasses
 import shutil
 import sys
 import tempfile
@@ -144,14 +145,16 @@ def precision() -> None:
     python -m benchmarks.curation precision FOLDER_OF_CLASSES
 
     Each of five seeds changes a tenth of the labels for the audit. For `label`, each seed labels
-    100 random images, and the suggestions for the others are scored.
+    100 random images, and the suggestions for the others are scored. The last row crops each image
+    to its middle, where the default squashes the whole image.
     """
     files = sorted(Path(sys.argv[1]).absolute().glob("*/*"))
     truth = np.array([file.parent.name for file in files])
     classes = np.unique(truth)
     rows = []
-    for name in ("float32", "bfloat16"):
+    for name, resize in (("float32", "squash"), ("bfloat16", "squash"), ("bfloat16", "crop")):
         model = judge_of(None, LoadOptions(precision=name))
+        model.preprocessing = dataclasses.replace(model.preprocessing, resize=resize)
         counts = collections.Counter[str]()
         accuracies = []
         for seed in range(5):
@@ -171,7 +174,7 @@ def precision() -> None:
             accuracies.append(suggestions_accuracy(sys.argv[1], model, seed))
         found = f"{counts['right']} of {5 * (len(files) // 10)}"
         others = [counts["label"] - counts["right"], counts["duplicate"], counts["outlier"]]
-        rows.append([name, found, *others, f"{np.mean(accuracies):.2%}"])
+        rows.append([f"{name}, {resize}", found, *others, f"{np.mean(accuracies):.2%}"])
     header = ["features", "changed labels found", "other labels doubted", "copies", "outliers"]
     harness.print_table([*header, "right suggestions"], rows)
 
