@@ -268,7 +268,7 @@ def seconds_to_serve(command: list[str], files: list[str], cache: str) -> float:
             server.terminate()
 
 
-def time_job(name: str, fields: dict[str, Any]) -> list[float]:
+def time_job(name: str, fields: dict[str, Any], with_twin: bool) -> list[float]:
     """Returns the command's seconds from an empty cache and again, and then its twin's."""
     job = JOBS[name]
     times = []
@@ -285,7 +285,7 @@ def time_job(name: str, fields: dict[str, Any]) -> list[float]:
                 )
         if job.keeps and not fields[job.keeps].exists():
             shutil.move(out, fields[job.keeps])
-        if job.twin:
+        if job.twin and with_twin:
             script = TWICE.format(twin=job.twin.format(**fields))
             command = [sys.executable, "-c", script, f"{scratch}/call", f"{scratch}/second call"]
             printed = harness.run(*command, is_json=False, ANNOTATED_VIT_CACHE=f"{cache} 2").output
@@ -306,6 +306,7 @@ def every() -> None:
     parser.add_argument("scratch", type=Path)
     parser.add_argument("jobs", nargs="*", default=[*JOBS, "peer"])
     parser.add_argument("--sizes", default="small,large")
+    parser.add_argument("--without-twins", action="store_true")
     args = parser.parse_intermixed_args()
     scratch = args.scratch.absolute()
     if "translate" in args.jobs and not (scratch / "translator").exists():
@@ -321,7 +322,7 @@ def every() -> None:
             work = ["features", BACKBONE.removeprefix("hf:"), fields["new"], scratch / "peer.npz"]
             times = [harness.run(args.peer_python, script, *work).seconds]
         else:
-            times = time_job(name, fields)
+            times = time_job(name, fields, with_twin=not args.without_twins)
         cells = [f"{each:.1f}" for each in times] + [""] * (4 - len(times))
         print(f"| `{name}` | {size} | {' | '.join(cells)} |", flush=True)
 
