@@ -34,7 +34,7 @@ def get_config() -> ConfigDict:
     config.train.log_every = 10
     config.train.eval_every_epochs = 0
     config.train.checkpoint_every = 200
-    config.optimizer.learning_rate = 1e-3
+    config.optimizer.learning_rate = 5e-4  # It is doubled if only the first blocks train.
     config.optimizer.weight_decay = 0.0
     # Adam's first steps move every weight by the learning rate. On a small folder, which gives
     # only a few steps, that would wreck the pretrained features.

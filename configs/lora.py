@@ -11,5 +11,4 @@ from vit_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("finetune")
     config.transfer.choose_blocks = False
-    config.optimizer.learning_rate = 5e-4  # The late blocks are easily disturbed.
     return config

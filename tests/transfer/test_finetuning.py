@@ -64,6 +64,8 @@ def test_only_the_chosen_blocks_are_trained(blocks, depth, trained, deep, hues):
     assert run.model.module.depth == depth
     names = {name.split("/")[1] for name in run.step.shapes.params}
     assert names == {"head", *(f"block_{number}" for number in trained)}
+    scales = {run.model.learning_rate_scales[name] for name in run.step.shapes.params}
+    assert scales == {2 if blocks == "first half" else 1}
 
 
 def test_a_probe_that_is_not_beaten_is_the_model(deep, tmp_path, cli):

@@ -95,6 +95,8 @@ def pretrained_model(
         return Backbone.of(module, fit.size, fit.shape[2])
 
     scales = transfer.learning_rate_scales(keys, frozen_blocks, bool(rank), names, new, backbone)
+    if blocks == "first half":  # Early blocks bear a learning rate that would disturb late ones.
+        scales = {name: 2 * scale for name, scale in scales.items()}
     if keys.lora_rank and not rank:  # LoRA's learning rate would wreck pretrained weights.
         scales = {n: x if n in new or n.startswith(HEADS) else x / 10 for n, x in scales.items()}
     # Features need no head. A changed model is not yet worth comparing with.
