@@ -116,8 +116,9 @@ class Forward:
             # An output is fetched one batch late, so the devices work while the next is read.
             late = itertools.pairwise(itertools.chain(launched, [None]))
             for start, (output, _) in zip(starts, late, strict=True):
-                is_used = np.arange(len(output)) % micro_batches < used(start)
-                yield np.asarray(output)[is_used][: min(size, count - start)]
+                rows = np.asarray(output)
+                is_used = np.arange(len(rows)) % micro_batches < used(start)
+                yield rows[is_used][: min(size, count - start)]
 
 
 def _map_first(count: Any, function: Callable[..., jax.Array], weights: Any, parts: Any) -> Any:
