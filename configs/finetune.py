@@ -28,7 +28,7 @@ def get_config() -> ConfigDict:
     config.augment.crop_padding = 8
     config.augment.fill = "mirror_grey"
     config.train.precision = "auto"
-    config.train.epochs = 9
+    config.train.epochs = 14
     config.train.batch_size = 16
     config.train.label_smoothing = 0.1
     config.train.log_every = 10

@@ -11,4 +11,5 @@ from vit_jax.config import load_config
 def get_config() -> ConfigDict:
     config = load_config("finetune")
     config.transfer.choose_blocks = False
+    config.train.epochs = 9  # Each epoch costs up to twice as much.
     return config
