@@ -23,7 +23,7 @@ LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 EQUATION = re.compile(r'<(span|div) class="arithmatex">\\[(\[](.*?)\\[)\]]</\1>', re.DOTALL)
 # A search should find the page that explains a term, and not each source file that uses the term.
 NOT_SEARCHED = "---\nsearch:\n  exclude: true\n---\n\n"
-SOLUTIONS = DOCS / "lessons" / "solutions.md"
+UNSEARCHED_PAGES = (DOCS / "lessons" / "solutions.md", ROOT / "CHANGELOG.md")
 DISPLAYED = "overflow: auto hidden; padding: 0.4em 0; font-size: 1.15em"
 
 
@@ -56,7 +56,7 @@ def collect(file: Path, pages: Path) -> None:
     shutil.copy(file, target)
     if file.suffix == ".md":
         text = LINK.sub(relinked, file.read_text("utf-8"))
-        target.write_text(NOT_SEARCHED + text if file == SOLUTIONS else text, "utf-8")
+        target.write_text(NOT_SEARCHED + text if file in UNSEARCHED_PAGES else text, "utf-8")
 
 
 def as_mathml(found: re.Match[str]) -> str:

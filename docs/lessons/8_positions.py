@@ -1,6 +1,9 @@
 # %% [markdown]
 # # 8. Positional encoding, and the parts of today's ViTs
 #
+# Attention ignores the order of its tokens, as lesson 2 showed. Without position embeddings, a ViT
+# could not tell an image from the same patches shuffled.
+#
 # **A learned table tells each token where it is. Why should the model have to learn from data that
 # position 9 lies below position 1?** It need not. That table is the paper's **positional encoding**,
 # also called its position embedding. Three other positional encodings give the model that knowledge.
