@@ -39,7 +39,7 @@ def nothing_compiles(monkeypatch):
         ("--config.optimizer.learning_rate=nan", "must be more than 0"),
         ("--config.train.epochs", "needs a value"),
         ("--work-dir=x", "unrecognized arguments: --work-dir"),
-        ("--epochs=3", "as in --config.train.epochs=5"),
+        ("--epochs=3", "such as --config.train.epochs=5"),
         ("--config.optimizer.lr=1", "Did you mean optimizer.learning_rate?"),
         ("--config.runtime.process_id=1", "needs runtime.coordinator"),
         ("--workdir=a\\b", "cannot contain a backslash"),
