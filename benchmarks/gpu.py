@@ -140,13 +140,13 @@ def pretrained(scratch: Path, args: argparse.Namespace) -> None:
     from benchmarks.pretrained import DINO
 
     for name, row in peers.ROWS.items():
+        modes = peer_modes(row.precision, args)
         images, batches = (2, (2,)) if args.rehearse else BATCHES[name]
         row = dataclasses.replace(
             row,
             side=28 if args.rehearse else row.side,
             images=images,
-            peer_modes=peer_modes(row.precision, args),
-            peer_batches=batches,
+            peer_modes=" ".join(f"{mode}:{batch}" for mode in modes for batch in batches),
         )
         with peers.transformers_peer(args.peer_python, DINO, args.device) as rate:
             peers.race(name, {"ours": row.ours()}, row.theirs(rate), 1 if args.rehearse else 21)

@@ -3,8 +3,8 @@
     python -m benchmarks.peers [ROW ...] --peer-python=PYTHON [--rounds=7]
 
 The peer's Python needs torch, transformers, peft and openvino. Each of a peer's modes is tried
-first, and its two fastest then take turns with us. A ratio is the median of the rounds' own ratios
-to the faster of those two, since a machine's speed drifts.
+first, and the fastest then take turns with us. A ratio is the median of the rounds' own ratios to
+the best of those modes, since a machine's speed drifts.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from vit_jax.training.build import prepare
 
 Rate = Callable[[], float]  # Does some work, and returns its images a second.
 MINI_VIT_STEPS = 60
+CLOSE = 0.9  # A mode with this fraction of the fastest one's rate stays in the race.
 
 
 @contextlib.contextmanager
@@ -68,8 +69,7 @@ class Row:
     side: int
     images: int  # In one timing, which for training is one step.
     precision: str
-    peer_modes: tuple[str, ...]
-    peer_batches: tuple[int, ...]  # A peer may take its images a few at a time, as we do.
+    peer_modes: str  # Each is MODE:BATCH, since a peer may take a few images at a time, as we do.
 
     def ours(self) -> Rate:
         if self.job == "features":
@@ -80,31 +80,33 @@ class Row:
 
     def theirs(self, rate: Callable[..., float]) -> dict[str, Rate]:
         work = {"job": self.job, "side": self.side, "images": self.images}
+        pairs = (each.split(":") for each in self.peer_modes.split())
         return {
-            f"{mode}, {batch} at a time": functools.partial(rate, **work, mode=mode, batch=batch)
-            for mode in self.peer_modes
-            for batch in self.peer_batches
+            f"{mode}, batch {batch}": functools.partial(rate, **work, mode=mode, batch=int(batch))
+            for mode, batch in pairs
         }
 
 
+OPENVINO = "openvino:1 openvino:8 openvino-streams:1"
 ROWS = {
-    "lora": Row("lora", 196, 16, "bfloat16", ("bf16", "compile-bf16"), (4, 16)),
-    "float32": Row("features", 224, 32, "float32", ("openvino", "openvino-streams"), (1, 8)),
-    "bfloat16": Row(
-        "features", 224, 32, "bfloat16", ("openvino-bf16", "openvino-streams-bf16"), (1, 8)
-    ),
-    "518": Row("step", 518, 2, "float32", ("eager", "compile"), (1, 2)),
+    "lora": Row("lora", 196, 16, "bfloat16", "bf16:4 bf16:16 compile-bf16:16"),
+    "float32": Row("features", 224, 32, "float32", OPENVINO),
+    "bfloat16": Row("features", 224, 32, "bfloat16", OPENVINO.replace(":", "-bf16:")),
+    "518": Row("step", 518, 2, "float32", "eager:1 eager:2 compile:1"),
 }
 
 
-def race(name: str, ours: dict[str, Rate], theirs: dict[str, Rate], rounds: int) -> None:
-    tried = {mode: max(rate(), rate()) for mode, rate in theirs.items()}  # The first may compile.
-    fastest = sorted(tried, key=tried.__getitem__)[-2:]
-    for rate in ours.values():
+def race(
+    name: str, ours: dict[str, Rate], theirs: dict[str, Rate], rounds: int, warm_up: bool = True
+) -> None:
+    """A rate that comes from a process of its own needs no `warm_up`."""
+    for rate in (*ours.values(), *theirs.values()) if warm_up else ():
         rate()
-    runners = ours | {mode: theirs[mode] for mode in fastest}
+    tried = {mode: rate() for mode, rate in theirs.items()}
+    close = [mode for mode in tried if tried[mode] >= CLOSE * max(tried.values())]
+    runners = ours | {mode: theirs[mode] for mode in close}
     found = [{runner: rate() for runner, rate in runners.items()} for _ in range(rounds)]
-    best = max(fastest, key=lambda mode: statistics.median(each[mode] for each in found))
+    best = max(close, key=lambda mode: statistics.median(each[mode] for each in found))
     print(f"{name}, on {harness.machine()}")
     print("Tried:", "; ".join(f"{mode}: {rate:.3g}" for mode, rate in tried.items()), end="\n\n")
     print_ratios("images/s", found, best)
@@ -126,7 +128,7 @@ def main() -> None:
             precisions = ["float32", "bfloat16"] if "bf16" in harness.peer_modes() else ["float32"]
             ours = {f"ours, {each}": our_mini_vit(each) for each in precisions}
             theirs = {mode: functools.partial(torch_rate, mode) for mode in harness.peer_modes()}
-            race(name, ours, theirs, args.rounds)
+            race(name, ours, theirs, args.rounds, warm_up=False)
         elif ROWS[name].precision == "bfloat16" and "bf16" not in harness.peer_modes():
             print(f"{name} was not run: this processor has no bfloat16 instructions.\n")
         else:

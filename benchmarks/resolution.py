@@ -43,7 +43,7 @@ def speed() -> None:
     args = parser.parse_args()
     with peers.transformers_peer(args.peer_python, pretrained.DINO) as rate:
         for side in args.sides:
-            row = peers.Row("features", side, 2, "float32", ("eager", "compile"), (1, 2))
+            row = peers.Row("features", side, 2, "float32", "eager:1 eager:2 compile:1")
             peers.race(f"{side} px", {"ours": row.ours()}, row.theirs(rate), args.rounds)
 
 

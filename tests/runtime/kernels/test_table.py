@@ -12,7 +12,7 @@ import pytest
 from tests.support import assert_close, random_variables
 from vit_jax.models import Attention, ModernViT, ResNet, ViT
 from vit_jax.models.stems import ConvStem
-from vit_jax.runtime.kernels import LayerOptions, convolutions, formulas
+from vit_jax.runtime.kernels import LayerOptions, convolutions, formulas, fusion
 from vit_jax.runtime.kernels import cpu as kernels
 from vit_jax.runtime.kernels.gpu import fused_attention
 from vit_jax.runtime.kernels.table import KERNELS, fast_affine, platform_of
@@ -84,7 +84,8 @@ def test_cpu_forms_match_the_plain_model(module, used, monkeypatch):
 def assert_kernels_match(module, used, monkeypatch):
     """Checks that the CPU kernels named in `used` run, and change no logit or gradient."""
     jax.clear_caches()  # A kernel that was traced before would not be called again.
-    homes = {name: kernels if hasattr(kernels, name) else convolutions for name in used.split()}
+    files = (kernels, convolutions, fusion)
+    homes = {name: next(x for x in files if hasattr(x, name)) for name in used.split()}
     spies = {name: mock.Mock(wraps=getattr(home, name)) for name, home in homes.items()}
     variables = random_variables(module, IMAGES, train=False)
     expected = logits_and_gradients(module, variables, LayerOptions())
