@@ -8,10 +8,10 @@ import pytest
 import vit_jax
 from tests.support import write_colours
 from vit_jax.data.examples import Examples
-from vit_jax.inference import precision
 from vit_jax.inference.image_runner import ImageRunner
 from vit_jax.inference.search import readable
 from vit_jax.labelling import judge
+from vit_jax.runtime import precision
 from vit_jax.training.build import prepare
 
 
