@@ -5,6 +5,7 @@ blocks still hold textures, and where in the image each thing is. On images unli
 ones, a linear head does far better with those too (Evci et al. 2022, arXiv:2201.03529).
 """
 
+from contextlib import nullcontext
 from typing import Any
 
 import flax.linen as nn
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from vit_jax import models
 from vit_jax.models.blocks import Tokens
 
 
@@ -20,9 +22,10 @@ def encode_and_read(
 ) -> Float[Array, "batch outputs"]:
     """Takes the place of `encode` and `readout` in a ViT that has `head_blocks`."""
     outputs = []
-    for index in range(vit.depth):
-        x = vit.make_block(index, **fields)(x, train=train)
-        outputs.append(x)
+    with models.low_rank_updates(vit.lora_rank) if vit.lora_rank else nullcontext():
+        for index in range(vit.depth):
+            x = vit.make_block(index, **fields)(x, train=train)
+            outputs.append(x)
     norm = vit.make_norm("norm")
     features = vit.pooled(norm(x), train=train)
     vit.sow("outputs", "features", features)  # This short vector still stands for the image.
