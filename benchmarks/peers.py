@@ -2,7 +2,7 @@
 
     python -m benchmarks.peers [ROW ...] --peer-python=PYTHON [--rounds=7]
 
-The peer's Python needs torch, transformers, peft and openvino. Each of a peer's modes is tried
+The peer's Python needs torch, transformers, pillow, peft and openvino. A peer's modes are tried
 first, and the fastest then take turns with us. A ratio is the median of the rounds' own ratios to
 the best of those modes, since a machine's speed drifts.
 """

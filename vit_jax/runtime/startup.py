@@ -76,7 +76,7 @@ def keep_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc" and jax.default_backend() == "cpu":
         trim_threshold = -1  # M_TRIM_THRESHOLD in malloc.h.
         mmap_max = -4  # M_MMAP_MAX.
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)  # The most that it takes.
         ctypes.CDLL(None).mallopt(mmap_max, 0)
 
 

@@ -42,8 +42,9 @@ matmul.defvjp(lambda x, kernel, product: (product(x, kernel), (x, kernel)), _mat
 
 
 def _summed_over_batch(x: Array) -> Array:
-    """Sums by a product with ones. XLA's sum over a first axis can be ten times as slow."""
-    return (jnp.ones((1, len(x)), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
+    """Sums by a product with two rows of ones. A sum, or one row, can be ten times as slow."""
+    sums = optimization_barrier(jnp.ones((2, len(x)), x.dtype) @ x.reshape(len(x), -1))
+    return sums[0].reshape(1, *x.shape[1:])
 
 
 @jax.custom_vjp
@@ -108,7 +109,8 @@ def attention(
 def _attention_forward(
     product: Product, query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
 ) -> tuple[Array, tuple[Array | None, ...]]:
-    scores = product(query, key.mT) if bias is None else product(query, key.mT) + bias
+    key_t = optimization_barrier(key).mT  # The product then transposes the key, which is faster.
+    scores = product(query, key_t) if bias is None else product(query, key_t) + bias
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)
     # The softmax's division moves to the output, which is smaller than the weights.
