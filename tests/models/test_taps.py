@@ -37,7 +37,7 @@ def test_the_head_reads_the_normed_outputs_of_its_blocks(cells):
             halves = patches.repeat(2, axis=1).reshape(2, 2, 3, 2, 2, 8)
             features.append(halves.mean(axis=(2, 4)).reshape(2, -1))
         else:
-            features += [x[:, 0], patches.mean(axis=(1, 2))]
+            features += [x[:, 0], patches.mean(axis=(1, 2)), patches.std(axis=(1, 2))]
     head = variables["params"]["head"]
     expected = np.hstack(features) @ head["kernel"] + head["bias"]
     assert_close(jax.jit(lambda x: tapped.apply(variables, x, train=False))(IMAGES), expected, 1e-4)

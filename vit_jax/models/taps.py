@@ -41,15 +41,18 @@ def encode_and_read(
 def tap(vit: Any, x: Tokens, grid: tuple[int, int], cells: int) -> Float[Array, "batch features"]:
     """Returns what the head reads of one block's output, after a norm that has no weights.
 
-    With `cells` at 0, that is the class token and the mean of the patches. Otherwise the image is
-    cut into `cells` x `cells` parts, and the head reads the mean of the patches in each.
+    With `cells` at 0, that is the class token, and the patches' mean and standard deviation. The
+    deviation tells an even texture from a varied one. Otherwise the image is cut into `cells` x
+    `cells` parts, and the head reads the mean of the patches in each.
     """
     x = x - x.mean(axis=-1, keepdims=True)
     x = x / jnp.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6)
     patches = x[:, len(vit.learned) : x.shape[1] - vit.registers]
     if not cells:
         learned = [x[:, index] for index in range(len(vit.learned))]
-        return jnp.concatenate([*learned, patches.mean(axis=1)], axis=-1)
+        mean = patches.mean(axis=1)
+        deviation = jnp.sqrt(jnp.square(patches - mean[:, None]).mean(axis=1) + 1e-6)
+        return jnp.concatenate([*learned, mean, deviation], axis=-1)
     shares = np.kron(_shares(grid[0], cells), _shares(grid[1], cells))  # [cells^2, patches]
     pooled = jnp.matmul(shares[None], patches)  # [batch, cells^2, width]
     return pooled.reshape(x.shape[0], cells * cells * x.shape[-1])

@@ -74,7 +74,7 @@ def feature_sets(choice: str, module: Any, image_size: tuple[int, int]) -> dict[
     middle = sorted({(depth - 1) // 2, (3 * depth - 1) // 4})
 
     def run(first: int, last: int) -> FeatureSet:
-        words = f"the class token and mean patch of blocks {first + 1} to {last + 1}"
+        words = f"the pooled tokens of blocks {first + 1} to {last + 1}"
         return FeatureSet(words, tuple(range(first, last + 1)))
 
     numbers = " and ".join(str(block + 1) for block in middle)
