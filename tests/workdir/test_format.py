@@ -69,9 +69,10 @@ def with_its_data(number, name, tmp_path):
     make.write_data(tmp_path / "data")
     config, options = make.arguments(name, tmp_path / "data", folder)
     workdir = shutil.copytree(folder / name, tmp_path / "run")
-    fields = read_json(workdir / "metadata.json")
-    fields["config"]["data.source"] = config.data.source
-    (workdir / "metadata.json").write_text(json.dumps(sealed(fields)), encoding="utf-8")
+    for file in [workdir / "metadata.json", *workdir.glob("first_probe/metadata.json")]:
+        fields = read_json(file)
+        fields["config"]["data.source"] = config.data.source
+        file.write_text(json.dumps(sealed(fields)), encoding="utf-8")
     return workdir, config, options
 
 
