@@ -18,6 +18,33 @@ def test_a_product_rounds_its_operands_and_nothing_else():
     rounded_a, rounded_b = (x.astype(jnp.bfloat16).astype(np.float64) for x in (a, b))
     found = jax.jit(lambda a, b: bfloat16.product(a, b.mT).mT)(a, b)
     np.testing.assert_allclose(found, (rounded_a @ rounded_b.mT).mT, atol=2e-5)
+    found = jax.jit(lambda a, b: bfloat16.product(a, b, transpose_b=True))(a, b)
+    np.testing.assert_allclose(found, rounded_a @ rounded_b.mT, atol=2e-5)
+
+
+def test_rounding_gives_the_nearest_number_and_breaks_ties_to_even():
+    upper_halves = np.arange(2**16, dtype=np.uint32) << 16
+    lower_halves = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    numbers = (upper_halves[:, None] | lower_halves).view(np.float32)
+    numbers = np.append(numbers[~np.isnan(numbers)], np.float32([np.nan, -np.nan]))
+    found = np.asarray(jax.jit(bfloat16.to_bfloat16)(numbers))
+    expected = numbers.astype(jnp.bfloat16)  # This is NumPy's conversion, and not XLA's.
+    np.testing.assert_array_equal(found.view(np.uint16), expected.view(np.uint16))
+
+
+def test_a_gradient_of_a_gradient_passes_through_the_rounding():
+    x = jnp.float32(RANDOM.normal(size=(8, 16)))
+    kernel = jnp.float32(RANDOM.normal(size=(16, 8)) / 4)
+
+    def penalty_gradient(affine):
+        def penalty(kernel):
+            return jnp.square(jax.grad(lambda x: jnp.tanh(affine(x, kernel)).sum())(x)).sum()
+
+        return jax.jit(jax.grad(penalty))(kernel)
+
+    exact = penalty_gradient(jnp.matmul)
+    found = penalty_gradient(bfloat16.bfloat16_affine)
+    assert np.linalg.norm(found - exact) < 0.03 * np.linalg.norm(exact)
 
 
 def gradient_errors(model, images):

@@ -6,6 +6,7 @@ instructions for such products but for no other arithmetic in bfloat16.
 """
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,38 @@ from vit_jax.runtime.kernels.table import Kernel, attention_kernel, with_bias
 from vit_jax.runtime.kernels.unread import kernel_for_each
 
 
-def product(a: Array, b: Array) -> Array:
-    """Rounds both operands to bfloat16, and returns a @ b in float32."""
-    a = a.astype(jnp.bfloat16)
-    b = b.astype(jnp.bfloat16)
+def product(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
+    """Rounds both operands to bfloat16, and returns a b, or a b^T, in float32.
+
+    With `transpose_b`, the product reads `b` where it lies. Passing `b.mT` would copy it first.
+    """
+    axes = "...ik,...jk->...ij" if transpose_b else "...ik,...kj->...ij"
+    multiply = functools.partial(jnp.einsum, axes, preferred_element_type=jnp.float32)
     if jax.default_backend() != "cpu":
-        return jnp.matmul(a, b, preferred_element_type=jnp.float32)
-    # XLA uses a CPU's bfloat16 instructions only on operands that are stored row by row.
-    output = jnp.matmul(_row_major(a), _row_major(b), preferred_element_type=jnp.float32)
+        return multiply(a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+    output = multiply(_cpu_operand(a), _cpu_operand(b))
     # Without the barrier, XLA folds a later transpose into the product, and then cannot run it.
     return jax.lax.optimization_barrier(output)
 
 
-def _row_major(x: Array) -> Array:
+def _cpu_operand(x: Array) -> Array:
+    """XLA uses a CPU's bfloat16 instructions only on operands that are stored row by row."""
+    x = to_bfloat16(x) if x.dtype == jnp.float32 else x.astype(jnp.bfloat16)
     return with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim))))
+
+
+@jax.custom_jvp
+def to_bfloat16(x: Array) -> Array:
+    """Rounds float32 numbers as `astype` does, which is twice as slow on a CPU in jax 0.10.
+
+    A bfloat16 number is the upper half of a float32 number's bits.
+    """
+    bits = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7).view(jnp.uint32)
+    return (bits >> 16).astype(jnp.uint16).view(jnp.bfloat16)
+
+
+# Bits have no derivative, so a gradient of a gradient would be zero without this rule.
+to_bfloat16.defjvps(lambda tangent, output, x: tangent.astype(jnp.bfloat16))
 
 
 @kernel_for_each("row")

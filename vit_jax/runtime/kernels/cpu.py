@@ -18,7 +18,11 @@ from jax.lax import optimization_barrier
 from vit_jax.runtime.kernels import formulas
 
 FEW_TOKENS = 128  # Below this many, `attention` here is always faster than `blockwise.py`'s.
-Product = Callable[[Array, Array], Array]  # `jnp.matmul`, or the one in `bfloat16.py`.
+Product = Callable[..., Array]  # `_product`, or the one in `bfloat16.py`.
+
+
+def _product(a: Array, b: Array, *, transpose_b: bool = False) -> Array:
+    return a @ b.mT if transpose_b else a @ b
 
 
 def _transposed_product(a: Array, b: Array, product: Product) -> Array:
@@ -29,13 +33,13 @@ def _transposed_product(a: Array, b: Array, product: Product) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def matmul(x: Array, kernel: Array, product: Product = jnp.matmul) -> Array:
+def matmul(x: Array, kernel: Array, product: Product = _product) -> Array:
     return product(x, kernel)
 
 
 def _matmul_backward(product: Product, saved: Any, grad: Array) -> tuple[Array, Array]:
     x, kernel = saved
-    return product(grad, kernel.mT), _transposed_product(x, grad, product)
+    return product(grad, kernel, transpose_b=True), _transposed_product(x, grad, product)
 
 
 matmul.defvjp(lambda x, kernel, product: (product(x, kernel), (x, kernel)), _matmul_backward)
@@ -96,7 +100,7 @@ gelu.defvjp(lambda x: (formulas.gelu(x), x), _gelu_backward)
 
 
 def attention(
-    query: Array, key: Array, value: Array, mask: Any, bias: Any = None, product: Any = jnp.matmul
+    query: Array, key: Array, value: Array, mask: Any, bias: Any = None, product: Any = _product
 ) -> Array:
     """`Attention.attend` without dropout, with the heads moved next to the batch."""
     dtype = value.dtype
@@ -109,8 +113,9 @@ def attention(
 def _attention_forward(
     product: Product, query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None
 ) -> tuple[Array, tuple[Array | None, ...]]:
-    key_t = optimization_barrier(key).mT  # The product then transposes the key, which is faster.
-    scores = product(query, key_t) if bias is None else product(query, key_t) + bias
+    # The barrier leaves transposing the key to the product, which is faster.
+    scores = product(query, optimization_barrier(key), transpose_b=True)
+    scores = scores if bias is None else scores + bias
     if mask is not None:
         scores = jnp.where(mask, scores, -1e30)
     # The softmax's division moves to the output, which is smaller than the weights.
@@ -128,7 +133,8 @@ def _attention(product: Product, *inputs: Any) -> Array:
 def _attention_backward(product: Product, saved: Any, grad: Array) -> tuple[Array | None, ...]:
     query, key, value, mask, bias, exps, inverse_sum, output = saved
     grad = grad * inverse_sum
-    score_grad = exps * (product(grad, value.mT) - (grad * output).sum(-1, keepdims=True))
+    weight_grad = product(grad, value, transpose_b=True)
+    score_grad = exps * (weight_grad - (grad * output).sum(-1, keepdims=True))
     if mask is not None:
         score_grad = jnp.where(mask, score_grad, 0)
     key_grad = product(optimization_barrier(query.mT), score_grad).mT

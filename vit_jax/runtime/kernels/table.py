@@ -12,6 +12,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+from flax.linen.dtypes import promote_dtype
 from jax import Array
 
 from vit_jax.models import Attention
@@ -42,11 +43,6 @@ def _params(layer: nn.Module) -> Any:
     return nn.unbox(layer.variables["params"])
 
 
-def _same_type(x: Array, kernel: Array) -> tuple[Array, Array]:
-    dtype = jnp.result_type(x, kernel)
-    return x.astype(dtype), kernel.astype(dtype)
-
-
 def with_bias(rows: Array, bias: Array | None, shape: tuple[int, ...]) -> Array:
     rows = rows if bias is None else rows + cpu.repeated(rows, bias)
     return rows.reshape(*shape[:-1], rows.shape[-1])
@@ -58,7 +54,7 @@ def _bias(layer: Any) -> Array | None:
 
 @kernel_for_each("row")
 def fast_affine(x: Array, kernel: Array, bias: Array | None = None) -> Array:
-    x, kernel = _same_type(x, kernel.reshape(-1, kernel.shape[-1]))
+    x, kernel = promote_dtype(x, kernel.reshape(-1, kernel.shape[-1]))
     if x.ndim == 3 and x.shape[1] >= LONG_SEQUENCE:
         x = _on_first_use("fusion", "unfused")(x)
     return with_bias(cpu.matmul(x.reshape(-1, x.shape[-1]), kernel), bias, x.shape)
@@ -91,7 +87,7 @@ def _conv(layer: nn.Conv, x: Array) -> Array | None:
         return fast_affine(cpu.patches(x, size), kernel, _bias(layer))
     if tuple(strides) != (1, 1) or layer.padding != "SAME" or not (size[0] % 2 and size[1] % 2):
         return None
-    return _on_first_use("convolutions", "same_size")(*_same_type(x, kernel), _bias(layer))
+    return _on_first_use("convolutions", "same_size")(*promote_dtype(x, kernel), _bias(layer))
 
 
 @kernel_for_each("row")
