@@ -3,6 +3,7 @@
 import csv
 import signal
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -84,7 +85,7 @@ def test_a_user_labels_by_mouse_and_keys_accepts_and_undoes(start, session, tab)
 
     expect(page.locator("#working")).to_be_hidden(timeout=60_000)
     page.click("#suggestions >> text=red")
-    expect(page.locator("h1")).to_have_text("Suggested: red")
+    expect(page.locator("h1")).to_have_text("Suggested: red", timeout=20_000)
     page.click("#cell-0")
     page.click("#cell-9", modifiers=["Shift"])
     page.keyboard.press("Enter")
@@ -217,6 +218,22 @@ def test_an_undo_returns_to_the_last_image_of_a_finished_batch(session, page_of)
     press(page, "Control+z", "2")
     expect_caption(page, 0, "dog")
     assert session.having("dog") == batch[-1:]
+
+
+@pytest.mark.slow
+def test_a_view_that_is_opened_during_an_undo_stays_open(session, page_of):
+    from playwright.sync_api import expect
+
+    page = page_of(session)
+    press(page, "1")
+    expect_caption(page, 0, "cat")
+    has_clicked, real = threading.Event(), session.sheet.save
+    session.sheet.save = lambda *given: (has_clicked.wait(20), real(*given))
+    press(page, "Control+z")
+    page.click("[title='Show or rename: dog']")
+    has_clicked.set()
+    page.wait_for_selector("text=Undone")
+    expect(page.locator("h1")).to_have_text("dog", timeout=20_000)
 
 
 @pytest.mark.slow

@@ -90,11 +90,14 @@ const VIEWS = {
   audit: () => ["The audit's findings", "These are suspicions, so look before you agree. No file is changed."],
 };
 
-function go(to) {
+function openView(to) {
   const fragment = `#${new URLSearchParams(to)}`;
   if (location.hash !== fragment) history.pushState(null, "", fragment);
-  later(load);
+  return load();
 }
+
+// A view opens after the actions that came before it. Otherwise a slow undo would leave it again.
+const go = (to) => later(() => openView(to));
 
 async function load() {
   view = Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
@@ -403,9 +406,9 @@ const commands = {
   similar: () => targets().length && go({ kind: "like", like: targets()[0] }),
   rename: () => {
     const [{ name }, to] = [view, prompt("A new name. That of another class merges the two.", view.name)?.trim()];
-    if (to && to !== name) act({ do: "rename_class", name, to }, `Renamed ${name}`, () => go({ kind: "class", name: to }));
+    if (to && to !== name) act({ do: "rename_class", name, to }, `Renamed ${name}`, () => openView({ kind: "class", name: to }));
   },
-  delete: () => act({ do: "delete_class", name: view.name }, `Deleted ${view.name}`, () => go({ kind: "all" })),
+  delete: () => act({ do: "delete_class", name: view.name }, `Deleted ${view.name}`, () => openView({ kind: "all" })),
   undo,
 };
 for (const [id, command] of Object.entries(commands)) {
